@@ -1,0 +1,6 @@
+"""A drop-in replacement for `vllm serve` that recovers from running out of memory.
+
+The command line is the public interface; the modules are not.
+"""
+
+__version__ = "0.1.0"

@@ -1,0 +1,12 @@
+"""A vLLM platform plugin that puts a simulated GPU under the official 0.35.0 wheel.
+
+vLLM's command line, server, engine, KV planner and worker accounting run unchanged. The memory counters, the driver
+and the model runner are imitations, and so are PyTorch's OOM text and the runner's own log lines.
+`SIMULATED_GPU` holds the fields of `card.Spec` as JSON; without it the plugin does nothing.
+"""
+
+import os
+
+
+def platform():
+    return "simulated_gpu.cuda.SimulatedCuda" if "SIMULATED_GPU" in os.environ else None

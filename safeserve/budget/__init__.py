@@ -1,0 +1,1 @@
+"""Model shape, GPU and flags in; the memory budget out. No I/O."""

@@ -1,0 +1,131 @@
+"""Everything that is fixed while knobs turn, and the values that vLLM gives to the knobs left unset."""
+
+from dataclasses import dataclass, field
+
+from safeserve.budget.shape import Layer, Shape
+from safeserve.engine.knobs import AUTO, Knobs, default_capture_sizes
+from safeserve.engine.options import Options
+from safeserve.engine.release import Feature, Release, Sizing
+from safeserve.units import GIB
+
+# Stands in where the model is unknown: a remedy then needs only the proportions between settings.
+TYPICAL_SHAPE = Shape((Layer.FULL,) * 32, hidden=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128, vocab=131072)
+
+
+@dataclass(frozen=True)
+class Card:
+    """The tightest of the GPUs that the ranks will use."""
+
+    name: str
+    total_bytes: int
+    free_bytes: int
+    dedicated: bool | None = None  # None when NVML cannot tell
+    desktop: bool = False
+    unified: bool = False
+    usable_count: int = 1  # the visible cards that have at least as much free
+    measured: bool = True  # False when the figures come from a log
+
+    @property
+    def neighbour_bytes(self) -> int:
+        return self.total_bytes - self.free_bytes
+
+
+@dataclass(frozen=True)
+class Model:
+    shape: Shape
+    checkpoint_bytes: int | None = None
+    draft: "Model | None" = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    release: Release
+    options: Options = field(default_factory=Options)
+    card: Card | None = None
+    model: Model | None = None
+    # What a log has shown, which overrules what the release and the card suggest.
+    logged_length: int | None = None
+    logged_batched_tokens: int | None = None
+    logged_capture_size: int | None = None
+    cpu: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.model.shape if self.model else TYPICAL_SHAPE
+
+    @property
+    def length_limit(self) -> int | None:
+        """The longest context that vLLM allows for this model."""
+        shape = self.shape
+        limit = shape.max_length
+        if shape.yarn_length and not self.release.has(Feature.YARN_PRESCALED):
+            limit = shape.yarn_length
+        if limit and shape.window and not self.options.sliding_window:
+            limit = min(limit, shape.window)
+        return limit
+
+    @property
+    def default_length(self) -> int | None:
+        return self.logged_length or self.shape.default_length or self.length_limit
+
+    def sizing(self, knobs: Knobs) -> Sizing:
+        if knobs.kv_cache_bytes:
+            return Sizing.FIXED
+        possible = self.release.has(Feature.EXTENSIBLE_CACHE) and not self.options.fixed_blocks and not self.cpu
+        return Sizing.EXTENSIBLE if possible and self.options.extensible is not False else Sizing.ESTIMATE
+
+    def ranks(self, knobs: Knobs) -> int:
+        return knobs.tensor_parallel * self.options.pipeline_parallel * self.options.data_parallel
+
+    def checks_free_memory(self, knobs: Knobs) -> bool:
+        return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(knobs) is not Sizing.EXTENSIBLE
+
+    def limits(self, knobs: Knobs) -> "Limits":
+        default = 0.92 if self.release.has(Feature.GRAPH_ESTIMATE) else 0.9
+        utilization = knobs.utilization or (1.0 if self.sizing(knobs) is Sizing.EXTENSIBLE else default)
+        length = self.default_length if knobs.max_model_len in (None, AUTO) else knobs.max_model_len
+        batched, seqs = self._default_batch(knobs)
+        seqs = knobs.max_num_seqs or seqs
+        if length and not knobs.max_num_batched_tokens:
+            batched = min(max(batched, length) if self.options.chunked_prefill is False else batched, seqs * length)
+        batched = knobs.max_num_batched_tokens or batched
+        seqs = knobs.max_num_seqs or min(seqs, batched)
+        return Limits(utilization, length, seqs, batched, self._capture_size(knobs, seqs, batched))
+
+    def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
+        total, name = (self.card.total_bytes, self.card.name.lower()) if self.card else (0, "")
+        if self.cpu:
+            batched, seqs = 2048 * self.ranks(knobs), 128 * self.ranks(knobs)
+        elif self.logged_batched_tokens in (2048, 8192, 16384) and not self.options.throughput_mode:
+            batched, seqs = self.logged_batched_tokens, 256 if self.logged_batched_tokens == 2048 else 1024
+        elif total >= 160 * GIB and self.release.has(Feature.LARGE_BATCH_DEFAULT):
+            batched, seqs = 16384, 1024
+        elif total >= 70 * GIB and not (
+            ("a100" in name and self.release.has(Feature.FREE_MEMORY_CHECK))
+            or ("gb10" in name and self.release.has(Feature.EXTENSIBLE_CACHE))
+        ):
+            batched, seqs = 8192, 1024
+        else:
+            batched, seqs = 2048, 256
+        return (2 * batched, 2 * seqs) if self.options.throughput_mode else (batched, seqs)
+
+    def _capture_size(self, knobs: Knobs, seqs: int, batched: int) -> int:
+        if knobs.eager or knobs.graph_mode == "NONE" or self.options.optimization_level == 0 or self.cpu:
+            return 0
+        default = max(512, self.logged_capture_size or 0)
+        if self.release.has(Feature.SIZES_FOLLOW_SEQS) and default <= 1024:
+            default = min(default, 2 * seqs * (1 + self.options.speculative_tokens))
+        return min(knobs.max_capture_size or default, batched)
+
+
+@dataclass(frozen=True)
+class Limits:
+    utilization: float
+    length: int | None
+    seqs: int
+    batched_tokens: int
+    capture_size: int  # zero without CUDA graphs
+
+    @property
+    def graph_count(self) -> int:
+        return len(default_capture_sizes(min(self.capture_size, 1024)))

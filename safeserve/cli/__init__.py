@@ -1,0 +1,1 @@
+"""The commands, their rendering, and the one place where errors become exit codes."""

@@ -1,0 +1,106 @@
+"""One error seen in a log, and the stage that it shows."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from safeserve.diagnosis import patterns
+from safeserve.diagnosis.patterns import Signature
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+
+LONGEST_TEXT = 4000
+_LONGEST_EVIDENCE = 600
+
+
+def recognise(text: str) -> Signature | None:
+    return next((signature for signature in patterns.SIGNATURES if signature.read(text) is not None), None)
+
+
+@dataclass
+class Failure:
+    process: str
+    phase: Phase
+    declared: bool  # its process said that it is fatal
+    frames: dict[str, str]  # function and file names, each with its line of the log
+    figures: dict[str, float]  # what the start had logged by then
+    pieces: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    signature: Signature | None = None
+
+    def add(self, message: str, line: str) -> None:
+        """Take one more line of the error's text, which a terminal may have wrapped at a space or inside a word."""
+        self.pieces.append(message[:LONGEST_TEXT])
+        self.lines.append(line)
+        if not self.is_memory:
+            self.signature = next(filter(None, map(recognise, self._readings())), None)
+
+    def _readings(self) -> list[str]:
+        spaced = re.sub(r"\s+", " ", " ".join(self.pieces))
+        return [spaced, "".join(self.pieces)] if len(self.pieces) > 1 else [spaced]
+
+    @property
+    def is_memory(self) -> bool:
+        return self.signature is not None and self.signature.stage.is_memory
+
+    @property
+    def is_wrapper(self) -> bool:
+        return self.signature is None and any(words in self.pieces[0] for words in patterns.WRAPPERS)
+
+    def stated_figures(self) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        for text in reversed(self._readings()):
+            for row in patterns.FIGURES:
+                figures |= row.read(text) or {}
+            figures |= {hint.sets: 1 for hint in patterns.HINTS if hint.read(text) is not None}
+        return figures
+
+    def diagnose(self, other_frames: dict[str, str]) -> Diagnosis:
+        signature = self.signature or Signature("", Stage.NOT_MEMORY)
+        stage, part, frames = signature.stage, signature.part, list[str]()
+        if stage in (Stage.UNKNOWN_OOM, Stage.WARMUP):
+            stage, part, frames = self._place(stage, part, other_frames)
+        evidence = tuple(line[:_LONGEST_EVIDENCE] for line in dict.fromkeys(frames + self.lines[:3]))
+        cause = " ".join(piece.strip() for piece in self.pieces[:3])[:_LONGEST_EVIDENCE]
+        return Diagnosis(stage, self.figures | self.stated_figures(), evidence, part, cause, signature.fix)
+
+    def _place(self, stage: Stage, part: str, other_frames: dict[str, str]) -> tuple[Stage, str, list[str]]:
+        """Frames decide first, then the timeline, then what other processes and wrappers show."""
+        if stage is Stage.WARMUP:  # vLLM words the sampler's failure alike in the profile run and in the last warm-up.
+            profiling = "profile_run" in self.frames or self.phase is Phase.PROFILING
+            return Stage.PROFILE if profiling else stage, part, []
+        if found := _by_frames(patterns.FRAMES, self.frames):
+            return found
+        by_time = patterns.STAGE_IN_PHASE.get(self.phase)
+        if self.phase in (Phase.PROFILED, Phase.CAPTURED) and self.frames.keys() & {"_dummy_run", "sampler.py"}:
+            by_time = Stage.WARMUP if self.phase is Phase.CAPTURED else Stage.GRAPH_CAPTURE
+        if by_time and self.phase is not Phase.STARTING:
+            trial = by_time is Stage.GRAPH_CAPTURE and not self.figures.keys() & {"available_kv_bytes", "kv_tokens"}
+            return by_time, "trial" if trial else "", []
+        return (
+            _by_frames(patterns.FRAMES, other_frames)
+            or _by_frames(patterns.FAINT_FRAMES, other_frames | self.frames)
+            or (by_time or Stage.UNKNOWN_OOM, "", [])
+        )
+
+
+def _by_frames(table: Iterable[patterns.Frames], frames: dict[str, str]) -> tuple[Stage, str, list[str]] | None:
+    for row in table:
+        found = [names & frames.keys() for names in row.needs]
+        if all(found):
+            return row.stage, row.part, [frames[min(names)] for names in found]
+    return None
+
+
+def root_cause(failures: list[Failure]) -> Failure | None:
+    """The first fatal error. Later ones are its echoes, and an earlier one that was survived is noise."""
+    real = [failure for failure in failures if not failure.is_wrapper]
+    for first in real:
+        # An exit code of -9 may be vLLM ending its own workers, so it counts only when nothing else explains them.
+        if first.signature and first.signature.part == "killed":
+            continue
+        if first.is_memory or first.declared or (first.signature and "kernel failed" in first.signature.fix):
+            # An error raised while handling another is the same failure; the most telling of them speaks for it.
+            chain = [failure for failure in real if failure.frames is first.frames]
+            return max(chain, key=lambda failure: (failure.is_memory, failure.signature is not None))
+    named = [failure for failure in real if failure.signature]
+    return next(iter(named or real[-1:] or failures[:1]), None)

@@ -1,0 +1,392 @@
+"""What vLLM and the libraries under it print. A new wording is a new row.
+
+Rows are templates, not regular expressions, so that none can take more than linear time and `scripts/check-release`
+can look for their words in a wheel:
+
+    {name}        a number, kept as a figure          {name_bytes}  a number with its unit, kept in bytes
+    {name_gib}    a bare number of GiB, kept as name_bytes          ...   up to 120 characters of anything
+"""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from safeserve.diagnosis.stages import Phase, Stage
+from safeserve.units import GIB, KIB, MIB
+
+_NUMBER = r"(?<![\d.,])-?\d[\d,]{0,24}(?:\.\d{1,20})?"
+_UNITS = {"K": KIB, "M": MIB, "G": GIB, "T": 1024 * GIB}
+_SLOT = r"(\{\w*\}|\.\.\.)"
+
+
+@dataclass(frozen=True)
+class Row:
+    template: str
+    # The releases whose own source holds the words, as "first-last" or "first-". Empty for another program's words.
+    releases: str = field(default="", kw_only=True)
+
+    @cached_property
+    def literals(self) -> list[str]:
+        return [text.strip() for text in re.split(_SLOT, self.template)[::2] if text.strip()]
+
+    @cached_property
+    def _needle(self) -> str:
+        return max(self.literals, key=len)
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        pattern = ""
+        for piece in re.split(_SLOT, self.template):
+            if piece == "...":
+                pattern += ".{0,120}?"
+            elif re.fullmatch(_SLOT, piece):
+                unit = r" ?(?:[KMGT]i?B|bytes)" if piece.endswith("_bytes}") else ""
+                pattern += f"(?P<{piece[1:-1]}>{_NUMBER}{unit})" if piece != "{}" else _NUMBER
+            else:
+                pattern += re.escape(piece)
+        return re.compile(pattern)
+
+    def read(self, text: str) -> dict[str, float] | None:
+        """The figures, if the text has this wording."""
+        at = text.find(self._needle)
+        # Looking only around the first occurrence bounds the work, whatever the line holds.
+        match = at >= 0 and self._regex.search(text, max(0, at - 300), at + 600)
+        if not match:
+            return None
+        figures = {}
+        for name, found in match.groupdict().items():
+            digits = found.rstrip(" KMGTiBbytes")
+            value = float(digits.replace(",", ""))
+            if name.endswith("_gib"):
+                figures[name.removesuffix("_gib") + "_bytes"] = value * GIB
+            else:
+                figures[name] = value * _UNITS.get(found[len(digits) :].strip()[:1], 1)
+        return figures
+
+
+@dataclass(frozen=True)
+class Marker(Row):
+    phase: Phase = Phase.UNKNOWN
+    sets: str = ""  # a figure that becomes 1
+
+
+@dataclass(frozen=True)
+class Signature(Row):
+    stage: Stage = Stage.UNKNOWN_OOM
+    part: str = ""
+    fix: str = ""
+
+
+MARKERS = [
+    Marker("Using max model len {model_max_len}", releases="0.11-"),
+    Marker("max_num_batched_tokens={max_num_batched_tokens}.", releases="0.8-"),
+    Marker("LLM engine (v", Phase.STARTING, releases="0.8-"),
+    Marker("max_seq_len={model_max_len},", releases="0.8-"),
+    Marker("'compile_ranges_endpoints': [{max_num_batched_tokens}]"),
+    Marker("'max_cudagraph_capture_size': {max_capture_size}"),
+    Marker("enable_chunked_prefill=False", sets="no_chunked_prefill"),
+    Marker("chunked_prefill_enabled=False", sets="no_chunked_prefill"),
+    Marker("device_config=cpu", sets="cpu"),
+    Marker("Disabling the extensible KV cache", sets="not_extensible", releases="0.34-"),
+    Marker("Starting to load model", Phase.LOADING, releases="0.8-0.33"),
+    Marker("Loading model from scratch", Phase.LOADING, releases="0.11-"),
+    Marker("checkpoint shards", Phase.LOADING, releases="0.8-"),
+    Marker("Loading model weights took {weights_bytes}", Phase.PROFILING),
+    Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
+    Marker("Encoder cache will be initialized with a budget of {encoder_tokens}", Phase.PROFILING, releases="0.8-"),
+    Marker("Dynamo bytecode transform time", Phase.PROFILING, releases="0.8-"),
+    Marker("Profiling CUDA graph memory", Phase.CAPTURING, releases="0.21-0.33"),
+    Marker("Estimated CUDA graph memory: {estimated_graph_bytes}", releases="0.21-0.33"),
+    Marker("Available KV cache memory: {available_kv_bytes}", Phase.PROFILED, releases="0.11-"),
+    Marker(
+        "Initial free memory {startup_free_bytes}, reserved {available_kv_bytes} memory for KV Cache",
+        Phase.PROFILED,
+        releases="0.11-",
+    ),
+    Marker("Explicitly set ({available_kv_gib}/{}) GiB for KV cache", Phase.PROFILED, releases="0.21-"),
+    Marker("total_gpu_memory ({total_bytes}) x gpu_memory_utilization ({utilization})", releases="0.8-0.10"),
+    Marker(
+        "non_torch_memory takes {non_torch_bytes}; PyTorch activation peak memory takes {activation_bytes}; "
+        "the rest of the memory reserved for KV Cache is {available_kv_bytes}",
+        Phase.PROFILED,
+        releases="0.8-0.10",
+    ),
+    Marker(
+        "The current --gpu-memory-utilization={utilization} is equivalent to "
+        "--gpu-memory-utilization={equivalent_utilization} without",
+        sets="not_extensible",
+        releases="0.21-",
+    ),
+    Marker("increase --gpu-memory-utilization to {restoring_utilization}", releases="0.21-"),
+    Marker("Auto-fit max_model_len: reduced from {} to {fitted_len} to fit in", releases="0.15-"),
+    Marker("auto reduced max_model_len from {} to {final_len}", releases="0.34-"),
+    Marker("Auto-fit max_model_len: using max_model_len={final_len}", releases="0.34-"),
+    Marker("the final length is set after CUDA graph capture", sets="extensible", releases="0.34-"),
+    Marker("Setting attention block size to {block_tokens} tokens", releases="0.11-"),
+    Marker("blocks: {}, # CPU blocks", Phase.PROFILED),
+    Marker("KV cache size: {kv_tokens} tokens", Phase.PROFILED, releases="0.8-"),
+    Marker("Maximum concurrency for {final_len} tokens per request: {max_concurrency}x", releases="0.8-"),
+    Marker("Capturing cudagraphs", Phase.CAPTURING, releases="0.8-0.10"),
+    Marker("Capturing ...CUDA graph", Phase.CAPTURING, releases="0.8-"),
+    Marker("Capturing CUDA graph...| {graphs_captured}/{graphs_planned} ["),
+    Marker("Graph capturing finished", Phase.CAPTURED, releases="0.8-"),
+    Marker("Graph capturing finished in {} secs, took {graph_bytes}", releases="0.8-"),
+    Marker(
+        "Free memory on device ({startup_free_gib}/{total_gib} GiB) on startup. "
+        "Desired GPU memory utilization is ({utilization},",
+        releases="0.11-",
+    ),
+    Marker("{activation_bytes} for peak activation", releases="0.11-"),
+    Marker("{non_torch_bytes} for non-torch memory", releases="0.11-0.21"),
+    Marker("{consumed_bytes} for consumed memory", releases="0.30-"),
+    Marker("Memory after warmup:", Phase.EXTENDING, sets="extensible", releases="0.34-"),
+    Marker("KV cache blocks ({kv_cache_bytes}) fit within the requested", releases="0.34-"),
+    Marker("Extended KV cache to {} blocks ({kv_cache_bytes})", Phase.EXTENDING, releases="0.34-"),
+    Marker("init engine (profile, create kv cache, warmup model) took", Phase.ENGINE_READY, releases="0.8-"),
+    Marker("Starting vLLM ...server", Phase.SERVING, releases="0.8-"),
+    Marker("Application startup complete", Phase.SERVING),
+    Marker("Server is ready to accept requests", Phase.SERVING, releases="0.21-"),
+]
+
+_MORE_RAM = "Give the container or machine more RAM, or lower --cpu-offload-gb and other host-side caches."
+_MORE_SHM = "Enlarge /dev/shm: `--shm-size 8g` or `--ipc=host` in Docker, a memory-backed emptyDir in Kubernetes."
+_ACCESS = "Check the model's name. If it is gated or private, accept its licence on the hub and set HF_TOKEN."
+_KERNEL = "A kernel failed. Memory settings will not help; try another attention backend or vLLM release."
+
+# The first row that matches names the failure. UNKNOWN_OOM leaves the stage to the frames and the timeline.
+SIGNATURES = [
+    Signature("on startup is less than desired", Stage.FREE_MEMORY, releases="0.11-"),
+    Signature("on startup is less than the engine's budget", Stage.FREE_MEMORY, releases="0.35-"),
+    Signature("Externally held weights on device", Stage.KV_NONE, releases="0.35-"),
+    Signature("Failed to load model - not enough GPU memory", Stage.WEIGHTS, releases="0.15-0.33"),
+    Signature("when warming up sampler with", Stage.WARMUP, "sampler", releases="0.8-0.33"),
+    Signature("warming up ...pooler", Stage.WARMUP, "sampler", releases="0.11-"),
+    Signature("No available memory for the cache blocks", Stage.KV_NONE, releases="0.8-"),
+    Signature("Cannot auto-fit max_model_len", Stage.KV_NONE, releases="0.15-"),
+    Signature("frontend multimodal GPU decoding reserves", Stage.KV_NONE, releases="0.30-"),
+    Signature("The worker already uses {}", Stage.KV_NONE, "cpu", releases="0.35-"),
+    Signature("To serve at least one request with the model", Stage.KV_TOO_SMALL, releases="0.8-"),
+    Signature("larger than the available KV cache memory", Stage.KV_TOO_SMALL, releases="0.8-"),
+    Signature("larger than the maximum number of tokens that can be", Stage.KV_TOO_SMALL, releases="0.8-0.10"),
+    Signature("exceeds available Mamba cache blocks", Stage.STATE_BLOCKS, releases="0.21-"),
+    Signature("Error in memory profiling", Stage.PROFILING_RACE, releases="0.8-"),
+    Signature("on kv cache allocation is less than requested memory", Stage.KV_ALLOC, "cpu", releases="0.21-"),
+    Signature("GPU driver error {}: out of memory", Stage.KV_ALLOC, "driver", releases="0.34-"),
+    Signature("Insufficient space in ...required", Stage.SHM, fix=_MORE_SHM, releases="0.30-"),
+    Signature("exceeds memory available in /dev/shm", Stage.SHM, fix=_MORE_SHM),
+    Signature("while creating shared memory segment", Stage.SHM, fix=_MORE_SHM),
+    Signature("/dev/shm...No space left", Stage.SHM, fix=_MORE_SHM),
+    Signature("No space left on device.../dev/shm", Stage.SHM, fix=_MORE_SHM),
+    Signature("unable to ...shared memory", Stage.SHM, fix=_MORE_SHM),
+    Signature("insufficient shared memory", Stage.SHM, fix=_MORE_SHM),
+    Signature("Bus error", Stage.SHM, fix=_MORE_SHM),
+    Signature("died unexpectedly (exit code: -7)", Stage.SHM, fix=_MORE_SHM),
+    Signature("Too large swap space", Stage.HOST_MEMORY, fix="Lower --swap-space.", releases="0.8-0.15"),
+    Signature("DefaultCPUAllocator: ", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("Cannot allocate memory", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("std::bad_alloc", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("ut of memory: Kill", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("oom-kill", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("oom_kill event", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("OOMKilled", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("killed by the OOM killer", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("killed due to memory pressure", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("node running low on memory", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("died unexpectedly (exit code: -9)", Stage.HOST_MEMORY, "killed", _MORE_RAM),
+    Signature("died, exit code: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
+    Signature("Failed core proc(s): ...: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
+    Signature("out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + _KERNEL),
+    Signature("illegal memory access", Stage.NOT_MEMORY, fix=_KERNEL),
+    Signature("device-side assert triggered", Stage.NOT_MEMORY, fix=_KERNEL),
+    Signature("ut of workspace memory", Stage.NOT_MEMORY, fix=_KERNEL),
+    Signature("Workspace is locked but allocation", Stage.NOT_MEMORY, fix=_KERNEL, releases="0.15-"),
+    *(
+        Signature(words)
+        for words in (
+            "CUDA out of memory",
+            "HIP out of memory",
+            "PU out of memory",
+            "rror: out of memory",
+            "]: out of memory",
+            "Message: out of memory",
+            "'out of memory'",
+            "Error...out of memory",
+            "OutOfMemoryError",
+            "Tried to allocate {tried_bytes}",
+            "cudaErrorMemoryAllocation",
+            "hipErrorOutOfMemory",
+            "_STATUS_ALLOC_FAILED",
+            "_ERROR_OUT_OF_MEMORY",
+            "_OUT_OF_DEVICE_MEMORY",
+            "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+            "Failed to CUDA calloc",
+            "RESOURCE_EXHAUSTED: ...memory",
+        )
+    ),
+    Signature("MemoryError", Stage.HOST_MEMORY, fix=_MORE_RAM),
+    Signature("gated repo", Stage.NOT_MEMORY, fix=_ACCESS),
+    Signature("401 Client Error", Stage.NOT_MEMORY, fix=_ACCESS),
+    Signature("RepositoryNotFoundError", Stage.NOT_MEMORY, fix=_ACCESS),
+    Signature("is not a local folder and is not a valid model identifier", Stage.NOT_MEMORY, fix=_ACCESS),
+    Signature("Invalid repository ID or local directory", Stage.NOT_MEMORY, fix=_ACCESS, releases="0.11-"),
+    Signature("are not supported for now", Stage.NOT_MEMORY, fix="Try a newer vLLM.", releases="0.8-"),
+    Signature("does not recognize this architecture", Stage.NOT_MEMORY, fix="Try a newer vLLM and transformers."),
+    Signature("ddress already in use", Stage.NOT_MEMORY, fix="Stop what holds the port, or give another --port."),
+    Signature(
+        "is greater than the derived max_model_len",
+        Stage.NOT_MEMORY,
+        fix="Lower --max-model-len to the model's own limit, or leave it out.",
+        releases="0.8-",
+    ),
+    Signature(
+        "must be divisible by tensor parallel size",
+        Stage.NOT_MEMORY,
+        fix="Choose a --tensor-parallel-size that divides the heads, or use --pipeline-parallel-size.",
+        releases="0.8-",
+    ),
+    Signature("error: unrecognized arguments", Stage.NOT_MEMORY, "usage", "See `vllm serve --help=all`."),
+    Signature("error: argument ", Stage.NOT_MEMORY, "usage", "See `vllm serve --help=all`."),
+    Signature("error: ambiguous option", Stage.NOT_MEMORY, "usage", "Spell the flag out."),
+    Signature("Segmentation fault", Stage.NOT_MEMORY),
+    Signature("Segfault encountered", Stage.NOT_MEMORY),
+    Signature("Value error, ", Stage.NOT_MEMORY),
+]
+
+# Read from the text of a failure.
+FIGURES = [
+    Row("Tried to allocate {tried_bytes}"),
+    Row("total capac...of {total_bytes}"),
+    Row("{total_bytes} total capacity"),
+    Row("has total {total_bytes}"),
+    Row("{free_bytes} is free"),
+    Row("{free_bytes} free"),
+    Row("this process has {process_bytes} memory in use"),
+    Row("{private_pool_bytes} allocated in private pools"),
+    Row("{reserved_unallocated_bytes} is reserved by PyTorch but unallocated"),
+    Row("({free_gib}/{total_gib} GiB) on startup is less than", releases="0.11-"),
+    Row("memory utilization ({utilization}, {requested_bytes})", releases="0.11-"),
+    Row("({free_gib}/{total_gib} GiB) on kv cache allocation", releases="0.21-"),
+    Row("requested memory for kv ({requested_gib}", releases="0.21-"),
+    Row("max seq len ({max_model_len})", releases="0.8-"),
+    Row("{needed_kv_bytes} KV cache is needed", releases="0.8-"),
+    Row("available KV cache memory ({available_kv_bytes}", releases="0.8-"),
+    Row("estimated maximum model length is {estimated_max_model_len}", releases="0.8-"),
+    Row("stored in KV cache ({estimated_max_model_len})", releases="0.8-0.10"),
+    Row("max_num_seqs ({max_num_seqs}) exceeds available Mamba cache blocks ({state_blocks})", releases="0.21-"),
+    Row("with {dummy_requests} dummy requests", releases="0.8-"),
+    Row("Initial free memory {initial_free_bytes}, current free memory {current_free_bytes}", releases="0.11-"),
+    Row("{shm_required_bytes} required, {shm_free_bytes} free", releases="0.30-"),
+    Row("request is for {shm_required_bytes}, and the amount available is {shm_free_bytes}"),
+    Row("The worker already uses {consumed_bytes}...more than the {requested_bytes}", releases="0.35-"),
+]
+# The wording of a KV shortage tells whether graphs and the margin have been deducted yet.
+HINTS = [
+    Marker("The extensible KV cache already takes all device memory", sets="extensible", releases="0.34-"),
+    Marker("The KV cache gets what is left after", sets="extensible", releases="0.34-"),
+    Marker("CUDA graphs take less with fewer", sets="after_capture", releases="0.34-"),
+    Marker("CUDA graph capture and warmup left no memory", sets="after_capture", releases="0.34-"),
+    Marker("Try increasing `gpu_memory_utilization`", sets="not_extensible", releases="0.8-"),
+]
+
+# A process that prints one of these at the start of a message has given up.
+DECLARATIONS = [
+    Row("EngineCore failed to start", releases="0.11-"),
+    Row("EngineCore encountered a fatal error", releases="0.8-"),
+    Row("EngineCore hit an exception"),
+    Row("WorkerProc failed to start", releases="0.8-"),
+    Row("WorkerProc hit an exception", releases="0.8-"),
+    Row("Exception in worker", releases="0.8-0.10"),
+    Row("Error executing method", releases="0.8-0.15"),
+]
+# Errors that only report another process's failure, or a stop.
+WRAPPERS = (
+    "Engine core initialization failed",
+    "Engine process failed to start",
+    "EngineCore encountered an issue",
+    "EngineDeadError",
+    "AsyncEngineDeadError",
+    "WorkerProc initialization failed",
+    "Worker failed with error",
+    "died unexpectedly",
+    "died with exit code",
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "RuntimeError: cancelled",
+    "CancelledError",
+    "BrokenPipeError",
+    "KeyboardInterrupt",
+    "SystemExit",
+)
+# Errors that their author goes on to survive.
+RECOVERIES = ("Ignoring this choice", "Skipping tactic", "during autotuning", "falling back", "Falling back")
+# Lines that quote a request or an answer, whose text proves nothing.
+QUOTATIONS = re.compile(
+    r"Received request|Added request|Generated response|Request \S{1,120} details|\bprompt(?:: |=)['\"]"
+    r"|['\"](?:content|prompt|input)['\"]: ?['\"]|Dumping (?:input|scheduler)|\"(?:GET|POST) /"
+)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A stage that a traceback shows when it has one name from each set."""
+
+    stage: Stage
+    part: str
+    needs: tuple[frozenset[str], ...]
+
+
+def _frames(stage: Stage, part: str, *needs: str) -> Frames:
+    return Frames(stage, part, tuple(frozenset(names.split()) for names in needs))
+
+
+_PROFILE = "profile_run determine_num_available_blocks"
+_SAMPLER = "_dummy_sampler_run _dummy_pooler_run sampler.py topk_topp_sampler.py"
+_ENCODER = "profile_encoder_cache embed_multimodal get_multimodal_embeddings _process_image_input _process_video_input"
+_CAPTURE = "capture_model capture_end capture_begin _capture_cudagraphs"
+_SERVING = """run_busy_loop _process_engine_step step_with_batch_queue run_engine_loop engine_step step_async
+    output_handler sample_tokens _bookkeeping_sync _execute_mm_encoder create_chat_completion create_completion
+    serving_chat.py serving_completion.py"""
+# Tested from the top: an outer frame such as `execute_model` also appears under warm-up and capture.
+FRAMES = [
+    _frames(Stage.FREE_MEMORY, "context", "init_device init_worker_distributed_environment"),
+    _frames(Stage.WEIGHTS, "", "load_model load_weights create_weights process_weights_after_loading initialize_model"),
+    _frames(Stage.GRAPH_CAPTURE, "trial", "profile_cudagraph_memory _init_minimal_kv_cache_for_profiling"),
+    _frames(Stage.PROFILE, "encoder", _PROFILE, _ENCODER),
+    _frames(Stage.PROFILE, "sampler", _PROFILE, _SAMPLER),
+    _frames(Stage.PROFILE, "compile", _PROFILE, "compile_fx.py select_algorithm.py triton_heuristics.py InductorError"),
+    _frames(Stage.PROFILE, "forward", _PROFILE),
+    _frames(Stage.PROFILE, "sampler", "determine_available_memory", _SAMPLER),
+    _frames(Stage.PROFILE, "forward", "determine_available_memory", "_dummy_run forward"),
+    _frames(Stage.GRAPH_CAPTURE, "", _CAPTURE),
+    _frames(Stage.KV_ALLOC, "driver", "extend_kv_cache"),
+    _frames(Stage.WARMUP, "forward", "kernel_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune"),
+    _frames(Stage.WARMUP, "sampler", "compile_or_warm_up_model _warm_up_model", _SAMPLER),
+    _frames(Stage.WARMUP, "forward", "compile_or_warm_up_model _compile_or_warm_up_model _warm_up_model"),
+    _frames(
+        Stage.KV_ALLOC,
+        "",
+        "initialize_kv_cache initialize_kv_cache_tensors _allocate_kv_cache _allocate_kv_cache_tensors "
+        "allocate_kv_cache _init_cache_engine cache_engine.py",
+    ),
+    _frames(Stage.WARMUP, "sampler", "_dummy_sampler_run _dummy_pooler_run"),
+    _frames(Stage.SERVING, "forward", "_get_prompt_logprobs_dict compute_prompt_logprobs"),
+    _frames(Stage.SERVING, "sampler", _SERVING, _SAMPLER),
+    _frames(Stage.SERVING, "forward", _SERVING),
+]
+# Weaker signs, for a fragment of a log that has no timeline.
+FAINT_FRAMES = [
+    _frames(Stage.KV_ALLOC, "", "initialize_from_config initialize_cache"),
+    _frames(Stage.SERVING, "", "execute_model EngineDeadError AsyncEngineDeadError MQEngineDeadError"),
+    _frames(Stage.WEIGHTS, "", "make_layers get_model _device.py"),
+]
+# After capture the stage could be a second capture, the last warm-up or a first request, so it is left unknown.
+STAGE_IN_PHASE = {
+    Phase.STARTING: Stage.FREE_MEMORY,
+    Phase.LOADING: Stage.WEIGHTS,
+    Phase.PROFILING: Stage.PROFILE,
+    Phase.PROFILED: Stage.KV_ALLOC,
+    Phase.CAPTURING: Stage.GRAPH_CAPTURE,
+    Phase.EXTENDING: Stage.KV_ALLOC,
+    Phase.ENGINE_READY: Stage.SERVING,
+    Phase.SERVING: Stage.SERVING,
+}

@@ -1,0 +1,204 @@
+"""Follows one start of vLLM through its log, in bounded memory."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from safeserve.diagnosis import patterns
+from safeserve.diagnosis.failure import Failure, recognise, root_cause
+from safeserve.diagnosis.lines import Line, parse
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+
+_MOST_PROCESSES = 256
+_MOST_FAILURES = 64
+_MOST_FRAMES = 400
+_MOST_WRAPPED_LINES = 14
+# How many lines after an error are all read, since its text and frames may follow without any telltale word.
+_ALERT_LINES = 60
+
+# Every line worth reading holds one of these, so the rest of a busy log is skipped at the speed of a string search.
+TELLTALES = (
+    "rror", "ERROR", "xception", "emory", "KV", "raph", "model", "engine", "Engine", "Traceback", "File ", ", in ",
+    "args: ", "version", "tokens per", "max_num_", "shards", "blocks: ", "block size", "Encoder cache", "Dynamo",
+    "Model load", "Starting vLLM", "startup complete", "is ready to", "oom", "OOM", "ALLOC", "alloc", "OUT_OF", "shm",
+    "fault", "Worker", "reempt", "in use", "gated", "peak", "died", "Killed", "supported", "Ignoring",
+)  # fmt: skip
+_FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:, line |:)\d{1,7}(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
+_METHOD = re.compile(r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$")
+_EXCEPTION = re.compile(
+    r"\s{0,8}(?:\| )?(?:[\w.]{0,120}\.)?([A-Za-z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?:\(\w{1,60}\))?(?:[:(]|$)"
+)
+_VERSION = re.compile(r"(?:server version|[█▀] +version|LLM engine \(v) ?(\d{1,3}\.\d[\w.+]{0,40})")
+_ARGUMENTS = re.compile(r"(?:non-default args|^args|server args): (.*)")
+_PREEMPTION = re.compile(r"Preemptions: (\d{1,9})|is preempted by")
+_CHAINED = ("During handling of the above", "The above exception was the direct cause")
+
+
+@dataclass
+class _Process:
+    phase: Phase = Phase.UNKNOWN
+    declared: bool = False
+    chained: bool = False
+    in_traceback: bool = False
+    frames: dict[str, str] = field(default_factory=dict)
+    open_failure: Failure | None = None  # one whose text may go on in the next line
+
+
+class LogReader:
+    def __init__(self) -> None:
+        self.phase = Phase.UNKNOWN
+        self.figures: dict[str, float] = {}
+        self.version: str | None = None
+        self.arguments: str | None = None
+        self.declaration: str | None = None  # the line in which a process first said that it has given up
+        self.preemptions = 0
+        self._processes: dict[tuple[str, str], _Process] = {}
+        self._failures: list[Failure] = []
+        self._all_frames: dict[str, str] = {}
+        self._alert = 0
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures or self.declaration)
+
+    def feed(self, text: str, stream: str = "") -> None:
+        """Read whole lines. Streams are kept apart because their lines interleave."""
+        present = [word for word in TELLTALES if word in text]
+        if not (present or self._alert):
+            return
+        telltale = re.compile("|".join(map(re.escape, present)) or "$^").search
+        for raw in text.split("\n"):
+            if raw and (self._alert or telltale(raw)):
+                self._alert = max(0, self._alert - 1)
+                for line in parse(raw):
+                    self.read(line, stream)
+
+    def forgive(self) -> None:
+        """Forget the errors so far: the server has shown that it survived them."""
+        self._failures, self._all_frames, self._processes, self.declaration = [], {}, {}, None
+
+    def diagnosis(self) -> Diagnosis:
+        if failure := root_cause(self._failures):
+            found = failure.diagnose(self._all_frames)
+            # A chained error, or the same one on another rank, may give the figures that this one lacks.
+            echoes = [other.stated_figures() for other in self._failures if other.is_memory and found.stage.is_memory]
+            figures = {name: value for echo in reversed(echoes) for name, value in echo.items()}
+            return replace(found, figures=figures | dict(found.figures))
+        if self.declaration is None:
+            return Diagnosis(Stage.NONE, dict(self.figures))
+        # A log cut off before the error may still show the cause.
+        starved = self.figures.get("available_kv_bytes", 1) <= 0
+        found = Diagnosis(Stage.KV_NONE, dict(self.figures), (self.declaration,))
+        return found if starved else replace(found, stage=Stage.NOT_MEMORY, cause=self.declaration)
+
+    def read(self, line: Line, stream: str = "") -> None:
+        message = line.message
+        if not message.strip() or patterns.QUOTATIONS.search(message, 0, 300):
+            return
+        if len(self._processes) >= _MOST_PROCESSES:
+            del self._processes[next(iter(self._processes))]
+        process = self._processes.setdefault((stream, line.process), _Process())
+        # Advice, and errors that were caught, are logged below ERROR. Ray's own warnings carry no such level.
+        if line.level in ("DEBUG", "INFO", "WARNING"):
+            process.open_failure = None
+            self._read_progress(line, process)
+        elif self._read_error(line, process, stream):
+            self._alert = _ALERT_LINES
+        else:
+            self._read_progress(line, process)
+
+    def _read_progress(self, line: Line, process: _Process) -> None:
+        message = line.message
+        if version := _VERSION.search(message, 0, 200):
+            self.version = version[1].rstrip(".")
+        if arguments := _ARGUMENTS.search(message):
+            self.arguments = arguments[1]
+            return
+        if preempted := _PREEMPTION.search(message, 0, 600):
+            self.preemptions += int(preempted[1] or 1)
+        for marker in patterns.MARKERS:
+            if (figures := marker.read(message)) is None:
+                continue
+            if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
+                figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
+            self.figures |= figures | ({marker.sets: 1} if marker.sets else {})
+            # Ray holds repeated lines back, so they say nothing of where the start is now.
+            if marker.phase and (marker.phase > self.phase or not message.endswith("across cluster]")):
+                self._advance(line.process, process, marker.phase)
+
+    def _advance(self, name: str, process: _Process, phase: Phase) -> None:
+        if phase is Phase.PROFILED and "extensible" in self.figures and self.phase >= Phase.CAPTURED:
+            return  # An extensible cache logs its size last.
+        if phase is Phase.PROFILED and self.phase is Phase.CAPTURED:  # That capture was only a trial.
+            for figure in ("graph_bytes", "graphs_captured", "graphs_planned"):
+                self.figures.pop(figure, None)
+        if self.phase < Phase.ENGINE_READY or phase > self.phase:
+            self.phase = process.phase = phase
+        # A start that moves on has survived its errors. Another rank's progress proves less than the server's.
+        self._failures = [
+            failure
+            for failure in self._failures
+            if failure.declared
+            or phase <= failure.phase
+            or not (phase >= Phase.ENGINE_READY or (failure.process == name and (name or not failure.is_memory)))
+        ]
+
+    def _read_error(self, line: Line, process: _Process, stream: str) -> bool:
+        message = line.message.strip()
+        declares = message.startswith(tuple(row.template for row in patterns.DECLARATIONS))
+        if declares:
+            self.declaration = self.declaration or line.text[:600]
+            process.declared = True
+        if message.startswith(_CHAINED):
+            process.chained, process.open_failure = True, None
+            return True
+        if message.startswith("Traceback (most"):
+            if not (process.chained or (process.open_failure and process.open_failure.is_memory)):
+                process.frames = {}
+            process.in_traceback, process.chained, process.open_failure = True, False, None
+            return True
+        frame, method = _FRAME.search(message, 0, 600), _METHOD.search(message, 0, 300)
+        exception = _EXCEPTION.match(line.message)
+        names = [*(frame.groups() if frame else ()), *(method.groups() if method else ()), line.source]
+        for name in filter(None, [*names, exception and exception[1]]):
+            for frames in (process.frames, self._all_frames):
+                if len(frames) < _MOST_FRAMES:
+                    frames.setdefault(name, line.text[:600])
+        if frame and not exception and message.startswith(("File ", frame[1])):
+            process.in_traceback, process.open_failure = True, None
+            return True
+        # Inside a traceback an indented line is source code, which may well hold the words of an error.
+        if process.in_traceback and line.message.startswith("    ") and not exception:
+            return True
+        return self._read_failure(line, process, stream, bool(exception)) or declares
+
+    def _read_failure(self, line: Line, process: _Process, stream: str, is_exception: bool) -> bool:
+        message = line.message
+        earlier = process.open_failure
+        if not earlier and not line.process and not line.level and self._failures and self._alert:
+            last = self._processes.get((stream, self._failures[-1].process))  # Wrapping loses the prefix.
+            earlier = last.open_failure if last else None
+        if any(words in message for words in patterns.RECOVERIES) and not process.declared:
+            if earlier and not is_exception:
+                self._failures = [failure for failure in self._failures if failure is not earlier]
+            return True
+        signature = recognise(message)
+        if earlier and not is_exception and len(earlier.pieces) < _MOST_WRAPPED_LINES:
+            another = signature and signature.stage.is_memory and earlier.is_wrapper
+            if not another and not any(
+                marker.phase and marker.read(message) is not None for marker in patterns.MARKERS
+            ):
+                earlier.add(message, line.text)
+                return True
+        ends_traceback = process.in_traceback and re.match(r"[\w.]{1,200}(: |$)", message)
+        if not (is_exception or signature or ends_traceback or (line.level == "ERROR" and "died" in message)):
+            return False
+        phase = max(process.phase, self.phase)
+        failure = Failure(line.process, phase, process.declared, process.frames, dict(self.figures))
+        failure.add(message, line.text)
+        process.open_failure, process.in_traceback = failure, False
+        if len(self._failures) >= _MOST_FAILURES:
+            # Make room by dropping noise, oldest first; the earliest fatal error always stays.
+            noise = [at for at, old in enumerate(self._failures) if not (old.declared or old.is_memory)]
+            del self._failures[noise[0] if noise else -1]
+        self._failures.append(failure)
+        return True

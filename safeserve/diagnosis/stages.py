@@ -1,0 +1,102 @@
+"""The stages at which vLLM can fail, and what a diagnosis holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+
+from safeserve.units import size
+
+
+class Stage(str, Enum):
+    FREE_MEMORY = "free_memory"
+    WEIGHTS = "weights"
+    PROFILE = "profile"
+    KV_NONE = "kv_none"
+    KV_TOO_SMALL = "kv_too_small"
+    STATE_BLOCKS = "state_blocks"
+    KV_ALLOC = "kv_alloc"
+    GRAPH_CAPTURE = "graph_capture"
+    WARMUP = "warmup"
+    SERVING = "serving"
+    PROFILING_RACE = "profiling_race"
+    HOST_MEMORY = "host_memory"
+    SHM = "shm"
+    UNKNOWN_OOM = "unknown_oom"
+    NOT_MEMORY = "not_memory"
+    NONE = "none"
+
+    @property
+    def is_memory(self) -> bool:
+        return self not in (Stage.NOT_MEMORY, Stage.NONE)
+
+
+WHAT_HAPPENED = {
+    Stage.FREE_MEMORY: "found too little memory free at startup",
+    Stage.WEIGHTS: "ran out of memory loading the weights",
+    Stage.PROFILE: "ran out of memory in the profile run",
+    Stage.KV_NONE: "had no memory left for the KV cache",
+    Stage.KV_TOO_SMALL: "had too small a KV cache for the context",
+    Stage.STATE_BLOCKS: "had fewer Mamba state blocks than sequences",
+    Stage.KV_ALLOC: "ran out of memory allocating the KV cache",
+    Stage.GRAPH_CAPTURE: "ran out of memory capturing CUDA graphs",
+    Stage.WARMUP: "ran out of memory warming up",
+    Stage.SERVING: "ran out of memory while serving",
+    Stage.PROFILING_RACE: "was disturbed by another process freeing memory during profiling",
+    Stage.HOST_MEMORY: "ran out of host memory (RAM)",
+    Stage.SHM: "ran out of shared memory (/dev/shm)",
+    Stage.UNKNOWN_OOM: "ran out of GPU memory at a stage that the log does not show",
+    Stage.NOT_MEMORY: "failed for a reason other than memory",
+    Stage.NONE: "did not fail",
+}
+
+
+class Phase(IntEnum):
+    """How far a start has come."""
+
+    UNKNOWN = 0
+    STARTING = 1
+    LOADING = 2
+    PROFILING = 3
+    PROFILED = 4
+    CAPTURING = 5
+    CAPTURED = 6
+    EXTENDING = 7
+    ENGINE_READY = 8
+    SERVING = 9
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    stage: Stage
+    # Sizes are in bytes for each GPU, and their names end in `_bytes`.
+    figures: Mapping[str, float] = field(default_factory=dict)
+    evidence: tuple[str, ...] = ()
+    part: str = ""  # within the stage, such as "sampler" or "trial"
+    cause: str = ""  # the error's own words
+    fix: str = ""  # for a failure that no flag of ours cures
+
+    def summary(self) -> str:
+        """What happened, with figures, to follow a subject such as "attempt 1"."""
+        known = {
+            name: size(value) if name.endswith("_bytes") else f"{value:,.0f}" for name, value in self.figures.items()
+        }
+        for template in _DETAILS.get(self.stage, ("needed {tried_bytes}, {free_bytes} free", "needed {tried_bytes}")):
+            try:
+                return f"{WHAT_HAPPENED[self.stage]} ({template.format_map(known)})"
+            except KeyError:
+                continue
+        return WHAT_HAPPENED[self.stage]
+
+
+_DETAILS = {
+    Stage.FREE_MEMORY: ("asked for {requested_bytes}, {free_bytes} of {total_bytes} free", "{free_bytes} free"),
+    Stage.KV_NONE: ("{available_kv_bytes} left",),
+    Stage.KV_TOO_SMALL: (
+        "{max_model_len} tokens need {needed_kv_bytes}, {available_kv_bytes} available",
+        "{max_model_len} tokens wanted, {estimated_max_model_len} fit",
+    ),
+    Stage.STATE_BLOCKS: ("{state_blocks} blocks for {max_num_seqs} sequences",),
+    Stage.SHM: ("needed {shm_required_bytes}, {shm_free_bytes} free",),
+    Stage.NOT_MEMORY: (),
+    Stage.NONE: (),
+}

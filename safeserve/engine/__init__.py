@@ -1,0 +1,1 @@
+"""vLLM's flags, defaults and differences between releases. No I/O."""

@@ -1,0 +1,72 @@
+"""What differs between vLLM releases."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from packaging.version import InvalidVersion, Version
+
+NEWEST_KNOWN = (0, 35, 0)
+
+
+class Feature(Enum):
+    """Each behaviour, with the first release whose wheel has it. `scripts/check-release` tests these."""
+
+    FREE_MEMORY_CHECK = "0.9.1", "the start fails unless utilization x total is free"
+    HYBRID_CACHE = "0.9.1", "sliding-window layers keep only their window"
+    GRAPH_MODES = "0.10.1", "cudagraph_mode"
+    KV_CACHE_BYTES = "0.10.2", "--kv-cache-memory-bytes"
+    SIZES_FOLLOW_SEQS = "0.11.0", "capture sizes stop at twice --max-num-seqs"
+    MAX_CAPTURE_SIZE = "0.11.1", "max_cudagraph_capture_size"
+    OPTIMIZATION_LEVEL = "0.12.0", "-O means --optimization-level"
+    PADDED_GROUPS = "0.12.0", "layer groups within 1.25x are padded to the larger"
+    LANGUAGE_MODEL_ONLY = "0.17.0", "--language-model-only"
+    TRITON_SAMPLER = "0.17.0", "top-k and top-p need no sort"
+    WIDER_PADDING = "0.19.0", "layer groups within 1.5x are padded to the larger"
+    GRAPH_ESTIMATE = "0.20.0", "graphs come out of the budget, and utilization defaults to 0.92"
+    AUTO_LENGTH = "0.21.0", "the result of --max-model-len auto reaches the API server"
+    IN_FLIGHT_BATCHES = "0.26.0", "a sliding window also holds every batch in flight"
+    EXCLUSIVE_PORT = "0.26.0", "a single API server does not share its port"
+    HYBRID_PREFIX_CACHING = "0.28.0", "hybrid models cache prefixes by default"
+    LARGE_BATCH_DEFAULT = "0.28.0", "cards of 160 GiB batch 16384 tokens"
+    NEW_RUNNER = "0.29.0", "the new model runner, with a leaner sampler, is the usual one"
+    YARN_PRESCALED = "0.30.0", "max_position_embeddings already includes YaRN's factor"
+    EXTENSIBLE_CACHE = "0.34.0", "the cache is sized after graph capture, in blocks of 64 tokens"
+    SPLIT_CAPTURE_SIZES = "0.34.0", "prefill and decode graphs have their own limits"
+
+    def __init__(self, since: str, meaning: str) -> None:
+        self.since = tuple(map(int, since.split(".")))
+
+
+class Sizing(str, Enum):
+    """How vLLM decides the size of the KV cache, which decides what a remedy does."""
+
+    EXTENSIBLE = "extensible"
+    ESTIMATE = "estimate"
+    FIXED = "fixed"
+
+
+@dataclass(frozen=True)
+class Release:
+    """A vLLM version. One that is unknown, or newer than any known, behaves as the newest known."""
+
+    version: str | None = None
+    number: tuple[int, ...] = NEWEST_KNOWN
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Release":
+        try:
+            number = (*Version(text or "").release, 0, 0)[:3]
+        except InvalidVersion:
+            return cls()
+        # A build from a checkout without tags calls itself 0.1.devN, however new it is.
+        return cls(text, NEWEST_KNOWN if number < (0, 2) else number)
+
+    def has(self, feature: Feature) -> bool:
+        return self.number >= feature.since
+
+    @property
+    def newer_than_known(self) -> bool:
+        return self.number[:2] > NEWEST_KNOWN[:2]
+
+    def __str__(self) -> str:
+        return self.version or ".".join(map(str, self.number))

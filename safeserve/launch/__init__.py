@@ -1,0 +1,1 @@
+"""Starting vLLM, watching it, probing it and starting it again."""

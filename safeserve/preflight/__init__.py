@@ -1,0 +1,1 @@
+"""What can be learnt about the GPUs, the model, the host and vLLM before a launch."""

@@ -1,0 +1,1 @@
+"""Profiles, their records, the store that holds them, and exports."""

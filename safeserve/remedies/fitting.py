@@ -1,0 +1,160 @@
+"""Making the cache and the context agree, giving up as little as possible. Every remedy looks ahead through here."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from safeserve.budget.estimate import VARIATION_BYTES
+from safeserve.diagnosis.stages import Stage
+from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.release import Sizing
+from safeserve.remedies.moves import FEWEST_BATCHED_TOKENS, FEWEST_SEQS, SMALLEST_CAPTURE, Moves
+from safeserve.units import GIB, MIB
+
+# Batched tokens, sequences and the largest graph. The first are vLLM's own defaults on a small card.
+_ORDINARY = (2048, 256, 512)
+_MODEST = (1024, 128, 128)
+_LEAN = (512, 32, 32)
+_LEANEST = (FEWEST_BATCHED_TOKENS, FEWEST_SEQS, SMALLEST_CAPTURE)
+_UNKNOWN_LIMIT = 2**24
+_SHORTAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
+
+
+def _trim(moves: Moves, knobs: Knobs, level: tuple[int, int, int]) -> Knobs:
+    tokens, seqs, graphs = level
+    return moves.fewer_graphs(moves.fewer_tokens(moves.fewer_seqs(knobs, seqs), tokens), graphs)
+
+
+def _rungs(moves: Moves, knobs: Knobs, levels: tuple[tuple[int, int, int], ...]) -> Iterator[Knobs]:
+    yield knobs
+    yield _trim(moves, knobs, _ORDINARY)
+    for level in (_ORDINARY, *levels):
+        yield moves.more_memory(_trim(moves, knobs, level))
+
+
+def _with_permissions(moves: Moves, knobs: Knobs, length: int) -> Iterator[Knobs]:
+    """The opt-in changes, adding up."""
+    while (wider := moves.more_gpus(knobs)) != knobs:
+        yield (knobs := wider)
+        if not moves.beliefs.card.measured:
+            break
+    yield (knobs := moves.text_only(knobs))
+    yield (knobs := moves.fp8_cache(knobs))
+    short = moves.beliefs.need(knobs, length, moves.requests) - (moves.beliefs.cache(knobs) or 0)
+    if short > 0 and not knobs.kv_cache_bytes:
+        yield moves.offload(knobs, short + GIB / 2)
+
+
+def leanest(moves: Moves, knobs: Knobs) -> Knobs:
+    """Everything that may be given up, given up."""
+    *_, permitted = _with_permissions(moves, _trim(moves, knobs, _LEANEST), moves.least_length)
+    return moves.more_memory(moves.eager(permitted))
+
+
+def _cache(moves: Moves, knobs: Knobs, hopeful: bool = False) -> float:
+    cache = moves.beliefs.cache(knobs, hopeful) or 0
+    if hopeful or knobs.kv_cache_bytes:
+        return cache
+    if not moves.beliefs.cache_is_measured:
+        return cache - 0.3 * VARIATION_BYTES
+    # Logged sizes are rounded, and an extensible cache's first figure leaves the graphs to be guessed.
+    guessed = moves.setup.sizing(knobs) is Sizing.EXTENSIBLE and "graph_bytes" not in moves.last.diagnosis.figures
+    return cache - (200 if guessed else 24 * len(moves.history)) * MIB
+
+
+def holds(moves: Moves, knobs: Knobs, length: int, hopeful: bool = False) -> bool:
+    return _cache(moves, knobs, hopeful) >= moves.beliefs.need(knobs, length, moves.requests)
+
+
+def _needed_only(moves: Moves, start: Knobs, knobs: Knobs, length: int) -> Knobs:
+    """Put back each cut that the context turns out not to need."""
+    for knob in ("max_capture_size", "max_num_batched_tokens", "max_num_seqs"):
+        restored = replace(knobs, **{knob: getattr(start, knob)})
+        limits = moves.setup.limits(restored)
+        per_seq = 1 + 2 * moves.setup.options.speculative_tokens + bool(moves.setup.options.speculative_tokens)
+        seqs = restored.max_num_seqs or moves.setup.limits(start).seqs
+        legal = limits.batched_tokens >= max(seqs * per_seq, restored.max_capture_size or 0)
+        no_tighter = moves.beliefs.deficit(restored) <= max(0, moves.beliefs.deficit(knobs))
+        if legal and no_tighter and holds(moves, restored, length):
+            knobs = restored
+    return knobs
+
+
+def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterator[Knobs]:
+    """Ways to hold `length`, cheapest first: those likely to work, then those that only might."""
+    rungs = list(_rungs(moves, start, (_MODEST, _LEAN, _LEANEST)))
+    permitted = [rung for wider in _with_permissions(moves, start, length) for rung in _rungs(moves, wider, (_MODEST,))]
+    *_, everything = _with_permissions(moves, rungs[-1], length)
+    for candidates, bold in ((rungs, rungs[-1]), (permitted, everything)):
+        yield from (_needed_only(moves, start, knobs, length) for knobs in candidates if holds(moves, knobs, length))
+        if holds(moves, bold, length, hopeful=True):
+            yield bold
+    eager = [moves.eager(rung) for rung in _rungs(moves, start, (_MODEST, _LEAN))] + [leanest(moves, start)]
+    yield from (moves.more_memory(knobs) for knobs in eager if holds(moves, moves.more_memory(knobs), length))
+    if last_resort and holds(moves, eager[-1], length, hopeful=True):
+        yield eager[-1]
+
+
+def _shortened(moves: Moves, knobs: Knobs) -> Knobs:
+    """The knobs with the longest context that fits them."""
+    wanted = moves.wanted_length or _UNKNOWN_LIMIT
+    cache = _cache(moves, knobs)
+    # `auto` stops at the model's limit, so it would overshoot a typed length that turned out to fit.
+    if moves.may_use_auto and not (moves.length_is_typed and holds(moves, knobs, wanted, hopeful=True)):
+        return replace(knobs, max_model_len=AUTO)
+    length = moves.beliefs.longest(knobs, cache, wanted, moves.requests)
+    if length < wanted:
+        length -= length % (256 if length > 16384 else 64)
+    return moves.with_length(knobs, max(length, moves.least_length))
+
+
+def _shorten(moves: Moves, start: Knobs, reclaim: bool) -> Iterator[Knobs]:
+    least = moves.least_length
+    if reclaim or not holds(moves, start, least):
+        # So much is missing that every cheap byte is worth taking.
+        start = moves.more_memory(_trim(moves, start, _MODEST))
+    for knobs in _keep(moves, start, least, last_resort=True):
+        yield _shortened(moves, knobs)
+        yield moves.with_length(knobs, least)
+
+
+def _before_shortages(moves: Moves, knobs: Knobs) -> Knobs:
+    """Undo the cuts made for the cache alone: with a new measurement, fewer may be needed."""
+    for attempt in reversed(moves.history):
+        if attempt.diagnosis.stage not in _SHORTAGES:
+            break
+        knobs = attempt.knobs
+    return knobs
+
+
+def _candidates(moves: Moves, knobs: Knobs) -> Iterator[Knobs]:
+    wanted, short = moves.wanted_length, moves.last.diagnosis.stage in _SHORTAGES
+    if moves.promised_length:
+        knobs = moves.with_length(knobs, moves.promised_length)
+    untyped = moves.may_shorten and not moves.length_is_typed
+    if moves.beliefs.cache(knobs) is None or not moves.beliefs.knows_need:
+        yield replace(knobs, max_model_len=AUTO) if untyped and moves.may_use_auto else knobs
+        return
+    start = _before_shortages(moves, knobs) if short else knobs
+    if untyped:
+        roomy = wanted and _cache(moves, start) - VARIATION_BYTES >= moves.beliefs.need(start, wanted, moves.requests)
+        if roomy and not short and start.max_model_len in (None, AUTO):
+            yield start
+        yield from _shorten(moves, start, reclaim=False)
+        return
+    length = wanted or moves.least_length
+    for kept in _keep(moves, start, length, last_resort=not moves.may_shorten or length == moves.least_length):
+        yield moves.with_length(kept, length)
+    if moves.may_shorten:
+        yield from _shorten(moves, start, reclaim=True)
+
+
+def fit(moves: Moves, knobs: Knobs) -> Knobs | None:
+    """The knobs, with whatever else the cache needs to hold the context. None when nothing untried can."""
+    return next((candidate for candidate in _candidates(moves, knobs) if moves.is_new(candidate)), None)
+
+
+def spare_cache(moves: Moves, knobs: Knobs) -> float | None:
+    """The cache that could go without shortening the context; None if that is unknown."""
+    if moves.beliefs.cache(knobs) is None or not moves.beliefs.knows_need or not moves.wanted_length:
+        return None
+    return _cache(moves, knobs) - moves.beliefs.need(knobs, moves.wanted_length, moves.requests)

@@ -1,0 +1,73 @@
+"""What goes into the choice of a remedy, and what comes out."""
+
+from dataclasses import dataclass
+
+from safeserve.budget.setup import Card
+from safeserve.diagnosis.stages import Diagnosis
+from safeserve.engine.knobs import FLAGS, Knobs
+
+PERMISSIONS = {
+    "kv-fp8": "store the KV cache in fp8",
+    "cpu-offload": "keep part of the weights in host RAM",
+    "more-gpus": "raise the tensor-parallel size onto other free GPUs",
+    "more-memory": "raise a typed utilization or cache size",
+    "less-media": "accept fewer images, videos and sounds in a prompt",
+    "text-only": "turn multimodal input off",
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The user's limits on what a remedy may do."""
+
+    min_len: int = 2048
+    concurrency: int | None = None
+    locked: frozenset[str] = frozenset()  # flag names
+    allowed: frozenset[str] = frozenset()
+
+    def locks(self, knob: str) -> bool:
+        return not self.locked.isdisjoint(FLAGS[knob] or (knob,))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch that ended, or one that the budget shows would fail."""
+
+    knobs: Knobs
+    diagnosis: Diagnosis
+    card: Card | None = None  # as NVML showed it just before the launch
+    served_length: int | None = None  # the context that clients were given, if it came up
+    predicted: bool = False
+
+
+@dataclass(frozen=True)
+class Change:
+    knob: str
+    flag: str
+    old: str
+    new: str
+    cost: str
+
+    def __str__(self) -> str:
+        return f"{self.flag} {self.old} -> {self.new}   {self.cost}"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    knobs: Knobs
+    why: str
+    changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
+
+
+@dataclass(frozen=True)
+class WayOut:
+    """Something that only the user can decide to do."""
+
+    text: str
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class DeadEnd:
+    reason: str
+    ways_out: tuple[WayOut, ...] = ()

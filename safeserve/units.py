@@ -1,0 +1,17 @@
+"""Sizes and counts, as they are read and shown."""
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+def size(amount: float) -> str:
+    if abs(amount) >= GIB:
+        return f"{amount / GIB:.2f} GiB"
+    return f"{amount / MIB:.0f} MiB" if abs(amount) >= MIB or not amount else f"{amount / KIB:.0f} KiB"
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

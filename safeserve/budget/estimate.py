@@ -1,6 +1,6 @@
 """vLLM's memory budget for one GPU: what everything else takes, and the KV cache as the remainder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safeserve.budget.cache import layout
 from safeserve.budget.setup import Card, Setup
@@ -120,10 +120,14 @@ def fixed_cache_bytes(setup: Setup, knobs: Knobs) -> int | None:
 
 
 def least_weight_bytes(setup: Setup, knobs: Knobs) -> float:
-    """A bound that real weights do not go under: zero for a model that is not understood."""
-    if not setup.model or unmodelled(setup, knobs):
+    """A bound that real weights do not go under."""
+    model = setup.model
+    if not model or setup.options.unmodelled or (setup.options.quantization and not model.shape.weight_bits):
         return 0
-    return weight_bytes(setup, knobs, setup.model) * (0.985 if setup.model.checkpoint_bytes else 0.97)
+    weights = weight_bytes(setup, knobs, replace(model, draft=None))
+    if model.shape.unmodelled:  # The checkpoint may be in float32, or hold parts that vLLM leaves out.
+        return 0.45 * weights if model.checkpoint_bytes else 0
+    return weights * (0.985 if model.checkpoint_bytes else 0.97)
 
 
 def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card) -> float:

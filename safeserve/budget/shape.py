@@ -130,7 +130,7 @@ def _layers(text: Config, count: int, window: int | None) -> tuple[list[Layer], 
 
 
 def _lengths(text: Config) -> dict[str, Any]:
-    stated = [length for key in _LENGTH_KEYS.split() if (length := _int(text, key))]
+    stated = [limit for key in _LENGTH_KEYS.split() if (limit := _int(text, key))]
     length = _int(text, "model_max_length") or min(stated, default=None)
     rope = _section(text, "rope_scaling", "rope_parameters")
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")

@@ -53,7 +53,9 @@ def _checkpoint_scale(model: Model) -> float:
     layer = (stored.dense + stored.experts) / len(shape.layers)
     extras = (0, stored.embedding if shape.tied else 0, shape.draft_layers * layer)
     unloaded = min(extras, key=lambda extra: abs((model.checkpoint_bytes or 0) - extra - implied))
-    return (model.checkpoint_bytes - unloaded) / implied
+    scale = (model.checkpoint_bytes - unloaded) / implied
+    # Twice the expected size is float32 under a config that does not say so; vLLM halves it again.
+    return scale / 2 if 1.9 < scale < 2.1 and not shape.weight_bits else scale
 
 
 def activation_dtype_bytes(setup: Setup) -> int:
@@ -61,7 +63,7 @@ def activation_dtype_bytes(setup: Setup) -> int:
     return 4 if setup.options.dtype in ("float", "float32") else 2
 
 
-def weight_bytes(setup: Setup, knobs: Knobs, model: Model) -> int:
+def weight_bytes(setup: Setup, knobs: Knobs, model: Model, is_draft: bool = False) -> int:
     shape, options, tensor = model.shape, setup.options, knobs.tensor_parallel
     bits = shape.weight_bits or bits_for(options.quantization or "", {})
     parts = _parts(shape, bits, activation_dtype_bytes(setup))
@@ -73,7 +75,7 @@ def weight_bytes(setup: Setup, knobs: Knobs, model: Model) -> int:
     total += parts.embedding * (1 if shape.tied or stages > 1 else 2) / tensor
     total += 0 if knobs.text_only else parts.vision / tensor
     total *= _checkpoint_scale(model)
-    if model is setup.model:
+    if not is_draft:
         total += _extras(setup, knobs, model, in_layers / layers)
         total -= min(in_layers / stages, (knobs.cpu_offload_gb or 0) * GIB)
     return int(total)
@@ -85,5 +87,5 @@ def _extras(setup: Setup, knobs: Knobs, model: Model, layer_bytes: float) -> flo
     widths = 9 * shape.hidden + 3 * shape.mlp + 2 * shape.kv_heads * shape.head_dim
     extras: float = options.lora_slots * options.lora_rank * widths * len(shape.layers) * 2 / knobs.tensor_parallel
     if model.draft:
-        return extras + weight_bytes(setup, knobs, model.draft)
+        return extras + weight_bytes(setup, knobs, model.draft, is_draft=True)
     return extras + (shape.draft_layers * layer_bytes if options.speculative_tokens else 0)

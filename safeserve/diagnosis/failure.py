@@ -21,6 +21,7 @@ class Failure:
     process: str
     phase: Phase
     declared: bool  # its process said that it is fatal
+    in_traceback: bool
     frames: dict[str, str]  # function and file names, each with its line of the log
     figures: dict[str, float]  # what the start had logged by then
     pieces: list[str] = field(default_factory=list)
@@ -45,6 +46,11 @@ class Failure:
     @property
     def is_wrapper(self) -> bool:
         return self.signature is None and any(words in self.pieces[0] for words in patterns.WRAPPERS)
+
+    @property
+    def is_hearsay(self) -> bool:
+        """Bare text in the log of a running server, which a request could have put there."""
+        return self.phase is Phase.SERVING and not self.declared and not self.in_traceback
 
     def stated_figures(self) -> dict[str, float]:
         figures: dict[str, float] = {}
@@ -97,6 +103,8 @@ def root_cause(failures: list[Failure]) -> Failure | None:
     for first in real:
         # An exit code of -9 may be vLLM ending its own workers, so it counts only when nothing else explains them.
         if first.signature and first.signature.part == "killed":
+            continue
+        if first.is_hearsay and any(failure.declared for failure in real):
             continue
         if first.is_memory or first.declared or (first.signature and "kernel failed" in first.signature.fix):
             # An error raised while handling another is the same failure; the most telling of them speaks for it.

@@ -297,6 +297,9 @@ DECLARATIONS = [
     Row("WorkerProc hit an exception", releases="0.8-"),
     Row("Exception in worker", releases="0.8-0.10"),
     Row("Error executing method", releases="0.8-0.15"),
+    Row("Worker proc ", releases="0.11-"),
+    # multiprocessing's heading for an exception that ends a child.
+    *(Row(f"Process {name}") for name in ("EngineCore", "VllmWorker", "Worker", "SpawnProcess")),
 ]
 # Errors that only report another process's failure, or a stop.
 WRAPPERS = (

@@ -25,7 +25,8 @@ TELLTALES = (
 _FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:, line |:)\d{1,7}(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
 _METHOD = re.compile(r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$")
 _EXCEPTION = re.compile(
-    r"\s{0,8}(?:\| )?(?:[\w.]{0,120}\.)?([A-Za-z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?:\(\w{1,60}\))?(?:[:(]|$)"
+    r"\s{0,8}(?:\| )?(?:[\w.]{0,120}\.)?"
+    r"([A-Za-z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?:\(\w{1,60}\))?(?:[:(]|$)"
 )
 _VERSION = re.compile(r"(?:server version|[█▀] +version|LLM engine \(v) ?(\d{1,3}\.\d[\w.+]{0,40})")
 _ARGUMENTS = re.compile(r"(?:non-default args|^args|server args): (.*)")
@@ -51,6 +52,7 @@ class LogReader:
         self.arguments: str | None = None
         self.declaration: str | None = None  # the line in which a process first said that it has given up
         self.preemptions = 0
+        self.errors_seen = 0
         self._processes: dict[tuple[str, str], _Process] = {}
         self._failures: list[Failure] = []
         self._all_frames: dict[str, str] = {}
@@ -193,7 +195,9 @@ class LogReader:
         if not (is_exception or signature or ends_traceback or (line.level == "ERROR" and "died" in message)):
             return False
         phase = max(process.phase, self.phase)
-        failure = Failure(line.process, phase, process.declared, process.frames, dict(self.figures))
+        failure = Failure(
+            line.process, phase, process.declared, process.in_traceback, process.frames, dict(self.figures)
+        )
         failure.add(message, line.text)
         process.open_failure, process.in_traceback = failure, False
         if len(self._failures) >= _MOST_FAILURES:
@@ -201,4 +205,5 @@ class LogReader:
             noise = [at for at, old in enumerate(self._failures) if not (old.declared or old.is_memory)]
             del self._failures[noise[0] if noise else -1]
         self._failures.append(failure)
+        self.errors_seen += 1
         return True

@@ -189,6 +189,8 @@ def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> dict[str, Valu
             changes["limit-mm-per-prompt"] = _cap_media(command, 0)
         else:
             changes[FLAGS[knob][0]] = value if isinstance(value, bool) else "auto" if value == AUTO else str(value)
+    if "kv-cache-memory-bytes" in changes and command.switch("enable-extensible-kv-cache"):
+        changes["enable-extensible-kv-cache"] = False  # vLLM refuses the two together.
     if graphs != command.mapping("compilation-config"):
         changes["compilation-config"] = graphs
     return changes

@@ -325,5 +325,4 @@ class Beliefs:
 
     def deficit(self, knobs: Knobs) -> float:
         """By how much the cache, the graphs and the largest step overrun the card. Negative when they fit."""
-        reserve = GIB if self.card.desktop else 0
-        return self.graphs(knobs) + self.peak(knobs) + reserve - self._beside_cache(knobs, self.card, self.card)
+        return self.graphs(knobs) + self.peak(knobs) - self._beside_cache(knobs, self.card, self.card)

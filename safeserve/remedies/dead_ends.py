@@ -29,8 +29,8 @@ def _reason(moves: Moves) -> str:
     if moves.setup.card and weights > free:
         return f"the weights need {size(weights)} on each GPU and {size(free)} is free: {size(weights - free)} short"
     if diagnosis.stage is Stage.WEIGHTS:
-        short = diagnosis.figures.get("tried_bytes", 0) - diagnosis.figures.get("free_bytes", 0)
-        amount = f" (at least {short / GIB:.2f} GiB short)" if short > 0 else ""
+        refused = diagnosis.figures.get("tried_bytes", 0) - diagnosis.figures.get("free_bytes", 0)
+        amount = f" (at least {max(0.01, refused / GIB):.2f} GiB short)" if refused > 0 else ""
         return f"the weights do not fit{amount}, and no context, batch or utilization setting makes them smaller"
     if diagnosis.stage is Stage.FREE_MEMORY and diagnosis.part == "context":
         return "the card has no room even for a CUDA context"
@@ -67,7 +67,7 @@ def more_room(moves: Moves, knobs: Knobs, length: int) -> Iterator[WayOut]:
     for bits, name in ((8.0, "an FP8"), (4.25, "a 4-bit (AWQ or GPTQ)")):
         if setup.model and bits < (setup.shape.weight_bits or 16) - 1:
             lighter = Model(replace(setup.shape, weight_bits=bits))
-            weights = weight_bytes(replace(setup, model=lighter), knobs, lighter)
+            weights = weight_bytes(setup, knobs, lighter)
             if beliefs.weights(knobs) - weights > short:
                 yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
                 break

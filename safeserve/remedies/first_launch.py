@@ -31,7 +31,7 @@ def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | No
         return Diagnosis(Stage.WEIGHTS, {"tried_bytes": weights, "free_bytes": card.free_bytes})
     if setup.checks_free_memory(knobs) and requested > card.free_bytes:
         return Diagnosis(Stage.FREE_MEMORY)
-    if not weights:
+    if not weights or unmodelled(setup, knobs):
         return None
     cache = most_cache_bytes(setup, knobs, card)
     if knobs.kv_cache_bytes and weights + cache > card.free_bytes:

@@ -132,9 +132,12 @@ def _candidates(moves: Moves, knobs: Knobs) -> Iterator[Knobs]:
         knobs = moves.with_length(knobs, moves.promised_length)
     untyped = moves.may_shorten and not moves.length_is_typed
     if moves.beliefs.cache(knobs) is None or not moves.beliefs.knows_need:
+        knobs = moves.considerate(knobs)
         yield replace(knobs, max_model_len=AUTO) if untyped and moves.may_use_auto else knobs
         return
-    start = _before_shortages(moves, knobs) if short else knobs
+    start = moves.considerate(_before_shortages(moves, knobs) if short else knobs)
+    if moves.promised_length:
+        start = moves.with_length(start, moves.promised_length)
     if untyped:
         roomy = wanted and _cache(moves, start) - VARIATION_BYTES >= moves.beliefs.need(start, wanted, moves.requests)
         if roomy and not short and start.max_model_len in (None, AUTO):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from safeserve.budget.cache import layout
-from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.estimate import CONTEXT_BYTES, MARGIN_BYTES
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -21,6 +21,7 @@ FEWEST_SEQS = 8
 SMALLEST_CAPTURE = 8
 # Left free when a utilization is computed, for rounding in the log and small changes on the card.
 CUSHION_BYTES = 150 * MIB
+HOST_RESERVE_BYTES = 8 * GIB
 AUTO_LENGTH = "auto"  # among the withdrawn knobs, when only that value was rejected
 _OVERRUNS = (Stage.KV_ALLOC, Stage.GRAPH_CAPTURE, Stage.WARMUP, Stage.SERVING, Stage.UNKNOWN_OOM)
 
@@ -149,11 +150,20 @@ class Moves:
             return knobs
         return replace(knobs, utilization=utilization)
 
+    def considerate(self, knobs: Knobs) -> Knobs:
+        """Leave room for a desktop on the card, or for the host where the two share their memory."""
+        card = self.beliefs.card
+        reserve = HOST_RESERVE_BYTES if card.unified else GIB if card.desktop else 0
+        if not reserve or knobs.kv_cache_bytes:
+            return knobs
+        margin = MARGIN_BYTES if self.setup.sizing(knobs) is Sizing.EXTENSIBLE else 0
+        return self.at_most(knobs, (card.free_bytes - CONTEXT_BYTES - margin - reserve) / card.total_bytes)
+
     def more_memory(self, knobs: Knobs) -> Knobs:
         """Take what a dedicated card has to spare, short of any level that has already overrun it."""
         card, granted = self.beliefs.card, "more-memory" in self.policy.allowed
         spare = -self.beliefs.deficit(knobs) - CUSHION_BYTES
-        if self.setup.options.fixed_blocks:
+        if self.setup.options.fixed_blocks or card.desktop or card.unified:
             return knobs
         if knobs.kv_cache_bytes:
             return self._more_bytes(knobs, spare if self.setup.card and self.beliefs.weights(knobs) else 0)
@@ -161,7 +171,7 @@ class Moves:
         typed = self.setup.limits(self.asked).utilization
         # Taking back what a remedy gave up needs no permission; going beyond what was asked does.
         beyond = (card.dedicated and (granted or not self.asked.utilization)) or (granted and card.dedicated is None)
-        ceilings = [max(typed, HIGHEST_UTILIZATION) if beyond and not card.unified else typed]
+        ceilings = [max(typed, HIGHEST_UTILIZATION) if beyond else typed]
         ceilings.append(now + spare / card.total_bytes)
         if self.setup.checks_free_memory(knobs):
             ceilings.append((card.free_bytes - CONTEXT_BYTES - CUSHION_BYTES) / card.total_bytes)
@@ -204,7 +214,7 @@ class Moves:
         return replace(knobs, media_limit=1) if usable and knobs.media_limit not in (0, 1) else knobs
 
     def more_gpus(self, knobs: Knobs) -> Knobs:
-        """The next tensor-parallel size that the heads divide into. Without NVML, vLLM will say if there are too few."""
+        """The next tensor-parallel size that the heads divide into. Without NVML, vLLM counts the GPUs."""
         card, shape, now = self.beliefs.card, self.setup.shape, knobs.tensor_parallel
         most = card.usable_count * now // self.setup.ranks(knobs) if card.measured else min(8, 2 * now)
         sizes = [size for size in range(now + 1, most + 1) if shape.splits_over(size)]

@@ -194,7 +194,7 @@ def _headroom(moves: Moves, knobs: Knobs) -> Knobs:
     """A smaller step, and as much more headroom as the cache can spare."""
     smaller = _smaller_step(moves, _defragment(moves, knobs))
     spare = spare_cache(moves, smaller)
-    extra = 512 * MIB * max(1, moves.beliefs.failures(Stage.SERVING))
+    extra: float = 512 * MIB * max(1, moves.beliefs.failures(Stage.SERVING))
     if moves.setup.limits(smaller) == moves.setup.limits(knobs):
         extra += max(0, moves.beliefs.deficit(smaller))
     elif (smaller.utilization, smaller.kv_cache_bytes) != (knobs.utilization, knobs.kv_cache_bytes):

@@ -1,0 +1,5 @@
+import sys
+
+from safeserve.cli.main import main
+
+sys.exit(main())

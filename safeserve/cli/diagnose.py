@@ -1,0 +1,162 @@
+"""`safeserve diagnose LOG`."""
+
+import argparse
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from safeserve.budget.setup import Setup
+from safeserve.cli.log_file import read_log
+from safeserve.cli.plain import print_json, print_lines, warn
+from safeserve.diagnosis.logged_flags import logged_words
+from safeserve.diagnosis.reader import LogReader
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.starts import Starts
+from safeserve.engine.command import Command, spell
+from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
+from safeserve.engine.options import Options, read_options
+from safeserve.engine.release import Release
+from safeserve.engine.secrets import Scrubber
+from safeserve.errors import Exit, UsageError
+from safeserve.remedies.choose import alternatives, choose
+from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.units import GIB, MIB, size
+
+_BUDGET = {
+    "total_bytes": "on the card",
+    "startup_free_bytes": "free at startup",
+    "weights_bytes": "weights",
+    "non_torch_bytes": "outside PyTorch",
+    "activation_bytes": "activation peak",
+    "estimated_graph_bytes": "CUDA graphs, estimated",
+    "graph_bytes": "CUDA graphs",
+    "available_kv_bytes": "available for the KV cache",
+    "kv_cache_bytes": "KV cache",
+}
+# With no version in the log, remedies use only what releases old and new both accept.
+_UNSTATED_RELEASE = Release(None, (0, 15, 1))
+
+
+@dataclass(frozen=True)
+class _Advice:
+    flags: list[str]
+    why: str
+    cost: str
+    variables: Mapping[str, str]
+
+
+def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Options]:
+    release = Release.parse(reader.version)
+    if not release.version and "extensible" not in found.figures:
+        release = _UNSTATED_RELEASE
+    command = Command.parse(logged_words(reader.arguments or "", release), release)
+    try:
+        knobs, options = read_knobs(command, {}), read_options(command, {})
+    except UsageError:
+        command, knobs, options = Command.parse([], release), Knobs(), Options()
+    if reader.arguments is None:  # The figures of a fragment show some of the settings.
+        figures = found.figures
+        seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
+        utilization = figures.get("utilization", 0)
+        knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
+    return command, knobs, options
+
+
+def _advice(reader: LogReader, found: Diagnosis) -> Iterator[_Advice]:
+    command, asked, options = _request(reader, found)
+    setup = Setup(command.release, options)
+    if found.stage.is_memory:
+        for remedy in alternatives(setup, asked, found):
+            flags = [
+                word
+                for name, value in flag_changes(command, asked, remedy.knobs).items()
+                for word in spell(name, value)
+            ]
+            cost = "; ".join(change.cost for change in remedy.changes) or "one more start"
+            yield _Advice(flags, remedy.why, cost, variable_changes({}, remedy.knobs))
+    if found.fix:
+        yield _Advice([], found.fix, "", {})
+    elif found.stage.is_memory and isinstance(end := choose(setup, asked, Policy(), [Attempt(asked, found)]), DeadEnd):
+        yield from (_Advice([], way.text, "", {}) for way in end.ways_out if "--safe-" not in way.text)
+    if (restoring := found.figures.get("restoring_utilization")) and found.stage in (Stage.KV_NONE, Stage.KV_TOO_SMALL):
+        why = "restores the cache of releases that did not budget for CUDA graphs"
+        yield _Advice(["--gpu-memory-utilization", f"{restoring:g}"], why, "less headroom", {})
+
+
+def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:
+    figures, reader = found.figures, starts.latest
+    if starts.count > 1:
+        earlier = ", ".join(stage.value for stage in starts.stages)
+        yield f"The log holds {starts.count} starts; this is the last that failed or came up. Earlier: {earlier}."
+    if found.stage is Stage.NONE and reader.phase < Phase.ENGINE_READY:
+        yield "The log ends before the server was up. If vLLM vanished, look for the OOM killer in `dmesg`."
+    if {"equivalent_utilization", "restoring_utilization"} <= figures.keys():
+        yield (
+            f"Since 0.21 vLLM takes CUDA graph memory out of the budget, so the cache is smaller after an upgrade: "
+            f"utilization {figures['utilization']:g} now gives what {figures['equivalent_utilization']:g} used to. "
+            f"--gpu-memory-utilization {figures['restoring_utilization']:g} restores the old size."
+        )
+    if Release.parse(reader.version).newer_than_known:
+        yield f"vLLM {reader.version} is newer than any known, and is treated as the newest."
+
+
+def _json_figures(figures: Mapping[str, float]) -> Iterator[tuple[str, float]]:
+    """Sizes are in bytes, and again in the unit in which vLLM prints them."""
+    for name, value in figures.items():
+        if not name.endswith("_bytes"):
+            yield name, int(value) if value == int(value) and "utilization" not in name else value
+            continue
+        yield name, round(value)
+        unit, scale = ("mib", MIB) if name.startswith("shm") else ("gib", GIB)
+        yield name.removesuffix("bytes") + unit, round(value / scale, 7)
+
+
+def _report(found: Diagnosis, advice: list[_Advice], notes: list[str]) -> Iterator[str]:
+    yield f"{found.stage.value}: vLLM {found.summary()}"
+    budget = [f"{label:<28}{size(found.figures[name]):>12}" for name, label in _BUDGET.items() if name in found.figures]
+    for heading, lines in (("Evidence", found.evidence), ("Memory on each GPU", budget)):
+        if lines:
+            yield f"\n{heading}"
+            yield from (f"  {line.strip()}" for line in lines)
+    if advice:
+        yield "\nTry, in this order"
+    for number, item in enumerate(advice, 1):
+        setting = shlex.join([*(f"{name}={value}" for name, value in item.variables.items()), *item.flags])
+        yield f"  {number}. {setting or item.why}"
+        if setting:
+            yield f"     {item.cost}"
+    yield from (f"\n{note}" for note in notes)
+
+
+def run(words: list[str]) -> int:
+    parser = argparse.ArgumentParser("safeserve diagnose", description="Explain a vLLM log.", allow_abbrev=False)
+    parser.add_argument("log", metavar="LOG", help="a log file, plain or gzipped; - is standard input")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    arguments = parser.parse_args(words)
+    starts = Starts()
+    for text in read_log(arguments.log, warn):
+        starts.feed(text)
+    reader = starts.latest
+    found = reader.diagnosis()
+    scrub = Scrubber.of(_request(reader, found)[0], {})
+    found = replace(found, evidence=tuple(map(scrub, found.evidence)))
+    notes = list(_notes(starts, found))
+    try:
+        advice = list(_advice(reader, found))
+    except (ArithmeticError, ValueError):
+        advice, notes = [], [*notes, "The figures in the log contradict each other, so no remedy can be sized."]
+    if arguments.json:
+        print_json(
+            {
+                "stage": found.stage.value,
+                "evidence": found.evidence,
+                "figures": dict(_json_figures(found.figures)),
+                "remedies": [vars(item) for item in advice],
+                "vllm_version": reader.version,
+                "starts": starts.count,
+                "notes": notes,
+            }
+        )
+    else:
+        print_lines(_report(found, advice, notes))
+    return Exit.OK

@@ -1,0 +1,39 @@
+"""Picks the command, and turns errors into a message and an exit code. Slow imports wait until they are needed."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+
+from safeserve import __version__
+from safeserve.errors import Exit, SafeserveError, Stopped
+
+_COMMANDS = ("serve", "plan", "tune", "diagnose", "profile")
+_INTERRUPTED = 130
+_CLOSED_PIPE = 141
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words in (["--version"], ["-v"]):
+        print(f"safeserve {__version__}")
+        return Exit.OK
+    name = words.pop(0) if words and words[0] in _COMMANDS else "serve"
+    try:
+        code: int = import_module(f"safeserve.cli.{name}").run(words)
+        if sys.stdout:
+            sys.stdout.flush()
+    except SafeserveError as error:
+        for line in str(error).splitlines():
+            print(f"[safeserve] {line}", file=sys.stderr)
+        return error.code
+    except Stopped:
+        return Exit.OK
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        with suppress(OSError):  # Or Python complains again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return _CLOSED_PIPE
+    return code

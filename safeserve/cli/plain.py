@@ -1,0 +1,21 @@
+"""Output for the commands that only print."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+
+def warn(text: str) -> None:
+    print(f"[safeserve] warning: {text}", file=sys.stderr)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps({"schema": 1, **document}, indent=2))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """A log or a model's name may hold what the terminal's encoding cannot, or escapes that it would obey."""
+    encoding = sys.stdout.encoding or "ascii"
+    for line in lines:
+        print(line.replace("\x1b", "\\x1b").encode(encoding, "backslashreplace").decode(encoding))

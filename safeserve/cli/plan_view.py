@@ -1,0 +1,95 @@
+"""A plan, for reading."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from safeserve.budget.cache import layout
+from safeserve.budget.estimate import Budget
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.secrets import without_credentials
+from safeserve.preflight.checks import Check
+from safeserve.preflight.survey import Survey
+from safeserve.remedies.costs import FP8_TRADE_OFF
+from safeserve.remedies.verdict import Plan
+from safeserve.units import counted, size
+
+_BAR_WIDTH = 60
+_VERDICTS = {
+    "fits": ("Fits", "green"),
+    "fits_with_changes": ("Fits with changes", "yellow"),
+    "uncertain": ("Uncertain", "yellow"),
+    "does_not_fit": ("Does not fit", "red"),
+}
+
+
+def _bar(budget: Budget, source: str) -> Iterator[Text]:
+    bounds = f"between {size(max(0, budget.kv_cache_bytes_low))} and {size(max(0, budget.kv_cache_bytes_high))}"
+    # Each part has its own letter, so the bar reads without colour.
+    parts = [
+        ("W", "blue", "weights", budget.weights_bytes, f"from {source}"),
+        ("a", "magenta", "activations", budget.activation_bytes, ""),
+        ("n", "yellow", "outside PyTorch", budget.non_torch_bytes, ""),
+        ("g", "cyan", "CUDA graphs", budget.cuda_graph_bytes, ""),
+        ("K", "green", "KV cache", max(0, budget.kv_cache_bytes), bounds if budget.kv_cache_bytes_high > 0 else ""),
+    ]
+    used = sum(part[3] for part in parts)
+    parts.append((".", "dim", "left free", max(0, budget.total_bytes - used), ""))
+    bar, done = Text(), 0
+    for letter, colour, _, amount, _ in parts:
+        done += amount
+        bar.append(letter * (round(_BAR_WIDTH * done / max(used, budget.total_bytes)) - len(bar)), colour)
+    over = f"  {size(used - budget.total_bytes)} more than the card has" if used > budget.total_bytes else ""
+    yield Text.assemble("  [", bar, "]", (over, "red"))
+    for letter, colour, label, amount, note in parts:
+        yield Text.assemble("  ", (letter, colour), f" {label:<16}{size(amount):>11}   {note}".rstrip())
+
+
+def _capacity(plan: Plan, survey: Survey, knobs: Knobs) -> Iterator[Text]:
+    if not (plan.budget and plan.length and plan.longest):
+        return
+    blocks = layout(survey.setup, knobs)
+    usual = [length for length in (2048, 8192, 32768, 131072) if length < plan.longest]
+    yield Text("\n    context   full requests at once", "bold")
+    for length in sorted({*usual, plan.longest, plan.length}):
+        requests = blocks.concurrency(plan.budget.kv_cache_bytes, length)
+        yield Text(f"  {length:>9,}   {requests:.1f}" if requests >= 1 else f"  {length:>9,}   does not fit")
+
+
+def _lines(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], command: str | None) -> Iterator[Text]:
+    setup, model = survey.setup, without_credentials(survey.command.model or "")
+    if card := setup.card:
+        cards = f"{counted(setup.ranks(knobs), 'x ' + card.name, 'x ' + card.name)} ({size(card.total_bytes)})"
+        yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
+    if plan.budget:
+        yield from _bar(plan.budget, survey.files.source)
+        yield from _capacity(plan, survey, knobs)
+        yield Text()
+    title, colour = _VERDICTS[plan.verdict]
+    yield Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason}.")
+    yield from (Text(f"  {change}") for change in (plan.remedy.changes if plan.remedy else ()))
+    if plan.ways_out:
+        goal = "the weights fit" if plan.short_of == "weights" else "the cache large enough"
+        yield Text(f"\nWhat would make {goal}:")
+    for way in plan.ways_out:
+        yield Text(f"  {way.text}" + (f"\n    {shlex.join(way.flags)}" if way.flags else ""))
+    mentioned = any("fp8 KV" in way.text for way in plan.ways_out)
+    if plan.longest and not (knobs.kv_cache_dtype or mentioned):
+        yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")
+    if checks:
+        yield Text()
+    for check in checks:
+        yield Text.assemble((f"{check.level}: ", "red" if check.level == "error" else "yellow"), str(check))
+    if command:
+        yield Text(f"\n{command}")
+
+
+def show_plan(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], command: str | None) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    if console.no_color:
+        console = Console(soft_wrap=True, highlight=False, color_system=None)
+    for line in _lines(plan, survey, knobs, checks, command):
+        line.plain = line.plain.encode(console.encoding, "replace").decode(console.encoding)
+        console.print(line)

@@ -1,0 +1,33 @@
+"""`safeserve [serve] MODEL`."""
+
+import os
+from typing import TYPE_CHECKING
+
+from safeserve.cli.help import help_text, wants_help
+from safeserve.cli.supervised import supervise
+from safeserve.errors import Exit, UsageError
+
+if TYPE_CHECKING:
+    from safeserve.launch.context import Context
+
+
+def _serve(context: "Context") -> None:
+    from safeserve.launch.serving import serve
+
+    serve(context)
+
+
+def run(words: list[str]) -> int:
+    if wants_help(words):
+        print(help_text())
+        return Exit.OK
+    if not words and not os.environ.get("SAFESERVE_PROFILE"):
+        raise UsageError("name a model, as in `safeserve Qwen/Qwen3-8B`; see `safeserve --help`")
+    if any(word.startswith("--help=") for word in words):
+        from safeserve.preflight.program import find_vllm
+        from safeserve.settings import read_settings
+
+        settings, rest = read_settings(words)
+        argv = find_vllm(settings.vllm).argv
+        os.execv(argv[0], [*argv, "serve", *rest])
+    return supervise(words, _serve)

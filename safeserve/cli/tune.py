@@ -1,0 +1,40 @@
+"""`safeserve tune MODEL`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safeserve.cli.help import help_text, wants_help
+from safeserve.cli.own_options import take_options
+from safeserve.cli.supervised import supervise
+from safeserve.errors import Exit, UsageError
+
+if TYPE_CHECKING:
+    from safeserve.launch.context import Context
+
+
+def _output(name: str) -> Path:
+    """Checked now, not after minutes of tuning."""
+    path = Path(os.path.expanduser(name)).absolute()
+    if path.suffix not in (".yaml", ".yml") or path.is_dir():
+        raise UsageError(f"--output {name}: vLLM reads a config file only if its name ends in .yaml or .yml")
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise UsageError(f"--output {name}: {path.parent} does not exist or cannot be written")
+    return path
+
+
+def run(words: list[str]) -> int:
+    if wants_help(words):
+        print(help_text())
+        return Exit.OK
+    options, rest = take_options(words, ["--output"])
+    if not rest:
+        raise UsageError("name a model, as in `safeserve tune Qwen/Qwen3-8B --output qwen.yaml`")
+    output = _output(options["--output"]) if options else None
+
+    def job(context: "Context") -> None:
+        from safeserve.launch.tuning import tune
+
+        tune(context, output)
+
+    return supervise(rest, job)

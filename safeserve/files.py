@@ -1,0 +1,47 @@
+"""Reading users' files within limits, and writing ours whole or not at all."""
+
+import codecs
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from safeserve.units import MIB, size
+
+
+def read_bounded(path: Path, most: int) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise ValueError(f"it is larger than {size(most)}")
+    return data
+
+
+def read_json(path: Path, most: int = 64 * MIB) -> dict[str, Any]:
+    """Raises OSError or ValueError."""
+    try:
+        document = json.loads(read_bounded(path, most).removeprefix(codecs.BOM_UTF8))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(document, dict):
+        raise ValueError("it is not a JSON object")
+    return document
+
+
+def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
+    """A reader, a kill or a full disk sees the old file or the new one."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(text.encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def reason(error: Exception) -> str:
+    return error.strerror or str(error) if isinstance(error, OSError) else str(error).partition("\n")[0]

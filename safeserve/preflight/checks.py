@@ -1,0 +1,128 @@
+"""Checks besides the memory budget. An error is a certain failure; anything less is a warning."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from safeserve.budget.estimate import unmodelled
+from safeserve.budget.setup import Setup
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.options import Address
+from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
+from safeserve.preflight import host
+from safeserve.preflight.gpus import Gpu
+from safeserve.preflight.model_files import ModelFiles
+from safeserve.units import GIB, counted, size
+
+# One rank's Python, PyTorch and CUDA libraries, before any weights pass through.
+_RAM_PER_RANK = 2 * GIB
+_SHM_FOR_SEVERAL_RANKS = GIB // 2
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    level: Literal["warning", "error"]
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message}. {self.fix}" if self.fix else self.message
+
+
+def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Check]:
+    """Settings that do not do what they seem to."""
+    for ignored in command.ignored():
+        yield Check("ignored", "warning", ignored)
+    if command.release.newer_than_known:
+        newest = ".".join(map(str, NEWEST_KNOWN))
+        yield Check("release", "warning", f"vLLM {command.release} is newer than any known; treating it as {newest}")
+    misleading = {
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN saves no memory: it only lets a context exceed what the model was trained for": (
+            environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
+        ),
+        "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS=0 leaves no room for CUDA graphs, moving the OOM to capture": (
+            environ.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS") == "0"
+        ),
+        "--swap-space is host RAM and does not enlarge the GPU's cache; vLLM 0.21 and later reject it": (
+            command.given("swap-space")
+        ),
+        "--skip-mm-profiling leaves no room for the encoder, moving the OOM to the first large image": (
+            command.switch("skip-mm-profiling")
+        ),
+    }
+    yield from (Check("misleading", "warning", text) for text, present in misleading.items() if present)
+
+
+def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping[str, str]) -> Iterator[Check]:
+    if files.problem and files.certain:
+        access = "Check the name; for a gated or private model, accept its licence on the hub and set HF_TOKEN."
+        yield Check("model", "error", files.problem, "Check the path." if "folder" in files.problem else access)
+    elif not setup.model:
+        problem = files.problem or "the model's architecture is not understood"
+        yield Check("model", "warning", f"{problem}, so there is no estimate of its memory")
+    if not setup.model:
+        return
+    shape, guesses = setup.shape, unmodelled(setup, knobs)
+    if guesses:
+        yield Check("uncertain", "warning", f"the estimate is uncertain: it does not model {', '.join(guesses)}")
+    level: Literal["warning", "error"] = "warning" if shape.unmodelled or setup.options.unmodelled else "error"
+    if shape.heads % knobs.tensor_parallel:
+        sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_over(ranks))
+        message = f"{shape.heads} attention heads are not divisible by --tensor-parallel-size {knobs.tensor_parallel}"
+        yield Check("heads", level, message, f"Use one of {sizes}, or --pipeline-parallel-size.")
+    limit = setup.length_limit
+    if limit and (knobs.max_model_len or 0) > limit and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in environ:
+        # YaRN's reading changed between releases, and Mistral's own config format may state another limit.
+        doubtful = shape.yarn_length or "istral" in str((files.config or {}).get("model_type"))
+        message = f"--max-model-len {knobs.max_model_len} is above the model's own limit of {limit}"
+        yield Check("length", "warning" if doubtful else level, message, f"Use {limit} or less, or leave it out.")
+
+
+def gpu_checks(setup: Setup, knobs: Knobs, gpus: Sequence[Gpu]) -> Iterator[Check]:
+    ranks = setup.ranks(knobs)
+    if ranks > len(gpus):
+        message = f"the flags need {counted(ranks, 'GPU')}, but only {len(gpus)} can be seen"
+        fix = "Lower the parallel sizes, check CUDA_VISIBLE_DEVICES, or use --distributed-executor-backend ray."
+        # Older releases turn to Ray by themselves.
+        yield Check("gpus", "error" if setup.release.has(Feature.OPTIMIZATION_LEVEL) else "warning", message, fix)
+    for index, gpu in enumerate(gpus[:ranks]):
+        if gpu.dedicated is False and not gpu.unified:
+            holders = "; ".join(map(str, gpu.holders or ())) or "the processes that hold it are not visible from here"
+            in_use = size(gpu.total_bytes - gpu.free_bytes)
+            yield Check("neighbours", "warning", f"{in_use} of GPU {index} ({gpu.name}) is in use: {holders}")
+    card = setup.card
+    if card and (card.desktop or card.unified) and setup.sizing(knobs) is Sizing.EXTENSIBLE and not knobs.utilization:
+        victim = "the host, which shares this memory" if card.unified else "the desktop"
+        message = f"this vLLM takes nearly all free GPU memory by default, which may starve {victim}"
+        yield Check("headroom", "warning", message, f"Set --gpu-memory-utilization {0.8 if card.unified else 0.85}.")
+
+
+def port_checks(setup: Setup, address: Address) -> Iterator[Check]:
+    if address.protocol == "none" or not host.port_is_taken(address):
+        return
+    fix = "Stop what holds it, or choose another with --port or --uds."
+    if setup.release.has(Feature.EXCLUSIVE_PORT) or host.port_is_taken(address, shared=True):
+        yield Check("port", "error", f"{address} is already in use", fix)
+    else:
+        yield Check("port", "warning", f"{address} is already in use, and this vLLM will share its requests", fix)
+
+
+def host_checks(setup: Setup, knobs: Knobs, files: ModelFiles) -> Iterator[Check]:
+    if files.download:
+        folder, needed = files.download
+        if (free := host.free_disk_bytes(folder)) is not None and needed > free:
+            message = f"the download needs {size(needed)}, and {folder} has {size(free)} free"
+            yield Check("disk", "error", message, "Free some space, or point HF_HOME or --download-dir elsewhere.")
+    ranks = 1 if setup.options.ray or setup.options.one_of_several_launchers else setup.ranks(knobs)
+    limit, offloaded = host.memory_limit_bytes(), ranks * (knobs.cpu_offload_gb or 0) * GIB
+    if files.weight_bytes:
+        offloaded = min(offloaded, files.weight_bytes)
+    if (needed_ram := offloaded + ranks * _RAM_PER_RANK) > limit:
+        message = f"vLLM needs about {size(needed_ram)} of host RAM, and the machine or its cgroup allows {size(limit)}"
+        level: Literal["warning", "error"] = "error" if offloaded > limit and files.weight_bytes else "warning"
+        yield Check("host_memory", level, message, "Raise the memory limit, or lower --cpu-offload-gb.")
+    if ranks > 1 and (shared := host.shared_memory_bytes()) is not None and shared < _SHM_FOR_SEVERAL_RANKS:
+        fix = "Use `--shm-size 8g` or `--ipc=host` in Docker, or a memory-backed emptyDir in Kubernetes."
+        yield Check("shm", "warning", f"/dev/shm has {size(shared)} free, too little for {ranks} ranks", fix)

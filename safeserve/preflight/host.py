@@ -1,0 +1,94 @@
+"""The host's ports, disks and memory."""
+
+import errno
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from safeserve.engine.options import Address
+
+
+def connect(address: Address, timeout: float) -> socket.socket:
+    """A connection to where the server listens, through loopback when it listens everywhere."""
+    if not address.unix_socket:
+        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+        return socket.create_connection((host, address.port), timeout)
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(timeout)
+        connection.connect(address.unix_socket)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def is_answering(address: Address) -> bool:
+    try:
+        connect(address, 1).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def port_is_taken(address: Address, shared: bool = False) -> bool:
+    """Whether vLLM's own bind would fail. `shared` is for releases that set SO_REUSEPORT."""
+    if address.unix_socket:
+        return is_answering(address)
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if shared:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            probe.bind((address.host, address.port))
+    except (OSError, ValueError, TypeError) as error:
+        return getattr(error, "errno", None) == errno.EADDRINUSE
+    return False
+
+
+def private_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def free_disk_bytes(folder: Path) -> int | None:
+    for existing in (folder, *folder.parents):
+        with suppress(OSError):
+            return shutil.disk_usage(existing).free
+    return None
+
+
+def _cgroup_files(name: str, old_name: str) -> Iterator[str]:
+    """The contents of a memory controller's file for this process's group and each above it."""
+    root = Path("/sys/fs/cgroup")
+    with suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                relative = Path(group.lstrip("/"))
+                for folder in (relative, *relative.parents):
+                    with suppress(OSError):
+                        yield (root / controllers / folder / (old_name if controllers else name)).read_text()
+
+
+def memory_limit_bytes() -> int:
+    limits = [int(text) for text in _cgroup_files("memory.max", "memory.limit_in_bytes") if text.strip().isdecimal()]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory: in this cgroup if it can tell, else on the machine."""
+    texts = list(_cgroup_files("memory.events", "memory.oom_control"))[:1]
+    with suppress(OSError):
+        texts.append(Path("/proc/vmstat").read_text())
+    return next((int(line[9:]) for text in texts for line in text.splitlines() if line.startswith("oom_kill ")), 0)
+
+
+def shared_memory_bytes() -> int | None:
+    return free_disk_bytes(Path("/dev/shm")) if os.path.isdir("/dev/shm") else None

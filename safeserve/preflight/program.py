@@ -1,0 +1,120 @@
+"""Finding the `vllm` command and its version without importing it."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from safeserve.engine.release import Release
+from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.files import write_atomically
+
+# Set for everything that safeserve starts. It marks the tree of one attempt, and stops the shim from calling back.
+MARK_VARIABLE = "SAFESERVE_ATTEMPT_ID"
+_VERSION_SECONDS = 120
+# A quicker answer is not cached, so that it can never be stale.
+_WORTH_CACHING_SECONDS = 2
+_ELSEWHERE = ("docker", "podman", "ssh", "srun", "apptainer", "singularity", "kubectl")
+
+
+@dataclass(frozen=True)
+class Program:
+    argv: tuple[str, ...]
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether it sees other files, ports and GPUs than safeserve does."""
+        return Path(self.argv[0]).name in _ELSEWHERE
+
+
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(2048)
+    except OSError:
+        return b""
+
+
+def _is_shim(path: str) -> bool:
+    return b"safeserve.cli" in _head(path)
+
+
+def find_vllm(command: str | None) -> Program:
+    if command:
+        try:
+            words = [command] if os.path.isfile(command) else shlex.split(command)
+        except ValueError as error:
+            raise UsageError(f"--safe-vllm {command!r}: {error}") from None
+        found = shutil.which(os.path.expanduser(words[0])) if words else None
+        if not found:
+            raise SafeserveError(f"--safe-vllm {command!r} is not an executable command", Exit.NO_VLLM)
+        if not _is_shim(found):
+            return Program((os.path.abspath(found), *words[1:]))
+    for folder in (os.path.dirname(sys.argv[0]), os.path.dirname(sys.executable), *os.get_exec_path()):
+        if folder and (found := shutil.which("vllm", path=folder)) and not _is_shim(found):
+            return Program((os.path.abspath(found),))
+    advice = "Install it here with `pip install vllm`, or name it with --safe-vllm COMMAND."
+    raise SafeserveError(f"vLLM was not found beside safeserve or on PATH. {advice}", Exit.NO_VLLM)
+
+
+def _metadata_versions(program: Program) -> Iterator[str]:
+    script = Path(program.argv[0]).resolve()
+    if len(program.argv) == 1 and b"from vllm." in _head(str(script)):
+        for folder in script.parent.parent.glob("lib/python3*/*-packages/vllm-[0-9]*.dist-info"):
+            yield folder.name.removeprefix("vllm-").removesuffix(".dist-info")
+
+
+def _ask_version(program: Program) -> str | None:
+    try:
+        process = subprocess.Popen(
+            [*program.argv, "--version"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {MARK_VARIABLE: "version"},
+            start_new_session=True,
+        )
+    except OSError:
+        return None
+    try:
+        output = process.communicate(timeout=_VERSION_SECONDS)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    versions = re.findall(r"^(?:vllm )?v?(\d+\.\d[\w.+-]*)\s*$", output, re.MULTILINE | re.IGNORECASE)
+    return versions[-1] if versions else None
+
+
+def _cache_file(program: Program, folder: Path) -> Path:
+    stamps = [(word, os.path.getmtime(word) if os.path.exists(word) else 0) for word in program.argv]
+    return folder / f"vllm-version-{hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16]}"
+
+
+def remember_version(program: Program, folder: Path, version: str) -> None:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(_cache_file(program, folder), version)
+
+
+def find_release(program: Program, cache: Path) -> Release:
+    if len(installed := set(_metadata_versions(program))) == 1:
+        return Release.parse(installed.pop())
+    with suppress(OSError, ValueError):
+        return Release.parse(_cache_file(program, cache).read_text())
+    began = time.monotonic()
+    version = _ask_version(program)
+    if version and time.monotonic() - began > _WORTH_CACHING_SECONDS:
+        remember_version(program, cache, version)
+    return Release.parse(version)

@@ -1,0 +1,175 @@
+"""The record beside a profile: what it was made for, and what was seen. `profiles/record.schema.json` is its schema."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.secrets import MASK, Scrubber, has_api_key, without_credentials
+from safeserve.files import read_json
+from safeserve.preflight.survey import Survey, model_name
+from safeserve.profiles.document import Needs, holds_secret
+from safeserve.remedies.types import Policy
+from safeserve.units import GIB, MIB
+
+FORMAT = 1
+# Where and to whom a server listens has no bearing on its memory.
+_UNRELATED_FLAGS = ("host", "port", "uds", "api-key", "hf-token")
+
+
+class Strict(BaseModel):
+    # Keys that a later release adds within the same format are ignored.
+    model_config = ConfigDict(frozen=True, defer_build=True, populate_by_name=True, protected_namespaces=())
+
+
+class GpuKind(Strict):
+    name: str
+    total_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.total_bytes / GIB:.0f} GiB)"
+
+
+class Fingerprint(Strict):
+    """A profile is reused only where all of this is the same."""
+
+    model: str
+    model_digest: str | None = Field(description="Of the model's config; null if it could not be read")
+    revision: str | None = Field(description="The hub commit, if known")
+    gpus: list[GpuKind] = Field(description="Empty without NVML")
+    vllm_version: str | None
+    flags: dict[str, str] = Field(description="As requested, with secrets masked, and the variables that matter")
+    policy: dict[str, str] = Field(description="The --safe-* options that limit remedies")
+
+    @classmethod
+    def of(cls, survey: Survey, asked: Knobs, policy: Policy) -> "Fingerprint":
+        command, environ = survey.command, survey.environ
+        scrub = Scrubber.of(command, {})
+        flags = {}
+        for name, entries in command.effective().items():
+            text = " ".join(value for entry in entries for value in entry.values) or str(command.switch(name)).lower()
+            if name not in _UNRELATED_FLAGS:
+                flags[f"--{name}"] = MASK if holds_secret(command, name) and scrub(text) == text else scrub(text)
+        flags |= {"--api-key": MASK} if has_api_key(command, environ) else {}
+        limits = {
+            "--safe-min-len": str(policy.min_len),
+            "--safe-concurrency": str(policy.concurrency or ""),
+            "--safe-lock": ",".join(sorted(policy.locked)),
+            "--safe-allow": ",".join(sorted(policy.allowed)),
+        }
+        return cls(
+            model=_printable(without_credentials(model_name(command) or "unknown")),
+            model_digest=survey.files.digest,
+            revision=survey.files.commit,
+            gpus=gpu_kinds(survey, asked),
+            vllm_version=command.release.version,
+            flags={
+                name: _printable(text) for name, text in (flags | dict(Needs.of(command, environ).variables)).items()
+            },
+            policy={name: value for name, value in limits.items() if value},
+        )
+
+    @property
+    def key(self) -> str:
+        """Leaves out what may be unknown on one start and known on the next."""
+        parts = (
+            self.model,
+            [str(gpu) for gpu in self.gpus],
+            self.vllm_version,
+            sorted(self.flags.items()),
+            self.policy,
+        )
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+
+    def drift(self, now: "Fingerprint") -> list[str]:
+        return [*self.machine_drift(now), *_changes(self.flags, now.flags), *_changes(self.policy, now.policy)]
+
+    def machine_drift(self, now: "Fingerprint") -> Iterator[str]:
+        if list(map(str, self.gpus)) != list(map(str, now.gpus)):
+            yield f"the GPUs were {_listed(self.gpus)} and are now {_listed(now.gpus)}"
+        if self.vllm_version != now.vllm_version:
+            yield f"vLLM was {self.vllm_version or 'unknown'} and is now {now.vllm_version or 'unknown'}"
+        if self.model_digest and now.model_digest and self.model_digest != now.model_digest:
+            yield "the model's config has changed"
+        elif self.revision and now.revision and self.revision != now.revision:
+            yield f"the model's revision was {self.revision[:10]} and is now {now.revision[:10]}"
+
+
+def gpu_kinds(survey: Survey, knobs: Knobs) -> list[GpuKind]:
+    return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in survey.gpus[: survey.setup.ranks(knobs)]]
+
+
+def _printable(text: str) -> str:
+    """Arguments may hold bytes that are not UTF-8, which JSON cannot."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _listed(gpus: Sequence[GpuKind]) -> str:
+    return ", ".join(map(str, gpus)) or "unknown"
+
+
+def _changes(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    for name in sorted(before.keys() | now.keys()):
+        if before.get(name) != now.get(name):
+            yield f"{name} was {before.get(name, 'not given')} and is now {now.get(name, 'not given')}"
+
+
+class AttemptRecord(Strict):
+    settings: dict[str, Any] = Field(description="Those that differ from what was requested")
+    stage: str = Field(description="A stage of `safeserve diagnose`; `none` for a launch that worked")
+    summary: str
+
+
+class Served(Strict):
+    max_model_len: int | None = None
+    max_concurrency: float | None = Field(None, description="Full-length requests that the cache holds")
+    kv_cache_tokens: int | None = None
+    kv_cache_bytes: int | None = None
+
+
+class StressReport(Strict):
+    exercised: list[str]
+    not_exercised: list[str]
+    tokens_per_second: float = Field(description="Prompt and output tokens together, over the whole probe")
+
+
+class Record(Strict):
+    """What a safeserve profile was made for, and what was seen when it ran."""
+
+    format: Literal[1] = Field(alias="schema")
+    created: str = Field(description="ISO 8601, in UTC")
+    safeserve_version: str
+    profile_sha256: str = Field(description="A profile that no longer matches has been edited since")
+    fingerprint: Fingerprint
+    verified: Literal["booted", "stressed"]
+    changed: list[str] = Field(description="The settings that safeserve chose, and applies again on reuse")
+    variables: dict[str, str] = Field(description="Environment variables that the profile needs")
+    secrets: list[str] = Field(description="Names of variables that must hold a secret")
+    neighbour_bytes: int = Field(description="What other processes held when settings were cut to make room")
+    budget: dict[str, int] = Field(description="Bytes on each GPU, as vLLM logged them")
+    served: Served
+    attempts: list[AttemptRecord]
+    stress: StressReport | None = None
+
+
+def record_path(profile: Path) -> Path:
+    return profile.with_suffix(".record.json")
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.replace("\r\n", "\n").encode(errors="backslashreplace")).hexdigest()
+
+
+def read_record(path: Path) -> Record:
+    """Raises OSError, or ValueError with a reason fit to show."""
+    document = read_json(path, 4 * MIB)
+    if isinstance(version := document.get("schema"), int) and version > FORMAT:
+        raise ValueError(f"a newer safeserve wrote it (format {version})")
+    try:
+        return Record.model_validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}") from None

@@ -1,0 +1,175 @@
+"""The folder of saved profiles, search progress and attempt logs, which several launchers may share."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from safeserve.errors import UsageError
+from safeserve.files import reason, write_atomically
+from safeserve.preflight.config_file import parse_config, read_config_text
+from safeserve.profiles.document import Needs
+from safeserve.profiles.record import Fingerprint, Record, digest, read_record, record_path
+
+MOST_LOGS = 20
+_LOCK_SECONDS = 5
+_ABANDONED_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Profile:
+    path: Path
+    text: str
+    config: dict[str, Any]
+    record: Record | None
+
+    @classmethod
+    def read(cls, path: Path) -> "Profile":
+        """Raises UsageError if the profile, or a record beside it, cannot be read."""
+        text = read_config_text(str(path))
+        config = parse_config(text, str(path))
+        try:
+            record = read_record(record_path(path)) if os.path.lexists(record_path(path)) else None
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read {record_path(path)}: {reason(error)}") from None
+        return cls(path, text, config, record)
+
+    @property
+    def needs(self) -> Needs:
+        """From the header, and from the record too, since a YAML tool may have dropped the comments."""
+        header = Needs.read(self.text)
+        if not self.record:
+            return header
+        recorded = Needs.read("\n".join(Needs(self.record.variables, tuple(self.record.secrets)).header()))
+        secrets = tuple(dict.fromkeys(header.secrets + recorded.secrets))
+        return Needs({**recorded.variables, **header.variables}, secrets, header.flags)
+
+    @property
+    def edited(self) -> bool:
+        return self.record is not None and self.record.profile_sha256 != digest(self.text)
+
+    @property
+    def stressed(self) -> bool:
+        return self.record is not None and self.record.verified == "stressed" and not self.edited
+
+
+def write_profile(path: Path, text: str, record: Record) -> None:
+    """A kill between the two renames leaves a whole profile that merely counts as edited."""
+    write_atomically(path, text)
+    write_atomically(record_path(path), record.model_dump_json(indent=2, by_alias=True) + "\n")
+
+
+def _slug(model: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(model.rstrip("/").split("/")[-2:])).strip("-.")[-60:] or "model"
+
+
+class Store:
+    def __init__(self, folder: str | None, warn: Callable[[str], None]) -> None:
+        chosen = os.path.expanduser(folder) if folder else None
+        with suppress(KeyError, RuntimeError):
+            chosen = chosen or platformdirs.user_state_dir("safeserve")
+        # For a user with no home the default stays "~/...", which must not become a folder called "~".
+        self.folder = Path(chosen).absolute() if chosen and not chosen.startswith("~") else Path("/dev/null/no-home")
+        self.cache = self.folder / "cache"
+        self._warn = warn
+        self._has_warned = False
+
+    @contextmanager
+    def writing(self, subfolder: str = "", mode: int = 0o777) -> Iterator[None]:
+        """Turns a failure to write into one warning. Without the folder, the block fails on its own first write."""
+        try:
+            with suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                (self.folder / subfolder).mkdir(mode, exist_ok=True)
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                problem = reason(error) if os.path.isdir(self.folder) else "it cannot be created"
+                self._warn(f"cannot write to {self.folder}: {problem}. Going on without saving; see --safe-profile-dir")
+            self._has_warned = True
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keeps a profile and its record together. Each is whole without it, so a lock that fails is not fatal."""
+        from filelock import FileLock
+
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):
+                stack.enter_context(FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS, mode=0o666))
+            yield
+
+    def paths(self, model: str | None = None) -> list[Path]:
+        try:
+            return sorted(self.folder.glob(f"{_slug(model)}-*.yaml" if model else "*.yaml"))
+        except OSError:
+            return []
+
+    def for_model(self, model: str) -> list[Profile]:
+        """Newest first."""
+        found = []
+        for path in self.paths(model):
+            try:
+                profile = Profile.read(path)
+            except UsageError as error:
+                self._warn(f"ignoring a saved profile and leaving it alone: {error}")
+                continue
+            if profile.record and profile.record.fingerprint.model == model:
+                found.append((profile.record.created, profile))
+        return [profile for _, profile in sorted(found, key=lambda pair: pair[0], reverse=True)]
+
+    def save(self, text: str, record: Record, protected: frozenset[Path] = frozenset()) -> Path | None:
+        """`protected` holds the files that the user named, which are never overwritten."""
+        with self.writing(), self._locked():
+            stem = f"{_slug(record.fingerprint.model)}-{record.fingerprint.key}"
+            stem += "-tuned" if record.verified == "stressed" else ""
+            names = (f"{stem}-{number}.yaml" if number > 1 else f"{stem}.yaml" for number in count(1))
+            path = next(self.folder / name for name in names if self._may_replace(self.folder / name, protected))
+            write_profile(path, text, record)
+            self._sweep(self.folder)
+            return path
+        return None
+
+    @staticmethod
+    def _may_replace(path: Path, protected: frozenset[Path]) -> bool:
+        if path.resolve() in protected:
+            return False
+        try:
+            if os.path.lexists(path):
+                return not Profile.read(path).edited
+            return not os.path.lexists(record_path(path)) or bool(read_record(record_path(path)))
+        except (UsageError, OSError, ValueError):
+            return False
+
+    @staticmethod
+    def _sweep(folder: Path) -> None:
+        """Remove what killed writers left."""
+        for partial in folder.glob(".*.partial"):
+            with suppress(OSError):
+                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+                    partial.unlink()
+
+    def remove(self, path: Path) -> None:
+        with self._locked():
+            path.unlink()
+            record_path(path).unlink(missing_ok=True)
+
+    def progress_path(self, fingerprint: Fingerprint) -> Path:
+        return self.folder / "progress" / f"{_slug(fingerprint.model)}-{fingerprint.key}.json"
+
+    def save_log(self, name: str, text: str) -> Path | None:
+        # Each user has a folder, since replicas that share a volume may run under different ids.
+        subfolder = f"logs-{os.getuid()}"
+        with self.writing(subfolder, 0o700):
+            write_atomically(path := self.folder / subfolder / name, text, 0o600)
+            for old in sorted(path.parent.glob("*.log"))[:-MOST_LOGS]:
+                old.unlink(missing_ok=True)
+            self._sweep(path.parent)
+            return path
+        return None

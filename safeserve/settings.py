@@ -1,0 +1,133 @@
+"""The `--safe-*` options and their `SAFESERVE_*` variables."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from safeserve.engine.flags import CURRENT, human_int, resolve
+from safeserve.engine.release import Release
+from safeserve.errors import UsageError
+from safeserve.remedies.types import PERMISSIONS, Policy
+
+PREFIX = "--safe-"
+Names = Annotated[frozenset[str], NoDecode]
+
+
+def _option(default: Any, value: str, meaning: str, shown: str = "", **limits: Any) -> Any:
+    return Field(default, description=meaning, json_schema_extra={"value": value, "shown": shown}, **limits)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SAFESERVE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
+
+    attempts: int = _option(6, "N", "Launches for one start", ge=1)
+    restarts: int = _option(3, "N", "Recoveries from an OOM while serving; resets after an hour of health", ge=0)
+    min_len: int = _option(2048, "N", "The context never shrinks below this", ge=1)
+    concurrency: int | None = _option(None, "N", "The cache must hold this many full-length requests", ge=1)
+    lock: Names = _option(frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed")
+    allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
+    verify: Literal["none", "smoke", "stress"] = _option(
+        "smoke", "HOW", "What proves a launch: none (/health), smoke (one request) or stress (tune first)"
+    )
+    stress_seconds: float = _option(300, "S", "The most time that one stress probe takes", gt=0)
+    stress_prompt_logprobs: bool = _option(False, "", "Also stress with prompt logprobs, which cost far more")
+    profile: str | None = _option(None, "FILE", "Start from this profile; its context is locked")
+    profile_dir: str | None = _option(None, "DIR", "Where profiles, progress and logs live", "XDG state folder")
+    fresh: bool = _option(False, "", "Ignore saved profiles and progress")
+    no_preflight: bool = _option(False, "", "Skip the checks before the first launch")
+    stall_timeout: float = _option(
+        1800, "S", "Give up a start with no output, CPU or I/O for this long; 0 is off", ge=0
+    )
+    vllm: str | None = _option(None, "COMMAND", "The command that gets `serve ...`", "beside safeserve, else on PATH")
+    events: str | None = _option(None, "FILE", "Append one JSON event a line here; - is standard error")
+    termination_log: str | None = _option(None, "FILE", "Where the final diagnosis also goes", "Kubernetes' own")
+
+    @field_validator("min_len", mode="before")
+    @classmethod
+    def _read_length(cls, value: Any) -> Any:
+        try:
+            return human_int(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError("give a number of tokens, such as 8192 or 8K") from None
+
+    @field_validator("lock", mode="before")
+    @classmethod
+    def _read_flags(cls, value: Any) -> frozenset[str]:
+        names = set()
+        for name in _split(value):
+            spellings = (
+                [name] if name.startswith("-") else [f"-{name}", f"--{name}"] if len(name) < 4 else [f"--{name}"]
+            )
+            if not (flag := next(filter(None, (resolve(option, Release()) for option in spellings)), None)):
+                raise ValueError(f"{name!r} is not a vLLM flag{_suggest('--' + name.lstrip('-'), list(CURRENT))}")
+            names.add(flag.name)
+        return frozenset(names)
+
+    @field_validator("allow", mode="before")
+    @classmethod
+    def _read_permissions(cls, value: Any) -> frozenset[str]:
+        names = frozenset(name.replace("_", "-") for name in _split(value))
+        if unknown := sorted(names - PERMISSIONS.keys()):
+            raise ValueError(f"{unknown[0]!r} is not one of {', '.join(PERMISSIONS)}")
+        return names
+
+    @property
+    def policy(self) -> Policy:
+        locked = self.lock | {"max-model-len"} if self.profile else self.lock
+        return Policy(self.min_len, self.concurrency, locked, self.allow)
+
+
+def _split(value: Any) -> list[str]:
+    return value.replace(",", " ").split() if isinstance(value, str) else list(value)
+
+
+def _suggest(word: str, known: list[str]) -> str:
+    near = get_close_matches(word, known, n=1)
+    return f"; did you mean {near[0]}?" if near else ""
+
+
+def flag_of(field: str) -> str:
+    return PREFIX + field.replace("_", "-")
+
+
+def describe_options() -> list[tuple[str, str, str]]:
+    """Each option's spelling, default and meaning, for the help and the manual."""
+    rows = []
+    for name, field in Settings.model_fields.items():
+        assert isinstance(field.json_schema_extra, dict)
+        value, shown = field.json_schema_extra["value"], field.json_schema_extra["shown"]
+        rows.append((f"{flag_of(name)} {value}".strip(), str(shown or field.default or ""), field.description or ""))
+    return rows
+
+
+def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
+    """Take safeserve's own options out of a command line; the rest is vLLM's."""
+    typed: dict[str, Any] = {}
+    rest: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        option, equals, value = word.partition("=")
+        if not option.replace("_", "-").startswith(PREFIX):
+            rest.append(word)
+            continue
+        name = option[len(PREFIX) :].replace("-", "_")
+        if name not in Settings.model_fields:
+            known = [flag_of(field) for field in Settings.model_fields]
+            raise UsageError(f"unknown option {option}{_suggest(option, known) or '; see safeserve --help'}")
+        if not equals:
+            value = "true" if Settings.model_fields[name].annotation is bool else next(remaining, "")
+        swallowed_flag = not equals and value.startswith("--") and (name != "lock" or value.startswith(PREFIX))
+        if swallowed_flag or not (value or name in ("lock", "allow")) or not (value or equals):
+            raise UsageError(f"{option} needs a value")
+        typed[name] = f"{typed[name]},{value}" if name in typed and name in ("lock", "allow") else value
+    try:
+        return Settings(**typed), rest
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        source = flag_of(name) if name in typed else f"SAFESERVE_{name.upper()}"
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise UsageError(f"{source} {problem['input']!r}: {reason[0].lower()}{reason[1:]}") from None

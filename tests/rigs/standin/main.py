@@ -1,0 +1,125 @@
+"""The stand-in's process: a leader, its workers, and the life cycle that `World.behaviour` asks for."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from . import arguments, narration
+from .ledger import Start, World
+from .server import Server, bind
+
+
+def forever():
+    while True:
+        time.sleep(60)
+
+
+def start_worker(kind):
+    """Like EngineCore, a worker outlives its parent."""
+    if pid := os.fork():
+        return pid
+    if kind in ("stubborn", "own_session"):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if kind == "own_session":
+        os.setsid()
+    if kind == "orphan":  # Its child is left for whoever reaps orphans.
+        if not os.fork():
+            time.sleep(0.2)
+        os._exit(0)
+    forever()
+
+
+def record_launch(workers):
+    """Returns how many launches there have been, this one included."""
+    path = os.environ.get("STANDIN_JOURNAL")
+    if not path:
+        return 1
+    entry = {"argv": sys.argv[1:], "pids": [os.getpid(), *workers], "environ": dict(os.environ), "time": time.time()}
+    with open(path, "a+") as journal:
+        print(json.dumps(entry), file=journal, flush=True)
+        journal.seek(0)
+        return len(journal.readlines())
+
+
+def serve(listener, args, start, leave):
+    behaviour = start.world.behaviour
+    if args.headless:
+        forever()
+    server = Server(listener, args, start)
+
+    def drain():
+        deadline = time.monotonic() + (args.shutdown_timeout or 0)
+        while server.running and time.monotonic() < deadline:
+            time.sleep(0.05)
+        time.sleep(0.05)
+        leave(0)
+
+    if not behaviour.get("ignores_signals"):
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: threading.Thread(target=drain).start())
+    signal.signal(signal.SIGUSR1, lambda *_: print("got SIGUSR1", flush=True))
+    server.socket.listen(128)
+    print(narration.api("Server is ready to accept requests" if args.grpc else "Starting vLLM server on a socket"))
+    if lines := behaviour.get("chatter"):
+        threading.Thread(target=chatter, args=[lines], daemon=True).start()
+    server.serve_forever()
+
+
+def chatter(lines):
+    time.sleep(0.5)
+    batch = [
+        'INFO:     127.0.0.1:50000 - "POST /v1/chat/completions HTTP/1.1" 200 OK',
+        narration.api("Received request cmpl-1: params: SamplingParams(n=1, temperature=1.0), lora_request: None."),
+    ] * 499 + [narration.api("Engine 000: Avg prompt throughput: 9.0 tokens/s, GPU KV cache usage: 3.0%")] * 2
+    data = ("\n".join(batch) + "\n").encode()
+    for _ in range(lines // 1000):
+        sys.stdout.buffer.write(data)
+    print("chatter done", file=sys.stderr, flush=True)
+
+
+def main():
+    world = World(**json.loads(os.environ.get("STANDIN", "{}")))
+    if sys.argv[1:2] != ["serve"]:
+        print(world.version if sys.argv[1:] == ["--version"] else f"stand-in ran {sys.argv[1:]}")
+        return
+    behaviour = world.behaviour
+    workers = [start_worker(kind) for kind in behaviour.get("workers", ["plain"])]
+    launch = record_launch(workers)
+    behaviour.update(behaviour.get("launches", {}).get(str(launch), {}))
+
+    def leave(code):
+        sys.stdout.flush()
+        os._exit(code)
+
+    if behaviour.get("ignores_signals"):
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+    args = arguments.parse(sys.argv[2:], world)
+    print(narration.api(f"vLLM server version {world.version}, serving model {args.model}"))
+    print(narration.api(f"non-default args: { {key: value for key, value in vars(args).items() if value} }"))
+    listener = None if args.headless else bind(args, share=not world.since(26))
+    config = Path(behaviour.get("model_folder") or args.model) / "config.json"
+    start = Start(world, json.loads(config.read_text()), arguments.flags_of(args))
+    for descriptor, data in behaviour.get("raw", []):
+        os.write(descriptor, bytes.fromhex(data))
+    if behaviour.get("busy_seconds"):
+        deadline = time.monotonic() + behaviour["busy_seconds"]
+        while time.monotonic() < deadline:
+            pass
+    if behaviour.get("stalls"):
+        print(narration.engine("Loading model from scratch..."))
+        forever()
+    lines = behaviour.get("fails_with")
+    if not lines and not behaviour.get("quiet"):
+        print("\n".join(narration.progress(start)))
+    if lines or start.failure:
+        print("\n".join(lines or narration.failure_lines(start, start.failure)))
+        if behaviour.get("hangs_after_failure"):
+            forever()
+        print("RuntimeError: Engine core initialization failed. See root cause above.", file=sys.stderr)
+        leave(behaviour.get("exit_code", 1))
+    serve(listener, args, start, leave)

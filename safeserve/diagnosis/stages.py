@@ -80,6 +80,8 @@ class Diagnosis:
         known = {
             name: size(value) if name.endswith("_bytes") else f"{value:,.0f}" for name, value in self.figures.items()
         }
+        if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
+            return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
         for template in _DETAILS.get(self.stage, ("needed {tried_bytes}, {free_bytes} free", "needed {tried_bytes}")):
             try:
                 return f"{WHAT_HAPPENED[self.stage]} ({template.format_map(known)})"

@@ -112,9 +112,7 @@ class Context:
                 return profile
         if reasons:
             nearest = min(reasons, key=len)
-            self.console.say(
-                f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}"
-            )
+            self.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")
         return None
 
     def _neighbour_drift(self, held: int) -> list[str]:

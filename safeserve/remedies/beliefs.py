@@ -7,6 +7,7 @@ from functools import cached_property
 from safeserve.budget import cache as cache_layout
 from safeserve.budget.estimate import (
     CONTEXT_BYTES,
+    MARGIN_BYTES,
     allowance,
     fixed_cache_bytes,
     graphs_are_budgeted,
@@ -24,6 +25,8 @@ from safeserve.units import GIB, MIB
 
 # Only for turning bytes into a utilization when neither NVML nor the log gives the card's size.
 _TYPICAL_CARD_BYTES = 24 * GIB
+# An extensible cache caps PyTorch's allocator this far short of what is free.
+_ALLOCATOR_RESERVE_BYTES = GIB // 2
 # Differences in free memory smaller than this are the CUDA context, not a neighbour.
 NEIGHBOUR_BYTES = 600 * MIB
 
@@ -68,7 +71,13 @@ class Beliefs:
     def __init__(self, setup: Setup, history: Sequence[Attempt]) -> None:
         self.history = history
         self.setup = informed(setup, history)
+        measured = self.setup.card
+        # The card at its most crowded, which must be survived, and as vLLM is likely to find it when it sizes its cache.
         self.card = self._card_now()
+        self.sizing_card = self._card_at_start(history[-1]) if history else self.card
+        if measured and history and history[-1].card and self.card.measured:
+            change = measured.free_bytes - history[-1].card.free_bytes
+            self.sizing_card = replace(self.card, free_bytes=self.sizing_card.free_bytes + change)
         if self.card.measured or self._logged("total_bytes"):
             self.setup = replace(self.setup, card=self.card)
 
@@ -99,6 +108,13 @@ class Beliefs:
     def _card_at_start(self, attempt: Attempt) -> Card:
         same = attempt.card and self.card.measured
         free = _free_at_startup(attempt) or (attempt.card.free_bytes if attempt.card and same else None)
+        figures = attempt.diagnosis.figures
+        if free and figures.get("kv_cache_bytes") and figures.get("available_kv_bytes", 0) > figures["kv_cache_bytes"]:
+            # An extensible cache is sized late, so one far below its ceiling shows a neighbour that came meanwhile.
+            requested = self.setup.limits(attempt.knobs).utilization * self.card.total_bytes
+            lost = figures["available_kv_bytes"] - figures["kv_cache_bytes"] - figures.get("graph_bytes", 0)
+            if lost > NEIGHBOUR_BYTES:
+                free = min(free, max(requested - lost + CONTEXT_BYTES + MARGIN_BYTES, free_in_log(attempt) or 0))
         return replace(self.card, free_bytes=int(free)) if free else self.card
 
     def weights(self, knobs: Knobs) -> float:
@@ -161,6 +177,8 @@ class Beliefs:
         if cache is None and stage is Stage.KV_TOO_SMALL:
             length = figures.get("estimated_max_model_len") or figures.get("max_model_len", 8192) / 2
             cache = self.need(knobs, int(length))
+        elif cache is None and figures.get("max_concurrency") and self._need_scale and "final_len" in figures:
+            return figures["max_concurrency"] * self.need(knobs, int(figures["final_len"]))
         elif cache is None and stage is Stage.KV_NONE:
             cache = min(-GIB / 2 * self.failures(stage), self._estimated_cache(knobs) or 0)
         final = "after_capture" in figures and stage is Stage.KV_TOO_SMALL
@@ -171,7 +189,7 @@ class Beliefs:
         return min(cache, 0) if cache is not None and stage is Stage.KV_NONE else cache
 
     def allowance(self, knobs: Knobs, card: Card | None = None) -> float:
-        return allowance(self.setup, knobs, card or self.card, self.activation(knobs))
+        return allowance(self.setup, knobs, card or self.sizing_card, self.activation(knobs))
 
     def _estimated_cache(self, knobs: Knobs) -> float | None:
         if not (self.setup.card and self.weights(knobs)):
@@ -192,6 +210,14 @@ class Beliefs:
         before = self.allowance(then, self._card_at_start(attempt)) - self.weights(then)
         return cache + self.allowance(knobs) - self.weights(knobs) - before + self._reclaimed(knobs, hopeful, before)
 
+    def unproved_saving(self, knobs: Knobs) -> float:
+        """The part of `cache` that rests on an estimate of what smaller limits save."""
+        if not self._measurement or knobs.kv_cache_bytes or self._measurement[0].knobs.kv_cache_bytes:
+            return 0
+        attempt = self._measurement[0]
+        before = self.allowance(attempt.knobs, self._card_at_start(attempt)) - self.weights(attempt.knobs)
+        return max(0, self._reclaimed(knobs, False, before))
+
     def _reclaimed(self, knobs: Knobs, hopeful: bool, room_then: float) -> float:
         assert self._measurement
         then, cache = self._measurement[0].knobs, self._measurement[1]
@@ -203,7 +229,10 @@ class Beliefs:
         most = max(0, measured) * (max(shrinkage, 0.9) if knobs.eager and not then.eager else shrinkage)
         # Overhead beyond the estimate may or may not be of the kind that shrinks.
         surplus = max(0, measured - expected - self._non_torch(then)) if self.setup.card else 0
-        return most if hopeful else min(most, 0.8 * (expected - self._set_aside(knobs)) + 0.3 * surplus * shrinkage)
+        # Whether compiling set the peak is never logged, so eager mode is not counted on to lower it.
+        compiled = self.activation(replace(knobs, eager=then.eager)) + self._budgeted_graphs(knobs)
+        share = 0.3 if self.failures(Stage.KV_NONE) + self.failures(Stage.KV_TOO_SMALL) < 2 else 0
+        return most if hopeful else min(most, 0.8 * (expected - compiled) + share * surplus * shrinkage)
 
     # What else takes memory.
 
@@ -323,6 +352,14 @@ class Beliefs:
             return self._beside_weights(knobs, card) - fixed if self.weights(knobs) else self.activation(knobs)
         return card.free_bytes - CONTEXT_BYTES - self.allowance(knobs, sized_on) + self._set_aside(knobs)
 
+    @property
+    def arrived_bytes(self) -> int:
+        """What other processes took after vLLM had sized its cache."""
+        taken = self.sizing_card.free_bytes - self.card.free_bytes
+        return taken if taken > NEIGHBOUR_BYTES // 2 else 0
+
     def deficit(self, knobs: Knobs) -> float:
         """By how much the cache, the graphs and the largest step overrun the card. Negative when they fit."""
-        return self.graphs(knobs) + self.peak(knobs) - self._beside_cache(knobs, self.card, self.card)
+        capped = self.setup.sizing(knobs) is Sizing.EXTENSIBLE and self.failures(Stage.SERVING)
+        out_of_reach = _ALLOCATOR_RESERVE_BYTES if capped else 0
+        return out_of_reach + self.graphs(knobs) + self.peak(knobs) - self._beside_cache(knobs, self.card, self.sizing_card)

@@ -44,6 +44,10 @@ def _with_permissions(moves: Moves, knobs: Knobs, length: int) -> Iterator[Knobs
         yield moves.offload(knobs, short + GIB / 2)
 
 
+def trimmed(moves: Moves, knobs: Knobs) -> Knobs:
+    return _trim(moves, knobs, _LEANEST)
+
+
 def leanest(moves: Moves, knobs: Knobs) -> Knobs:
     """Everything that may be given up, given up."""
     *_, permitted = _with_permissions(moves, _trim(moves, knobs, _LEANEST), moves.least_length)
@@ -84,20 +88,30 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
     rungs = list(_rungs(moves, start, (_MODEST, _LEAN, _LEANEST)))
     permitted = [rung for wider in _with_permissions(moves, start, length) for rung in _rungs(moves, wider, (_MODEST,))]
     *_, everything = _with_permissions(moves, rungs[-1], length)
-    for candidates, bold in ((rungs, rungs[-1]), (permitted, everything)):
-        yield from (_needed_only(moves, start, knobs, length) for knobs in candidates if holds(moves, knobs, length))
-        if holds(moves, bold, length, hopeful=True):
-            yield bold
+    yield from (_needed_only(moves, start, knobs, length) for knobs in rungs + permitted if holds(moves, knobs, length))
+    if holds(moves, everything, length, hopeful=True):
+        yield everything
+    if moves.last.diagnosis.stage in _SHORTAGES:
+        for knobs in (start, rungs[-1]):
+            short = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
+            if (raised := moves.take_back(knobs, short + moves.beliefs.unproved_saving(knobs))) != knobs:
+                yield raised
     eager = [moves.eager(rung) for rung in _rungs(moves, start, (_MODEST, _LEAN))] + [leanest(moves, start)]
     yield from (moves.more_memory(knobs) for knobs in eager if holds(moves, moves.more_memory(knobs), length))
-    if last_resort and holds(moves, eager[-1], length, hopeful=True):
+    if not last_resort:
+        return
+    # Where the card's size is unknown, so is how much of it the overhead took.
+    short = moves.beliefs.need(start, length, moves.requests) - _cache(moves, start)
+    if not moves.setup.card and not start.kv_cache_bytes and short < 0.12 * moves.beliefs.card.total_bytes:
+        yield everything
+    if holds(moves, eager[-1], length, hopeful=True):
         yield eager[-1]
 
 
 def _shortened(moves: Moves, knobs: Knobs) -> Knobs:
     """The knobs with the longest context that fits them."""
     wanted = moves.wanted_length or _UNKNOWN_LIMIT
-    cache = _cache(moves, knobs)
+    cache = _cache(moves, knobs) - 0.8 * moves.beliefs.unproved_saving(knobs)
     # `auto` stops at the model's limit, so it would overshoot a typed length that turned out to fit.
     if moves.may_use_auto and not (moves.length_is_typed and holds(moves, knobs, wanted, hopeful=True)):
         return replace(knobs, max_model_len=AUTO)
@@ -107,11 +121,18 @@ def _shortened(moves: Moves, knobs: Knobs) -> Knobs:
     return moves.with_length(knobs, max(length, moves.least_length))
 
 
-def _shorten(moves: Moves, start: Knobs, reclaim: bool) -> Iterator[Knobs]:
+def _shorten(moves: Moves, start: Knobs, typed: bool) -> Iterator[Knobs]:
     least = moves.least_length
-    if reclaim or not holds(moves, start, least):
-        # So much is missing that every cheap byte is worth taking.
-        start = moves.more_memory(_trim(moves, start, _MODEST))
+    wanted = moves.wanted_length or _UNKNOWN_LIMIT
+
+    def context(knobs: Knobs) -> int:
+        return moves.beliefs.longest(knobs, _cache(moves, knobs), wanted, moves.requests)
+
+    # A cache too small for one request has no use for a large batch, so a cut is made if it buys enough context.
+    for level, gain in ((_ORDINARY, 1.05), (_MODEST, 1.05 if typed else 1.15), (_LEAN, 1.1 if typed else 1.25)):
+        leaner = moves.more_memory(_trim(moves, start, level))
+        if context(leaner) >= gain * context(start):
+            start = leaner
     for knobs in _keep(moves, start, least, last_resort=True):
         yield _shortened(moves, knobs)
         yield moves.with_length(knobs, least)
@@ -142,13 +163,13 @@ def _candidates(moves: Moves, knobs: Knobs) -> Iterator[Knobs]:
         roomy = wanted and _cache(moves, start) - VARIATION_BYTES >= moves.beliefs.need(start, wanted, moves.requests)
         if roomy and not short and start.max_model_len in (None, AUTO):
             yield start
-        yield from _shorten(moves, start, reclaim=False)
+        yield from _shorten(moves, start, typed=False)
         return
     length = wanted or moves.least_length
     for kept in _keep(moves, start, length, last_resort=not moves.may_shorten or length == moves.least_length):
         yield moves.with_length(kept, length)
     if moves.may_shorten:
-        yield from _shorten(moves, start, reclaim=True)
+        yield from _shorten(moves, start, typed=True)
 
 
 def fit(moves: Moves, knobs: Knobs) -> Knobs | None:

@@ -151,9 +151,11 @@ class Moves:
         return replace(knobs, utilization=utilization)
 
     def considerate(self, knobs: Knobs) -> Knobs:
-        """Leave room for a desktop on the card, or for the host where the two share their memory."""
+        """Leave room for a new neighbour, a desktop, or the host where it shares its memory with the GPU."""
         card = self.beliefs.card
         reserve = HOST_RESERVE_BYTES if card.unified else GIB if card.desktop else 0
+        if self.beliefs.arrived_bytes and self.setup.checks_free_memory(knobs):
+            knobs = self.at_most(knobs, (card.free_bytes - CONTEXT_BYTES - CUSHION_BYTES) / card.total_bytes)
         if not reserve or knobs.kv_cache_bytes:
             return knobs
         margin = MARGIN_BYTES if self.setup.sizing(knobs) is Sizing.EXTENSIBLE else 0
@@ -183,6 +185,15 @@ class Moves:
         if not self.may("utilization") or raised < now + 0.003:
             return knobs
         return replace(knobs, utilization=self.asked.utilization if raised == typed else raised)
+
+    def take_back(self, knobs: Knobs, amount: float) -> Knobs:
+        """Undo part of a cut that has starved the cache, staying under the utilization that overran."""
+        overran = [a.knobs for a in self.history if a.diagnosis.stage in _OVERRUNS]
+        if not (overran and knobs.utilization and amount > 0) or knobs.kv_cache_bytes or not self.may("utilization"):
+            return knobs
+        raised = _rounded_down(knobs.utilization + amount / self.beliefs.card.total_bytes + 0.001)
+        ceiling = min(self.setup.limits(failed).utilization for failed in [self.asked, *overran])
+        return replace(knobs, utilization=raised) if raised <= ceiling else knobs
 
     def _more_bytes(self, knobs: Knobs, spare: float) -> Knobs:
         assert knobs.kv_cache_bytes

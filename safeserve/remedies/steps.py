@@ -6,11 +6,11 @@ A step returns the knobs unchanged when it cannot help. `fitting.fit` then adds 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.estimate import CONTEXT_BYTES, least_weight_bytes
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Sizing
-from safeserve.remedies.fitting import holds, spare_cache
+from safeserve.remedies.fitting import holds, leanest, spare_cache, trimmed
 from safeserve.remedies.moves import CUSHION_BYTES, SMALLEST_CAPTURE, Moves
 from safeserve.units import GIB, MIB
 
@@ -57,6 +57,22 @@ def _with_room(moves: Moves, knobs: Knobs) -> Knobs:
     return moves.less_memory(knobs, deficit + CUSHION_BYTES) if deficit > 0 and _cache_exists(moves, knobs) else knobs
 
 
+def _last_stand(moves: Moves, knobs: Knobs) -> Knobs:
+    """Where the estimates see no way through, one launch with the most room that the rules allow settles it."""
+    beliefs, lean = moves.beliefs, trimmed(moves, knobs)
+    cache = beliefs.cache(lean)
+    if not _cache_exists(moves, knobs) or cache is None or not beliefs.knows_need:
+        return knobs
+    least = beliefs.need(lean, moves.least_length, moves.requests) + 64 * MIB
+    keep = max(least, cache / 2 if lean != knobs else 0)
+    if keep < cache:
+        lean = moves.less_memory(lean, cache - keep)
+    if lean == knobs:
+        return knobs
+    length = beliefs.longest(lean, min(keep, cache) - 32 * MIB, moves.wanted_length or 2**24, moves.requests)
+    return moves.with_length(lean, max(length // 64 * 64, moves.least_length))
+
+
 def _defragment(moves: Moves, knobs: Knobs) -> Knobs:
     figures = moves.last.diagnosis.figures
     wasted = figures.get("reserved_unallocated_bytes", 0)
@@ -69,8 +85,13 @@ def _under_free_memory(moves: Moves, knobs: Knobs) -> Knobs:
     card, diagnosis = moves.beliefs.card, moves.last.diagnosis
     if not (moves.last.predicted or "requested_bytes" in diagnosis.figures or "less than" in diagnosis.cause):
         return knobs  # Not even a CUDA context fits, and no flag makes that smaller.
+    if least_weight_bytes(moves.setup, knobs) > card.free_bytes and moves.setup.card:
+        knobs, heavy = _lighter_weights(moves, knobs), knobs
+        if knobs == heavy:
+            return knobs
     # Before any launch the size of the CUDA context is a guess.
     cushion = CUSHION_BYTES * (2 if moves.last.predicted else moves.beliefs.failures(Stage.FREE_MEMORY))
+    cushion += GIB if knobs.kv_cache_bytes else 0  # There the utilization sizes nothing, so slack is free.
     usable = (card.free_bytes - CONTEXT_BYTES - cushion) / card.total_bytes
     now = moves.setup.limits(knobs).utilization
     lowered = moves.at_most(knobs, usable if usable < now else now - 0.05)
@@ -143,6 +164,12 @@ def _eager_if_compiling(moves: Moves, knobs: Knobs) -> Knobs:
     return moves.eager(knobs) if again else knobs
 
 
+def _everything_if_full(moves: Moves, knobs: Knobs) -> Knobs:
+    """A small allocation has failed after a cut, so the card is all but full and small steps would waste launches."""
+    small = moves.last.diagnosis.figures.get("tried_bytes", GIB) < 2 * CUSHION_BYTES
+    return leanest(moves, knobs) if small and moves.beliefs.failures(Stage.PROFILE) > 1 else knobs
+
+
 def _as_many_seqs_as_blocks(moves: Moves, knobs: Knobs) -> Knobs:
     blocks = moves.last.diagnosis.figures.get("state_blocks", moves.setup.limits(knobs).seqs // 2)
     fewer = moves.fewer_seqs(knobs, blocks, floor=1)
@@ -165,8 +192,12 @@ def _smaller_cache(moves: Moves, knobs: Knobs) -> Knobs:
 
 
 def _slightly_smaller_cache(moves: Moves, knobs: Knobs) -> Knobs:
-    cheap = moves.beliefs.deficit(knobs) <= _affordable(moves, knobs) - CUSHION_BYTES
-    return _smaller_cache(moves, knobs) if cheap and moves.beliefs.failures(Stage.GRAPH_CAPTURE) == 1 else knobs
+    # What a new neighbour took, or what is missing before the first graph, no number of graphs explains.
+    cheap = moves.beliefs.deficit(knobs) - moves.beliefs.arrived_bytes <= _affordable(moves, knobs) - CUSHION_BYTES
+    figures = moves.last.diagnosis.figures
+    full_already = figures.get("graphs_captured") == 0 and figures.get("tried_bytes", GIB) < CUSHION_BYTES
+    first = moves.beliefs.failures(Stage.GRAPH_CAPTURE) == 1
+    return _smaller_cache(moves, knobs) if (cheap and first) or full_already else knobs
 
 
 def _fewer_graphs(moves: Moves, knobs: Knobs) -> Knobs:
@@ -233,6 +264,8 @@ _EAGER = Step("eager mode", Moves.eager)
 _SMALLER_CACHE = Step("lower the utilization or the pinned bytes by the shortfall", _smaller_cache)
 _SMALLER_STEP = Step("fewer sequences if the sampler failed, else fewer batched tokens", _smaller_step)
 _OTHER_LIMIT = Step("cut the other batch limit", _other_limit)
+_LAST_STAND = Step("the smallest batch limits and graphs, beside a smaller cache", _last_stand, fits_context=False)
+_LIGHTER_WEIGHTS = Step("if allowed: more GPUs, text only, CPU offload", _lighter_weights)
 _FIT = Step(
     "an untyped context to what fits; else smaller batch limits and fewer graphs, more utilization on a dedicated "
     "card, what `--safe-allow` permits, eager mode; a typed context last",
@@ -241,16 +274,18 @@ _FIT = Step(
 
 STEPS: dict[Stage, tuple[Step, ...]] = {
     Stage.FREE_MEMORY: (Step("utilization to just under free / total", _under_free_memory),),
-    Stage.WEIGHTS: (_DEFRAGMENT, Step("if allowed: more GPUs, text only, CPU offload", _lighter_weights)),
+    Stage.WEIGHTS: (_DEFRAGMENT, _LIGHTER_WEIGHTS),
     Stage.PROFILE: (
         _DEFRAGMENT,
         Step("if allowed and the encoder failed: one item of each kind in a prompt", _less_media),
         Step("eager mode, if compiling has failed twice", _eager_if_compiling),
+        Step("every permitted saving at once, if a small allocation fails after a cut", _everything_if_full),
         _SMALLER_STEP,
         Step("if allowed and the encoder failed: text only", _text_only),
         Step("a shorter context, if prefill is not chunked", _whole_prompts, fits_context=False),
         _OTHER_LIMIT,
         _EAGER,
+        _LIGHTER_WEIGHTS,
     ),
     Stage.KV_NONE: (_FIT,),
     Stage.KV_TOO_SMALL: (_FIT,),
@@ -258,7 +293,7 @@ STEPS: dict[Stage, tuple[Step, ...]] = {
         Step("as many sequences as there are blocks", _as_many_seqs_as_blocks, fits_context=False),
         Step("more utilization on a dedicated card", Moves.more_memory),
     ),
-    Stage.KV_ALLOC: (_SMALLER_CACHE,),
+    Stage.KV_ALLOC: (_SMALLER_CACHE, _LAST_STAND),
     Stage.GRAPH_CAPTURE: (
         _DEFRAGMENT,
         Step("a slightly smaller cache (not in extensible mode, nor for the trial capture)", _slightly_smaller_cache),
@@ -267,12 +302,14 @@ STEPS: dict[Stage, tuple[Step, ...]] = {
         Step("piecewise graphs only", lambda moves, knobs: _with_room(moves, moves.cheaper_graphs(knobs))),
         _SMALLER_CACHE,
         _EAGER,
+        _LAST_STAND,
     ),
-    Stage.WARMUP: (_DEFRAGMENT, _SMALLER_STEP, _SMALLER_CACHE, _OTHER_LIMIT, _EAGER),
+    Stage.WARMUP: (_DEFRAGMENT, _SMALLER_STEP, _SMALLER_CACHE, _OTHER_LIMIT, _EAGER, _LAST_STAND),
     Stage.SERVING: (
         Step("a smaller step and more headroom, keeping the context", _headroom),
         _OTHER_LIMIT,
         _SMALLER_CACHE,
+        _LAST_STAND,
     ),
     Stage.UNKNOWN_OOM: (
         _DEFRAGMENT,

@@ -23,16 +23,16 @@ from .models import write_model
 ROOT = Path(__file__).parents[2]
 SAFESERVE = str(Path(sys.executable).with_name("safeserve"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Below the range from which the kernel gives ports to outgoing connections, and apart for each test process.
-PORTS = count(10000 + os.getpid() % 100 * 200)
+PORTS_GIVEN = count()
 
 
 def free_port():
-    for port in PORTS:
+    """Below the range that the kernel gives to outgoing connections, and apart from other test processes' ports."""
+    while True:
+        port = 10000 + os.getpid() % 200 * 100 + next(PORTS_GIVEN) % 100
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
-    raise AssertionError("unreachable")
 
 
 def wait_for(condition, seconds=30, what="a condition"):

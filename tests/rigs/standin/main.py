@@ -114,6 +114,8 @@ def main():
         print(narration.engine("Loading model from scratch..."))
         forever()
     lines = behaviour.get("fails_with")
+    if start.flags.tensor_parallel > world.count:
+        lines = [narration.too_few_gpus(world, start.flags)]
     if not lines and not behaviour.get("quiet"):
         print("\n".join(narration.progress(start)))
     if lines or start.failure:

@@ -140,6 +140,12 @@ def error(start, failure):
     )
 
 
+def too_few_gpus(world, flags):
+    return (
+        f"ValueError: World size ({flags.tensor_parallel}) is larger than the number of available GPUs ({world.count})"
+    )
+
+
 def traceback(frames, message, heading="EngineCore failed to start."):
     lines = [heading, "Traceback (most recent call last):"]
     for name in ["run_engine_core", *frames.split()]:

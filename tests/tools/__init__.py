@@ -1,0 +1,1 @@
+"""The programs behind `scripts/`. They live here because most of them use the rigs."""

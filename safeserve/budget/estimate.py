@@ -104,9 +104,11 @@ def estimate(setup: Setup, knobs: Knobs) -> Budget | None:
         allowance(setup, knobs, setup.card, costs.activation) - weights - costs.activation - costs.non_torch - graphs
     )
     doubt = weights * (0.25 if unmodelled(setup, knobs) else 0 if setup.model.checkpoint_bytes else 0.01)
-    low = cache - VARIATION_BYTES - 0.15 * costs.activation - doubt
+    low = cache - VARIATION_BYTES - 0.1 * costs.activation - doubt
     low -= 3 * COMMUNICATION_BYTES if setup.ranks(knobs) > 1 else 0
-    high = cache + 0.7 * costs.activation + 0.5 * (graphs + costs.non_torch) + doubt
+    # At best nothing is compiled, a fused kernel samples, and graphs and libraries take little.
+    leanest = max(costs.forward, costs.encoder, costs.sampler * 0.3)
+    high = cache + max(costs.activation - leanest, 0.2 * leanest) + 0.7 * (graphs + costs.non_torch) + doubt
     if fixed := fixed_cache_bytes(setup, knobs):
         cache = low = high = fixed
     parts = (weights, costs.activation, costs.non_torch, costs.graphs, cache, low, high)

@@ -362,4 +362,9 @@ class Beliefs:
         """By how much the cache, the graphs and the largest step overrun the card. Negative when they fit."""
         capped = self.setup.sizing(knobs) is Sizing.EXTENSIBLE and self.failures(Stage.SERVING)
         out_of_reach = _ALLOCATOR_RESERVE_BYTES if capped else 0
-        return out_of_reach + self.graphs(knobs) + self.peak(knobs) - self._beside_cache(knobs, self.card, self.sizing_card)
+        return (
+            out_of_reach
+            + self.graphs(knobs)
+            + self.peak(knobs)
+            - self._beside_cache(knobs, self.card, self.sizing_card)
+        )

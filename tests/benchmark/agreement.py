@@ -20,7 +20,11 @@ SITUATIONS = {
     "profile run": ("qwen3-8b", {"forward_factor": 60}, ""),
     "pinned cache too large": ("qwen3-8b", {}, "--kv-cache-memory-bytes 12G"),
     "capture": ("qwen3-8b", {"graph_mib": 200}, ""),
-    "capture, estimate mode": ("qwen3-8b", {"graph_mib": 80, "graph_estimate_ratio": 0.1}, f"{ESTIMATE} --max-model-len 8192"),
+    "capture, estimate mode": (
+        "qwen3-8b",
+        {"graph_mib": 80, "graph_estimate_ratio": 0.1},
+        f"{ESTIMATE} --max-model-len 8192",
+    ),
     "warm-up, MoE": ("qwen3-30b-moe", {"gib": 64, "warmup_factor": 12}, f"{ESTIMATE} --max-model-len 8192"),
     "serving, TP 2": ("qwen3-8b", {"gib": 16, "count": 2, "serving_factor": 30}, "-tp 2"),
 }

@@ -50,7 +50,10 @@ def time_to_spawn(rig):
         samples["import"].append(time.time() - began)
     base = median(samples.pop("import"))
     for name, seconds in samples.items():
-        yield f"Time until vLLM is spawned, {name}", f"{median(seconds):.2f} s, {median(seconds) / base:.2f} x the import"
+        yield (
+            f"Time until vLLM is spawned, {name}",
+            f"{median(seconds):.2f} s, {median(seconds) / base:.2f} x the import",
+        )
 
 
 def while_idle(rig):
@@ -73,7 +76,10 @@ def under_a_flood(rig, lines=10_000_000):
     run.stop()
     assert int(counter.communicate()[0]) >= lines, "lines were dropped"
     yield "Log pass-through", f"{lines / seconds:,.0f} lines a second"
-    yield f"Memory over {lines:,} lines", f"{sizes[len(sizes) // 10]:.0f} MiB after a tenth, {max(sizes):.0f} MiB at most"
+    yield (
+        f"Memory over {lines:,} lines",
+        f"{sizes[len(sizes) // 10]:.0f} MiB after a tenth, {max(sizes):.0f} MiB at most",
+    )
 
 
 def table(nvml_library):

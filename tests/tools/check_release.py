@@ -54,7 +54,7 @@ def sources(version):
                 sys.exit(f"There is no wheel of vLLM {version} to download.")
             with zipfile.ZipFile(*Path(folder).glob("*.whl")) as wheel, zipfile.ZipFile(f"{folder}/py", "w") as out:
                 for name in wheel.namelist():
-                    if name.endswith(".py") and "/models/" not in name and "/third_party/" not in name:
+                    if name.endswith(".py") and "/third_party/" not in name:
                         out.writestr(name, wheel.read(name))
             Path(folder, "py").replace(kept)
     with zipfile.ZipFile(kept) as archive:
@@ -102,7 +102,8 @@ def problems(version):
         missing = [words for words in row.literals if len(words) > 3 and words not in text]
         yield f"no message holds {missing[0]!r}" if missing else None
     for frames in patterns.FRAMES:
-        if frames.part not in ("trial", "driver", "compile"):  # These are new, or PyTorch's.
+        newer = frames.part in ("trial", "driver") or ("kernel_warmup" in frames.needs[0] and release.number < (0, 11))
+        if not newer and frames.part != "compile":  # Those frames are PyTorch's.
             unknown = [names for names in frames.needs if not names & functions]
             yield f"no function is one of {sorted(unknown[0])}" if unknown else None
     arguments, config, flags = source_of("engine/arg_utils"), source_of("config"), emitted(release)

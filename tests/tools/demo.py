@@ -50,7 +50,9 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="safeserve-demo-"))
     words, environ = scene(folder)
     words += ["--host", "127.0.0.1", "--port", str(port)]
-    environ = os.environ | environ | {"SAFESERVE_VLLM": official.program(), "SAFESERVE_PROFILE_DIR": str(folder / "state")}
+    environ = (
+        os.environ | environ | {"SAFESERVE_VLLM": official.program(), "SAFESERVE_PROFILE_DIR": str(folder / "state")}
+    )
     process = subprocess.Popen(
         [SAFESERVE, *words], env=environ, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -64,7 +66,9 @@ def main():
                 break
         else:
             sys.exit(f"The demo failed: safeserve exited with {process.wait()}.")
-        client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=DefaultHttpxClient(trust_env=False))
+        client = OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=DefaultHttpxClient(trust_env=False)
+        )
         answer = client.completions.create(model=words[0], prompt="The capital of France is", max_tokens=8)
     finally:
         process.terminate()

@@ -35,7 +35,9 @@ def sections():
         "docs/stages.md": {"stages": table(["Stage", "vLLM...", "Steps, in order"], stages)},
         "docs/options.md": {
             "options": table(["Option", "Default", "Meaning"], options),
-            "permissions": table(["Name", "Lets a remedy"], [(f"`{name}`", text) for name, text in PERMISSIONS.items()]),
+            "permissions": table(
+                ["Name", "Lets a remedy"], [(f"`{name}`", text) for name, text in PERMISSIONS.items()]
+            ),
         },
     }
 

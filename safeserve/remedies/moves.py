@@ -122,7 +122,7 @@ class Moves:
             return knobs
         # Piecewise graphs were the default until full ones joined them.
         both = knobs.graph_mode in ("FULL_AND_PIECEWISE", "FULL") or (
-            knobs.graph_mode is None and self.setup.release.has(Feature.SIZES_FOLLOW_SEQS)
+            knobs.graph_mode is None and self.setup.release.number >= (0, 11)
         )
         return replace(knobs, graph_mode="PIECEWISE") if both else knobs
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 from openai import DefaultHttpxClient, OpenAI
@@ -44,6 +45,7 @@ def draw(words, lines, path):
 
 
 def main():
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client frowns on the completions endpoint.
     parser = argparse.ArgumentParser("scripts/demo")
     parser.add_argument("--picture", metavar="FILE.svg")
     picture, port = parser.parse_args().picture, free_port()

@@ -49,7 +49,7 @@ def current_files():
         text = (ROOT / path).read_text()
         for name, content in parts.items():
             pattern = rf"(?<=<!-- generated: {name} -->\n).*?(?=<!-- end -->)"
-            text, found = re.subn(pattern, lambda _, new=content: f"{new}\n", text, flags=re.DOTALL)
+            text, found = re.subn(pattern, lambda _, new=content: f"{new}\n", text, count=1, flags=re.DOTALL)
             assert found == 1, f"{path} has lost its {name} section"
         files[path] = text
     return files

@@ -49,7 +49,8 @@ class LineBuffer:
         return whole
 
     def close(self) -> str:
-        return self.feed(b"\n")
+        rest, self._unfinished = self._unfinished + self._decoder.decode(b"", final=True), ""
+        return rest + "\n"
 
 
 @dataclass(frozen=True)

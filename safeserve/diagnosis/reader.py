@@ -16,12 +16,17 @@ _MOST_WRAPPED_LINES = 14
 _ALERT_LINES = 60
 
 # Every line worth reading holds one of these, so the rest of a busy log is skipped at the speed of a string search.
-TELLTALES = (
+_COMMON_WORDS = (
     "rror", "ERROR", "xception", "emory", "KV", "raph", "model", "engine", "Engine", "Traceback", "File ", ", in ",
     "args: ", "version", "tokens per", "max_num_", "shards", "blocks: ", "block size", "Encoder cache", "Dynamo",
     "Model load", "Starting vLLM", "startup complete", "is ready to", "oom", "OOM", "ALLOC", "alloc", "OUT_OF", "shm",
     "fault", "Worker", "reempt", "in use", "gated", "peak", "died", "Killed", "supported", "Ignoring",
 )  # fmt: skip
+_TELLTALES = _COMMON_WORDS + tuple(
+    max(row.literals, key=len)
+    for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.DECLARATIONS)
+    if not any(word in row.template for word in _COMMON_WORDS)
+)
 _FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:, line |:)\d{1,7}(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
 _METHOD = re.compile(r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$")
 _EXCEPTION = re.compile(
@@ -64,7 +69,7 @@ class LogReader:
 
     def feed(self, text: str, stream: str = "") -> None:
         """Read whole lines. Streams are kept apart because their lines interleave."""
-        present = [word for word in TELLTALES if word in text]
+        present = [word for word in _TELLTALES if word in text]
         if not (present or self._alert):
             return
         telltale = re.compile("|".join(map(re.escape, present)) or "$^").search

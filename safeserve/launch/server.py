@@ -116,6 +116,7 @@ class Server:
         numbers = self._signals.take()
         for at, number in enumerate(numbers):
             if number in STOPS:
+                self.console.say("stopping vLLM" + ("; Ctrl-C again kills it" if number == signal.SIGINT else ""))
                 self.stop(number, numbers[at + 1 :])
                 raise Stopped
             self.tree.signal_leader(number)

@@ -73,9 +73,11 @@ def _plain(text: str) -> Any:
 
 
 def _items(entries: list[Entry]) -> Iterator[tuple[str, Any]]:
-    for entry in entries:
+    for at, entry in enumerate(entries):
         assert entry.flag
         key, values = entry.flag.spelling, entry.values
+        if entry.known:  # The very same flag and value again can only differ by being abbreviated.
+            key = key[: len(key) - sum(earlier.values == values for earlier in entries[:at])]
         if not values:
             yield key, True
         elif len(values) == 1 and (len(entries) > 1 or values[0].startswith("-")):

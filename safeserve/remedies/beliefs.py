@@ -109,7 +109,7 @@ class Beliefs:
         same = attempt.card and self.card.measured
         free = _free_at_startup(attempt) or (attempt.card.free_bytes if attempt.card and same else None)
         figures = attempt.diagnosis.figures
-        if free and figures.get("kv_cache_bytes") and figures.get("available_kv_bytes", 0) > figures["kv_cache_bytes"]:
+        if free and 0 < figures.get("kv_cache_bytes", 0) < figures.get("available_kv_bytes", 0):
             # An extensible cache is sized late, so one far below its ceiling shows a neighbour that came meanwhile.
             requested = self.setup.limits(attempt.knobs).utilization * self.card.total_bytes
             lost = figures["available_kv_bytes"] - figures["kv_cache_bytes"] - figures.get("graph_bytes", 0)
@@ -321,7 +321,10 @@ class Beliefs:
 
     def peak(self, knobs: Knobs) -> float:
         """The most that a step takes once the cache exists."""
-        return max(self.activation(knobs), self._learnt_peak(knobs, self._live_peaks))
+        costs = overhead(self.setup, knobs)
+        # Compiling is over by then, but it may never have set the peak that was profiled.
+        running = (self.activation(knobs) + max(costs.forward, costs.sampler, costs.encoder)) / 2
+        return max(running, self._learnt_peak(knobs, self._profile_peaks + self._live_peaks))
 
     def graphs(self, knobs: Knobs) -> float:
         return self._graph_scale * overhead(self.setup, knobs).graphs

@@ -50,8 +50,11 @@ def forecast(setup: Setup, asked: Knobs, policy: Policy) -> Forecast:
     moves = Moves(setup, asked, policy, [failure])
     if not diagnosis:
         return Forecast(None, _auto_if_doubtful(moves))
-    if isinstance(outcome := choose(setup, asked, policy, [failure]), Remedy):
-        return Forecast(failure, outcome)
+    history = [failure]
+    while len(history) < 10 and isinstance(outcome := choose(setup, asked, policy, history), Remedy):
+        if not (doomed := certain_failure(setup, outcome.knobs, policy)):
+            return Forecast(failure, replace(outcome, changes=describe(moves.beliefs, asked, outcome.knobs)))
+        history.append(Attempt(outcome.knobs, doomed, setup.card, predicted=True))
     # The estimates found no remedy, but only a hard bound may refuse.
     last_hope = leanest(moves, asked)
     if setup.card and setup.checks_free_memory(last_hope):

@@ -166,6 +166,15 @@ class Rig:
     def serve(self, *words, **options):
         return self.safeserve(*words, *self.address, **options)
 
+    def hurried(self, *words):
+        """safeserve with its long waits cut to a second or less."""
+        code = """import sys
+from safeserve.cli.main import main
+from safeserve.launch import health, serving
+health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = serving.HEALTHY_SECONDS = 0.9
+sys.exit(main())"""
+        return self.spawn(sys.executable, "-c", code, *words, *self.address)
+
     def complete(self, prompt="Hi", key=None, **body):
         return http(self.port, "/v1/completions", {"prompt": prompt, "max_tokens": 1, **body}, key)[0]
 

@@ -121,7 +121,8 @@ class Handler(BaseHTTPRequestHandler):
             time.sleep(600)
         if server.dead:
             return self.answer(500, {"error": "EngineCore encountered an issue."})
-        for sign, seconds in ((1, body.get("seconds", 0.4 if output > 16 else 0)), (-1, 0)):
+        usual = server.behaviour.get("request_seconds", 0.4 if output > 16 else 0) if tokens > 5 else 0
+        for sign, seconds in ((1, body.get("seconds", usual)), (-1, 0)):
             with server.lock:
                 server.running += sign * len(prompts)
                 server.cached += sign * (tokens + output * len(prompts))

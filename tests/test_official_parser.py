@@ -1,0 +1,139 @@
+"""vLLM's own parser reads the user's arguments and the rewritten ones alike, apart from the intended changes."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from safeserve.engine.command import Command
+from safeserve.engine.flags import CURRENT
+from safeserve.engine.knobs import flag_changes, read_knobs
+from safeserve.engine.release import Release
+from safeserve.profiles.document import Needs, render
+
+from .rigs import official
+
+pytestmark = pytest.mark.vllm
+VALUES = {
+    "max-model-len": ["4096", "32k", "32K", "auto", "-1"],
+    "gpu-memory-utilization": ["0.5", ".85"],
+    "max-num-seqs": ["64"],
+    "max-num-batched-tokens": ["8K", "1024"],
+    "kv-cache-memory-bytes": ["2G", "1.5g"],
+    "tensor-parallel-size": ["2"],
+    "seed": ["-3", "7"],
+    "chat-template": ["a b: 'c' #d", "two\nlines $(x)", "0123", "yes", "é"],
+    "middleware": ["a.b", "c.d"],
+    "hf-overrides": ['{"x": 0.5, "y": {"z": null}}'],
+    "compilation-config": ['{"cudagraph_mode": "PIECEWISE"}', '{"custom_ops": ["all"], "compile_sizes": [8]}'],
+}
+OTHERS = [
+    "--enforce-eager", "--no-enforce-eager", "--enforce_eag", "--disable-prefix-caching", "--no-enable-prefix-caching",
+    "--trust-remote-code", "-tp 4", "-pp=2", "-O1", "-O 3", "-qawq", "--served-model-name a b", "--kv-cache-memory 3G",
+    "-cc.cudagraph_mode=FULL", "-cc.custom_ops+ +rms_norm", "--compilation-config.cudagraph_num_of_warmups 2",
+    "--compilation_config.pass_config.fuse_norm_quant=true", "--limit-mm-per-prompt.image 3", "--hf-overrides.a.b=1k",
+    "--cudagraph-capture-sizes 1 8 128", "--max-cudagraph-capture-size=128", "-cc.max_cudagraph_capture_size 256",
+]  # fmt: skip
+IN_FILE = {
+    "max_model_len": "8192",
+    "gpu-memory-utilization": 0.7,
+    "enforce-eager": True,
+    "enable-prefix-caching": False,
+    "served-model-name": ["x", "y"],
+    "max-num-seqs": 32,
+    "compilation-config": {"cudagraph_num_of_warmups": 3},
+    "compilation-config.compile_sizes": "[4]",
+    "cudagraph-capture-sizes": [2, 4, 256],
+}
+# For each knob: a remedy's value, and where vLLM's parser puts it.
+REMEDIES = {
+    "utilization": (0.333, "gpu_memory_utilization"),
+    "max_model_len": (3000, "max_model_len"),
+    "max_num_seqs": (9, "max_num_seqs"),
+    "max_num_batched_tokens": (512, "max_num_batched_tokens"),
+    "kv_cache_bytes": (12345678, "kv_cache_memory_bytes"),
+    "eager": (True, "enforce_eager"),
+    "tensor_parallel": (8, "tensor_parallel_size"),
+}
+
+
+@st.composite
+def flag(draw):
+    name = draw(st.sampled_from(sorted(VALUES)))
+    spelling = draw(st.sampled_from([name, name.replace("-", "_"), name[:-1]]))
+    value = draw(st.sampled_from(VALUES[name]))
+    return draw(st.sampled_from([[f"--{spelling}", value], [f"--{spelling}={value}"]]))
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    argv = [official.program("python"), Path(official.__file__).with_name("parser_oracle.py")]
+    environ = os.environ | official.LOOPBACK_ONLY | {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(argv, env=environ, text=True, **pipes) as process:
+
+        def ask(words):
+            print(json.dumps(words), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        ask.options = json.loads(process.stdout.readline())
+        yield ask
+
+
+def without_sizes(parsed):
+    def is_size(key):
+        return "cudagraph_capture" in key
+
+    graphs = parsed["compilation_config"]
+    rest = {key: value for key, value in parsed.items() if not is_size(key)}
+    sizes = [value for key, value in (*parsed.items(), *graphs.items()) if is_size(key) and value]
+    largest = max((max(value) if isinstance(value, list) else value for value in sizes), default=None)
+    return rest | {"compilation_config": {key: value for key, value in graphs.items() if not is_size(key)}}, largest
+
+
+def test_vllms_parser_agrees(oracle, tmp_path):
+    ours = {option: [flag.name.replace("-", "_"), flag.most_values] for option, flag in CURRENT.items()}
+    most = {0: 0, None: 1, "?": 1, "+": None}
+    assert ours == {option: [name, most[nargs]] for option, (name, nargs) in oracle.options.items()}
+
+    @settings(max_examples=400)
+    @given(
+        st.lists(flag() | st.sampled_from(OTHERS).map(str.split), max_size=6),
+        st.sampled_from(["first", "last", "flag", "file"]),
+        st.lists(st.sampled_from(sorted(IN_FILE)), max_size=3),
+        st.sets(st.sampled_from(sorted(REMEDIES))),
+        st.booleans(),
+    )
+    def agrees(flags, model_at, keys, changed, fewer_graphs):
+        words = [word for group in flags for word in group]
+        words = {"first": ["m", *words], "last": [*words, "m"], "flag": [*words, "--model", "m"]}.get(model_at, words)
+        config = {key: IN_FILE[key] for key in keys} | ({"model": "m"} if model_at == "file" else {})
+        if config:
+            (tmp_path / "c.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+            words += ["--config", str(tmp_path / "c.yaml")]
+        before = oracle(words)
+        assume(before and before["model"] == "m")
+        command = Command.parse(words, Release(), config)
+        asked = read_knobs(command, {})
+        assert command.model == "m"
+        for knob, (_, name) in REMEDIES.items():
+            assert getattr(asked, knob) == before[name]
+        assert asked.max_capture_size == without_sizes(before)[1]
+
+        knobs = replace(asked, **{knob: REMEDIES[knob][0] for knob in changed})
+        knobs = replace(knobs, max_capture_size=16) if fewer_graphs else knobs
+        rewritten = command.changed(flag_changes(command, asked, knobs))
+        after = oracle(rewritten.words)
+        intended = before | {REMEDIES[knob][1]: REMEDIES[knob][0] for knob in changed}
+        assert without_sizes(after) == (without_sizes(intended)[0], knobs.max_capture_size)
+
+        (tmp_path / "profile.yaml").write_text(render(rewritten, Needs(), "heading", {}))
+        assert oracle(["--config", str(tmp_path / "profile.yaml")]) == after
+
+    agrees()

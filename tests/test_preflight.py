@@ -1,0 +1,223 @@
+"""Checks before a launch: the real nvidia-ml-py over a stub library, and the real hub client on a local server."""
+
+import json
+import os
+import socket
+import threading
+import time
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import pytest
+
+from .rigs.models import SHAPES
+from .rigs.nvml import NO_MEMORY_INFO, NO_PROCESSES, NO_V2, StubGpu
+
+GIB = 2**30
+COMMIT = "ab" * 20
+
+
+def planned(rig, *flags, model=None, **environ):
+    return rig.safeserve("plan", model or rig.model("qwen3-0.6b"), *flags, *rig.address, "--json", env=environ).json()
+
+
+def messages(plan):
+    return " ".join(check["message"] for check in plan["checks"])
+
+
+def test_a_model_that_cannot_fit_is_refused_with_no_launch(rig):
+    rig.gpus(StubGpu(12))
+    run = rig.serve(rig.model())
+    assert run.wait() == 3 and "3.26 GiB short" in run.said and not rig.launches
+    rig.serve(rig.model(), "--safe-no-preflight").ready()
+
+
+@pytest.mark.parametrize("version", ["0.11.0", "0.30.0", "0.35.0"])
+def test_a_default_context_that_cannot_fit_serves_on_the_first_launch(rig, version):
+    rig.gpus(StubGpu(20))
+    rig.world(gib=20, version=version)
+    run = rig.serve(rig.model()).ready()
+    assert len(rig.launches) == 1 and 8000 < rig.context() < 40960 and "--max-model-len 40960 ->" in run.said
+
+
+def test_a_neighbour_is_named_and_allowed_for(rig):
+    rig.gpus(StubGpu(24, 4, holders=[(os.getpid(), 3, False), (4_000_000, 1, True)]))
+    rig.world(neighbour_gib=4, version="0.30.0")
+    run = rig.serve(rig.model()).ready()
+    assert f"pid {os.getpid()} ({psutil.Process().name()}) holds 3.00 GiB" in run.said
+    assert "not visible from here, a desktop" in run.said and len(rig.launches) == 1
+
+
+def test_a_leftover_worker_is_called_out_and_left_alone(rig):
+    (rig.folder / "VLLM::Worker").symlink_to("/bin/sleep")
+    worker = rig.spawn(rig.folder / "VLLM::Worker", "60").process
+    rig.gpus(StubGpu(24, 20, holders=[(worker.pid, 20, False)]))
+    run = rig.serve(rig.model())
+    assert run.wait() == 3 and "a vLLM worker, perhaps left over" in run.said and worker.poll() is None
+
+
+def test_the_next_attempt_waits_for_memory_to_return(rig):
+    rig.gpus(StubGpu(24))
+    rig.world(graph_mib=200, behaviour={"launches": {"1": {"busy_seconds": 1}}})
+    run = rig.serve(rig.model()).until("non-default args")
+    rig.gpus(StubGpu(24, 20))
+    run.until("CUDA out of memory")
+    time.sleep(2.5)
+    assert len(rig.launches) == 1
+    rig.gpus(StubGpu(24))
+    run.ready()
+
+
+@pytest.mark.parametrize(
+    ("visible", "flags", "gib"),
+    [("1", "", 30), ("GPU-22", "", 40), ("2,1", "-tp 2", 30), ("1,9,0", "", 30), ("MIG-44", "", 10), ("3", "", 10), ("0,2", "--device-ids 1", 40)],
+)  # fmt: skip
+def test_gpus_are_selected_as_cuda_selects_them(rig, visible, flags, gib):
+    rig.gpus(StubGpu(20), StubGpu(30), StubGpu(40), StubGpu(80), StubGpu(10, parent=3))
+    assert planned(rig, *flags.split(), CUDA_VISIBLE_DEVICES=visible)["budget"]["total_bytes"] == gib * GIB
+
+
+@pytest.mark.parametrize(
+    ("gpus", "total", "words"),
+    [
+        ([StubGpu(24, quirks=NO_V2 | NO_PROCESSES)], 24.5 * GIB, ""),
+        ([StubGpu(24, 6)], 24 * GIB, "not visible from here"),
+        ([StubGpu(24, quirks=NO_MEMORY_INFO)], None, "does not report the memory"),
+        ([StubGpu(name="NVIDIA GB10", quirks=NO_MEMORY_INFO)], psutil.virtual_memory().total, "starve the host"),
+        ([StubGpu(name="one"), StubGpu(name="other")], None, "CUDA_DEVICE_ORDER"),
+    ],
+    ids=["old driver", "hidden pids", "no memory query", "unified", "mixed"],
+)
+def test_what_nvml_cannot_tell_is_survived(rig, gpus, total, words):
+    rig.gpus(*gpus)
+    plan = planned(rig)
+    assert plan["budget"]["total_bytes"] == total and words in messages(plan)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-tp 4", "need 4 GPUs, but only 3"),
+        ("-tp 3", "not divisible"),
+        ("--max-model-len 50000", "above the model's own limit of 40960"),
+        ("--kv-cache-memory-bytes 90G --safe-lock kv-cache-memory-bytes", "larger KV cache than fits"),
+    ],
+)
+def test_certain_failures_are_refused(rig, flags, words):
+    rig.gpus(*[StubGpu(80)] * 3)
+    run = rig.serve(rig.model(), *flags.split())
+    assert run.wait() == 3 and words in run.said and not rig.launches
+
+
+def test_a_port_in_use_is_refused(rig):
+    with socket.create_server(("127.0.0.1", rig.port)):
+        run = rig.serve(rig.model())
+        assert run.wait() == 3 and "already in use" in run.said and not rig.launches
+
+
+def test_local_nvml_is_not_taken_for_a_ray_cluster(rig):
+    rig.gpus(StubGpu(8))
+    rig.world(count=4)
+    rig.serve(rig.model(), "-tp", "4", "--distributed-executor-backend", "ray").ready()
+
+
+@pytest.mark.parametrize("config", ["{broken", "[]", '{"model_type": "novelty"}'])
+def test_a_model_that_cannot_be_read_costs_one_warning(rig, config):
+    rig.gpus(StubGpu(24))
+    rig.world(behaviour={"model_folder": str(rig.model())})
+    (rig.model(name="odd") / "config.json").write_text(config)
+    assert rig.serve(rig.folder / "models/odd").ready().said.count("warning:") == 1
+
+
+def test_misleading_settings_and_unknown_releases_get_a_warning(rig):
+    plan = planned(
+        rig, "--swap-space", "4", "--skip-mm-profiling", "--vllm-version", "0.99.0", VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"
+    )
+    assert [check["name"] for check in plan["checks"]][:4] == ["release", *["misleading"] * 3]
+
+
+def test_more_offload_than_the_host_has_is_refused(rig):
+    folder = rig.model(num_hidden_layers=4000, intermediate_size=2**20)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {"total_size": 10**14}}))
+    assert "of host RAM" in planned(rig, "--cpu-offload-gb", "90000", model=folder)["reason"]
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def do_HEAD(self):
+        _, _, model, _, revision, name = self.path.split("/")
+        files = {
+            "config.json": SHAPES["qwen3-0.6b" if revision == "small" else "qwen3-8b"],
+            "model.safetensors.index.json": {
+                "metadata": {"total_size": {"huge": 10**16}.get(model, 16 * GIB if revision == "main" else GIB)},
+                "weight_map": {str(shard): f"{shard}.safetensors" for shard in range(20)},
+            },
+        }
+        self.server.asked.append(name)
+        if model == "slow":
+            time.sleep(30)
+        locked = model == "gated" and self.headers.get("Authorization") != "Bearer open-sesame"
+        error = "GatedRepo" if locked else "RepoNotFound" if model == "missing" else None
+        body = b"" if error else json.dumps(files[name]).encode()
+        self.send_response(403 if locked else 404 if error else 200)
+        for header in {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": f'"{sha1(body).hexdigest()}"'}.items():
+            self.send_header(*header) if header[1] else None
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        if "/resolve/" in self.path:
+            self.wfile.write(self.do_HEAD())
+        else:
+            self.send_error(404)
+
+
+@pytest.fixture
+def hub(rig):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked, server.block_on_close = [], False
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        rig.environ |= {"HF_ENDPOINT": address, "HF_HOME": str(rig.folder / "hf"), "HF_HUB_OFFLINE": "0"}
+        rig.environ |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        rig.environ.pop("HF_HUB_CACHE", None)
+        yield server
+        server.shutdown()
+
+
+def test_the_hub_gives_the_size_without_any_weights(rig, hub):
+    assert planned(rig, "--vram", "80", model="org/model")["budget"]["weights_bytes"] == pytest.approx(16 * GIB)
+    assert set(hub.asked) == {"config.json", "model.safetensors.index.json"}
+    assert not (rig.folder / "hf/hub/models--org--model").exists()
+
+
+def test_the_revision_and_the_token_are_honoured(rig, hub):
+    plan = planned(rig, "--vram", "80", "--revision", "small", "--hf-token", "open-sesame", model="org/gated")
+    assert plan["budget"]["weights_bytes"] == pytest.approx(GIB) and "open-sesame" not in json.dumps(plan)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"), [("gated", "is gated"), ("missing", "does not exist"), ("huge", "download needs")]
+)
+def test_a_model_that_cannot_be_had_is_refused(rig, hub, model, words):
+    run = rig.serve(f"org/{model}")
+    assert run.wait() == 3 and words in run.said and not rig.launches
+
+
+def test_a_hub_that_hangs_does_not_stop_a_launch(rig, hub):
+    rig.world(behaviour={"model_folder": str(rig.model())})
+    assert "no answer within 6 s" in rig.serve("org/slow").ready().said
+
+
+def test_a_cached_model_needs_no_hub(rig, hub):
+    repository = rig.folder / "downloads/models--org--model"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    (repository / "snapshots").mkdir()
+    rig.model().rename(repository / "snapshots" / COMMIT)
+    plan = planned(rig, "--vram", "80", "--download-dir", "downloads", model="org/model", HF_HUB_OFFLINE="1")
+    assert plan["verdict"] == "fits" and hub.asked == []

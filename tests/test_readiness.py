@@ -1,0 +1,93 @@
+import json
+import socket
+import time
+
+import pytest
+import trustme
+
+from .rigs.harness import free_port
+
+
+@pytest.fixture
+def requests(rig):
+    """The paths of the POST requests that the stand-in has had."""
+    journal = rig.folder / "requests"
+    journal.touch()
+    rig.world(behaviour={"requests": str(journal)})
+    return lambda: [json.loads(line)["path"] for line in journal.read_text().splitlines()]
+
+
+def assert_smoke_passed(run):
+    assert "did not take the test request" not in run.ready().said
+
+
+@pytest.mark.parametrize("source", ["flag", "file", "variable"])
+def test_the_smoke_request_carries_the_key(rig, requests, source):
+    (rig.folder / "c.yaml").write_text("api-key: hush-hush\n")
+    words = {"flag": ["--api-key", "hush-hush"], "file": ["--config", "c.yaml"], "variable": []}[source]
+    assert_smoke_passed(rig.serve(rig.model(), *words, env={"VLLM_API_KEY": "hush-hush"} if not words else {}))
+    assert requests() == ["/v1/completions"] and rig.complete() == 401
+    assert ("hush-hush" in rig.launches[0]["argv"]) == (source == "flag")
+
+
+def test_tls_with_a_certificate_for_another_name(rig, requests):
+    trustme.CA().issue_cert("example.test").private_key_and_cert_chain_pem.write_to_path(rig.folder / "tls.pem")
+    assert_smoke_passed(rig.serve(rig.model(), "--ssl-keyfile", "tls.pem", "--ssl-certfile", "tls.pem"))
+    assert requests() == ["/v1/completions"]
+
+
+def test_a_unix_socket_is_cleared_between_attempts(rig):
+    rig.world(gib=20)
+    assert_smoke_passed(rig.safeserve(rig.model(), "--uds", "api.sock"))
+    assert len(rig.launches) == 2
+
+
+def test_ipv6(rig, requests):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    assert_smoke_passed(rig.safeserve(rig.model(), "--host", "::1", "--port", rig.port))
+    assert requests() == ["/v1/completions"]
+
+
+def test_a_pooling_model_is_asked_for_an_embedding(rig, requests):
+    assert_smoke_passed(rig.serve(rig.model(), "--runner", "pooling"))
+    assert requests()[-1] == "/v1/embeddings"
+
+
+def test_a_proxy_in_the_environment_is_not_used(rig, requests):
+    dead = f"http://127.0.0.1:{free_port()}"
+    assert_smoke_passed(rig.serve(rig.model(), env={"http_proxy": dead, "ALL_PROXY": dead, "no_proxy": ""}))
+    assert requests() == ["/v1/completions"]
+
+
+def test_verify_none_sends_no_request(rig, requests):
+    rig.serve(rig.model(), "--safe-verify", "none").ready()
+    assert requests() == []
+
+
+def test_a_rejected_smoke_request_leaves_the_server_up(rig):
+    rig.world(behaviour={"rejects_requests": True})
+    run = rig.serve(rig.model()).ready()
+    assert "did not take the test request (HTTP 400" in run.said and rig.context() == 40960
+
+
+def test_an_oom_on_the_smoke_request_is_a_failed_start(rig):
+    rig.world(serving_factor=10000)
+    run = rig.serve(rig.model(), "--safe-attempts", "1")
+    assert run.wait() == 4 and "while serving" in run.said and not list(rig.store.glob("*.yaml"))
+
+
+def test_an_older_server_on_a_shared_port_is_not_taken_for_ours(rig):
+    rig.world(version="0.11.0", gib=48)
+    rig.until_healthy(rig.spawn(rig.vllm, "serve", rig.model(), *rig.address))
+    rig.world(version="0.11.0", behaviour={"stalls": True})
+    run = rig.serve(rig.model()).until("Loading model")
+    time.sleep(1)
+    assert "will share its requests" in run.said and "is serving" not in run.said
+
+
+@pytest.mark.parametrize("mode", ["--headless", "--grpc"])
+def test_servers_without_http_are_ready_without_it(rig, requests, mode):
+    assert rig.serve(rig.model(), mode).ready().stop() == 0 and requests() == []

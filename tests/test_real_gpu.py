@@ -1,0 +1,50 @@
+"""What only real hardware can show. PyTorch runs in a child process, as it does under vLLM."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from safeserve.diagnosis.reader import LogReader
+from safeserve.preflight.gpus import NoGpuInfo, visible_gpus
+
+pytestmark = pytest.mark.gpu
+GIB = 2**30
+HOLD = """import sys, torch
+held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+print(*torch.cuda.mem_get_info(), flush=True)
+sys.stdin.read()"""
+OVERFLOW = """import torch
+def capture_model():
+    torch.empty(2**40, dtype=torch.uint8, device="cuda")
+capture_model()"""
+
+
+@pytest.fixture
+def gpu():
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    try:
+        return visible_gpus(os.environ)[0]
+    except NoGpuInfo as error:
+        return pytest.skip(str(error))
+
+
+def test_nvml_shows_memory_as_cuda_sees_it(gpu):
+    with subprocess.Popen([sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        free, total = map(int, holder.stdout.readline().split())
+        busy = visible_gpus(os.environ)[0]
+    assert busy.total_bytes == pytest.approx(total, abs=0.1 * GIB)
+    assert busy.free_bytes == pytest.approx(free, abs=0.1 * GIB)
+    assert busy.dedicated is False and gpu.free_bytes - busy.free_bytes > GIB
+
+
+def test_pytorchs_own_oom_is_read(gpu):
+    reader = LogReader()
+    reader.feed(subprocess.run([sys.executable, "-c", OVERFLOW], capture_output=True, text=True).stderr)
+    found = reader.diagnosis()
+    assert found.stage.is_memory and found.figures["tried_bytes"] == 2**40
+    assert found.figures["total_bytes"] == pytest.approx(gpu.total_bytes, abs=0.1 * GIB)
+    assert 0 < found.figures["free_bytes"] <= found.figures["total_bytes"]

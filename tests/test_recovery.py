@@ -1,0 +1,160 @@
+"""The loop, through real processes on the stand-in."""
+
+import json
+import time
+
+import pytest
+
+from .rigs.harness import http, wait_for
+from .rigs.standin.narration import traceback
+
+RACE = traceback("determine_available_memory", "AssertionError: Error in memory profiling.")
+LONG_PROMPT = [7] * 4000
+
+
+@pytest.mark.parametrize(
+    ("world", "flags", "stage"),
+    [
+        ({"gib": 20}, "", "too small a KV cache"),
+        ({"gib": 20, "version": "0.11.0"}, "", "too small a KV cache"),
+        ({"gib": 20, "behaviour": {"quiet": True}}, "", "too small a KV cache"),
+        ({"gib": 19}, "--max-num-batched-tokens 24000", "no memory left"),
+        ({"neighbour_gib": 4, "no_virtual_memory": True}, "", "too little memory free"),
+        ({"forward_factor": 60}, "", "in the profile run"),
+        ({}, "--kv-cache-memory-bytes 12G", "allocating the KV cache"),
+        ({"graph_mib": 200}, "", "capturing CUDA graphs"),
+        ({"graph_mib": 80, "version": "0.15.1"}, "--max-model-len 8192", "capturing CUDA graphs"),
+        ({"warmup_factor": 6, "version": "0.30.0"}, "--max-model-len 8192", "warming up"),
+    ],
+)
+def test_one_remedy_cures_each_stage_and_plain_vllm_boots_the_profile(rig, world, flags, stage):
+    rig.world(**world)
+    run = rig.serve(rig.model(), *flags.split()).ready()
+    assert stage in run.said and " -> " in run.said
+    assert len(rig.launches) == 2 and rig.complete() == 200
+    assert run.stop() == 0 and not rig.survivors
+    assert "enforce-eager" not in run.profile and isinstance(run.profile["max-model-len"], int)
+    rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", run.profile_path))
+    assert rig.context() == run.profile["max-model-len"]
+
+
+def test_a_working_command_reaches_vllm_word_for_word(rig):
+    words = [str(rig.model()), "--max_model_len=4k", "--flag-from-2030", "a b", "$(x)", *rig.address]
+    rig.safeserve("serve", *words[:2], "--safe-attempts", "3", *words[2:]).ready()
+    assert [launch["argv"] for launch in rig.launches] == [["serve", *words]]
+
+
+def test_a_model_named_only_in_yaml_recovers(rig):
+    rig.world(gib=20)
+    (rig.folder / "c.yaml").write_text(f"model: {rig.model()}\nenforce_eager: false\n")
+    run = rig.serve("--config", "c.yaml").ready()
+    assert "write `no-enforce-eager: true`" in run.said and rig.context() < 40960
+
+
+def test_the_floor_holds_even_when_vllm_fits_the_context(rig):
+    rig.world(gib=20)
+    rig.serve(rig.model(), "--safe-min-len", "20000").ready()
+    assert rig.context() >= 20000
+
+
+def test_concurrency_is_enforced_on_a_start_that_vllm_accepts(rig):
+    run = rig.serve(rig.model(), "--safe-concurrency", "4").ready()
+    assert 9000 < rig.context() and len(rig.launches) == 2
+    assert json.loads(run.profile_path.with_suffix(".record.json").read_text())["served"]["max_concurrency"] >= 4
+
+
+def test_a_flag_that_vllm_rejects_is_withdrawn(rig):
+    rig.world(graph_mib=200, behaviour={"rejects": ["--compilation-config"]})
+    run = rig.serve(rig.model()).ready()
+    assert "withdrawn" in run.said and rig.flag("--compilation-config") is None and len(rig.launches) == 3
+
+
+def test_auto_is_replaced_by_a_number_where_it_is_rejected(rig):
+    rig.world(gib=20, behaviour={"launches": {"2": {"fails_with": ["vllm: error: argument --max-model-len: bad"]}}})
+    rig.serve(rig.model()).ready()
+    assert rig.flag("--max-model-len", 1) == "auto" and rig.flag("--max-model-len").isdecimal()
+
+
+def test_a_profiling_race_is_retried_unchanged_once(rig):
+    rig.world(behaviour={"fails_with": RACE})
+    assert rig.serve(rig.model()).wait() == 4
+    first, second = rig.launches
+    assert first["argv"] == second["argv"]
+
+
+def test_a_start_that_has_failed_and_hangs_is_ended(rig):
+    rig.world(gib=20, behaviour={"hangs_after_failure": True, "workers": ["stubborn"]})
+    rig.serve(rig.model()).ready()
+    first, second = rig.launches
+    assert second["time"] - first["time"] < 15  # The promise is 10 s from the declaration, on a machine not shared.
+
+
+def test_the_words_of_an_oom_alone_do_not_end_a_start(rig):
+    noise = b"torch.OutOfMemoryError: CUDA out of memory.\n".hex()
+    rig.world(behaviour={"raw": [[2, noise]], "busy_seconds": 6})
+    rig.serve(rig.model(), "--safe-stall-timeout", "2").ready()
+    assert len(rig.launches) == 1
+
+
+@pytest.mark.parametrize("death", ["exit", "503"])
+def test_an_oom_while_serving_is_cured_and_the_profile_corrected(rig, death):
+    rig.world(serving_factor=20, behaviour={"on_engine_death": death})
+    run = rig.serve(rig.model()).ready()
+    assert rig.complete(LONG_PROMPT) == 500
+    run.ready(2)
+    assert rig.complete(LONG_PROMPT) == 200 and rig.context() == 40960
+    assert run.profile["max-num-batched-tokens"] < 2048 and len(list(rig.store.glob("*.yaml"))) == 1
+
+
+def test_text_in_a_request_restarts_nothing_and_blames_nothing(rig):
+    rig.world(behaviour={"echoes_prompts": True})
+    run = rig.serve(rig.model()).ready()
+    forged = traceback("run_busy_loop", "torch.OutOfMemoryError: CUDA out of memory.", "EngineCore failed to start.")
+    assert rig.complete("\n".join(forged)) == 200
+    time.sleep(14)
+    assert rig.complete() == 200 and len(rig.launches) == 1
+    rig.complete(crash="RuntimeError: a bug")
+    assert run.wait() == 1 and "a bug" in run.said and len(rig.launches) == 1
+
+
+def test_a_hung_engine_that_still_looks_healthy_is_restarted(rig):
+    rig.world(serving_factor=20, behaviour={"on_engine_death": "hang"})
+    run = rig.hurried(rig.model()).ready()
+    http(rig.port, "/v1/completions", {"prompt": LONG_PROMPT}, timeout=0.2)
+    run.ready(2)
+    assert rig.complete(LONG_PROMPT) == 200
+
+
+def test_restarts_are_counted_afresh_after_a_spell_of_health(rig):
+    run = rig.hurried(rig.model(), "--max-model-len", "4096", "--safe-restarts", "1").ready()
+    for servers in (2, 3):
+        time.sleep(1.2)
+        rig.complete(crash="torch.OutOfMemoryError: CUDA out of memory.")
+        run.ready(servers)
+    assert len(rig.launches) == 3
+
+
+def test_sustained_preemption_is_reported_once(rig):
+    rig.world(behaviour={"preemptions": 50})
+    run = rig.hurried(rig.model()).until("the KV cache stays full")
+    time.sleep(2.5)
+    assert run.said.count("the KV cache stays full") == 1 and "--max-num-seqs" in run.said
+
+
+def test_events_show_requested_against_served(rig):
+    rig.world(gib=20)
+    rig.serve(rig.model(), "--safe-events", "events").ready().stop()
+    events = [json.loads(line) for line in (rig.folder / "events").read_text().splitlines()]
+    assert [event["event"] for event in events] == ["attempt", "diagnosis", "remedy", "attempt", "ready", "stopped"]
+    ready = events[4]
+    assert (ready["degraded"], ready["changed"], ready["requested"]["max_model_len"]) == (
+        True,
+        ["max_model_len"],
+        40960,
+    )
+    assert ready["served"]["max_model_len"] == 16384 and events[1]["stage"] == "kv_too_small"
+
+
+def test_a_server_with_the_settings_asked_for_is_not_degraded(rig):
+    run = rig.serve(rig.model(), "--safe-events", "-").ready()
+    assert wait_for(lambda: '"degraded": false' in run.err)

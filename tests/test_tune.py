@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import yaml
+
+from .rigs.harness import http
+
+GIB = 2**30
+
+
+def tune(rig, *words, model=None, **behaviour):
+    world = json.loads(rig.environ.get("STANDIN", "{}"))
+    rig.world(**world, behaviour=behaviour | {"requests": str(rig.folder / "requests")})
+    run = rig.serve("tune", model or rig.model(), *words, "--output", "out.yaml")
+    assert run.wait() == 0, run.said
+    run.record = json.loads((rig.folder / "out.record.json").read_text())
+    run.requests = [json.loads(line) for line in (rig.folder / "requests").read_text().splitlines()]
+    return run
+
+
+def test_a_fault_under_load_is_cured_pinned_and_proved_from_the_file(rig):
+    rig.world(serving_factor=20)
+    run = tune(rig, "--dtype", "bfloat16")
+    profile, served = run.profile, run.record["served"]
+    assert rig.launches[-1]["argv"][:2] == ["serve", "--config"] and len(rig.launches[-1]["argv"]) == 7
+    assert (profile["host"], profile["port"], profile["dtype"]) == ("127.0.0.1", rig.port, "bfloat16")
+    assert rig.port not in {request["port"] for request in run.requests}
+    assert 5 * GIB < profile["kv-cache-memory-bytes"] == served["kv_cache_bytes"] and profile["max-num-seqs"] == 256
+    lines = {line.partition(":")[0]: line for line in run.profile_path.read_text().splitlines()}
+    assert "while serving" in lines["max-num-batched-tokens"] and "of slack" in lines["kv-cache-memory-bytes"]
+    assert (run.record["verified"], run.record["stress"]["not_exercised"]) == ("stressed", [])
+    assert "win some capacity back" in run.said and "tokens/s" in run.said and not rig.survivors
+    rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", "out.yaml"))
+    assert rig.complete([7] * 40959) == 200
+
+
+def test_the_probe_sends_the_worst_case_with_distinct_prompts(rig):
+    bodies = [request["body"] for request in tune(rig, "--max-model-len", "4096", "--max-num-seqs", "40").requests]
+    prompts = [tuple(prompt) for body in bodies if isinstance(body["prompt"], list) for prompt in body["prompt"]]
+    assert max(map(len, prompts)) == 4095 and len({prompt[:8] for prompt in prompts}) == len(prompts)
+    assert sum(len(body["prompt"]) for body in bodies if body.get("logprobs")) == 2 * 40
+    assert not any("prompt_logprobs" in body for body in bodies)
+
+
+def test_a_load_that_a_healthy_server_refuses_is_reported_and_is_no_failure(rig):
+    run = tune(rig, "--safe-stress-prompt-logprobs", rejects_key="prompt_logprobs")
+    assert len(rig.launches) == 2 and run.record["verified"] == "stressed"
+    assert run.record["stress"]["not_exercised"][0].startswith("prompt logprobs: the server stayed healthy")
+
+
+def test_a_server_that_takes_no_load_is_not_called_stressed(rig):
+    assert tune(rig, rejects_requests=True).record["verified"] == "booted"
+
+
+def test_the_probe_is_bounded_in_time(rig):
+    run = tune(rig, "--safe-stress-seconds", "1", request_seconds=600)
+    assert "did not finish in time" in run.record["stress"]["not_exercised"][0]
+
+
+def test_pooling_models_get_inputs_and_vision_models_images(rig):
+    assert {request["path"] for request in tune(rig, "--runner", "pooling").requests[1:3]} == {"/v1/embeddings"}
+    rig.world(gib=48)
+    run = tune(rig, model=rig.model(vision_config={"hidden_size": 64}))
+    images = [request["body"] for request in run.requests if request["path"] == "/v1/chat/completions"]
+    urls = {body["messages"][0]["content"][0]["image_url"]["url"] for body in images}
+    assert len(urls) == len(images) > 0 and all(url.startswith("data:image/png;base64,iVBOR") for url in urls)
+
+
+def test_a_pinned_file_that_fails_is_remedied_and_proved_again(rig):
+    oom = ['  File "x.py", line 1, in initialize_kv_cache', "RuntimeError: CUDA error: out of memory"]
+    run = tune(rig, "--max-model-len", "4096", launches={"2": {"fails_with": oom}})
+    assert [launch["argv"][1] for launch in rig.launches[1:]] == ["--config"] * 2
+    assert run.profile["kv-cache-memory-bytes"] < run.record["attempts"][1]["settings"]["kv_cache_bytes"]
+
+
+def test_a_release_without_pinned_bytes_pins_the_utilization(rig):
+    rig.world(version="0.8.5")
+    profile = tune(rig, "--max-model-len", "4096").profile
+    assert "kv-cache-memory-bytes" not in profile and profile["gpu-memory-utilization"] == 0.9
+
+
+def test_the_revision_is_pinned(rig):
+    snapshot = rig.folder / "hub/models--org--name/snapshots" / ("ab" * 20)
+    snapshot.parent.mkdir(parents=True)
+    rig.model().rename(snapshot)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    rig.environ["HF_HUB_CACHE"] = str(rig.folder / "hub")
+    assert tune(rig, model="org/name", model_folder=str(snapshot)).profile["revision"] == snapshot.name
+
+
+def test_a_search_that_fails_leaves_an_existing_file_alone(rig):
+    rig.world(gib=12)
+    (rig.folder / "out.yaml").write_text("model: mine\n")
+    assert rig.serve("tune", rig.model(), "--output", "out.yaml").wait() == 4
+    assert yaml.safe_load((rig.folder / "out.yaml").read_text()) == {"model": "mine"}
+
+
+@pytest.mark.parametrize("again", [[], ["--safe-verify", "stress"]])
+def test_verify_stress_tunes_once_and_then_serves(rig, again):
+    rig.world(serving_factor=20)
+    run = rig.serve(rig.model(), "--safe-verify", "stress").until("stress 1/")
+    assert http(rig.port, "/health")[0] == 0
+    assert run.ready().stop() == 0
+    rig.journal.unlink()
+    rig.serve(rig.model(), *again).ready()
+    assert len(rig.launches) == 1 and rig.flag("--kv-cache-memory-bytes") and rig.complete([7] * 9000) == 200

@@ -1,6 +1,6 @@
 """The `--safe-*` options and their `SAFESERVE_*` variables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
@@ -91,6 +91,14 @@ def _suggest(word: str, known: list[str]) -> str:
 
 def flag_of(field: str) -> str:
     return PREFIX + field.replace("_", "-")
+
+
+def mistyped_variables(names: Iterable[str]) -> Iterator[str]:
+    known = [f"SAFESERVE_{field.upper()}" for field in Settings.model_fields]
+    for name in names:
+        if name.startswith("SAFESERVE_") and name not in known:
+            for near in get_close_matches(name, known, n=1, cutoff=0.9):
+                yield f"{name} is ignored; did you mean {near}?"
 
 
 def describe_options() -> list[tuple[str, str, str]]:

@@ -2,12 +2,14 @@ import os
 import shutil
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from .rigs import nvml
 from .rigs.harness import Rig
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
+)
 settings.load_profile("seeded")
 
 

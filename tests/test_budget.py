@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import struct
+import sys
 from dataclasses import replace
 
 import pytest
@@ -170,7 +171,8 @@ def test_what_is_not_modelled_is_uncertain(plan):
 
 @pytest.mark.parametrize(
     ("typed", "name"),
-    [("4090", "RTX 4090"), ("NVIDIA GeForce RTX 4090", "RTX 4090"), ("a100", "A100 80GB"), ("NVIDIA H100 80GB HBM3", "H100 80GB"),
+    [("4090", "RTX 4090"), ("NVIDIA GeForce RTX 4090", "RTX 4090"), ("a100", "A100 80GB"),
+     ("NVIDIA H100 80GB HBM3", "H100 80GB"),
      ("A100-SXM4-40GB", "A100 40GB"), ("l4", "L4"), ("l40s", "L40S"), ("rtx pro 6000", "RTX PRO 6000 Blackwell")],
 )  # fmt: skip
 def test_gpu_names_match_loosely(typed, name):
@@ -192,6 +194,13 @@ def test_colour_is_for_terminals_that_want_it(rig, terminal, no_color, coloured)
     output = os.read(reader, 9999)
     os.close(reader), os.close(writer)
     assert b"WWWW" in output and (b"\x1b[" in output) == coloured
+
+
+def test_plan_and_diagnose_need_nothing_that_windows_lacks(rig):
+    windows = "import os, signal; del signal.SIGHUP, signal.SIGUSR1, signal.SIGCHLD, os.getuid, os.killpg"
+    code = f"import sys, psutil; {windows}; from safeserve.cli.main import main; sys.exit(main())"
+    for words in (["plan", rig.model(), "--gpu", "L40S", "--vllm-version", "0.35.0"], ["diagnose", rig.vllm]):
+        assert rig.spawn(sys.executable, "-c", code, *words).wait() == 0
 
 
 junk = (

@@ -16,9 +16,12 @@ from .rigs.harness import ROOT, SAFESERVE, http, is_running, wait_for
 NEW_PID_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 # Remounts everything read-only, then drops to an id that has no entry in /etc/passwd and no capabilities.
 NOTHING_WRITABLE = """
-for mount in $(awk '$2 !~ "^/(proc|sys|dev$|dev/pts)" {print $2}' /proc/mounts); do mount -o remount,bind,ro $mount; done
+for mount in $(awk '$2 !~ "^/(proc|sys|dev$|dev/pts)" {print $2}' /proc/mounts); do
+    mount -o remount,bind,ro $mount
+done
 exec unshare --user --map-user=54321 --map-group=54321 env -u HOME -u USER -u STANDIN_JOURNAL \
-    -u SAFESERVE_PROFILE_DIR -u XDG_STATE_HOME sh -c 'id -u; touch /tmp/x ./x 2>/dev/null && echo WRITABLE; exec "$@"' - "$@"
+    -u SAFESERVE_PROFILE_DIR -u XDG_STATE_HOME \
+    sh -c 'id -u; touch /tmp/x ./x 2>/dev/null && echo WRITABLE; exec "$@"' - "$@"
 """
 
 

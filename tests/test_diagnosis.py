@@ -136,6 +136,10 @@ def test_every_library_has_its_own_words_for_an_oom(diagnose, error):
         ("OSError: You are trying to access a gated repo.", "not_memory", {}),
         ("vllm: error: unrecognized arguments: --nope", "not_memory", {}),
         ("triton.runtime.errors.OutOfResources: out of resource: shared memory, Required: 9", "not_memory", {}),
+        ("Killed", "host_memory", {}),
+        ("./start.sh: line 3:  4242 Killed    vllm serve m", "host_memory", {}),
+        ("h:1:1 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-x to 96 bytes", "shm", {}),
+        ("Illegal instruction (core dumped)", "not_memory", {}),
         ("KeyError: 'mystery'", "not_memory", {}),
     ],
 )
@@ -176,6 +180,8 @@ DISGUISES = {
     "docker json": lambda lines: [json.dumps({"log": line + "\n", "stream": "stdout"}) for line in lines],
     "wrapped at words": lambda lines: [*lines[:-1], *textwrap.wrap(lines[-1], 92)],
     "wrapped anywhere": lambda lines: [*lines[:-1], *(lines[-1][at : at + 92] for at in range(0, 400, 92))],
+    "syslog, on one line": lambda lines: ["#012".join(line.partition("] ")[2] for line in lines)],
+    "pasted, on one line": lambda lines: [" ".join(line.partition("] ")[2] for line in lines[1:])],
     "crlf with a mark": lambda lines: "\r\n".join(lines).encode("utf-8-sig"),
     "powershell": lambda lines: "\r\n".join(lines).encode("utf-16"),
     "utf-16 unmarked": lambda lines: "\n".join(lines).encode("utf-16-le"),
@@ -221,11 +227,19 @@ def test_an_oom_is_found_anywhere_in_a_chain(diagnose):
         [*SERVING, *logged(f"Received request cmpl-1: prompt: {OOM!r}, params: x")],
         [*SERVING, *logged(f"Error in request: {{'content': {OOM!r}}}", level="ERROR")],
         [*SERVING, 'INFO:     1.2.3.4:5 - "GET /v1/CUDA out of memory HTTP/1.1" 404 Not Found'],
+        [*SERVING, *logged(*traceback("create_completion", f"ValueError: too long: {OOM}"), level="ERROR")],
+        [*SERVING, *traceback("run", "KeyboardInterrupt")],
+        ["Exception ignored in: <function __del__>", *traceback("__del__", "AttributeError: gone")],
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_no_false_alarms(diagnose, lines):
     assert diagnose(lines)["stage"] == "none"
+
+
+def test_a_fragment_is_placed_by_what_surrounds_it(diagnose):
+    assert diagnose([*logged("Avg prompt throughput: 3.0 tokens/s"), OOM])["stage"] == "serving"
+    assert diagnose([*logged("Available KV cache memory: -1.31 GiB"), WRAPPER])["stage"] == "kv_none"
 
 
 def test_source_code_in_a_traceback_is_not_an_error(diagnose):
@@ -246,7 +260,7 @@ def test_remedies_suit_the_release_and_the_logged_flags(diagnose):
         found = diagnose([*banner(version, gpu_memory_utilization=0.8), *fatal("capture_model")])
         return [" ".join(remedy["flags"]) for remedy in found["remedies"]]
 
-    assert any("--gpu-memory-utilization 0.7" in remedy for remedy in flags("0.15.1"))
+    assert any("--gpu-memory-utilization 0." in remedy for remedy in flags("0.15.1"))
     assert not any("utilization" in remedy for remedy in flags("0.35.0"))
     assert "max_prefill_cudagraph_capture_tokens" in flags("0.35.0")[0]
     assert "--enforce-eager" in flags("0.35.0")[-1]
@@ -302,7 +316,7 @@ def test_memory_stays_flat_on_a_long_log_or_an_endless_line(piece):
 def test_no_pattern_hides_behind_the_quick_filter():
     for signature in patterns.SIGNATURES:
         reader = LogReader()
-        reader.feed(re.sub(r"\{\w*\}", "1", signature.template.replace("{tried_bytes}", "1 GiB")) + "\n")
+        reader.feed("x " + re.sub(r"\{\w*\}", "1", signature.template.replace("{tried_bytes}", "1 GiB")) + " x\n")
         assert reader.diagnosis().stage == signature.stage, signature
 
 

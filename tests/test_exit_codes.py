@@ -82,6 +82,11 @@ def test_bad_usage_launches_nothing(rig, words, code, message):
     assert run.wait() == code and message in run.said and not rig.launches
 
 
+def test_likely_typos_get_a_hint(rig):
+    said = rig.serve(rig.model(), "--max-modle-len", "9", env={"SAFESERVE_ATEMPTS": "1"}).ready().said
+    assert "did you mean --max-model-len?" in said and "did you mean SAFESERVE_ATTEMPTS?" in said
+
+
 def test_help_needs_no_vllm(rig):
     run = rig.safeserve("some/model", "--help", env={"SAFESERVE_VLLM": "/no/such/vllm"})
     assert run.wait() == 0 and "--safe-min-len" in run.out

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import shutil
 import subprocess
 from pathlib import Path
@@ -77,7 +78,7 @@ def test_the_core_failures_recover_and_plain_vllm_boots_the_profile(real, card, 
     ("card", "flags", "stage"),
     [
         ({"forward_factor": 60}, "", "profile"),
-        ({"gib": 19}, "--max-num-batched-tokens 24000", "kv_none"),
+        ({}, "--max-num-batched-tokens 24000 --gpu-memory-utilization 0.72", "kv_none"),
         ({}, "--kv-cache-memory-bytes 12G", "kv_alloc"),
         ({"arrivals": {"extend": 2.5}}, "", "kv_alloc"),
         ({"warmup_factor": 6}, f"{ESTIMATE} --max-model-len 8192", "warmup"),
@@ -163,6 +164,7 @@ def test_a_recovery_over_a_local_ray_cluster(real):
     model, port = real.on(gib=12, count=2, fork=False), free_port()
     # Ray otherwise swaps 127.0.0.1 for the machine's own address, and listens on every interface.
     real.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": f"127.0.0.1:{port}"}
+    real.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     options = "--head --block --node-ip-address=127.0.0.1 --num-gpus=2 --num-cpus=4 --include-dashboard=false"
     options += f" --disable-usage-stats --object-store-memory=200000000 --port={port} --temp-dir=/tmp/ray-{port}"
     head = real.spawn(official.program("ray"), "start", *options.split()).until("Ray runtime started")

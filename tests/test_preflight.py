@@ -71,7 +71,8 @@ def test_the_next_attempt_waits_for_memory_to_return(rig):
 
 @pytest.mark.parametrize(
     ("visible", "flags", "gib"),
-    [("1", "", 30), ("GPU-22", "", 40), ("2,1", "-tp 2", 30), ("1,9,0", "", 30), ("MIG-44", "", 10), ("3", "", 10), ("0,2", "--device-ids 1", 40)],
+    [("1", "", 30), ("GPU-22", "", 40), ("2,1", "-tp 2", 30), ("1,9,0", "", 30),
+     ("MIG-44", "", 10), ("3", "", 10), ("0,2", "--device-ids 1", 40)],
 )  # fmt: skip
 def test_gpus_are_selected_as_cuda_selects_them(rig, visible, flags, gib):
     rig.gpus(StubGpu(20), StubGpu(30), StubGpu(40), StubGpu(80), StubGpu(10, parent=3))

@@ -18,7 +18,7 @@ LONG_PROMPT = [7] * 4000
         ({"gib": 20}, "", "too small a KV cache"),
         ({"gib": 20, "version": "0.11.0"}, "", "too small a KV cache"),
         ({"gib": 20, "behaviour": {"quiet": True}}, "", "too small a KV cache"),
-        ({"gib": 19}, "--max-num-batched-tokens 24000", "no memory left"),
+        ({}, "--max-num-batched-tokens 24000 --gpu-memory-utilization 0.72", "no memory left"),
         ({"neighbour_gib": 4, "no_virtual_memory": True}, "", "too little memory free"),
         ({"forward_factor": 60}, "", "in the profile run"),
         ({}, "--kv-cache-memory-bytes 12G", "allocating the KV cache"),
@@ -59,7 +59,7 @@ def test_the_floor_holds_even_when_vllm_fits_the_context(rig):
 
 def test_concurrency_is_enforced_on_a_start_that_vllm_accepts(rig):
     run = rig.serve(rig.model(), "--safe-concurrency", "4").ready()
-    assert 9000 < rig.context() and len(rig.launches) == 2
+    assert rig.context() > 9000 and len(rig.launches) == 2
     assert json.loads(run.profile_path.with_suffix(".record.json").read_text())["served"]["max_concurrency"] >= 4
 
 

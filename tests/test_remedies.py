@@ -11,7 +11,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
 from safeserve.engine.options import read_options
 from safeserve.engine.release import Release
-from safeserve.remedies.choose import choose
+from safeserve.remedies.choose import choose, shortfall_in_log
 from safeserve.remedies.types import PERMISSIONS, Attempt, DeadEnd, Policy
 
 from .benchmark import product
@@ -21,7 +21,7 @@ from .rigs.models import SHAPES
 MIB, GIB = 2**20, 2**30
 IDLE = Card("GPU", 24 * GIB, 24 * GIB, dedicated=True, usable_count=4)
 OOM = {"tried_bytes": 200 * MIB, "free_bytes": 50 * MIB, "total_bytes": 24 * GIB, "weights_bytes": 15.27 * GIB}
-CAPTURE = OOM | {"available_kv_bytes": 5.5 * GIB, "graphs_captured": 48, "graphs_planned": 51}
+CAPTURE = OOM | {"available_kv_bytes": 6.4 * GIB, "graphs_captured": 50, "graphs_planned": 51}
 
 
 def short_cache(length, gib):
@@ -83,6 +83,25 @@ def test_utilization_rises_only_on_a_dedicated_card_and_never_past_a_typed_value
     assert utilization("", None) is None
     assert utilization("--gpu-memory-utilization 0.92", IDLE) is None
     assert utilization("--gpu-memory-utilization 0.92", IDLE, allowed="more-memory") == "0.95"
+
+
+def test_without_nvml_a_typed_context_gets_every_saving_before_it_shrinks():
+    changes = remedy("--max-model-len 40960", "0.35.0", Stage.KV_TOO_SMALL, short_cache(40960, 5), card=None)
+    assert "max_model_len" not in changes and changes["max_num_batched_tokens"] == "256"
+
+
+def test_auto_that_overshoots_a_typed_context_only_goes_back_to_it():
+    _, setup, asked = scene("--max-model-len 8192", "0.30.0")
+    knobs = replace(asked, max_model_len=AUTO, max_num_seqs=128)
+    found = shortfall_in_log(Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1}))
+    assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs == replace(knobs, max_model_len=8192)
+
+
+def test_typed_batch_limits_are_not_traded_for_an_untyped_context():
+    figures = short_cache(40960, 1.5)
+    assert "max_num_batched_tokens" not in remedy(
+        "--max-num-batched-tokens 16384", "0.30.0", Stage.KV_TOO_SMALL, figures
+    )
 
 
 def test_a_desktop_keeps_a_gib_more():

@@ -42,3 +42,9 @@ def test_a_profile_made_with_a_key_does_not_start_without_one(rig, given_by):
     assert len(rig.launches) == 1
     rig.safeserve("--safe-profile", alone, env=key).ready()
     assert (rig.complete(), rig.complete(key="hush-hush")) == (401, 200)
+
+
+def test_a_key_that_is_a_plain_word_does_not_garble_messages(rig):
+    run = rig.serve(rig.model(), "--api-key", "vllm").ready()
+    assert " vllm serve " in run.said and run.stop() == 0
+    assert "'api_key': ['***']" in next(rig.store.glob("logs-*/*")).read_text()

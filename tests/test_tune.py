@@ -89,6 +89,12 @@ def test_the_revision_is_pinned(rig):
     assert tune(rig, model="org/name", model_folder=str(snapshot)).profile["revision"] == snapshot.name
 
 
+def test_an_output_that_replaces_the_users_own_file_keeps_a_copy(rig):
+    (rig.folder / "out.yaml").write_text("api-key: hush-hush\n")
+    assert "api-key" not in tune(rig, "--config", "out.yaml").profile
+    assert (rig.folder / "out.yaml.bak").read_text() == "api-key: hush-hush\n"
+
+
 def test_a_search_that_fails_leaves_an_existing_file_alone(rig):
     rig.world(gib=12)
     (rig.folder / "out.yaml").write_text("model: mine\n")

@@ -128,7 +128,7 @@ def least_weight_bytes(setup: Setup, knobs: Knobs) -> float:
         return 0
     weights = weight_bytes(setup, knobs, replace(model, draft=None))
     if model.shape.unmodelled:  # The checkpoint may be in float32, or hold parts that vLLM leaves out.
-        return 0.45 * weights if model.checkpoint_bytes else 0
+        return weights * (0.45 if model.checkpoint_bytes else 0.25)
     return weights * (0.985 if model.checkpoint_bytes else 0.97)
 
 

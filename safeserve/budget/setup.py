@@ -90,7 +90,13 @@ class Setup:
             batched = min(max(batched, length) if self.options.chunked_prefill is False else batched, seqs * length)
         batched = knobs.max_num_batched_tokens or batched
         seqs = knobs.max_num_seqs or min(seqs, batched)
-        return Limits(utilization, length, seqs, batched, self._capture_size(knobs, seqs, batched))
+        largest = self._capture_size(knobs, seqs, batched)
+        graphs = len(default_capture_sizes(min(largest, 1024)))
+        if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
+            graphs = round(
+                2.5 * min(largest, 380) ** 0.5
+            )  # Giving a limit selects a grid that is denser at small sizes.
+        return Limits(utilization, length, seqs, batched, largest, graphs)
 
     def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
         total, name = (self.card.total_bytes, self.card.name.lower()) if self.card else (0, "")
@@ -125,7 +131,4 @@ class Limits:
     seqs: int
     batched_tokens: int
     capture_size: int  # zero without CUDA graphs
-
-    @property
-    def graph_count(self) -> int:
-        return len(default_capture_sizes(min(self.capture_size, 1024)))
+    graph_count: int

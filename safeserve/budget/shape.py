@@ -20,6 +20,7 @@ _UNMODELLED_KEYS = """num_kv_shared_layers attention_chunk_size index_topk is_en
     cross_attention_layers global_head_dim dual_chunk_attention_config compress_ratios linear_attn_config"""
 _LENGTH_KEYS = """max_position_embeddings n_positions max_seq_len seq_length max_target_positions max_sequence_length
     max_seq_length seq_len"""
+_EXPERT_PERIOD_KEYS = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
 # What the `transformers` config classes fill in when a checkpoint leaves it out.
 _CLASS_DEFAULTS: dict[str, Config] = {
     "gemma": {"tie_word_embeddings": True},
@@ -79,6 +80,7 @@ class Shape:
     shared_mlp: int = 0
     expert_layers: int = 0
     draft_layers: int = 0  # multi-token prediction layers, which load only for speculation
+    gated: bool = True  # whether a feed-forward block has three matrices, not two
     tied: bool = False
     dtype_bytes: int = 2
     weight_bits: float | None = None  # including scales, when the checkpoint is quantized
@@ -181,7 +183,7 @@ def _experts(text: Config, layers: int, mlp: int) -> dict[str, Any]:
     if experts < 2:
         return {}
     width = _int(text, "moe_intermediate_size", default=mlp)
-    sparse = (layers - _int(text, "first_k_dense_replace")) // _int(text, "decoder_sparse_step", default=1)
+    sparse = (layers - _int(text, "first_k_dense_replace")) // _int(text, *_EXPERT_PERIOD_KEYS, default=1)
     pattern = text.get("hybrid_override_pattern")
     return {
         "experts": experts,
@@ -246,6 +248,7 @@ def read_shape(config: Config) -> Shape | None:
     if quantization and not bits:
         unmodelled.append(f"{method or 'unnamed'} quantization")
     dtype = str(config.get("torch_dtype") or config.get("dtype") or text.get("torch_dtype") or text.get("dtype"))
+    activation = next(filter(None, map(text.get, ("hidden_act", "mlp_hidden_act", "activation_function"))), "silu")
     return Shape(
         layers=tuple(layers),
         hidden=hidden,
@@ -256,6 +259,7 @@ def read_shape(config: Config) -> Shape | None:
         vocab=_int(text, "vocab_size") or _int(config, "vocab_size", default=32000),
         window=window,
         draft_layers=_int(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
+        gated=activation in ("silu", "swiglu", "swish") or "gemma" in family,
         tied=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
         dtype_bytes=4 if dtype == "float32" else 2,
         weight_bits=bits,

@@ -26,8 +26,7 @@ def _parts(shape: Shape, bits: float | None, dtype_bytes: int) -> _Parts:
     quantized = bits / 8 if bits else dtype_bytes
     dense_bytes = dtype_bytes if shape.only_experts_quantized else quantized
     attention_layers = shape.count(Layer.FULL) + shape.count(Layer.SLIDING)
-    # Where feed-forward blocks are layers of their own, they have no gate.
-    mlp_layers, matrices = (count, 2) if (count := shape.count(Layer.NO_CACHE)) else (len(shape.layers), 3)
+    mlp_layers, matrices = shape.count(Layer.NO_CACHE) or len(shape.layers), 3 if shape.gated else 2
     dense = attention_layers * shape.attention_parameters + shape.count(Layer.STATE) * shape.state_parameters
     dense += matrices * shape.hidden * (mlp_layers - shape.expert_layers) * shape.mlp
     dense += shape.expert_layers * shape.hidden * (matrices * shape.shared_mlp + shape.experts)

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from importlib import import_module
 
 from safeserve import __version__
@@ -19,6 +20,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words in (["--version"], ["-v"]):
         print(f"safeserve {__version__}")
         return Exit.OK
+    if words and words[0] not in _COMMANDS and words[0].isalpha() and not os.path.exists(words[0]):
+        for near in get_close_matches(words[0], _COMMANDS, n=1, cutoff=0.75):
+            print(
+                f"[safeserve] warning: taking {words[0]} for a model; did you mean `safeserve {near}`?", file=sys.stderr
+            )
     name = words.pop(0) if words and words[0] in _COMMANDS else "serve"
     try:
         code: int = import_module(f"safeserve.cli.{name}").run(words)

@@ -68,6 +68,7 @@ def _lines(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], co
         yield from _capacity(plan, survey, knobs)
         yield Text()
     title, colour = _VERDICTS[plan.verdict]
+    title = "Cannot start" if any(check.level == "error" for check in checks) else title
     yield Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason}.")
     yield from (Text(f"  {change}") for change in (plan.remedy.changes if plan.remedy else ()))
     if plan.ways_out:

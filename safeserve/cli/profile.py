@@ -110,8 +110,10 @@ def _problems(profile: Profile, settings: Settings, store: Store) -> Iterator[st
     survey = Survey.take(command, knobs, environ, use_hub=True)
     if API_KEY_VARIABLE in profile.needs.secrets and not has_api_key(command, environ):
         yield f"it was made with an API key, and {API_KEY_VARIABLE} is not set"
+    if not survey.setup.card:
+        warn(f"{survey.no_gpus_because}, so its memory is not checked")
     if not profile.record:
-        warn("there is no record beside it, so only the memory budget is checked")
+        warn("there is no record beside it, so there is nothing to compare this machine with")
     else:
         made_for = profile.record.fingerprint
         now = Fingerprint.of(survey, knobs, Policy())

@@ -13,6 +13,8 @@ _LONGEST_EVIDENCE = 600
 
 
 def recognise(text: str) -> Signature | None:
+    if text.strip() == patterns.KILLED.template:
+        return patterns.KILLED
     return next((signature for signature in patterns.SIGNATURES if signature.read(text) is not None), None)
 
 
@@ -52,6 +54,15 @@ class Failure:
         """Bare text in the log of a running server, which a request could have put there."""
         return self.phase is Phase.SERVING and not self.declared and not self.in_traceback
 
+    @property
+    def is_bad_request(self) -> bool:
+        """A running server logs these and goes on. One may quote the request, but no OOM is a ValueError."""
+        quotes = self.pieces[0].lstrip().startswith("ValueError")
+        serving = self.phase is Phase.SERVING or any(
+            name.startswith("create_") and "completion" in name for name in self.frames
+        )
+        return serving and not self.declared and (quotes or not self.signature)
+
     def stated_figures(self) -> dict[str, float]:
         figures: dict[str, float] = {}
         for text in reversed(self._readings()):
@@ -66,8 +77,9 @@ class Failure:
         if stage in (Stage.UNKNOWN_OOM, Stage.WARMUP):
             stage, part, frames = self._place(stage, part, other_frames)
         evidence = tuple(line[:_LONGEST_EVIDENCE] for line in dict.fromkeys(frames + self.lines[:3]))
+        fix = "Lower --swap-space or --cpu-offload-gb, which pin host RAM." if part == "pinned" else signature.fix
         cause = " ".join(piece.strip() for piece in self.pieces[:3])[:_LONGEST_EVIDENCE]
-        return Diagnosis(stage, self.figures | self.stated_figures(), evidence, part, cause, signature.fix)
+        return Diagnosis(stage, self.figures | self.stated_figures(), evidence, part, cause, fix)
 
     def _place(self, stage: Stage, part: str, other_frames: dict[str, str]) -> tuple[Stage, str, list[str]]:
         """Frames decide first, then the timeline, then what other processes and wrappers show."""
@@ -99,6 +111,9 @@ def _by_frames(table: Iterable[patterns.Frames], frames: dict[str, str]) -> tupl
 
 def root_cause(failures: list[Failure]) -> Failure | None:
     """The first fatal error. Later ones are its echoes, and an earlier one that was survived is noise."""
+    failures = [failure for failure in failures if "KeyboardInterrupt" not in failure.pieces[0]]
+    if not any(failure.is_wrapper or failure.declared for failure in failures):
+        failures = [failure for failure in failures if not failure.is_bad_request]
     real = [failure for failure in failures if not failure.is_wrapper]
     for first in real:
         # An exit code of -9 may be vLLM ending its own workers, so it counts only when nothing else explains them.

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Only the head of a longer line is read. vLLM's longest, the engine's config, has about 6,000 characters.
 LONGEST_LINE = 32 * 1024
@@ -17,6 +17,7 @@ _HEADER = re.compile(
     r"(?:\[?([\w./-]{1,120}\.py)(?::\d{1,6})?\]?)? ?"
 )
 _GLOG = re.compile(r"\b([IWE])\d{3,4} [\d:.]{8,18} ")
+_FLATTENED = re.compile(r'#012| (?= File ")| (?=[\w.]{1,120}(?:Error|Exception): )')
 _COLLECTOR = re.compile(
     r"""(?:
         [\w.-]{1,80}\ {1,40}\|                                  # Compose
@@ -71,7 +72,13 @@ def parse(raw: str) -> Iterator[Line]:
     if text.endswith("}") and (records := _from_json(text)) is not None:
         yield from records
     elif text:
-        yield _from_text(text)
+        line = _from_text(text)
+        # Syslog, and pasting into a form, can put a whole traceback on one line.
+        flattened = "#012" in line.message or line.message.count('File "') > line.message.lstrip().startswith('File "')
+        if not flattened or line.level in ("DEBUG", "INFO"):
+            yield line
+            return
+        yield from (replace(line, message=piece, text=piece) for piece in _FLATTENED.split(line.message) if piece)
 
 
 def _from_text(text: str) -> Line:

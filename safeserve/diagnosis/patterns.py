@@ -179,6 +179,8 @@ SIGNATURES = [
     Signature("No space left on device.../dev/shm", Stage.SHM, fix=_MORE_SHM),
     Signature("unable to ...shared memory", Stage.SHM, fix=_MORE_SHM),
     Signature("insufficient shared memory", Stage.SHM, fix=_MORE_SHM),
+    Signature("failed to extend /dev/shm", Stage.SHM, fix=_MORE_SHM),
+    Signature("unable to write to file </torch_", Stage.SHM, fix=_MORE_SHM),
     Signature("Bus error", Stage.SHM, fix=_MORE_SHM),
     Signature("died unexpectedly (exit code: -7)", Stage.SHM, fix=_MORE_SHM),
     Signature("Too large swap space", Stage.HOST_MEMORY, fix="Lower --swap-space.", releases="0.8-0.15"),
@@ -193,9 +195,15 @@ SIGNATURES = [
     Signature("killed due to memory pressure", Stage.HOST_MEMORY, fix=_MORE_RAM),
     Signature("node running low on memory", Stage.HOST_MEMORY, fix=_MORE_RAM),
     Signature("died unexpectedly (exit code: -9)", Stage.HOST_MEMORY, "killed", _MORE_RAM),
+    Signature(
+        "Killed signal terminated program", Stage.HOST_MEMORY, fix="Set MAX_JOBS=2 for kernel builds, or add RAM."
+    ),
+    Signature("{} Killed ", Stage.HOST_MEMORY, "killed", _MORE_RAM),
+    Signature("exited with code 137", Stage.HOST_MEMORY, "killed", _MORE_RAM),
     Signature("died, exit code: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
     Signature("Failed core proc(s): ...: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
     Signature("out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + _KERNEL),
+    Signature("Memory access fault by GPU", Stage.NOT_MEMORY, fix=_KERNEL),
     Signature("illegal memory access", Stage.NOT_MEMORY, fix=_KERNEL),
     Signature("device-side assert triggered", Stage.NOT_MEMORY, fix=_KERNEL),
     Signature("ut of workspace memory", Stage.NOT_MEMORY, fix=_KERNEL),
@@ -218,7 +226,7 @@ SIGNATURES = [
             "_STATUS_ALLOC_FAILED",
             "_ERROR_OUT_OF_MEMORY",
             "_OUT_OF_DEVICE_MEMORY",
-            "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+            "_ERROR_OUT_OF_RESOURCES",
             "Failed to CUDA calloc",
             "RESOURCE_EXHAUSTED: ...memory",
         )
@@ -248,9 +256,15 @@ SIGNATURES = [
     Signature("error: argument ", Stage.NOT_MEMORY, "usage", "See `vllm serve --help=all`."),
     Signature("error: ambiguous option", Stage.NOT_MEMORY, "usage", "Spell the flag out."),
     Signature("Segmentation fault", Stage.NOT_MEMORY),
+    Signature("(core dumped)", Stage.NOT_MEMORY),
+    Signature("Watchdog caught collective operation timeout", Stage.NOT_MEMORY),
+    Signature("vllm: command not found", Stage.NOT_MEMORY),
+    Signature("could not select device driver", Stage.NOT_MEMORY, fix="Install NVIDIA's container toolkit."),
     Signature("Segfault encountered", Stage.NOT_MEMORY),
     Signature("Value error, ", Stage.NOT_MEMORY),
 ]
+# All that a shell says of a process that got SIGKILL.
+KILLED = Signature("Killed", Stage.HOST_MEMORY, "killed", _MORE_RAM)
 
 # Read from the text of a failure.
 FIGURES = [
@@ -286,6 +300,7 @@ HINTS = [
     Marker("The KV cache gets what is left after", sets="extensible", releases="0.34-"),
     Marker("CUDA graphs take less with fewer", sets="after_capture", releases="0.34-"),
     Marker("CUDA graph capture and warmup left no memory", sets="after_capture", releases="0.34-"),
+    Marker("Try increasing `VLLM_CPU_KVCACHE_SPACE`", sets="cpu"),
     Marker("Try increasing `gpu_memory_utilization`", sets="not_extensible", releases="0.8-"),
 ]
 
@@ -323,6 +338,16 @@ WRAPPERS = (
 )
 # Errors that their author goes on to survive.
 RECOVERIES = ("Ignoring this choice", "Skipping tactic", "during autotuning", "falling back", "Falling back")
+# Signs that the server was taking requests, for a fragment that lacks its start.
+TRAFFIC = (
+    "Received request",
+    "Added request",
+    "Avg prompt throughput",
+    "Processed prompts",
+    "Dumping scheduler output",
+    "Engine background task failed",
+    '"POST /',
+)
 # Lines that quote a request or an answer, whose text proves nothing.
 QUOTATIONS = re.compile(
     r"Received request|Added request|Generated response|Request \S{1,120} details|\bprompt(?:: |=)['\"]"
@@ -343,7 +368,7 @@ def _frames(stage: Stage, part: str, *needs: str) -> Frames:
     return Frames(stage, part, tuple(frozenset(names.split()) for names in needs))
 
 
-_PROFILE = "profile_run determine_num_available_blocks"
+_PROFILE = "profile_run determine_num_available_blocks profile_num_available_blocks"
 _SAMPLER = "_dummy_sampler_run _dummy_pooler_run sampler.py topk_topp_sampler.py"
 _ENCODER = "profile_encoder_cache embed_multimodal get_multimodal_embeddings _process_image_input _process_video_input"
 _CAPTURE = "capture_model capture_end capture_begin _capture_cudagraphs"
@@ -352,6 +377,7 @@ _SERVING = """run_busy_loop _process_engine_step step_with_batch_queue run_engin
     serving_chat.py serving_completion.py"""
 # Tested from the top: an outer frame such as `execute_model` also appears under warm-up and capture.
 FRAMES = [
+    _frames(Stage.HOST_MEMORY, "pinned", "allocate_cpu_cache pin_memory"),
     _frames(Stage.FREE_MEMORY, "context", "init_device init_worker_distributed_environment"),
     _frames(Stage.WEIGHTS, "", "load_model load_weights create_weights process_weights_after_loading initialize_model"),
     _frames(Stage.GRAPH_CAPTURE, "trial", "profile_cudagraph_memory _init_minimal_kv_cache_for_profiling"),
@@ -363,7 +389,11 @@ FRAMES = [
     _frames(Stage.PROFILE, "forward", "determine_available_memory", "_dummy_run forward"),
     _frames(Stage.GRAPH_CAPTURE, "", _CAPTURE),
     _frames(Stage.KV_ALLOC, "driver", "extend_kv_cache"),
-    _frames(Stage.WARMUP, "forward", "kernel_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune"),
+    _frames(
+        Stage.WARMUP,
+        "forward",
+        "kernel_warmup deep_gemm_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune",
+    ),
     _frames(Stage.WARMUP, "sampler", "compile_or_warm_up_model _warm_up_model", _SAMPLER),
     _frames(Stage.WARMUP, "forward", "compile_or_warm_up_model _compile_or_warm_up_model _warm_up_model"),
     _frames(
@@ -380,8 +410,15 @@ FRAMES = [
 # Weaker signs, for a fragment of a log that has no timeline.
 FAINT_FRAMES = [
     _frames(Stage.KV_ALLOC, "", "initialize_from_config initialize_cache"),
-    _frames(Stage.SERVING, "", "execute_model EngineDeadError AsyncEngineDeadError MQEngineDeadError"),
-    _frames(Stage.WEIGHTS, "", "make_layers get_model _device.py"),
+    _frames(
+        Stage.SERVING, "", "traffic execute_model _run_engine EngineDeadError AsyncEngineDeadError MQEngineDeadError"
+    ),
+    _frames(
+        Stage.WEIGHTS,
+        "",
+        "make_layers get_model create_lora_manager "
+        "loader.py base_loader.py bitsandbytes_loader.py weight_utils.py _device.py",
+    ),
 ]
 # After capture the stage could be a second capture, the last warm-up or a first request, so it is left unknown.
 STAGE_IN_PHASE = {

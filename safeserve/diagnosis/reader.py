@@ -27,7 +27,7 @@ _TELLTALES = _COMMON_WORDS + tuple(
     for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.DECLARATIONS)
     if not any(word in row.template for word in _COMMON_WORDS)
 )
-_FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:, line |:)\d{1,7}(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
+_FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:(?:, line |:)\d{1,7})?(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
 _METHOD = re.compile(r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$")
 _EXCEPTION = re.compile(
     r"\s{0,8}(?:\| )?(?:[\w.]{0,120}\.)?"
@@ -44,6 +44,7 @@ class _Process:
     phase: Phase = Phase.UNKNOWN
     declared: bool = False
     chained: bool = False
+    ignored: bool = False  # Python has said that the next exception does not count
     in_traceback: bool = False
     frames: dict[str, str] = field(default_factory=dict)
     open_failure: Failure | None = None  # one whose text may go on in the next line
@@ -69,6 +70,8 @@ class LogReader:
 
     def feed(self, text: str, stream: str = "") -> None:
         """Read whole lines. Streams are kept apart because their lines interleave."""
+        if "traffic" not in self._all_frames and (sign := next((s for s in patterns.TRAFFIC if s in text), None)):
+            self._all_frames["traffic"] = f"... {sign} ..."
         present = [word for word in _TELLTALES if word in text]
         if not (present or self._alert):
             return
@@ -84,18 +87,20 @@ class LogReader:
         self._failures, self._all_frames, self._processes, self.declaration = [], {}, {}, None
 
     def diagnosis(self) -> Diagnosis:
-        if failure := root_cause(self._failures):
+        failure = root_cause(self._failures)
+        if failure and not failure.is_wrapper:
             found = failure.diagnose(self._all_frames)
             # A chained error, or the same one on another rank, may give the figures that this one lacks.
             echoes = [other.stated_figures() for other in self._failures if other.is_memory and found.stage.is_memory]
             figures = {name: value for echo in reversed(echoes) for name, value in echo.items()}
             return replace(found, figures=figures | dict(found.figures))
-        if self.declaration is None:
+        last_word = failure.lines[0][:600] if failure else self.declaration
+        if last_word is None:
             return Diagnosis(Stage.NONE, dict(self.figures))
         # A log cut off before the error may still show the cause.
         starved = self.figures.get("available_kv_bytes", 1) <= 0
-        found = Diagnosis(Stage.KV_NONE, dict(self.figures), (self.declaration,))
-        return found if starved else replace(found, stage=Stage.NOT_MEMORY, cause=self.declaration)
+        found = Diagnosis(Stage.KV_NONE, dict(self.figures), (last_word,))
+        return found if starved else replace(found, stage=Stage.NOT_MEMORY, cause=last_word)
 
     def read(self, line: Line, stream: str = "") -> None:
         message = line.message
@@ -155,6 +160,9 @@ class LogReader:
         if declares:
             self.declaration = self.declaration or line.text[:600]
             process.declared = True
+        if message.startswith("Exception ignored in"):
+            process.ignored = True
+            return True
         if message.startswith(_CHAINED):
             process.chained, process.open_failure = True, None
             return True
@@ -190,7 +198,7 @@ class LogReader:
             return True
         signature = recognise(message)
         if earlier and not is_exception and len(earlier.pieces) < _MOST_WRAPPED_LINES:
-            another = signature and signature.stage.is_memory and earlier.is_wrapper
+            another = signature and signature.stage.is_memory and (earlier.is_wrapper or bool(signature.fix))
             if not another and not any(
                 marker.phase and marker.read(message) is not None for marker in patterns.MARKERS
             ):
@@ -199,6 +207,9 @@ class LogReader:
         ends_traceback = process.in_traceback and re.match(r"[\w.]{1,200}(: |$)", message)
         if not (is_exception or signature or ends_traceback or (line.level == "ERROR" and "died" in message)):
             return False
+        if process.ignored:
+            process.ignored = process.in_traceback = False
+            return True
         phase = max(process.phase, self.phase)
         failure = Failure(
             line.process, phase, process.declared, process.in_traceback, process.frames, dict(self.figures)

@@ -80,6 +80,10 @@ class Diagnosis:
         known = {
             name: size(value) if name.endswith("_bytes") else f"{value:,.0f}" for name, value in self.figures.items()
         }
+        if self.part == "signal":
+            return "was killed"
+        if self.part == "policy":
+            return f"came out at {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
         for template in _DETAILS.get(self.stage, ("needed {tried_bytes}, {free_bytes} free", "needed {tried_bytes}")):

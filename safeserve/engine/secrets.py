@@ -63,7 +63,9 @@ class Scrubber:
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
-            text = text.replace(secret, MASK)
+            # Masking a plain word such as "test" everywhere would garble the text, and give the word away.
+            for quote in "'\"" if secret.isalpha() and secret.islower() and len(secret) < 8 else [""]:
+                text = text.replace(quote + secret + quote, quote + MASK + quote)
         if any(hint in text for hint in _HINTS):
             for pattern in _IN_TEXT:
                 text = pattern.sub(_mask_group, text)

@@ -1,5 +1,6 @@
 """What one run of safeserve works with, and where its first launch starts from."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -21,7 +22,7 @@ from safeserve.remedies.beliefs import NEIGHBOUR_BYTES
 from safeserve.remedies.choose import choose
 from safeserve.remedies.first_launch import certain_failure, forecast
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
-from safeserve.settings import Settings
+from safeserve.settings import Settings, mistyped_variables
 from safeserve.units import size
 
 
@@ -49,6 +50,8 @@ class Context:
         console.termination_log = settings.termination_log
         if settings.events:
             console.open_events(settings.events)
+        for text in mistyped_variables(os.environ):
+            console.warn(text)
         store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
         request = read_request(words, settings, find_release(program, store.cache), console.warn)
         console.scrub = request.scrubber

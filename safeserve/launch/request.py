@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safeserve.engine.command import Command, Value, config_path, config_words, split_entries
-from safeserve.engine.knobs import Knobs, flag_changes, number, read_knobs, variable_changes
+from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
 from safeserve.engine.options import read_address
-from safeserve.engine.release import Feature, Release
+from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, Scrubber, has_api_key, secrets_in
 from safeserve.errors import Exit, SafeserveError, UsageError
-from safeserve.launch.server import Launch
 from safeserve.preflight.config_file import parse_config, read_config_text
-from safeserve.preflight.program import Program
 from safeserve.profiles.document import Needs, public_words
 from safeserve.profiles.store import Profile
 from safeserve.settings import Settings
@@ -50,20 +48,6 @@ class Request:
         return Scrubber.of(self.command, self.environ)
 
 
-def launch_of(program: Program, command: Command, environ: Mapping[str, str]) -> Launch:
-    # Into a pipe, Python would hold its output back and vLLM would leave out its colours.
-    defaults = {"PYTHONUNBUFFERED": "1"}
-    if os.isatty(1) and "NO_COLOR" not in environ and command.release.has(Feature.OPTIMIZATION_LEVEL):
-        defaults["VLLM_LOGGING_COLOR"] = "1"
-    return Launch(
-        argv=[*program.argv, "serve", *command.words],
-        environ={**defaults, **environ},
-        address=read_address(command),
-        api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
-        drain_seconds=number(command, "shutdown-timeout", float, 0, 10**9) or 0,
-    )
-
-
 def _read_profile(name: str, warn: Callable[[str], None]) -> Profile:
     """A profile stands without its record, so a bad record is only a warning."""
     text = read_config_text(name)
@@ -93,6 +77,12 @@ def read_request(words: Sequence[str], settings: Settings, release: Release, war
         command = _under_own_config(profile, command)
     elif profile:
         command = Command.parse([*words, "--config", str(profile.path)], release, profile.config)
+    made_for = profile.config.get("model") if profile else None
+    if profile and made_for and command.model and made_for not in (command.model, os.path.abspath(command.model)):
+        warn(f"{profile.path} was made for {made_for}, so its settings may not suit {command.model}")
+    for entry in command.from_file:
+        if entry.name.startswith("safe-"):
+            raise UsageError(f"`{entry.name}` cannot go in a file that vLLM reads; give --{entry.name} or its variable")
     environ = {**(profile.needs.variables if profile else {}), **os.environ}
     files = [file for file in (own, profile) if file]
     for file in files:

@@ -19,8 +19,7 @@ from safeserve.errors import Exit, SafeserveError
 from safeserve.launch import messages
 from safeserve.launch.context import Context, Start
 from safeserve.launch.readiness import Ready, StartGuard, wait_until_ready
-from safeserve.launch.request import launch_of
-from safeserve.launch.server import Abort, Ended, Launch, Server
+from safeserve.launch.server import Abort, Ended, Launch, Server, launch_of
 from safeserve.preflight.program import remember_version
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
@@ -229,7 +228,7 @@ class Search:
         if found.stage in (Stage.NOT_MEMORY, Stage.HOST_MEMORY, Stage.SHM):
             if self._progress:
                 self._progress.clear()
-            lines = [f"{self._last_failure()}, which no GPU memory setting can cure:", f"  {found.cause}"]
+            lines = [f"{self._last_failure()}, so it is not retried:", f"  {found.cause}"]
             self._fail([*lines, *filter(None, [found.fix])], Exit.MEMORY if found.stage.is_memory else ended.exit_code)
         lines = [self._last_failure(), "giving up:", *messages.dead_end(self.context, end, self.knobs)]
         if self._progress:

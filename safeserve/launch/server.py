@@ -11,7 +11,11 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.options import Address
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import number as number_flag
+from safeserve.engine.options import Address, read_address
+from safeserve.engine.release import Feature
+from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.files import reason
 from safeserve.launch.client import Client
@@ -20,6 +24,7 @@ from safeserve.launch.signals import STOPS, Signals
 from safeserve.launch.transcript import Transcript
 from safeserve.launch.tree import Tree
 from safeserve.preflight import host
+from safeserve.preflight.program import Program
 
 T = TypeVar("T")
 # Beyond `--shutdown-timeout`, vLLM takes up to 15 s to end its workers.
@@ -50,6 +55,20 @@ class Launch:
     address: Address
     api_key: str | None
     drain_seconds: float
+
+
+def launch_of(program: Program, command: Command, environ: Mapping[str, str]) -> Launch:
+    # Into a pipe, Python would hold its output back and vLLM would leave out its colours.
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    if os.isatty(1) and "NO_COLOR" not in environ and command.release.has(Feature.OPTIMIZATION_LEVEL):
+        defaults["VLLM_LOGGING_COLOR"] = "1"
+    return Launch(
+        argv=[*program.argv, "serve", *command.words],
+        environ={**defaults, **environ},
+        address=read_address(command),
+        api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
+        drain_seconds=number_flag(command, "shutdown-timeout", float, 0, 10**9) or 0,
+    )
 
 
 class Server:
@@ -168,11 +187,12 @@ class Server:
             found = Diagnosis(Stage.SHM, found.figures, cause="vLLM died of SIGBUS", fix="Enlarge /dev/shm.")
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
+            found = replace(found, part="signal") if status and status < 0 else found
         return Ended(found, code)
 
     def _exit_in_words(self, status: int) -> str:
         if status < 0:
-            hint = ", which is what the kernel's OOM killer sends" if status == -signal.SIGKILL else ""
-            return f"vLLM was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
+            hint = ". If nobody sent it, host RAM may have run out: see `dmesg`" if status == -signal.SIGKILL else ""
+            return f"vLLM got signal {-status} ({signal.strsignal(-status)}){hint}"
         last = f"; its last line was: {self.transcript.last_line}" if self.transcript.last_line else ""
         return f"vLLM exited with status {status} although nothing asked it to stop{last}"

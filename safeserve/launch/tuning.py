@@ -13,15 +13,14 @@ from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.launch import messages, saving
 from safeserve.launch.context import Context, Start
-from safeserve.launch.request import launch_of
 from safeserve.launch.search import Running, Search
-from safeserve.launch.server import Ended, Launch
+from safeserve.launch.server import Ended, Launch, launch_of
 from safeserve.launch.stress import Bounds, Stress
 from safeserve.preflight.config_file import parse_config
 from safeserve.preflight.host import private_port
 from safeserve.profiles.document import Needs
 from safeserve.profiles.record import Record
-from safeserve.profiles.store import Profile, write_profile
+from safeserve.profiles.store import Profile, keep_backup, write_profile
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
 from safeserve.remedies.pinning import pin, win_back
@@ -168,6 +167,8 @@ def tune(context: Context, output: Path | None) -> Start:
     path = context.store.save(tuner.text, record, request.named_files)
     if output:
         try:
+            if backup := keep_backup(output):
+                console.say(f"kept the earlier {output.name} as {backup}")
             write_profile(output, tuner.text, record)
         except OSError as error:
             kept = f"It is kept in {path}" if path else f"It would have been:\n{tuner.text}"

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Literal
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
+from safeserve.engine.flags import CURRENT
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.options import Address
 from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
@@ -35,6 +37,11 @@ def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Che
     """Settings that do not do what they seem to."""
     for ignored in command.ignored():
         yield Check("ignored", "warning", ignored)
+    for entry in command.entries:
+        # An older or newer release has real flags that are not known here.
+        if not entry.known and command.release.number == NEWEST_KNOWN:
+            for near in get_close_matches(f"--{entry.name}", CURRENT, 1, 0.85):
+                yield Check("typo", "warning", f"--{entry.name} is passed on as it is; did you mean {near}?")
     if command.release.newer_than_known:
         newest = ".".join(map(str, NEWEST_KNOWN))
         yield Check("release", "warning", f"vLLM {command.release} is newer than any known; treating it as {newest}")

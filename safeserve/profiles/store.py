@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -64,6 +65,15 @@ def write_profile(path: Path, text: str, record: Record) -> None:
     """A kill between the two renames leaves a whole profile that merely counts as edited."""
     write_atomically(path, text)
     write_atomically(record_path(path), record.model_dump_json(indent=2, by_alias=True) + "\n")
+
+
+def keep_backup(path: Path) -> Path | None:
+    """Copy a file that is about to be replaced, unless it is a profile exactly as safeserve wrote it."""
+    with suppress(UsageError):
+        if not path.exists() or ((profile := Profile.read(path)).record and not profile.edited):
+            return None
+    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in count())
+    return Path(shutil.copy2(path, next(name for name in names if not os.path.lexists(name))))
 
 
 def _slug(model: str) -> str:

@@ -72,7 +72,7 @@ class Beliefs:
         self.history = history
         self.setup = informed(setup, history)
         measured = self.setup.card
-        # The card at its most crowded, which must be survived, and as vLLM is likely to find it when it sizes its cache.
+        # The card at its most crowded, which must be survived, and as vLLM will find it when it sizes its cache.
         self.card = self._card_now()
         self.sizing_card = self._card_at_start(history[-1]) if history else self.card
         if measured and history and history[-1].card and self.card.measured:
@@ -321,10 +321,7 @@ class Beliefs:
 
     def peak(self, knobs: Knobs) -> float:
         """The most that a step takes once the cache exists."""
-        costs = overhead(self.setup, knobs)
-        # Compiling is over by then, but it may never have set the peak that was profiled.
-        running = (self.activation(knobs) + max(costs.forward, costs.sampler, costs.encoder)) / 2
-        return max(running, self._learnt_peak(knobs, self._profile_peaks + self._live_peaks))
+        return max(self.activation(knobs), self._learnt_peak(knobs, self._live_peaks))
 
     def graphs(self, knobs: Knobs) -> float:
         return self._graph_scale * overhead(self.setup, knobs).graphs
@@ -335,7 +332,7 @@ class Beliefs:
             figures, knobs = attempt.diagnosis.figures, attempt.knobs
             if attempt.diagnosis.stage is Stage.GRAPH_CAPTURE:
                 room = max(self.capture_room(attempt), figures.get("private_pool_bytes", 0))
-                done = figures.get("graphs_captured", 0) / figures.get("graphs_planned", 1) if room else 0
+                done = figures.get("graphs_captured", 0) / max(1, figures.get("graphs_planned", 1)) if room else 0
                 # Without a progress bar, all that is known is that the graphs outgrew the room.
                 whole = room / done if 0 < done < 1 else 1.5 * room + self._missing(attempt)
                 return max(1, 1.05 * whole / self._nominal_graphs(knobs))
@@ -365,9 +362,10 @@ class Beliefs:
         """By how much the cache, the graphs and the largest step overrun the card. Negative when they fit."""
         capped = self.setup.sizing(knobs) is Sizing.EXTENSIBLE and self.failures(Stage.SERVING)
         out_of_reach = _ALLOCATOR_RESERVE_BYTES if capped else 0
-        return (
-            out_of_reach
-            + self.graphs(knobs)
-            + self.peak(knobs)
-            - self._beside_cache(knobs, self.card, self.sizing_card)
-        )
+        room, peak = self._beside_cache(knobs, self.card, self.sizing_card), self.peak(knobs)
+        if not fixed_cache_bytes(self.setup, knobs):
+            # What compiling may have added to the profiled peak cannot be counted on as room for a larger step.
+            costs = overhead(self.setup, knobs)
+            doubtful = max(0, costs.compile - max(costs.forward, costs.sampler, costs.encoder))
+            peak = max(peak, self._learnt_peak(knobs, self._live_peaks) + doubtful / 2)
+        return out_of_reach + self.graphs(knobs) + peak - room

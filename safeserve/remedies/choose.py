@@ -124,13 +124,17 @@ def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis
     length = figures.get("final_len") or figures.get("fitted_len")
     if not length:
         return None
-    wrong = policy.concurrency and figures.get("max_concurrency", policy.concurrency) < policy.concurrency
-    full = figures.get("model_max_len", policy.min_len)
-    if knobs.max_model_len == AUTO and (asked.max_model_len != AUTO or policy.min_len != Policy.min_len):
-        typed = asked.max_model_len if asked.max_model_len not in (None, AUTO) else None
-        wrong = wrong or length < min(policy.min_len, typed or full)
-        wrong = wrong or (typed and figures.get("final_len", 0) > typed)
-    if not wrong:
+    typed = asked.max_model_len if asked.max_model_len not in (None, AUTO) else None
+    floor = min(policy.min_len, typed or figures.get("model_max_len", policy.min_len))
+    # The user's own `auto` has no floor unless they set one: plain vLLM would serve whatever fits.
+    guarded = knobs.max_model_len == AUTO and (asked.max_model_len != AUTO or policy.min_len != Policy.min_len)
+    if guarded and length < floor:
+        cause = f"a context of {length:,.0f}, below the {floor:,.0f} of --safe-min-len"
+    elif guarded and typed and figures.get("final_len", 0) > typed:
+        cause = f"a context of {length:,.0f}, above the {typed:,} that was asked for"
+    elif policy.concurrency and figures.get("max_concurrency", policy.concurrency) < policy.concurrency:
+        cause = f"{figures['max_concurrency']:.2f} full requests, below the {policy.concurrency} of --safe-concurrency"
+    else:
         return None
     stated = {**figures, "estimated_max_model_len": length} if "max_concurrency" not in figures else figures
-    return replace(seen, stage=Stage.KV_TOO_SMALL, figures=stated, part="policy")
+    return replace(seen, stage=Stage.KV_TOO_SMALL, figures=stated, part="policy", cause=cause)

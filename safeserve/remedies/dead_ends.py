@@ -36,7 +36,7 @@ def _reason(moves: Moves) -> str:
         return "the card has no room even for a CUDA context"
     length = moves.least_length
     short = _shortfall(moves, leanest(moves, knobs), length) if beliefs.knows_need else None
-    if short is not None and (short > 0 or diagnosis.stage in _CACHE_STAGES):
+    if short is not None and diagnosis.stage in _CACHE_STAGES:
         wanted = f"{moves.requests} requests of {length:,} tokens" if moves.requests > 1 else f"{length:,} tokens"
         return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
     return "every remedy for this stage has been tried, is locked or cannot be enough"
@@ -58,12 +58,19 @@ def more_room(moves: Moves, knobs: Knobs, length: int) -> Iterator[WayOut]:
         return (_shortfall(moves, other, length) or 0) < 0
 
     shorter = ("--max-model-len", str(length)) if length != setup.limits(knobs).length else ()
+    at = f", for a context of {length:,}" if shorter else ""
+    if setup.cpu:
+        return
     if not knobs.kv_cache_dtype and fits(replace(knobs, kv_cache_dtype="fp8")):
-        yield WayOut(f"an fp8 KV cache {FP8_TRADE_OFF} (--safe-allow kv-fp8)", ("--kv-cache-dtype", "fp8", *shorter))
+        yield WayOut(
+            f"an fp8 KV cache {FP8_TRADE_OFF}{at} (--safe-allow kv-fp8)", ("--kv-cache-dtype", "fp8", *shorter)
+        )
     sizes = [ranks for ranks in range(knobs.tensor_parallel + 1, 65) if setup.shape.splits_over(ranks)]
     if ranks := next((ranks for ranks in sizes if fits(replace(knobs, tensor_parallel=ranks))), None):
         count = setup.ranks(replace(knobs, tensor_parallel=ranks))
-        yield WayOut(f"{count} such GPUs (--safe-allow more-gpus)", ("--tensor-parallel-size", str(ranks), *shorter))
+        yield WayOut(
+            f"{count} such GPUs{at} (--safe-allow more-gpus)", ("--tensor-parallel-size", str(ranks), *shorter)
+        )
     for bits, name in ((8.0, "an FP8"), (4.25, "a 4-bit (AWQ or GPTQ)")):
         if setup.model and bits < (setup.shape.weight_bits or 16) - 1:
             lighter = Model(replace(setup.shape, weight_bits=bits))
@@ -72,7 +79,7 @@ def more_room(moves: Moves, knobs: Knobs, length: int) -> Iterator[WayOut]:
                 yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
                 break
     if (gib := math.ceil(short / GIB + 0.5 + (knobs.cpu_offload_gb or 0))) * GIB < beliefs.weights(knobs):
-        text = f"{gib} GiB of weights in host RAM, which is much slower (--safe-allow cpu-offload)"
+        text = f"{gib} GiB of weights in host RAM, which is much slower{at} (--safe-allow cpu-offload)"
         yield WayOut(text, ("--cpu-offload-gb", str(gib), *shorter))
 
 
@@ -89,7 +96,8 @@ def _relaxations(moves: Moves, beliefs: Beliefs) -> Iterator[WayOut]:
     if policy.concurrency and policy.concurrency > 1:
         yield WayOut("lower --safe-concurrency")
     if policy.locked:
-        yield WayOut(f"unlock {', '.join(f'--{flag}' for flag in sorted(policy.locked))}")
+        flags = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
+        yield WayOut(f"unlock {flags} (held by --safe-lock, or the context by --safe-profile)")
     typed = knobs.kv_cache_bytes or (moves.asked.utilization or 1) < 0.95
     if typed and "more-memory" not in policy.allowed and moves.last.diagnosis.stage in _CACHE_STAGES:
         yield WayOut("let the typed utilization or cache size rise (--safe-allow more-memory)")

@@ -89,7 +89,13 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
     permitted = [rung for wider in _with_permissions(moves, start, length) for rung in _rungs(moves, wider, (_MODEST,))]
     *_, everything = _with_permissions(moves, rungs[-1], length)
     yield from (_needed_only(moves, start, knobs, length) for knobs in rungs + permitted if holds(moves, knobs, length))
-    if holds(moves, everything, length, hopeful=True):
+    # Where the card's size is unknown, so is how much of it the overhead took.
+    gap = moves.beliefs.need(start, length, moves.requests) - _cache(moves, start)
+    might = (
+        not (moves.setup.card or moves.setup.cpu or start.kv_cache_bytes)
+        and gap < 0.12 * moves.beliefs.card.total_bytes
+    )
+    if (might and len(moves.history) < 3) or holds(moves, everything, length, hopeful=True):
         yield everything
     if moves.last.diagnosis.stage in _SHORTAGES:
         for knobs in (start, rungs[-1]):
@@ -98,13 +104,7 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
                 yield raised
     eager = [moves.eager(rung) for rung in _rungs(moves, start, (_MODEST, _LEAN))] + [leanest(moves, start)]
     yield from (moves.more_memory(knobs) for knobs in eager if holds(moves, moves.more_memory(knobs), length))
-    if not last_resort:
-        return
-    # Where the card's size is unknown, so is how much of it the overhead took.
-    short = moves.beliefs.need(start, length, moves.requests) - _cache(moves, start)
-    if not moves.setup.card and not start.kv_cache_bytes and short < 0.12 * moves.beliefs.card.total_bytes:
-        yield everything
-    if holds(moves, eager[-1], length, hopeful=True):
+    if last_resort and holds(moves, eager[-1], length, hopeful=True):
         yield eager[-1]
 
 
@@ -130,12 +130,13 @@ def _shorten(moves: Moves, start: Knobs, typed: bool) -> Iterator[Knobs]:
 
     # A cache too small for one request has no use for a large batch, so a cut is made if it buys enough context.
     for level, gain in ((_ORDINARY, 1.05), (_MODEST, 1.05 if typed else 1.15), (_LEAN, 1.1 if typed else 1.25)):
-        leaner = moves.more_memory(_trim(moves, start, level))
-        if context(leaner) >= gain * context(start):
+        leaner = moves.more_memory(_trim(moves if typed else moves.sparing_typed, start, level))
+        if moves.setup.model and context(leaner) >= gain * context(start):
             start = leaner
     for knobs in _keep(moves, start, least, last_resort=True):
-        yield _shortened(moves, knobs)
-        yield moves.with_length(knobs, least)
+        yield (fitted := _shortened(moves, knobs))
+        if fitted.max_model_len != AUTO:
+            yield moves.with_length(knobs, least)
 
 
 def _before_shortages(moves: Moves, knobs: Knobs) -> Knobs:
@@ -151,6 +152,9 @@ def _candidates(moves: Moves, knobs: Knobs) -> Iterator[Knobs]:
     wanted, short = moves.wanted_length, moves.last.diagnosis.stage in _SHORTAGES
     if moves.promised_length:
         knobs = moves.with_length(knobs, moves.promised_length)
+    overshot = moves.last.diagnosis.part == "policy" and knobs.max_model_len == AUTO and moves.length_is_typed
+    if overshot and wanted and moves.last.diagnosis.figures.get("final_len", 0) > wanted:
+        yield moves.with_length(knobs, wanted)
     untyped = moves.may_shorten and not moves.length_is_typed
     if moves.beliefs.cache(knobs) is None or not moves.beliefs.knows_need:
         knobs = moves.considerate(knobs)

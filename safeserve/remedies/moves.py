@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -48,6 +49,13 @@ class Moves:
     def may(self, knob: str, permission: str = "") -> bool:
         permitted = not permission or permission in self.policy.allowed
         return permitted and not self.policy.locks(knob) and knob not in self.withdrawn
+
+    @cached_property
+    def sparing_typed(self) -> "Moves":
+        """The same moves, for a gain that is not worth overriding anything that the user typed."""
+        spared = copy(self)
+        spared.withdrawn = self.withdrawn | set(Knobs().differences(self.asked))
+        return spared
 
     def is_new(self, knobs: Knobs) -> bool:
         return all(knobs != attempt.knobs for attempt in self.history)
@@ -234,5 +242,9 @@ class Moves:
     def offload(self, knobs: Knobs, amount: float) -> Knobs:
         gib = math.ceil((knobs.cpu_offload_gb or 0) + amount / GIB)
         room = self.beliefs.weights(knobs)
-        usable = self.may("cpu_offload_gb", "cpu-offload") and amount > 0 and (not room or amount < room)
+        usable = (
+            self.may("cpu_offload_gb", "cpu-offload")
+            and amount > 0
+            and (amount < room if room else gib * GIB <= 4 * self.beliefs.card.total_bytes)
+        )
         return replace(knobs, cpu_offload_gb=float(gib)) if usable else knobs

@@ -14,7 +14,7 @@ SITUATIONS = {
     "fits": ("qwen3-8b", {}, ""),
     "cache too small": ("qwen3-8b", {"gib": 20}, ""),
     "typed context too long": ("qwen3-8b", {"gib": 20}, "--max-model-len 20000"),
-    "no cache, large batch": ("qwen3-8b", {"gib": 19}, "--max-num-batched-tokens 24000"),
+    "no cache, large batch": ("qwen3-8b", {}, "--max-num-batched-tokens 24000 --gpu-memory-utilization 0.72"),
     "neighbour": ("qwen3-8b", {"neighbour_gib": 4}, ESTIMATE),
     "weights": ("qwen3-8b", {"gib": 12}, ""),
     "profile run": ("qwen3-8b", {"forward_factor": 60}, ""),

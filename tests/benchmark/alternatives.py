@@ -1,4 +1,4 @@
-"""What people do instead of safeserve, and the exhaustive search that bounds them all. These use the ledger directly."""
+"""What people do instead of safeserve, and the exhaustive search that bounds them all. They run on the ledger."""
 
 from dataclasses import dataclass, replace
 from itertools import chain, product

@@ -103,7 +103,7 @@ def problems(version):
         yield f"no message holds {missing[0]!r}" if missing else None
     for frames in patterns.FRAMES:
         newer = frames.part in ("trial", "driver") or ("kernel_warmup" in frames.needs[0] and release.number < (0, 11))
-        if not newer and frames.part != "compile":  # Those frames are PyTorch's.
+        if not newer and frames.part not in ("compile", "pinned"):  # Those frames are PyTorch's.
             unknown = [names for names in frames.needs if not names & functions]
             yield f"no function is one of {sorted(unknown[0])}" if unknown else None
     arguments, config, flags = source_of("engine/arg_utils"), source_of("config"), emitted(release)

@@ -55,6 +55,15 @@ def parameters(model):
     return model["num_hidden_layers"] * (attention + mlp + experts * hidden + 2 * hidden), tables
 
 
+def grid(largest, spacing):
+    """From 0.34 a limit on capture sizes brings these grids, whose spacing is the power of two below `spacing`."""
+    sizes = [1]
+    while sizes[-1] < largest:
+        gap = 2 ** max(0, int(spacing(sizes[-1])).bit_length() - 1)
+        sizes.append(min(largest, sizes[-1] - sizes[-1] % gap + gap))
+    return set(sizes)
+
+
 class Failed(Exception):
     def __init__(self, stage, tried=0, free=0):
         self.stage, self.tried, self.free = stage, tried, max(0, free)
@@ -78,6 +87,9 @@ class Start:
         self.seqs = flags.seqs or min(1024 if large else 256, self.batched if world.since(15) else 1024)
         largest = min(flags.capture or (min(512, 2 * self.seqs) if world.since(11) else 512), self.batched)
         sizes = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
+        if flags.capture and world.since(34):
+            prefill = grid(largest, lambda size: min(size, max(8, size / 4)))
+            sizes = sorted(prefill | grid(min(largest, self.seqs), lambda size: 0.65 * size ** (2 / 3)))
         self.sizes = [] if flags.eager else [size for size in sizes if size <= largest]
         self.block = 64 if world.since(34) else 16
         self.passed, self.captured, self.failure = [], 0, None

@@ -30,7 +30,7 @@ def start_worker(kind):
         if not os.fork():
             time.sleep(0.2)
         os._exit(0)
-    forever()
+    return forever()
 
 
 def record_launch(workers):

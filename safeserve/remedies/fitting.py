@@ -97,11 +97,10 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
     )
     if (might and len(moves.history) < 3) or holds(moves, everything, length, hopeful=True):
         yield everything
-    if moves.last.diagnosis.stage in _SHORTAGES:
-        for knobs in (start, rungs[-1]):
-            short = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
-            if (raised := moves.take_back(knobs, short + moves.beliefs.unproved_saving(knobs))) != knobs:
-                yield raised
+    for knobs in (start, rungs[-1]) if moves.last.diagnosis.stage in _SHORTAGES else rungs[-1:]:
+        short = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
+        if (raised := moves.take_back(knobs, short + moves.beliefs.unproved_saving(knobs))) != knobs:
+            yield raised
     eager = [moves.eager(rung) for rung in _rungs(moves, start, (_MODEST, _LEAN))] + [leanest(moves, start)]
     yield from (moves.more_memory(knobs) for knobs in eager if holds(moves, moves.more_memory(knobs), length))
     if last_resort and holds(moves, eager[-1], length, hopeful=True):

@@ -195,13 +195,13 @@ class Moves:
         return replace(knobs, utilization=self.asked.utilization if raised == typed else raised)
 
     def take_back(self, knobs: Knobs, amount: float) -> Knobs:
-        """Undo part of a cut that has starved the cache, staying under the utilization that overran."""
+        """Undo part of a cut that has starved the cache, up to the utilization that overran."""
         overran = [a.knobs for a in self.history if a.diagnosis.stage in _OVERRUNS]
         if not (overran and knobs.utilization and amount > 0) or knobs.kv_cache_bytes or not self.may("utilization"):
             return knobs
         raised = _rounded_down(knobs.utilization + amount / self.beliefs.card.total_bytes + 0.001)
         ceiling = min(self.setup.limits(failed).utilization for failed in [self.asked, *overran])
-        return replace(knobs, utilization=raised) if raised <= ceiling else knobs
+        return replace(knobs, utilization=min(raised, ceiling)) if raised <= ceiling + 0.005 else knobs
 
     def _more_bytes(self, knobs: Knobs, spare: float) -> Knobs:
         assert knobs.kv_cache_bytes

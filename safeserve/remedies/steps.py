@@ -304,7 +304,7 @@ STEPS: dict[Stage, tuple[Step, ...]] = {
         _EAGER,
         _LAST_STAND,
     ),
-    Stage.WARMUP: (_DEFRAGMENT, _SMALLER_STEP, _SMALLER_CACHE, _OTHER_LIMIT, _EAGER, _LAST_STAND),
+    Stage.WARMUP: (_DEFRAGMENT, _SMALLER_STEP, _SMALLER_CACHE, _OTHER_LIMIT, _LAST_STAND, _EAGER),
     Stage.SERVING: (
         Step("a smaller step and more headroom, keeping the context", _headroom),
         _OTHER_LIMIT,

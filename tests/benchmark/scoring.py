@@ -92,6 +92,9 @@ def _column(rows):
         "Working commands changed or refused": _share(sum(not row.get("as_asked") for row in working), len(working)),
         "Working commands given `auto`, to no effect": str(sum(row.get("auto", False) for row in working)),
         "Most launches, weights cannot fit": _most(row for row in impossible if row["too_heavy"]),
+        "Impossible cases ended within 3 launches": _share(
+            sum(row["launches"] <= 3 for row in impossible), len(impossible)
+        ),
         "Most launches, otherwise impossible": _most(row for row in impossible if not row["too_heavy"]),
     }
 

@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import openai
@@ -160,8 +161,23 @@ def test_the_images_install_step_changes_no_package_and_its_shim_serves(real):
     assert completion(real, model) and stages(real) == ["kv_too_small"]
 
 
-def test_a_recovery_over_a_local_ray_cluster(real):
+LOOPBACK_UP = """import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # SIOCSIFFLAGS: up and running
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"""
+
+
+def test_a_recovery_over_a_local_ray_cluster(real, request):
     model, port = real.on(gib=12, count=2, fork=False), free_port()
+    if "RIG_ISOLATED" not in os.environ:
+        # torch.distributed's store listens on every interface, so the test runs again where there is only loopback.
+        isolated = ["unshare", "--user", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
+        if not shutil.which("unshare") or subprocess.run([*isolated, "-c", ""]).returncode:
+            pytest.skip("network namespaces are not allowed here")
+        environ = os.environ | {"RIG_ISOLATED": "1", "HF_HUB_OFFLINE": "1"}
+        words = ["-m", "pytest", "-q", "--basetemp", real.folder / "inner", request.node.nodeid]
+        inner = subprocess.run([*isolated, *words], env=environ, cwd=ROOT, capture_output=True, text=True)
+        assert "1 passed" in inner.stdout, inner.stdout[-4000:]
+        return
     # Ray otherwise swaps 127.0.0.1 for the machine's own address, and listens on every interface.
     real.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": f"127.0.0.1:{port}"}
     real.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()

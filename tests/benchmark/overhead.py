@@ -74,7 +74,7 @@ def under_a_flood(rig, lines=10_000_000):
     wait_for(lambda: sizes.append(process.memory_info().rss / MIB) or "chatter done" in run.err, 600)
     seconds = time.monotonic() - began
     run.stop()
-    assert int(counter.communicate()[0]) >= lines, "lines were dropped"
+    assert int(counter.stdout.read()) >= lines, "lines were dropped"
     yield "Log pass-through", f"{lines / seconds:,.0f} lines a second"
     yield (
         f"Memory over {lines:,} lines",

@@ -7,10 +7,11 @@ import time
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy
 from tqdm import tqdm
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
@@ -149,7 +150,12 @@ class Runner:
                 request: [ANY_TOKEN] * (computed[request] + tokens >= self.prompt_lengths[request])
                 for request, tokens in step.num_scheduled_tokens.items()
             }
-        self.pending = ModelRunnerOutput(req_ids=list(sampled), sampled_token_ids=list(sampled.values()))
+        # The sampled token, then the twenty likeliest, for any request that asks for logprobs.
+        tokens = numpy.tile([ANY_TOKEN, *range(ANY_TOKEN, ANY_TOKEN + 20)], (len(sampled), 1))
+        logprobs = LogprobsLists(tokens, numpy.full(tokens.shape, -1.0), numpy.ones(len(sampled), int))
+        self.pending = ModelRunnerOutput(
+            req_ids=list(sampled), sampled_token_ids=list(sampled.values()), logprobs=logprobs
+        )
         return None
 
     def sample_tokens(self, grammar_output):

@@ -1,4 +1,5 @@
 import argparse
+import os
 import tempfile
 from functools import partial
 from multiprocessing import Pool
@@ -25,7 +26,7 @@ if arguments.explain is not None:
     product.in_process(situation(arguments.explain), True, print)
     parser.exit()
 
-with tempfile.TemporaryDirectory() as folder, Pool() as pool:
+with tempfile.TemporaryDirectory() as folder, Pool(2 * os.cpu_count()) as pool:
     library = nvml.build(Path(folder))
     for part in arguments.parts or PARTS[:-1]:
         if part in SEEDS:

@@ -16,7 +16,6 @@ class Options:
     pipeline_parallel: int = 1
     data_parallel: int = 1
     context_parallel: int = 1
-    expert_parallel: bool = False
     ray: bool = False
     one_of_several_launchers: bool = False
     dtype: str | None = None
@@ -73,7 +72,6 @@ def read_options(command: Command, environ: Mapping[str, str]) -> Options:
         pipeline_parallel=count("pipeline-parallel-size"),
         data_parallel=count("data-parallel-size"),
         context_parallel=count("decode-context-parallel-size"),
-        expert_parallel=bool(command.switch("enable-expert-parallel")),
         ray=ray,
         one_of_several_launchers=count("nnodes") > 1 or ranks_elsewhere or external,
         dtype=command.text("dtype"),

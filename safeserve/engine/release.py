@@ -35,6 +35,7 @@ class Feature(Enum):
 
     def __init__(self, since: str, meaning: str) -> None:
         self.since = tuple(map(int, since.split(".")))
+        self.meaning = meaning
 
 
 class Sizing(str, Enum):

@@ -15,6 +15,7 @@ _ORDINARY = (2048, 256, 512)
 _MODEST = (1024, 128, 128)
 _LEAN = (512, 32, 32)
 _LEANEST = (FEWEST_BATCHED_TOKENS, FEWEST_SEQS, SMALLEST_CAPTURE)
+_LARGEST_OVERHEAD_SHARE = 0.12  # of a card; public logs show up to a tenth
 _UNKNOWN_LIMIT = 2**24
 _SHORTAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
 
@@ -74,13 +75,20 @@ def _needed_only(moves: Moves, start: Knobs, knobs: Knobs, length: int) -> Knobs
     for knob in ("max_capture_size", "max_num_batched_tokens", "max_num_seqs"):
         restored = replace(knobs, **{knob: getattr(start, knob)})
         limits = moves.setup.limits(restored)
-        per_seq = 1 + 2 * moves.setup.options.speculative_tokens + bool(moves.setup.options.speculative_tokens)
         seqs = restored.max_num_seqs or moves.setup.limits(start).seqs
-        legal = limits.batched_tokens >= max(seqs * per_seq, restored.max_capture_size or 0)
+        legal = limits.batched_tokens >= max(seqs * moves.tokens_per_seq, restored.max_capture_size or 0)
         no_tighter = moves.beliefs.deficit(restored) <= max(0, moves.beliefs.deficit(knobs))
         if legal and no_tighter and holds(moves, restored, length):
             knobs = restored
     return knobs
+
+
+def _overhead_might_cover(moves: Moves, knobs: Knobs, length: int) -> bool:
+    """Where the card's size is unknown, so is how much the overhead took. That is worth one early launch to learn."""
+    if moves.setup.card or moves.setup.cpu or knobs.kv_cache_bytes or len(moves.history) > 2:
+        return False
+    gap = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
+    return gap < _LARGEST_OVERHEAD_SHARE * moves.beliefs.card.total_bytes
 
 
 def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterator[Knobs]:
@@ -89,13 +97,7 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
     permitted = [rung for wider in _with_permissions(moves, start, length) for rung in _rungs(moves, wider, (_MODEST,))]
     *_, everything = _with_permissions(moves, rungs[-1], length)
     yield from (_needed_only(moves, start, knobs, length) for knobs in rungs + permitted if holds(moves, knobs, length))
-    # Where the card's size is unknown, so is how much of it the overhead took.
-    gap = moves.beliefs.need(start, length, moves.requests) - _cache(moves, start)
-    might = (
-        not (moves.setup.card or moves.setup.cpu or start.kv_cache_bytes)
-        and gap < 0.12 * moves.beliefs.card.total_bytes
-    )
-    if (might and len(moves.history) < 3) or holds(moves, everything, length, hopeful=True):
+    if _overhead_might_cover(moves, start, length) or holds(moves, everything, length, hopeful=True):
         yield everything
     for knobs in (start, rungs[-1]) if moves.last.diagnosis.stage in _SHORTAGES else rungs[-1:]:
         short = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
@@ -149,19 +151,16 @@ def _before_shortages(moves: Moves, knobs: Knobs) -> Knobs:
 
 def _candidates(moves: Moves, knobs: Knobs) -> Iterator[Knobs]:
     wanted, short = moves.wanted_length, moves.last.diagnosis.stage in _SHORTAGES
-    if moves.promised_length:
-        knobs = moves.with_length(knobs, moves.promised_length)
     overshot = moves.last.diagnosis.part == "policy" and knobs.max_model_len == AUTO and moves.length_is_typed
     if overshot and wanted and moves.last.diagnosis.figures.get("final_len", 0) > wanted:
         yield moves.with_length(knobs, wanted)
     untyped = moves.may_shorten and not moves.length_is_typed
-    if moves.beliefs.cache(knobs) is None or not moves.beliefs.knows_need:
-        knobs = moves.considerate(knobs)
-        yield replace(knobs, max_model_len=AUTO) if untyped and moves.may_use_auto else knobs
-        return
     start = moves.considerate(_before_shortages(moves, knobs) if short else knobs)
     if moves.promised_length:
         start = moves.with_length(start, moves.promised_length)
+    if moves.beliefs.cache(start) is None or not moves.beliefs.knows_need:
+        yield replace(start, max_model_len=AUTO) if untyped and moves.may_use_auto else start
+        return
     if untyped:
         roomy = wanted and _cache(moves, start) - VARIATION_BYTES >= moves.beliefs.need(start, wanted, moves.requests)
         if roomy and not short and start.max_model_len in (None, AUTO):

@@ -45,6 +45,9 @@ class Moves:
         self.beliefs = Beliefs(setup, history)
         self.setup = self.beliefs.setup
         self.requests = policy.concurrency or 1
+        # With speculation a batch also keeps slots for each sequence's drafts.
+        drafts = self.setup.options.speculative_tokens
+        self.tokens_per_seq = 2 * (1 + drafts) if drafts else 1
 
     def may(self, knob: str, permission: str = "") -> bool:
         permitted = not permission or permission in self.policy.allowed
@@ -111,11 +114,10 @@ class Moves:
         block = max(layout(self.setup, knobs).block_tokens, self.last.diagnosis.figures.get("block_tokens", 0))
         tokens = int(max(most, FEWEST_BATCHED_TOKENS, options.least_batched_tokens, block))
         # A batch must have room for every sequence with its drafts, and for the largest graph that was typed.
-        per_seq = 2 * (1 + options.speculative_tokens) if options.speculative_tokens else 1
-        smaller = self.fewer_seqs(knobs, tokens // per_seq)
+        smaller = self.fewer_seqs(knobs, tokens // self.tokens_per_seq)
         if (knobs.max_capture_size or 0) > tokens:
             smaller = self.fewer_graphs(smaller, tokens)
-        tokens = max(tokens, self.setup.limits(smaller).seqs * per_seq, smaller.max_capture_size or 0)
+        tokens = max(tokens, self.setup.limits(smaller).seqs * self.tokens_per_seq, smaller.max_capture_size or 0)
         return replace(smaller, max_num_batched_tokens=tokens) if tokens < limits.batched_tokens else knobs
 
     def fewer_graphs(self, knobs: Knobs, most: int) -> Knobs:

@@ -115,7 +115,7 @@ def problems(version):
         yield None if "human_readable_int_or_auto" in arguments else "--max-model-len does not take auto"
     for feature, (prefix, pattern) in EVIDENCE.items():
         found = bool(re.search(pattern.lstrip("!"), source_of(prefix))) != pattern.startswith("!")
-        yield None if found == release.has(feature) else f"{feature.name} is {'present' if found else 'absent'}"
+        yield None if found == release.has(feature) else f"{feature.name} is {found}: {feature.meaning}"
 
 
 failed = False

@@ -119,7 +119,7 @@ def test_a_real_model_on_the_cpu_recovers_and_answers(real):
 
 def test_tune_cures_a_fault_that_shows_only_under_load(real):
     model = real.on(serving_factor=20)
-    run = real.serve("tune", model, "--safe-attempts", "3", "--max-num-seqs", "64", "--output", "out.yaml")
+    run = real.serve("tune", model, "--safe-attempts", "3", "--output", "out.yaml")
     assert run.wait() == 0 and stages(real) == ["serving"]
     assert json.loads((real.folder / "out.record.json").read_text())["stress"]["not_exercised"] == []
     real.until_healthy(real.spawn(official.program(), "serve", "--config", "out.yaml"))

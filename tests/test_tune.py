@@ -38,7 +38,10 @@ def test_the_probe_sends_the_worst_case_with_distinct_prompts(rig):
     bodies = [request["body"] for request in tune(rig, "--max-model-len", "4096", "--max-num-seqs", "40").requests]
     prompts = [tuple(prompt) for body in bodies if isinstance(body["prompt"], list) for prompt in body["prompt"]]
     assert max(map(len, prompts)) == 4095 and len({prompt[:8] for prompt in prompts}) == len(prompts)
-    assert sum(len(body["prompt"]) for body in bodies if body.get("logprobs")) == 2 * 40
+    assert (
+        sum(len(body["prompt"]) for body in bodies if body.get("top_k") and len(body["prompt"][0]) == 8) == 2 * 2 * 40
+    )
+    assert any(body.get("logprobs") == 20 for body in bodies)
     assert not any("prompt_logprobs" in body for body in bodies)
 
 

@@ -98,10 +98,12 @@ class Client:
         models = self.request("/v1/models").json().get("data")
         return models[0] if isinstance(models, list) and models and isinstance(models[0], dict) else {}
 
-    def metrics(self) -> Metrics:
+    def metrics(self, timeout: float = 5) -> Metrics:
         values: dict[str, float] = {}
         labels: dict[str, str] = {}
-        for name, tags, number in _SAMPLE.findall(self.request("/metrics").body.decode(errors="replace")):
+        for name, tags, number in _SAMPLE.findall(
+            self.request("/metrics", timeout=timeout).body.decode(errors="replace")
+        ):
             name = name.removeprefix("vllm:")
             with suppress(ValueError):
                 total = values.get(name, 0)

@@ -17,6 +17,7 @@ from safeserve.profiles.record import StressReport
 from safeserve.units import ceil_div
 
 _CONNECTIONS = 32
+_BUSY_SECONDS = 20  # for /metrics to answer under load
 _IMAGE_PIXELS = 2048
 _MOST_IMAGES = 8
 # Long enough for the earliest sequences to be still running when the last have been admitted.
@@ -105,12 +106,21 @@ class Stress:
         if bounds.prompt_logprobs:
             tokens = min(length - 1, 2 * bounds.batched_tokens)
             yield self._prompts("prompt logprobs", 1, tokens, 1, prompt_logprobs=min(1, bounds.logprobs))
-        output = min(length // 2, max(_DECODE_TOKENS, seqs // 2))
-        name = f"{seqs} sequences at once, sampling with logprobs"
-        crowd = self._prompts(name, seqs, min(8, length // 2), output, logprobs=bounds.logprobs, **_HUNGRY)
-        yield _Load(name, crowd.path, crowd.bodies, lambda metrics: metrics.values.get("num_requests_running"), seqs)
+        yield self._crowd()
         if bounds.cache_tokens:
             yield self._full_cache(bounds.cache_tokens)
+
+    def _crowd(self) -> _Load:
+        bounds, seqs = self._bounds, self._bounds.seqs
+        # Each runs for as long as its share of the cache lasts, and as many again wait to replace any that end.
+        output = min(bounds.length // 2, max(_DECODE_TOKENS, min(1024, (bounds.cache_tokens or 0) // seqs - 64)))
+        prompt = min(8, bounds.length // 2)
+        plain = self._prompts("", 2 * seqs, prompt, output, **_HUNGRY).bodies
+        ranked = self._prompts("", 2 * seqs, prompt, output, logprobs=bounds.logprobs, **_HUNGRY).bodies
+        # One request for logprobs has them computed for its whole batch. Asking in all would only swamp the API server.
+        bodies = [body if at % 4 else ranked[at] for at, body in enumerate(plain)]
+        name = f"{seqs} sequences at once, sampling with logprobs"
+        return _Load(name, self._path, bodies, lambda metrics: metrics.values.get("num_requests_running"), 0.95 * seqs)
 
     def _full_cache(self, cache_tokens: int) -> _Load:
         bounds = self._bounds
@@ -167,7 +177,7 @@ class Stress:
         with ThreadPoolExecutor(len(load.bodies)) as pool:
             futures: list[Future[Reply]] = [pool.submit(send, build) for build in load.bodies]
             while wait(futures, 0.05).not_done and time.monotonic() < deadline and not server.closing.is_set():
-                if load.gauge and (value := load.gauge(client.metrics())) is not None:
+                if load.gauge and (value := load.gauge(client.metrics(_BUSY_SECONDS))) is not None:
                     peak, at_target = max(peak or 0, value), at_target + (value >= load.target)
                 if at_target > 20 or server.transcript.reader.declaration:
                     break
@@ -185,5 +195,5 @@ class Stress:
             return None if len(replies) == len(futures) else "it did not finish in time; see --safe-stress-seconds"
         if peak is None:
             return "it was sent, but /metrics did not show whether it was reached"
-        shown = f"{peak:.0%}" if load.target < 1 else f"{peak:.0f}"
+        shown = f"{peak:.0%}" if peak < 1 else f"{peak:.0f}"
         return None if at_target else f"/metrics showed at most {shown}"

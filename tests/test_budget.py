@@ -198,7 +198,7 @@ def test_colour_is_for_terminals_that_want_it(rig, terminal, no_color, coloured)
 
 def test_plan_and_diagnose_need_nothing_that_windows_lacks(rig):
     windows = "import os, signal; del signal.SIGHUP, signal.SIGUSR1, signal.SIGCHLD, os.getuid, os.killpg"
-    code = f"import sys, psutil; {windows}; from safeserve.cli.main import main; sys.exit(main())"
+    code = f"import sys, platformdirs, psutil; {windows}; from safeserve.cli.main import main; sys.exit(main())"
     for words in (["plan", rig.model(), "--gpu", "L40S", "--vllm-version", "0.35.0"], ["diagnose", rig.vllm]):
         assert rig.spawn(sys.executable, "-c", code, *words).wait() == 0
 

@@ -220,7 +220,7 @@ def assert_vllm_accepts(command, setup, asked, knobs):
 def test_any_run_of_failures_ends_within_the_rules(typed, version, card, shape, policy, cycle):
     command, setup, asked = scene(" ".join(typed), version, card, shape)
     knobs, history = asked, []
-    for launch in range(80):
+    for launch in range(40):
         history.append(Attempt(knobs, cycle[launch % len(cycle)], card))
         outcome = choose(setup, asked, policy, history)
         if isinstance(outcome, DeadEnd):

@@ -82,7 +82,9 @@ class Beliefs:
             self.setup = replace(self.setup, card=self.card)
 
     def _logged(self, figure: str) -> Attempt | None:
-        return next((attempt for attempt in reversed(self.history) if attempt.diagnosis.figures.get(figure)), None)
+        return next(
+            (attempt for attempt in reversed(self.history) if attempt.diagnosis.figures.get(figure, 0) > 0), None
+        )
 
     def _card_now(self) -> Card:
         card, stated = self.setup.card, self._logged("total_bytes")
@@ -98,7 +100,7 @@ class Beliefs:
         return card
 
     def _inferred_total(self) -> int:
-        attempt = self._logged("available_kv_bytes")
+        attempt = next((a for a in reversed(self.history) if a.diagnosis.figures.get("available_kv_bytes")), None)
         if not attempt or attempt.knobs.kv_cache_bytes or not self.weights(attempt.knobs):
             return _TYPICAL_CARD_BYTES
         costs, figures = overhead(self.setup, attempt.knobs), attempt.diagnosis.figures

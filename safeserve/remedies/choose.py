@@ -16,6 +16,8 @@ from safeserve.remedies.moves import AUTO_LENGTH, Moves
 from safeserve.remedies.steps import STEPS
 from safeserve.remedies.types import PERMISSIONS, Attempt, DeadEnd, Policy, Remedy, WayOut
 
+# By then the figures do not explain the failure, and steps sized from them would only creep.
+_MOST_FAILURES_OF_A_STAGE = 8
 # How vLLM's errors refer to a knob, besides by its flag.
 _OTHER_NAMES = {
     "max_capture_size": "cudagraph.capture|capture.size",
@@ -56,6 +58,8 @@ def _transient(moves: Moves) -> str | None:
 
 def _next_step(moves: Moves) -> Remedy | None:
     knobs, stage = moves.last.knobs, moves.last.diagnosis.stage
+    if moves.beliefs.failures(stage) >= _MOST_FAILURES_OF_A_STAGE:
+        return None
     for step in STEPS.get(stage, ()):
         stepped = step.apply(moves, knobs)
         if stepped == knobs and stage not in (Stage.KV_NONE, Stage.KV_TOO_SMALL):

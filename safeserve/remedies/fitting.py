@@ -16,7 +16,6 @@ _MODEST = (1024, 128, 128)
 _LEAN = (512, 32, 32)
 _LEANEST = (FEWEST_BATCHED_TOKENS, FEWEST_SEQS, SMALLEST_CAPTURE)
 _LARGEST_OVERHEAD_SHARE = 0.12  # of a card; public logs show up to a tenth
-_UNKNOWN_LIMIT = 2**24
 _SHORTAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
 
 
@@ -111,7 +110,7 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
 
 def _shortened(moves: Moves, knobs: Knobs) -> Knobs:
     """The knobs with the longest context that fits them."""
-    wanted = moves.wanted_length or _UNKNOWN_LIMIT
+    wanted = moves.most_length
     cache = _cache(moves, knobs) - 0.8 * moves.beliefs.unproved_saving(knobs)
     # `auto` stops at the model's limit, so it would overshoot a typed length that turned out to fit.
     if moves.may_use_auto and not (moves.length_is_typed and holds(moves, knobs, wanted, hopeful=True)):
@@ -124,7 +123,7 @@ def _shortened(moves: Moves, knobs: Knobs) -> Knobs:
 
 def _shorten(moves: Moves, start: Knobs, typed: bool) -> Iterator[Knobs]:
     least = moves.least_length
-    wanted = moves.wanted_length or _UNKNOWN_LIMIT
+    wanted = moves.most_length
 
     def context(knobs: Knobs) -> int:
         return moves.beliefs.longest(knobs, _cache(moves, knobs), wanted, moves.requests)

@@ -87,6 +87,11 @@ class Moves:
         return min(floor, self.wanted_length or floor) if self.may_shorten else self.wanted_length or floor
 
     @property
+    def most_length(self) -> int:
+        """Where the model's own limit is unknown, one that nearly every model allows."""
+        return self.wanted_length or max(4096, self.least_length)
+
+    @property
     def may_use_auto(self) -> bool:
         usable = self.setup.release.has(Feature.AUTO_LENGTH) and AUTO_LENGTH not in self.withdrawn
         # Without chunked prefill the batch must hold the whole length, which `auto` decides too late.

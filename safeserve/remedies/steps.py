@@ -69,7 +69,7 @@ def _last_stand(moves: Moves, knobs: Knobs) -> Knobs:
         lean = moves.less_memory(lean, cache - keep)
     if lean == knobs:
         return knobs
-    length = beliefs.longest(lean, min(keep, cache) - 32 * MIB, moves.wanted_length or 2**24, moves.requests)
+    length = beliefs.longest(lean, min(keep, cache) - 32 * MIB, moves.most_length, moves.requests)
     return moves.with_length(lean, max(length // 64 * 64, moves.least_length))
 
 

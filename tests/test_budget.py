@@ -189,7 +189,8 @@ def test_an_unknown_gpu_lists_the_near_ones():
 )
 def test_colour_is_for_terminals_that_want_it(rig, terminal, no_color, coloured):
     reader, writer = pty.openpty() if terminal else os.pipe()
-    environ = {"NO_COLOR": no_color, "TERM": "xterm"}
+    rig.environ.pop("NO_COLOR", None)
+    environ = {"TERM": "xterm"} | ({"NO_COLOR": no_color} if no_color else {})
     assert rig.safeserve("plan", rig.model(), "--gpu", "L40S", stdout=writer, env=environ).wait() == 0
     output = os.read(reader, 9999)
     os.close(reader), os.close(writer)

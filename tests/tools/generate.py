@@ -42,9 +42,19 @@ def sections():
     }
 
 
+def _plain(node):
+    """Without the redundant keywords that only some versions of pydantic write."""
+    if not isinstance(node, dict):
+        return node
+    redundant = (
+        {"enum"} if "const" in node else {"additionalProperties"} if node.get("additionalProperties") is True else ()
+    )
+    return {key: _plain(value) for key, value in node.items() if key not in redundant}
+
+
 def current_files():
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Record.model_json_schema(by_alias=True)}
-    files = {"profiles/record.schema.json": json.dumps(schema, indent=2) + "\n"}
+    files = {"profiles/record.schema.json": json.dumps(_plain(schema), indent=2) + "\n"}
     for path, parts in sections().items():
         text = (ROOT / path).read_text()
         for name, content in parts.items():

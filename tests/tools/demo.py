@@ -1,4 +1,4 @@
-"""The session behind `scripts/demo`."""
+"""What `scripts/demo` runs."""
 
 import argparse
 import os

@@ -41,7 +41,7 @@ def test_the_probe_sends_the_worst_case_with_distinct_prompts(rig):
     assert (
         sum(len(body["prompt"]) for body in bodies if body.get("top_k") and len(body["prompt"][0]) == 8) == 2 * 2 * 40
     )
-    assert any(body.get("logprobs") == 20 for body in bodies)
+    assert {len(body["prompt"]) for body in bodies if body.get("logprobs") == 20} == {20}
     assert not any("prompt_logprobs" in body for body in bodies)
 
 

@@ -17,6 +17,9 @@ from safeserve.profiles.record import StressReport
 from safeserve.units import ceil_div
 
 _CONNECTIONS = 32
+# The prompts of one request reach the engine in a burst. Over many, a fast engine finishes some before the rest arrive.
+_CROWD_CONNECTIONS = 4
+_MOST_PROMPTS = 512  # in one request; vLLM refuses more than 1,024
 _BUSY_SECONDS = 20  # for /metrics to answer under load
 _IMAGE_PIXELS = 2048
 _MOST_IMAGES = 8
@@ -77,7 +80,9 @@ class Stress:
         # Ids from the middle of a small vocabulary avoid special tokens at either end.
         self._ids = range(bounds.vocab // 8, bounds.vocab * 7 // 8)
 
-    def _prompts(self, name: str, count: int, tokens: int, output: int, **options: Any) -> _Load:
+    def _prompts(
+        self, name: str, count: int, tokens: int, output: int, connections: int = _CONNECTIONS, **options: Any
+    ) -> _Load:
         def body(share: int) -> Callable[[], dict[str, Any]]:
             def build() -> dict[str, Any]:
                 # Random from the first token, so that no prefix is ever found in the cache.
@@ -88,7 +93,8 @@ class Stress:
 
             return build
 
-        shares = [len(range(first, count, _CONNECTIONS)) for first in range(min(count, _CONNECTIONS))]
+        connections = max(connections, ceil_div(count, _MOST_PROMPTS))
+        shares = [len(range(first, count, connections)) for first in range(min(count, connections))]
         return _Load(name, self._path, [body(share) for share in shares], tokens=count * (tokens + output))
 
     def _loads(self) -> Iterator[_Load]:
@@ -115,8 +121,10 @@ class Stress:
         # Each runs for as long as its share of the cache lasts, and as many again wait to replace any that end.
         output = min(bounds.length // 2, max(_DECODE_TOKENS, min(1024, (bounds.cache_tokens or 0) // seqs - 64)))
         prompt = min(8, bounds.length // 2)
-        plain = self._prompts("", 2 * seqs, prompt, output, **_HUNGRY).bodies
-        ranked = self._prompts("", 2 * seqs, prompt, output, logprobs=bounds.logprobs, **_HUNGRY).bodies
+        plain = self._prompts("", 2 * seqs, prompt, output, _CROWD_CONNECTIONS, **_HUNGRY).bodies
+        ranked = self._prompts(
+            "", 2 * seqs, prompt, output, _CROWD_CONNECTIONS, logprobs=bounds.logprobs, **_HUNGRY
+        ).bodies
         # One request for logprobs has them computed for its whole batch. Asking in all would only swamp the API server.
         bodies = [body if at % 4 else ranked[at] for at, body in enumerate(plain)]
         name = f"{seqs} sequences at once, sampling with logprobs"
@@ -128,7 +136,7 @@ class Stress:
         each = min(bounds.length, max(ceil_div(cache_tokens, bounds.seqs), cache_tokens // 40, 64))
         count = min(bounds.seqs, ceil_div(cache_tokens, each) * 3 // 2)
         output = min(each // 2, _DECODE_TOKENS + 2 * cache_tokens // bounds.batched_tokens)
-        load = self._prompts("", count, each - output, output, **_HUNGRY)
+        load = self._prompts("", count, each - output, output, _CONNECTIONS, **_HUNGRY)
         reachable = min(1, count * each / cache_tokens)
         name = "a full KV cache" if reachable == 1 else f"the {reachable:.0%} of the KV cache that requests can fill"
         return _Load(name, load.path, load.bodies, lambda metrics: metrics.cache_usage, 0.95 * reachable)
@@ -195,5 +203,5 @@ class Stress:
             return None if len(replies) == len(futures) else "it did not finish in time; see --safe-stress-seconds"
         if peak is None:
             return "it was sent, but /metrics did not show whether it was reached"
-        shown = f"{peak:.0%}" if peak < 1 else f"{peak:.0f}"
+        shown = f"{peak:.0%}" if load.target <= 1 and peak < 1 else f"{peak:.0f}"
         return None if at_target else f"/metrics showed at most {shown}"

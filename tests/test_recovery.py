@@ -158,3 +158,13 @@ def test_events_show_requested_against_served(rig):
 def test_a_server_with_the_settings_asked_for_is_not_degraded(rig):
     run = rig.serve(rig.model(), "--safe-events", "-").ready()
     assert wait_for(lambda: '"degraded": false' in run.err)
+
+
+@pytest.mark.parametrize(("attempts", "launches"), [("6", 3), ("3", 2)])
+def test_a_context_that_was_cut_too_far_is_taken_back_if_attempts_remain(rig, attempts, launches):
+    no_cache = traceback("_initialize_kv_caches", "ValueError: No available memory for the cache blocks.")
+    rig.world(version="0.8.5", behaviour={"launches": {"1": {"fails_with": no_cache}}})
+    run = rig.serve(rig.model(), "--safe-attempts", attempts).ready()
+    assert len(rig.launches) == launches and run.profile["max-model-len"] == rig.context()
+    assert (rig.context() > 30000, "taken back" in run.said) == (launches == 3,) * 2
+    assert "no memory left" in run.profile_path.read_text()

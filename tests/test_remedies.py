@@ -11,7 +11,8 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
 from safeserve.engine.options import read_options
 from safeserve.engine.release import Release
-from safeserve.remedies.choose import choose, shortfall_in_log
+from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
+from safeserve.remedies.choose import choose
 from safeserve.remedies.types import PERMISSIONS, Attempt, DeadEnd, Policy
 
 from .benchmark import product
@@ -95,6 +96,60 @@ def test_auto_that_overshoots_a_typed_context_only_goes_back_to_it():
     knobs = replace(asked, max_model_len=AUTO, max_num_seqs=128)
     found = shortfall_in_log(Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1}))
     assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs == replace(knobs, max_model_len=8192)
+
+
+@pytest.mark.parametrize(
+    ("line", "earlier", "concurrency", "policy", "expected"),
+    [
+        ("", {}, 4, Policy(), 15872),
+        ("", {}, 1.3, Policy(), None),
+        ("", {}, 4, Policy(concurrency=2), 7936),
+        ("--max-model-len 5000", {}, 1.3, Policy(), 5000),
+        ("--no-enable-chunked-prefill", {}, 4, Policy(), None),
+        ("", {"served_length": 4096}, 4, Policy(), None),
+        ("", {"diagnosis": Diagnosis(Stage.UNKNOWN_OOM)}, 4, Policy(), None),
+        ("", {"diagnosis": Diagnosis(Stage.NONE)}, 4, Policy(), None),
+    ],
+)
+def test_only_a_context_that_was_cut_needlessly_is_taken_back(line, earlier, concurrency, policy, expected):
+    _, setup, asked = scene(line, "0.15.1")
+    first = replace(Attempt(asked, Diagnosis(Stage.KV_NONE)), **earlier)
+    cut = replace(asked, max_model_len=4096, eager=True)
+    start = Attempt(cut, Diagnosis(Stage.NONE, {"final_len": 4096, "max_concurrency": concurrency}))
+    found = surplus_in_log(setup, asked, policy, [first, start], 2)
+    longer = found and choose(setup, asked, policy, [first, Attempt(cut, found)]).knobs
+    assert longer == (expected and replace(cut, max_model_len=expected))
+
+
+@pytest.mark.parametrize(("allowed", "knob"), [("more-gpus", "tensor_parallel"), ("cpu-offload", "cpu_offload_gb")])
+def test_weights_that_a_neighbour_crowds_out_get_the_allowed_remedy(allowed, knob):
+    card = replace(IDLE, free_bytes=14 * GIB, dedicated=False)
+    figures = {"free_bytes": 13.6 * GIB, "total_bytes": 24 * GIB, "requested_bytes": 22 * GIB}
+    changes = remedy("", "0.30.0", Stage.FREE_MEMORY, figures, card=card, allowed=allowed)
+    assert knob in changes and float(changes["utilization"]) < 13.6 / 24
+
+
+def test_no_cache_at_all_is_never_answered_with_a_shorter_context_alone():
+    _, setup, asked = scene("--max-model-len 16384 --gpu-memory-utilization 0.68", "0.21.0", None)
+    knobs, history = asked, []
+    figures = {"available_kv_bytes": -0.2 * GIB, "weights_bytes": 15.27 * GIB}
+    while len(history) < 8:
+        history.append(Attempt(knobs, Diagnosis(Stage.KV_NONE, figures)))
+        if isinstance(outcome := choose(setup, asked, Policy(), history), DeadEnd):
+            break
+        assert knobs.differences(outcome.knobs) != ["max_model_len"]
+        knobs = outcome.knobs
+    assert len(history) > 2
+
+
+def test_batch_limits_that_saved_nothing_are_not_cut_again():
+    _, setup, asked = scene("", "0.11.0", None)
+    cut = replace(asked, max_model_len=2048, max_num_seqs=128, max_num_batched_tokens=1024)
+    history = [
+        Attempt(knobs, Diagnosis(Stage.KV_TOO_SMALL, short_cache(length, 0.05)))
+        for knobs, length in ((asked, 40960), (cut, 2048))
+    ]
+    assert choose(setup, asked, Policy(), history).knobs.eager
 
 
 def test_typed_batch_limits_are_not_traded_for_an_untyped_context():

@@ -1,4 +1,4 @@
-"""Waiting for a start to succeed, and noticing when it has failed, stalled or come out too small."""
+"""Waiting for a start to succeed, and noticing when it has failed, stalled or come out at the wrong size."""
 
 import ssl
 import time
@@ -28,9 +28,9 @@ class StartGuard:
     """Ends a start that cannot succeed, rather than wait for it to notice."""
 
     def __init__(
-        self, server: Server, stall_seconds: float, falls_short: Callable[[Diagnosis], Diagnosis | None]
+        self, server: Server, stall_seconds: float, objection: Callable[[Diagnosis], Diagnosis | None]
     ) -> None:
-        self._server, self._stall_seconds, self._falls_short = server, stall_seconds, falls_short
+        self._server, self._stall_seconds, self._objection = server, stall_seconds, objection
         self._declared_at: float | None = None
         self._sampled_at = self._active_at = time.monotonic()
         self._activity = (0.0, 0)
@@ -40,8 +40,8 @@ class StartGuard:
         self._declared_at = (self._declared_at or now) if reader.declaration else None
         if self._declared_at and now - self._declared_at > _LAST_WORDS_SECONDS:
             raise Abort
-        if not reader.has_failures and (short := self._falls_short(Diagnosis(Stage.NONE, dict(reader.figures)))):
-            raise Abort(diagnosis=short)
+        if not reader.has_failures and (found := self._objection(Diagnosis(Stage.NONE, dict(reader.figures)))):
+            raise Abort(diagnosis=found)
         if now - self._sampled_at >= min(2, self._stall_seconds / 4 or 2):
             self._sample(now)
         idle = self._sampled_at - max(self._active_at, self._server.transcript.last_output)

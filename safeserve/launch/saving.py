@@ -18,10 +18,9 @@ from safeserve.profiles.document import Needs, render
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest
 from safeserve.remedies.beliefs import NEIGHBOUR_BYTES, Beliefs, free_in_log
 from safeserve.remedies.costs import describe
+from safeserve.remedies.moves import CONTEXT_SLACK
 from safeserve.remedies.types import Attempt
 
-# A context that vLLM fitted fills the cache to the last block, and the next start's cache may be a little smaller.
-CONTEXT_SLACK = 0.03
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
 
 
@@ -86,7 +85,7 @@ def reasons(search: Search, running: Running, knobs: Knobs) -> dict[str, str]:
     for change in describe(Beliefs(search.setup, attempts), search.context.request.asked, knobs):
         changed_after = [a for a, b in pairwise(attempts) if change.knob in a.knobs.differences(b.knobs)]
         cause = ""
-        if changed_after and (last := changed_after[-1]).diagnosis.stage.is_memory:
+        if last := next((a for a in reversed(changed_after) if a.diagnosis.stage.is_memory), None):
             cause = ", but " + (
                 messages.predicted(last, "that") if last.predicted else f"vLLM {last.diagnosis.summary()}"
             )

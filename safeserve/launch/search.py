@@ -12,7 +12,7 @@ from typing import NoReturn
 from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception_type, stop_after_attempt
 
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
 from safeserve.errors import Exit, SafeserveError
@@ -23,8 +23,9 @@ from safeserve.launch.server import Abort, Ended, Launch, Server, launch_of
 from safeserve.preflight.program import remember_version
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
+from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
 from safeserve.remedies.beliefs import NEIGHBOUR_BYTES, informed
-from safeserve.remedies.choose import choose, shortfall_in_log
+from safeserve.remedies.choose import choose
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 
 # Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.
@@ -69,6 +70,7 @@ class Search:
         self._release = context.survey.setup.release
         self._current: Running | None = None
         self._last_log: Path | None = None
+        self._last_permitted = 0  # the number of the last launch that this search may make
 
     def _public_launch(self, knobs: Knobs) -> Launch:
         request = self.context.request
@@ -95,6 +97,7 @@ class Search:
         retrying = Retrying(
             retry=retry_if_exception_type(_TryAgain), stop=stop_after_attempt(attempts), before_sleep=self._before_retry
         )
+        self._last_permitted = self.launches + attempts
         try:
             running = retrying(self._try)
         except RetryError:
@@ -132,19 +135,30 @@ class Search:
         name = f"{stamp}-{os.getpid()}-attempt-{self.launches}.log"
         running = self._current = Running(server, self.launches, knobs, self.setup.card, name, Ready({}))
 
-        def falls_short(seen: Diagnosis) -> Diagnosis | None:
-            return None if context.ranks_must_agree else shortfall_in_log(settings.policy, self.asked, knobs, seen)
+        def objection(seen: Diagnosis) -> Diagnosis | None:
+            return self._objection(running, seen, server.transcript.reader.phase >= Phase.ENGINE_READY)
 
         def start(server: Server) -> Ready:
             ready = wait_until_ready(server, self.smoke)
-            if short := falls_short(Diagnosis(Stage.NONE, ready.figures)):
-                raise Abort(diagnosis=short)
+            if found := self._objection(running, Diagnosis(Stage.NONE, ready.figures), engine_is_ready=True):
+                raise Abort(diagnosis=found)
             return ready
 
-        running.ready = server.run(start, StartGuard(server, settings.stall_timeout, falls_short))
+        running.ready = server.run(start, StartGuard(server, settings.stall_timeout, objection))
         self._learn_release(server)
         self.prove(running)
         return running
+
+    def _objection(self, running: Running, seen: Diagnosis, engine_is_ready: bool) -> Diagnosis | None:
+        """Why a start that has not failed should be ended all the same."""
+        if self.context.ranks_must_agree:
+            return None
+        policy = self.context.settings.policy
+        short = shortfall_in_log(policy, self.asked, running.knobs, seen)
+        if short or not engine_is_ready:
+            return short
+        history = [*self.history, Attempt(running.knobs, seen, running.card)]
+        return surplus_in_log(self.setup, self.asked, policy, history, self._last_permitted - self.launches)
 
     def _learn_release(self, server: Server) -> None:
         """The log overrules a version that was cached, or could not be found."""

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import WHAT_HAPPENED, Stage
 from safeserve.engine.command import Command, Value
 from safeserve.engine.knobs import FLAGS, Knobs, number
 from safeserve.engine.options import read_address
@@ -27,6 +27,7 @@ from safeserve.remedies.pinning import pin, win_back
 from safeserve.remedies.types import Remedy
 
 _SMALLEST_VOCABULARY = 1000
+_HELD = WHAT_HAPPENED[Stage.NONE]
 
 
 def _private(command: Command) -> dict[str, Value]:
@@ -134,7 +135,7 @@ def _summary(search: Search, proof: Running, record: Record) -> Iterator[str]:
     yield "summary"
     for number_, attempt in enumerate(record.attempts, 1):
         settings = ", ".join(f"{name} {value}" for name, value in attempt.settings.items()) or "as asked"
-        yield f"  attempt {number_} ({settings}): {'held' if attempt.stage == Stage.NONE else attempt.summary}"
+        yield f"  attempt {number_} ({settings}): {'held' if attempt.summary == _HELD else attempt.summary}"
     yield "  asked -> got:"
     beliefs = Beliefs(search.setup, [*search.history, proof.attempt])
     for change in describe(beliefs, search.asked, proof.knobs):

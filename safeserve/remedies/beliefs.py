@@ -176,11 +176,11 @@ class Beliefs:
         if figures.get("kv_cache_bytes"):
             return figures["kv_cache_bytes"]
         cache = figures.get("available_kv_bytes")
+        if cache is None and figures.get("max_concurrency") and self._need_scale and "final_len" in figures:
+            return figures["max_concurrency"] * self.need(knobs, int(figures["final_len"]))
         if cache is None and stage is Stage.KV_TOO_SMALL:
             length = figures.get("estimated_max_model_len") or figures.get("max_model_len", 8192) / 2
             cache = self.need(knobs, int(length))
-        elif cache is None and figures.get("max_concurrency") and self._need_scale and "final_len" in figures:
-            return figures["max_concurrency"] * self.need(knobs, int(figures["final_len"]))
         elif cache is None and stage is Stage.KV_NONE:
             cache = min(-GIB / 2 * self.failures(stage), self._estimated_cache(knobs) or 0)
         final = "after_capture" in figures and stage is Stage.KV_TOO_SMALL
@@ -228,6 +228,8 @@ class Beliefs:
         shrinkage = 1 - self._elastic(knobs) / max(1, self._elastic(then))
         if shrinkage < 0:  # Settings that were cut are being put back.
             return min(expected - self._set_aside(knobs), self._elastic(then) - self._elastic(knobs))
+        if self.cuts_saved_nothing and knobs.eager == then.eager:
+            return self._budgeted_graphs(then) - self._budgeted_graphs(knobs)
         most = max(0, measured) * (max(shrinkage, 0.9) if knobs.eager and not then.eager else shrinkage)
         # Overhead beyond the estimate may or may not be of the kind that shrinks.
         surplus = max(0, measured - expected - self._non_torch(then)) if self.setup.card else 0
@@ -235,6 +237,22 @@ class Beliefs:
         compiled = self.activation(replace(knobs, eager=then.eager)) + self._budgeted_graphs(knobs)
         share = 0.3 if self.failures(Stage.KV_NONE) + self.failures(Stage.KV_TOO_SMALL) < 2 else 0
         return most if hopeful else min(most, 0.8 * (expected - compiled) + share * surplus * shrinkage)
+
+    @cached_property
+    def cuts_saved_nothing(self) -> bool:
+        """Whether both batch limits fell and the peak did not, as when compiling sets it."""
+        logged = [attempt for attempt in self.history if "available_kv_bytes" in attempt.diagnosis.figures]
+        if len(logged) < 2 or any(attempt.knobs.kv_cache_bytes for attempt in logged[-2:]):
+            return False
+        before, after = (self.setup.limits(attempt.knobs) for attempt in logged[-2:])
+        was, now = map(self._peak_and_libraries, logged[-2:])
+        return after.seqs < before.seqs and after.batched_tokens < before.batched_tokens and abs(was - now) < 40 * MIB
+
+    def _peak_and_libraries(self, attempt: Attempt) -> float:
+        knobs = attempt.knobs
+        graphs = 0 if self.setup.sizing(knobs) is Sizing.EXTENSIBLE else self._budgeted_graphs(knobs)
+        requested = self.setup.limits(knobs).utilization * self.card.total_bytes
+        return requested - self.weights(knobs) - graphs - attempt.diagnosis.figures["available_kv_bytes"]
 
     # What else takes memory.
 

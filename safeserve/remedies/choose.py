@@ -83,6 +83,9 @@ def choose(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt
     last = history[-1]
     if not counted:
         return Remedy(asked, "vLLM rejected a change", describe(Beliefs(setup, history), last.knobs, asked))
+    if length := last.diagnosis.figures.get("room_for_len"):
+        longer = replace(last.knobs, max_model_len=int(length))
+        return Remedy(longer, "the context that the cache holds", describe(Beliefs(setup, history), last.knobs, longer))
     if not rejected and last.diagnosis.stage not in (*STEPS, Stage.PROFILING_RACE):
         fix = last.diagnosis.fix
         return DeadEnd(last.diagnosis.cause, (WayOut(fix),) if fix else ())
@@ -119,26 +122,3 @@ def alternatives(setup: Setup, asked: Knobs, diagnosis: Diagnosis) -> Iterator[R
             if flags <= locked:
                 break
             locked |= flags
-
-
-def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
-    """A start that vLLM is content with, but whose context or concurrency is not what was required."""
-    figures = seen.figures
-    # An extensible cache's first fit is a ceiling, which is enough to tell that it is too short.
-    length = figures.get("final_len") or figures.get("fitted_len")
-    if not length:
-        return None
-    typed = asked.max_model_len if asked.max_model_len not in (None, AUTO) else None
-    floor = min(policy.min_len, typed or figures.get("model_max_len", policy.min_len))
-    # The user's own `auto` has no floor unless they set one: plain vLLM would serve whatever fits.
-    guarded = knobs.max_model_len == AUTO and (asked.max_model_len != AUTO or policy.min_len != Policy.min_len)
-    if guarded and length < floor:
-        cause = f"a context of {length:,.0f}, below the {floor:,.0f} of --safe-min-len"
-    elif guarded and typed and figures.get("final_len", 0) > typed:
-        cause = f"a context of {length:,.0f}, above the {typed:,} that was asked for"
-    elif policy.concurrency and figures.get("max_concurrency", policy.concurrency) < policy.concurrency:
-        cause = f"{figures['max_concurrency']:.2f} full requests, below the {policy.concurrency} of --safe-concurrency"
-    else:
-        return None
-    stated = {**figures, "estimated_max_model_len": length} if "max_concurrency" not in figures else figures
-    return replace(seen, stage=Stage.KV_TOO_SMALL, figures=stated, part="policy", cause=cause)

@@ -87,7 +87,7 @@ def _overhead_might_cover(moves: Moves, knobs: Knobs, length: int) -> bool:
     if moves.setup.card or moves.setup.cpu or knobs.kv_cache_bytes or len(moves.history) > 2:
         return False
     gap = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
-    return gap < _LARGEST_OVERHEAD_SHARE * moves.beliefs.card.total_bytes
+    return gap < _LARGEST_OVERHEAD_SHARE * moves.beliefs.card.total_bytes and not moves.beliefs.cuts_saved_nothing
 
 
 def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterator[Knobs]:

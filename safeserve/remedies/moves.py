@@ -23,6 +23,8 @@ SMALLEST_CAPTURE = 8
 # Left free when a utilization is computed, for rounding in the log and small changes on the card.
 CUSHION_BYTES = 150 * MIB
 HOST_RESERVE_BYTES = 8 * GIB
+# A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
+CONTEXT_SLACK = 0.03
 AUTO_LENGTH = "auto"  # among the withdrawn knobs, when only that value was rejected
 _OVERRUNS = (Stage.KV_ALLOC, Stage.GRAPH_CAPTURE, Stage.WARMUP, Stage.SERVING, Stage.UNKNOWN_OOM)
 
@@ -61,7 +63,23 @@ class Moves:
         return spared
 
     def is_new(self, knobs: Knobs) -> bool:
-        return all(knobs != attempt.knobs for attempt in self.history)
+        """Whether they differ from every earlier launch in something that bears on how it failed."""
+        return not any(self._repeats(knobs, attempt) for attempt in self.history)
+
+    def _repeats(self, knobs: Knobs, attempt: Attempt) -> bool:
+        differences, then = set(knobs.differences(attempt.knobs)), attempt.knobs
+        if self.setup.limits(knobs).utilization == self.setup.limits(then).utilization:
+            differences.discard("utilization")
+        # The context sizes nothing, unless a step must take a whole prompt or a media item that fills one.
+        sizes_step = self.setup.options.chunked_prefill is False or self.multimodal
+        if attempt.diagnosis.stage in (Stage.KV_NONE, Stage.KV_ALLOC) and not sizes_step:
+            differences.discard("max_model_len")
+        return not differences
+
+    @property
+    def overruns(self) -> int:
+        """The launches known to have run out of memory after vLLM had sized its cache."""
+        return sum(self.beliefs.failures(stage) for stage in _OVERRUNS if stage is not Stage.UNKNOWN_OOM)
 
     # The context.
 
@@ -165,12 +183,21 @@ class Moves:
             return knobs
         return replace(knobs, utilization=utilization)
 
+    @property
+    def _free_share(self) -> float:
+        card = self.beliefs.card
+        return (card.free_bytes - CONTEXT_BYTES - CUSHION_BYTES) / card.total_bytes
+
+    def within_free(self, knobs: Knobs) -> Knobs:
+        """Pass vLLM's check of free memory, where it makes one."""
+        return self.at_most(knobs, self._free_share) if self.setup.checks_free_memory(knobs) else knobs
+
     def considerate(self, knobs: Knobs) -> Knobs:
         """Leave room for a new neighbour, a desktop, or the host where it shares its memory with the GPU."""
         card = self.beliefs.card
         reserve = HOST_RESERVE_BYTES if card.unified else GIB if card.desktop else 0
-        if self.beliefs.arrived_bytes and self.setup.checks_free_memory(knobs):
-            knobs = self.at_most(knobs, (card.free_bytes - CONTEXT_BYTES - CUSHION_BYTES) / card.total_bytes)
+        if self.beliefs.arrived_bytes:
+            knobs = self.within_free(knobs)
         if not reserve or knobs.kv_cache_bytes:
             return knobs
         margin = MARGIN_BYTES if self.setup.sizing(knobs) is Sizing.EXTENSIBLE else 0
@@ -191,7 +218,7 @@ class Moves:
         ceilings = [max(typed, HIGHEST_UTILIZATION) if beyond else typed]
         ceilings.append(now + spare / card.total_bytes)
         if self.setup.checks_free_memory(knobs):
-            ceilings.append((card.free_bytes - CONTEXT_BYTES - CUSHION_BYTES) / card.total_bytes)
+            ceilings.append(self._free_share)
         for attempt in self.history:
             if attempt.diagnosis.stage in _OVERRUNS:
                 lightened = attempt.diagnosis.stage in (Stage.GRAPH_CAPTURE, Stage.WARMUP)

@@ -53,8 +53,13 @@ def _affordable(moves: Moves, knobs: Knobs) -> float:
 
 
 def _with_room(moves: Moves, knobs: Knobs) -> Knobs:
+    if not _cache_exists(moves, knobs):
+        return knobs
     deficit = moves.beliefs.deficit(knobs)
-    return moves.less_memory(knobs, deficit + CUSHION_BYTES) if deficit > 0 and _cache_exists(moves, knobs) else knobs
+    amount = deficit + CUSHION_BYTES if deficit > 0 else 0
+    if moves.overruns > 1:  # The figures have been wrong, and the cache would swallow whatever a cut frees.
+        amount = max(amount, min(_affordable(moves, knobs), 2.0**moves.overruns * CUSHION_BYTES))
+    return moves.less_memory(knobs, amount) if amount else knobs
 
 
 def _last_stand(moves: Moves, knobs: Knobs) -> Knobs:
@@ -108,8 +113,8 @@ def _lighter_weights(moves: Moves, knobs: Knobs) -> Knobs:
         return next((lighter for lighter in blind if lighter != knobs), moves.offload(knobs, doubling))
     length = min(moves.wanted_length or 8192, max(8192, moves.least_length))
     for move in (moves.more_gpus,) * 4 + (moves.text_only,):
-        knobs = knobs if holds(moves, knobs, length) else move(knobs)
-    short = beliefs.need(knobs, length, moves.requests) - (beliefs.cache(knobs) or 0)
+        knobs = knobs if holds(moves, moves.within_free(knobs), length) else move(knobs)
+    short = beliefs.need(knobs, length, moves.requests) - (beliefs.cache(moves.within_free(knobs)) or 0)
     return moves.offload(knobs, short + GIB / 2) if short > 0 else knobs
 
 

@@ -14,7 +14,8 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.options import read_options
 from safeserve.engine.release import Release
-from safeserve.remedies.choose import choose, shortfall_in_log
+from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
+from safeserve.remedies.choose import choose
 from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.types import Attempt, DeadEnd
 from safeserve.settings import read_settings
@@ -84,7 +85,10 @@ def in_process(situation, nvml, trace=lambda *_: None):
         start, launches, left = situation.start(flags), launches + 1, left - 1
         lines, served_length = list(narration.progress(start)), None
         failure = start.failure or start.step_failure(start.length - 1)
-        found = shortfall_in_log(policy, asked, knobs, _diagnosed(lines))
+        seen = _diagnosed(lines)
+        found = shortfall_in_log(policy, asked, knobs, seen)
+        if not found and not start.failure:
+            found = surplus_in_log(setup, asked, policy, [*history, Attempt(knobs, seen, card)], left)
         if flags.tensor_parallel > world.count:
             found = _diagnosed([narration.too_few_gpus(world, flags)])
         elif not found and not failure:

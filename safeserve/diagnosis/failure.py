@@ -1,12 +1,12 @@
 """One error seen in a log, and the stage that it shows."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from safeserve.diagnosis import patterns
-from safeserve.diagnosis.patterns import Signature
+from safeserve.diagnosis.frames import FAINT_FRAMES, FRAMES, STAGE_IN_PHASE, by_frames
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.templates import Signature
 
 LONGEST_TEXT = 4000
 _LONGEST_EVIDENCE = 600
@@ -86,27 +86,19 @@ class Failure:
         if stage is Stage.WARMUP:  # vLLM words the sampler's failure alike in the profile run and in the last warm-up.
             profiling = "profile_run" in self.frames or self.phase is Phase.PROFILING
             return Stage.PROFILE if profiling else stage, part, []
-        if found := _by_frames(patterns.FRAMES, self.frames):
+        if found := by_frames(FRAMES, self.frames):
             return found
-        by_time = patterns.STAGE_IN_PHASE.get(self.phase)
+        by_time = STAGE_IN_PHASE.get(self.phase)
         if self.phase in (Phase.PROFILED, Phase.CAPTURED) and self.frames.keys() & {"_dummy_run", "sampler.py"}:
             by_time = Stage.WARMUP if self.phase is Phase.CAPTURED else Stage.GRAPH_CAPTURE
         if by_time and self.phase is not Phase.STARTING:
             trial = by_time is Stage.GRAPH_CAPTURE and not self.figures.keys() & {"available_kv_bytes", "kv_tokens"}
             return by_time, "trial" if trial else "", []
         return (
-            _by_frames(patterns.FRAMES, other_frames)
-            or _by_frames(patterns.FAINT_FRAMES, other_frames | self.frames)
+            by_frames(FRAMES, other_frames)
+            or by_frames(FAINT_FRAMES, other_frames | self.frames)
             or (by_time or Stage.UNKNOWN_OOM, "", [])
         )
-
-
-def _by_frames(table: Iterable[patterns.Frames], frames: dict[str, str]) -> tuple[Stage, str, list[str]] | None:
-    for row in table:
-        found = [names & frames.keys() for names in row.needs]
-        if all(found):
-            return row.stage, row.part, [frames[min(names)] for names in found]
-    return None
 
 
 def root_cause(failures: list[Failure]) -> Failure | None:

@@ -18,8 +18,8 @@ from safeserve.preflight.survey import Survey
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
 from safeserve.profiles.record import Fingerprint
 from safeserve.profiles.store import Profile, Store
-from safeserve.remedies.beliefs import NEIGHBOUR_BYTES
 from safeserve.remedies.choose import choose
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.first_launch import certain_failure, forecast
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.settings import Settings, mistyped_variables

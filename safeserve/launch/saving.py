@@ -16,8 +16,9 @@ from safeserve.launch import messages
 from safeserve.launch.search import Running, Search
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest
-from safeserve.remedies.beliefs import NEIGHBOUR_BYTES, Beliefs, free_in_log
+from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES, free_in_log
 from safeserve.remedies.moves import CONTEXT_SLACK
 from safeserve.remedies.types import Attempt
 

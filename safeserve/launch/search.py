@@ -24,8 +24,8 @@ from safeserve.preflight.program import remember_version
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
 from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
-from safeserve.remedies.beliefs import NEIGHBOUR_BYTES, informed
 from safeserve.remedies.choose import choose
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES, informed
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 
 # Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.

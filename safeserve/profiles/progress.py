@@ -12,7 +12,7 @@ from safeserve.engine.knobs import Knobs
 from safeserve.files import read_json, write_atomically
 from safeserve.profiles.record import Fingerprint, Strict
 from safeserve.profiles.store import Store
-from safeserve.remedies.beliefs import NEIGHBOUR_BYTES
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.types import Attempt
 
 HOPELESS_SECONDS = 15 * 60

@@ -7,7 +7,6 @@ from functools import cached_property
 from safeserve.budget import cache as cache_layout
 from safeserve.budget.estimate import (
     CONTEXT_BYTES,
-    MARGIN_BYTES,
     allowance,
     fixed_cache_bytes,
     graphs_are_budgeted,
@@ -18,8 +17,16 @@ from safeserve.budget.estimate import (
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.stages import Stage
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
+from safeserve.remedies.evidence import (
+    NEIGHBOUR_BYTES,
+    card_at_failure,
+    card_at_start,
+    free_in_log,
+    informed,
+    last_to_log,
+)
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -27,44 +34,6 @@ from safeserve.units import GIB, MIB
 _TYPICAL_CARD_BYTES = 24 * GIB
 # An extensible cache caps PyTorch's allocator this far short of what is free.
 _ALLOCATOR_RESERVE_BYTES = GIB // 2
-# Differences in free memory smaller than this are the CUDA context, not a neighbour.
-NEIGHBOUR_BYTES = 600 * MIB
-
-
-def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
-    """The setup, overruled by what the logs have shown."""
-    for attempt in history:
-        figures, knobs = attempt.diagnosis.figures, attempt.knobs
-        failed_check = attempt.diagnosis.stage is Stage.FREE_MEMORY and "requested_bytes" in figures
-        if (failed_check or "not_extensible" in figures) and "extensible" not in figures and not knobs.kv_cache_bytes:
-            setup = replace(setup, options=replace(setup.options, extensible=False))
-        if "no_chunked_prefill" in figures:
-            setup = replace(setup, options=replace(setup.options, chunked_prefill=False))
-        if "cpu" in figures or attempt.diagnosis.part == "cpu":
-            setup = replace(setup, cpu=True, card=None)
-        if knobs.max_model_len in (None, AUTO) and (
-            length := figures.get("model_max_len", figures.get("max_model_len"))
-        ):
-            setup = replace(setup, logged_length=int(length))
-        if not (knobs.max_num_batched_tokens or knobs.max_num_seqs) and "max_num_batched_tokens" in figures:
-            setup = replace(setup, logged_batched_tokens=int(figures["max_num_batched_tokens"]))
-        if not knobs.max_capture_size and figures.get("max_capture_size"):
-            setup = replace(setup, logged_capture_size=int(figures["max_capture_size"]))
-    return setup
-
-
-def free_in_log(attempt: Attempt) -> float | None:
-    """The memory that other processes left to vLLM, at the last moment that the log shows."""
-    figures = attempt.diagnosis.figures
-    if "process_bytes" in figures and "free_bytes" in figures:
-        return figures["process_bytes"] + figures["free_bytes"]
-    return _free_at_startup(attempt)
-
-
-def _free_at_startup(attempt: Attempt) -> float | None:
-    figures = attempt.diagnosis.figures
-    free = figures.get("free_bytes" if "requested_bytes" in figures else "startup_free_bytes")
-    return None if free is None else free + CONTEXT_BYTES
 
 
 class Beliefs:
@@ -74,20 +43,15 @@ class Beliefs:
         measured = self.setup.card
         # The card at its most crowded, which must be survived, and as vLLM will find it when it sizes its cache.
         self.card = self._card_now()
-        self.sizing_card = self._card_at_start(history[-1]) if history else self.card
+        self.sizing_card = card_at_start(self.setup, self.card, history[-1]) if history else self.card
         if measured and history and history[-1].card and self.card.measured:
             change = measured.free_bytes - history[-1].card.free_bytes
             self.sizing_card = replace(self.card, free_bytes=self.sizing_card.free_bytes + change)
-        if self.card.measured or self._logged("total_bytes"):
+        if self.card.measured or last_to_log(self.history, "total_bytes"):
             self.setup = replace(self.setup, card=self.card)
 
-    def _logged(self, figure: str) -> Attempt | None:
-        return next(
-            (attempt for attempt in reversed(self.history) if attempt.diagnosis.figures.get(figure, 0) > 0), None
-        )
-
     def _card_now(self) -> Card:
-        card, stated = self.setup.card, self._logged("total_bytes")
+        card, stated = self.setup.card, last_to_log(self.history, "total_bytes")
         total = int(stated.diagnosis.figures["total_bytes"]) if stated else None
         if not card or (total and abs(total - card.total_bytes) > 0.05 * total):
             total = total or self._inferred_total()
@@ -107,21 +71,9 @@ class Beliefs:
         used = self.weights(attempt.knobs) + figures["available_kv_bytes"] + costs.activation + costs.non_torch
         return max(GIB, int(used / self.setup.limits(attempt.knobs).utilization))
 
-    def _card_at_start(self, attempt: Attempt) -> Card:
-        same = attempt.card and self.card.measured
-        free = _free_at_startup(attempt) or (attempt.card.free_bytes if attempt.card and same else None)
-        figures = attempt.diagnosis.figures
-        if free and 0 < figures.get("kv_cache_bytes", 0) < figures.get("available_kv_bytes", 0):
-            # An extensible cache is sized late, so one far below its ceiling shows a neighbour that came meanwhile.
-            requested = self.setup.limits(attempt.knobs).utilization * self.card.total_bytes
-            lost = figures["available_kv_bytes"] - figures["kv_cache_bytes"] - figures.get("graph_bytes", 0)
-            if lost > NEIGHBOUR_BYTES:
-                free = min(free, max(requested - lost + CONTEXT_BYTES + MARGIN_BYTES, free_in_log(attempt) or 0))
-        return replace(self.card, free_bytes=int(free)) if free else self.card
-
     def weights(self, knobs: Knobs) -> float:
         """Zero when neither the model nor the log tells."""
-        model, attempt = self.setup.model, self._logged("weights_bytes")
+        model, attempt = self.setup.model, last_to_log(self.history, "weights_bytes")
         if not attempt:
             return weight_bytes(self.setup, knobs, model) if model else 0
         measured, then = attempt.diagnosis.figures["weights_bytes"], attempt.knobs
@@ -187,7 +139,9 @@ class Beliefs:
         if cache is not None and self.setup.sizing(knobs) is Sizing.EXTENSIBLE and not final:
             # Before capture the figure is only a ceiling: the margin and the graphs are still to come off.
             requested = self.setup.limits(knobs).utilization * self.card.total_bytes
-            cache -= requested - self.allowance(knobs, self._card_at_start(attempt)) + self.graphs(knobs)
+            cache -= (
+                requested - self.allowance(knobs, card_at_start(self.setup, self.card, attempt)) + self.graphs(knobs)
+            )
         return min(cache, 0) if cache is not None and stage is Stage.KV_NONE else cache
 
     def allowance(self, knobs: Knobs, card: Card | None = None) -> float:
@@ -209,7 +163,7 @@ class Beliefs:
             return estimated + self._set_aside(knobs) if hopeful and estimated is not None else estimated
         attempt, cache = self._measurement
         then = attempt.knobs
-        before = self.allowance(then, self._card_at_start(attempt)) - self.weights(then)
+        before = self.allowance(then, card_at_start(self.setup, self.card, attempt)) - self.weights(then)
         return cache + self.allowance(knobs) - self.weights(knobs) - before + self._reclaimed(knobs, hopeful, before)
 
     def unproved_saving(self, knobs: Knobs) -> float:
@@ -217,7 +171,9 @@ class Beliefs:
         if not self._measurement or knobs.kv_cache_bytes or self._measurement[0].knobs.kv_cache_bytes:
             return 0
         attempt = self._measurement[0]
-        before = self.allowance(attempt.knobs, self._card_at_start(attempt)) - self.weights(attempt.knobs)
+        before = self.allowance(attempt.knobs, card_at_start(self.setup, self.card, attempt)) - self.weights(
+            attempt.knobs
+        )
         return max(0, self._reclaimed(knobs, False, before))
 
     def _reclaimed(self, knobs: Knobs, hopeful: bool, room_then: float) -> float:
@@ -268,9 +224,9 @@ class Beliefs:
         if self.setup.sizing(knobs) is Sizing.EXTENSIBLE:
             return self.graphs(knobs)
         scale = 1.0
-        if attempt := self._logged("estimated_graph_bytes"):
+        if attempt := last_to_log(self.history, "estimated_graph_bytes"):
             scale = attempt.diagnosis.figures["estimated_graph_bytes"] / self._nominal_graphs(attempt.knobs)
-        elif attempt := self._logged("equivalent_utilization"):
+        elif attempt := last_to_log(self.history, "equivalent_utilization"):
             figures = attempt.diagnosis.figures
             estimate = (figures["utilization"] - figures["equivalent_utilization"]) * self.card.total_bytes
             scale = estimate / self._nominal_graphs(attempt.knobs)
@@ -311,16 +267,12 @@ class Beliefs:
             return 2 * overhead(self.setup, knobs).activation
         return max(0, card.free_bytes - CONTEXT_BYTES - self.weights(knobs) - self._non_torch(knobs))
 
-    def _card_at_failure(self, attempt: Attempt) -> Card:
-        free = free_in_log(attempt)
-        return self.card if free is None else replace(self.card, free_bytes=int(free))
-
     @cached_property
     def _profile_peaks(self) -> list[tuple[Attempt, float]]:
         # A later profile run that passed has been measured, which beats anything deduced from a failure.
         passed = [at for at, attempt in enumerate(self.history) if "available_kv_bytes" in attempt.diagnosis.figures]
         return [
-            (attempt, self._beside_weights(attempt.knobs, self._card_at_failure(attempt)) + self._missing(attempt))
+            (attempt, self._beside_weights(attempt.knobs, card_at_failure(self.card, attempt)) + self._missing(attempt))
             for attempt in self.history[max(passed, default=0) :]
             if attempt.diagnosis.stage is Stage.PROFILE
         ]
@@ -329,13 +281,13 @@ class Beliefs:
     def _live_peaks(self) -> list[tuple[Attempt, float]]:
         peaks = []
         for attempt in self.history:
-            stage, card = attempt.diagnosis.stage, self._card_at_failure(attempt)
+            stage, card = attempt.diagnosis.stage, card_at_failure(self.card, attempt)
             if stage is Stage.WARMUP and self.setup.sizing(attempt.knobs) is Sizing.EXTENSIBLE:
                 peaks.append((attempt, self._beside_weights(attempt.knobs, card) + self._missing(attempt)))
             elif stage in (Stage.WARMUP, Stage.SERVING):
-                room = self._beside_cache(attempt.knobs, card, self._card_at_start(attempt)) - self.graphs(
-                    attempt.knobs
-                )
+                room = self._beside_cache(
+                    attempt.knobs, card, card_at_start(self.setup, self.card, attempt)
+                ) - self.graphs(attempt.knobs)
                 peaks.append((attempt, max(0, room) + self._missing(attempt)))
         return peaks
 
@@ -361,10 +313,10 @@ class Beliefs:
         return 1
 
     def capture_room(self, attempt: Attempt) -> float:
-        knobs, card = attempt.knobs, self._card_at_failure(attempt)
+        knobs, card = attempt.knobs, card_at_failure(self.card, attempt)
         if self.setup.sizing(knobs) is Sizing.EXTENSIBLE or attempt.diagnosis.part == "trial":
             return self._beside_weights(knobs, card)
-        return max(0, self._beside_cache(knobs, card, self._card_at_start(attempt)))
+        return max(0, self._beside_cache(knobs, card, card_at_start(self.setup, self.card, attempt)))
 
     def _beside_cache(self, knobs: Knobs, card: Card, sized_on: Card) -> float:
         """What is free once the cache exists, before any graph or step."""

@@ -8,9 +8,10 @@ from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
-from safeserve.remedies.beliefs import NEIGHBOUR_BYTES, Beliefs
+from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
 from safeserve.remedies.dead_ends import dead_end
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.fitting import fit
 from safeserve.remedies.moves import AUTO_LENGTH, Moves
 from safeserve.remedies.steps import STEPS

@@ -8,8 +8,9 @@ from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import Knobs
-from safeserve.remedies.beliefs import NEIGHBOUR_BYTES, Beliefs
+from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import FP8_TRADE_OFF
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.fitting import leanest
 from safeserve.remedies.moves import Moves
 from safeserve.remedies.types import DeadEnd, WayOut

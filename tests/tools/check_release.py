@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from safeserve.diagnosis import patterns
+from safeserve.diagnosis.frames import FRAMES
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, Knobs, flag_changes
 from safeserve.engine.release import Feature, Release
@@ -101,7 +102,7 @@ def problems(version):
     for row in rows:
         missing = [words for words in row.literals if len(words) > 3 and words not in text]
         yield f"no message holds {missing[0]!r}" if missing else None
-    for frames in patterns.FRAMES:
+    for frames in FRAMES:
         newer = frames.part in ("trial", "driver") or ("kernel_warmup" in frames.needs[0] and release.number < (0, 11))
         if not newer and frames.part not in ("compile", "pinned"):  # Those frames are PyTorch's.
             unknown = [names for names in frames.needs if not names & functions]

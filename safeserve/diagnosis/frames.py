@@ -1,0 +1,92 @@
+"""The stage of an OOM that does not name its own: by the frames of its traceback, or by how far the start had come."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from safeserve.diagnosis.stages import Phase, Stage
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A stage that a traceback shows when it has one name from each set."""
+
+    stage: Stage
+    part: str
+    needs: tuple[frozenset[str], ...]
+
+
+def _frames(stage: Stage, part: str, *needs: str) -> Frames:
+    return Frames(stage, part, tuple(frozenset(names.split()) for names in needs))
+
+
+_PROFILE = "profile_run determine_num_available_blocks profile_num_available_blocks"
+_SAMPLER = "_dummy_sampler_run _dummy_pooler_run sampler.py topk_topp_sampler.py"
+_ENCODER = "profile_encoder_cache embed_multimodal get_multimodal_embeddings _process_image_input _process_video_input"
+_CAPTURE = "capture_model capture_end capture_begin _capture_cudagraphs"
+_SERVING = """run_busy_loop _process_engine_step step_with_batch_queue run_engine_loop engine_step step_async
+    output_handler sample_tokens _bookkeeping_sync _execute_mm_encoder create_chat_completion create_completion
+    serving_chat.py serving_completion.py"""
+# Tested from the top: an outer frame such as `execute_model` also appears under warm-up and capture.
+FRAMES = [
+    _frames(Stage.HOST_MEMORY, "pinned", "allocate_cpu_cache pin_memory"),
+    _frames(Stage.FREE_MEMORY, "context", "init_device init_worker_distributed_environment"),
+    _frames(Stage.WEIGHTS, "", "load_model load_weights create_weights process_weights_after_loading initialize_model"),
+    _frames(Stage.GRAPH_CAPTURE, "trial", "profile_cudagraph_memory _init_minimal_kv_cache_for_profiling"),
+    _frames(Stage.PROFILE, "encoder", _PROFILE, _ENCODER),
+    _frames(Stage.PROFILE, "sampler", _PROFILE, _SAMPLER),
+    _frames(Stage.PROFILE, "compile", _PROFILE, "compile_fx.py select_algorithm.py triton_heuristics.py InductorError"),
+    _frames(Stage.PROFILE, "forward", _PROFILE),
+    _frames(Stage.PROFILE, "sampler", "determine_available_memory", _SAMPLER),
+    _frames(Stage.PROFILE, "forward", "determine_available_memory", "_dummy_run forward"),
+    _frames(Stage.GRAPH_CAPTURE, "", _CAPTURE),
+    _frames(Stage.KV_ALLOC, "driver", "extend_kv_cache"),
+    _frames(
+        Stage.WARMUP,
+        "forward",
+        "kernel_warmup deep_gemm_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune",
+    ),
+    _frames(Stage.WARMUP, "sampler", "compile_or_warm_up_model _warm_up_model", _SAMPLER),
+    _frames(Stage.WARMUP, "forward", "compile_or_warm_up_model _compile_or_warm_up_model _warm_up_model"),
+    _frames(
+        Stage.KV_ALLOC,
+        "",
+        "initialize_kv_cache initialize_kv_cache_tensors _allocate_kv_cache _allocate_kv_cache_tensors "
+        "allocate_kv_cache _init_cache_engine cache_engine.py",
+    ),
+    _frames(Stage.WARMUP, "sampler", "_dummy_sampler_run _dummy_pooler_run"),
+    _frames(Stage.SERVING, "forward", "_get_prompt_logprobs_dict compute_prompt_logprobs"),
+    _frames(Stage.SERVING, "sampler", _SERVING, _SAMPLER),
+    _frames(Stage.SERVING, "forward", _SERVING),
+]
+# Weaker signs, for a fragment of a log that has no timeline.
+FAINT_FRAMES = [
+    _frames(Stage.KV_ALLOC, "", "initialize_from_config initialize_cache"),
+    _frames(
+        Stage.SERVING, "", "traffic execute_model _run_engine EngineDeadError AsyncEngineDeadError MQEngineDeadError"
+    ),
+    _frames(
+        Stage.WEIGHTS,
+        "",
+        "make_layers get_model create_lora_manager "
+        "loader.py base_loader.py bitsandbytes_loader.py weight_utils.py _device.py",
+    ),
+]
+# After capture the stage could be a second capture, the last warm-up or a first request, so it is left unknown.
+STAGE_IN_PHASE = {
+    Phase.STARTING: Stage.FREE_MEMORY,
+    Phase.LOADING: Stage.WEIGHTS,
+    Phase.PROFILING: Stage.PROFILE,
+    Phase.PROFILED: Stage.KV_ALLOC,
+    Phase.CAPTURING: Stage.GRAPH_CAPTURE,
+    Phase.EXTENDING: Stage.KV_ALLOC,
+    Phase.ENGINE_READY: Stage.SERVING,
+    Phase.SERVING: Stage.SERVING,
+}
+
+
+def by_frames(table: Iterable[Frames], frames: dict[str, str]) -> tuple[Stage, str, list[str]] | None:
+    for row in table:
+        found = [names & frames.keys() for names in row.needs]
+        if all(found):
+            return row.stage, row.part, [frames[min(names)] for names in found]
+    return None

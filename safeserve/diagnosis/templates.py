@@ -1,0 +1,77 @@
+"""Reading figures out of a line by its wording.
+
+Rows are templates, not regular expressions, so that none can take more than linear time and `scripts/check-release`
+can look for their words in a wheel:
+
+    {name}        a number, kept as a figure          {name_bytes}  a number with its unit, kept in bytes
+    {name_gib}    a bare number of GiB, kept as name_bytes          ...   up to 120 characters of anything
+"""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from safeserve.diagnosis.stages import Phase, Stage
+from safeserve.units import GIB, KIB, MIB
+
+_NUMBER = r"(?<![\d.,])-?\d[\d,]{0,24}(?:\.\d{1,20})?"
+_UNITS = {"K": KIB, "M": MIB, "G": GIB, "T": 1024 * GIB}
+_SLOT = r"(\{\w*\}|\.\.\.)"
+
+
+@dataclass(frozen=True)
+class Row:
+    template: str
+    # The releases whose own source holds the words, as "first-last" or "first-". Empty for another program's words.
+    releases: str = field(default="", kw_only=True)
+
+    @cached_property
+    def literals(self) -> list[str]:
+        return [text.strip() for text in re.split(_SLOT, self.template)[::2] if text.strip()]
+
+    @cached_property
+    def _needle(self) -> str:
+        return max(self.literals, key=len)
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        pattern = ""
+        for piece in re.split(_SLOT, self.template):
+            if piece == "...":
+                pattern += ".{0,120}?"
+            elif re.fullmatch(_SLOT, piece):
+                unit = r" ?(?:[KMGT]i?B|bytes)" if piece.endswith("_bytes}") else ""
+                pattern += f"(?P<{piece[1:-1]}>{_NUMBER}{unit})" if piece != "{}" else _NUMBER
+            else:
+                pattern += re.escape(piece)
+        return re.compile(pattern)
+
+    def read(self, text: str) -> dict[str, float] | None:
+        """The figures, if the text has this wording."""
+        at = text.find(self._needle)
+        # Looking only around the first occurrence bounds the work, whatever the line holds.
+        match = at >= 0 and self._regex.search(text, max(0, at - 300), at + 600)
+        if not match:
+            return None
+        figures = {}
+        for name, found in match.groupdict().items():
+            digits = found.rstrip(" KMGTiBbytes")
+            value = float(digits.replace(",", ""))
+            if name.endswith("_gib"):
+                figures[name.removesuffix("_gib") + "_bytes"] = value * GIB
+            else:
+                figures[name] = value * _UNITS.get(found[len(digits) :].strip()[:1], 1)
+        return figures
+
+
+@dataclass(frozen=True)
+class Marker(Row):
+    phase: Phase = Phase.UNKNOWN
+    sets: str = ""  # a figure that becomes 1
+
+
+@dataclass(frozen=True)
+class Signature(Row):
+    stage: Stage = Stage.UNKNOWN_OOM
+    part: str = ""
+    fix: str = ""

@@ -10,7 +10,7 @@ from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.diagnosis.logged_flags import logged_words
 from safeserve.diagnosis.reader import LogReader
-from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Phase, Stage
 from safeserve.diagnosis.starts import Starts
 from safeserve.engine.command import Command, spell
 from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
@@ -62,8 +62,7 @@ def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Optio
     return command, knobs, options
 
 
-def _advice(reader: LogReader, found: Diagnosis) -> Iterator[_Advice]:
-    command, asked, options = _request(reader, found)
+def _advice(command: Command, asked: Knobs, options: Options, found: Diagnosis) -> Iterator[_Advice]:
     setup = Setup(command.release, options)
     if found.stage.is_memory:
         for remedy in alternatives(setup, asked, found):
@@ -78,7 +77,7 @@ def _advice(reader: LogReader, found: Diagnosis) -> Iterator[_Advice]:
         yield _Advice([], found.fix, "", {})
     elif found.stage.is_memory and isinstance(end := choose(setup, asked, Policy(), [Attempt(asked, found)]), DeadEnd):
         yield from (_Advice([], way.text, "", {}) for way in end.ways_out if "--safe-" not in way.text)
-    if (restoring := found.figures.get("restoring_utilization")) and found.stage in (Stage.KV_NONE, Stage.KV_TOO_SMALL):
+    if (restoring := found.figures.get("restoring_utilization")) and found.stage in SHORTAGES:
         why = "restores the cache of releases that did not budget for CUDA graphs"
         yield _Advice(["--gpu-memory-utilization", f"{restoring:g}"], why, "less headroom", {})
 
@@ -138,11 +137,12 @@ def run(words: list[str]) -> int:
         starts.feed(text)
     reader = starts.latest
     found = reader.diagnosis()
-    scrub = Scrubber.of(_request(reader, found)[0], {})
+    command, asked, options = _request(reader, found)
+    scrub = Scrubber.of(command, {})
     found = replace(found, evidence=tuple(map(scrub, found.evidence)))
     notes = list(_notes(starts, found))
     try:
-        advice = list(_advice(reader, found))
+        advice = list(_advice(command, asked, options, found))
     except (ArithmeticError, ValueError):
         advice, notes = [], [*notes, "The figures in the log contradict each other, so no remedy can be sized."]
     if arguments.json:

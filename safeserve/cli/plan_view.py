@@ -14,7 +14,7 @@ from safeserve.preflight.checks import Check
 from safeserve.preflight.survey import Survey
 from safeserve.remedies.costs import FP8_TRADE_OFF
 from safeserve.remedies.verdict import Plan
-from safeserve.units import counted, size
+from safeserve.units import size
 
 _BAR_WIDTH = 60
 _VERDICTS = {
@@ -61,7 +61,7 @@ def _capacity(plan: Plan, survey: Survey, knobs: Knobs) -> Iterator[Text]:
 def _lines(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], command: str | None) -> Iterator[Text]:
     setup, model = survey.setup, without_credentials(survey.command.model or "")
     if card := setup.card:
-        cards = f"{counted(setup.ranks(knobs), 'x ' + card.name, 'x ' + card.name)} ({size(card.total_bytes)})"
+        cards = f"{setup.ranks(knobs):,} x {card.name} ({size(card.total_bytes)})"
         yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
     if plan.budget:
         yield from _bar(plan.budget, survey.files.source)

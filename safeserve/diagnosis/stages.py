@@ -30,6 +30,10 @@ class Stage(str, Enum):
         return self not in (Stage.NOT_MEMORY, Stage.NONE)
 
 
+# The cache came out too small, and the opposite: it left too little for what follows it.
+SHORTAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
+OVERRUNS = (Stage.KV_ALLOC, Stage.GRAPH_CAPTURE, Stage.WARMUP, Stage.SERVING, Stage.UNKNOWN_OOM)
+
 WHAT_HAPPENED = {
     Stage.FREE_MEMORY: "found too little memory free at startup",
     Stage.WEIGHTS: "ran out of memory loading the weights",

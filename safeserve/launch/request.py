@@ -53,7 +53,7 @@ def _read_profile(name: str, warn: Callable[[str], None]) -> Profile:
     text = read_config_text(name)
     bare = Profile(Path(name), text, parse_config(text, name), None)
     try:
-        return Profile.read(bare.path)
+        return bare.with_record()
     except UsageError as error:
         warn(f"{error}; going on with the profile alone")
         return bare

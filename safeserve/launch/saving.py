@@ -16,10 +16,10 @@ from safeserve.launch import messages
 from safeserve.launch.search import Running, Search
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest
+from safeserve.remedies.acceptance import with_slack
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
 from safeserve.remedies.evidence import NEIGHBOUR_BYTES, free_in_log
-from safeserve.remedies.moves import CONTEXT_SLACK
 from safeserve.remedies.types import Attempt
 
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
@@ -46,8 +46,7 @@ def resolved(search: Search, running: Running) -> Knobs:
     length, knobs = served(search, running).max_model_len, running.knobs
     full = search.setup_of(running).default_length
     if length and knobs.max_model_len == AUTO and length != full:
-        with_slack = int(length * (1 - CONTEXT_SLACK)) // 64 * 64
-        length = max(with_slack, min(length, search.context.settings.min_len))
+        length = max(with_slack(length), min(length, search.context.settings.min_len))
     return replace(knobs, max_model_len=length) if length and knobs.max_model_len in (None, AUTO) else knobs
 
 

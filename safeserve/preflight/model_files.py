@@ -73,13 +73,17 @@ def _weights_in(folder: Path) -> tuple[int | None, str, bool]:
     return None, "the config", False
 
 
-def _from_folder(folder: Path) -> tuple[ModelFiles, bool]:
+def _config_in(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json", 16 * MIB)
+
+
+def _from_folder(folder: Path) -> ModelFiles:
     try:
-        config = read_json(folder / "config.json", 16 * MIB)
+        config = _config_in(folder)
     except (OSError, ValueError) as error:
-        return ModelFiles(problem=f"cannot read {folder / 'config.json'}: {reason(error)}"), False
-    weights, source, complete = _weights_in(folder)
-    return ModelFiles(config, weights, source), complete
+        return ModelFiles(problem=f"cannot read {folder / 'config.json'}: {reason(error)}")
+    weights, source, _ = _weights_in(folder)
+    return ModelFiles(config, weights, source)
 
 
 def _cache_folders(command: Command, environ: Mapping[str, str]) -> list[Path]:
@@ -98,10 +102,12 @@ def _from_cache(repositories: list[Path], revision: str | None) -> tuple[ModelFi
         if os.path.isdir(snapshot := repository / "snapshots" / commit):
             snapshots.append(snapshot)
     for snapshot in snapshots:
-        files, _ = _from_folder(snapshot)
-        if files.config is not None:
-            weights, source, complete = _weights_in(snapshots[0])
-            return ModelFiles(files.config, weights, source, snapshot.name), complete
+        try:
+            config = _config_in(snapshot)
+        except (OSError, ValueError):
+            continue
+        weights, source, complete = _weights_in(snapshots[0])
+        return ModelFiles(config, weights, source, snapshot.name), complete
     return ModelFiles(), False
 
 
@@ -113,7 +119,7 @@ def find_model(
     name: str, command: Command, environ: Mapping[str, str], *, revision: str | None, use_hub: bool
 ) -> ModelFiles:
     if os.path.isdir(name):
-        return _from_folder(Path(name))[0]
+        return _from_folder(Path(name))
     redirected = _is_on(environ, "VLLM_USE_MODELSCOPE") or "VLLM_MODEL_REDIRECT_PATH" in environ
     if name.startswith(("/", "./", "../")) and not (os.path.exists(name) or redirected or ":" in name):
         return ModelFiles(problem=f"the model folder {name} does not exist", certain=True)

@@ -119,7 +119,7 @@ def _changes(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
 
 class AttemptRecord(Strict):
     settings: dict[str, Any] = Field(description="Those that differ from what was requested")
-    stage: str = Field(description="A stage of `safeserve diagnose`; `none` for a launch that worked")
+    stage: str = Field(description="A stage of `safeserve diagnose`; `none` for a launch that did not fail")
     summary: str
 
 

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,15 @@ class Profile:
     def read(cls, path: Path) -> "Profile":
         """Raises UsageError if the profile, or a record beside it, cannot be read."""
         text = read_config_text(str(path))
-        config = parse_config(text, str(path))
+        return cls(path, text, parse_config(text, str(path)), None).with_record()
+
+    def with_record(self) -> "Profile":
+        """Raises UsageError if there is one beside it that cannot be read."""
+        path = record_path(self.path)
         try:
-            record = read_record(record_path(path)) if os.path.lexists(record_path(path)) else None
+            return replace(self, record=read_record(path)) if os.path.lexists(path) else self
         except (OSError, ValueError) as error:
-            raise UsageError(f"cannot read {record_path(path)}: {reason(error)}") from None
-        return cls(path, text, config, record)
+            raise UsageError(f"cannot read {path}: {reason(error)}") from None
 
     @property
     def needs(self) -> Needs:

@@ -6,13 +6,19 @@ from dataclasses import replace
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies.moves import CONTEXT_SLACK, Moves
+from safeserve.remedies.moves import Moves
 from safeserve.remedies.types import Attempt, Policy
 
 # A launch takes minutes, but the context that it settles on is saved for every later start.
 _WORTH_A_LAUNCH = 1.5
 # One for the longer context, and one to fall back if that fails.
 _SPARE_ATTEMPTS = 2
+# A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
+_CONTEXT_SLACK = 0.03
+
+
+def with_slack(length: float) -> int:
+    return int(length * (1 - _CONTEXT_SLACK)) // 64 * 64
 
 
 def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
@@ -44,7 +50,7 @@ def _longer_context(moves: Moves, length: int, concurrency: float) -> int | None
     if settled or moves.setup.options.chunked_prefill is False or not (moves.wanted_length and moves.may_shorten):
         return None
     # A request's need grows no faster than its length, whatever the attention, so this much is certain to fit.
-    held = int(length * concurrency / moves.requests * (1 - CONTEXT_SLACK)) // 64 * 64
+    held = with_slack(length * concurrency / moves.requests)
     longest = min(held, moves.wanted_length)
     as_typed = moves.length_is_typed and length < longest == moves.wanted_length
     worthwhile = as_typed or longest >= _WORTH_A_LAUNCH * length

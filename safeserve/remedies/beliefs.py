@@ -16,7 +16,7 @@ from safeserve.budget.estimate import (
 )
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.evidence import (
@@ -102,7 +102,7 @@ class Beliefs:
 
     @property
     def knows_need(self) -> bool:
-        return self._need_scale is not None or self.history[-1].diagnosis.stage in (Stage.KV_TOO_SMALL, Stage.KV_NONE)
+        return self._need_scale is not None or self.history[-1].diagnosis.stage in SHORTAGES
 
     def need(self, knobs: Knobs, length: int, requests: int = 1) -> float:
         blocks = cache_layout.layout(self.setup, knobs)
@@ -161,24 +161,26 @@ class Beliefs:
                 return most_cache_bytes(self.setup, knobs, self.card)
             estimated = self._estimated_cache(knobs)
             return estimated + self._set_aside(knobs) if hopeful and estimated is not None else estimated
-        attempt, cache = self._measurement
-        then = attempt.knobs
-        before = self.allowance(then, card_at_start(self.setup, self.card, attempt)) - self.weights(then)
-        return cache + self.allowance(knobs) - self.weights(knobs) - before + self._reclaimed(knobs, hopeful, before)
+        cache, room_then = self._measurement[1], self._room_when_measured
+        return cache + self.allowance(knobs) - self.weights(knobs) - room_then + self._reclaimed(knobs, hopeful)
 
     def unproved_saving(self, knobs: Knobs) -> float:
         """The part of `cache` that rests on an estimate of what smaller limits save."""
         if not self._measurement or knobs.kv_cache_bytes or self._measurement[0].knobs.kv_cache_bytes:
             return 0
-        attempt = self._measurement[0]
-        before = self.allowance(attempt.knobs, card_at_start(self.setup, self.card, attempt)) - self.weights(
-            attempt.knobs
-        )
-        return max(0, self._reclaimed(knobs, False, before))
+        return max(0, self._reclaimed(knobs, hopeful=False))
 
-    def _reclaimed(self, knobs: Knobs, hopeful: bool, room_then: float) -> float:
+    @cached_property
+    def _room_when_measured(self) -> float:
+        """What the cache and the overhead shared then."""
         assert self._measurement
-        then, cache = self._measurement[0].knobs, self._measurement[1]
+        attempt = self._measurement[0]
+        card = card_at_start(self.setup, self.card, attempt)
+        return self.allowance(attempt.knobs, card) - self.weights(attempt.knobs)
+
+    def _reclaimed(self, knobs: Knobs, hopeful: bool) -> float:
+        assert self._measurement
+        then, cache, room_then = self._measurement[0].knobs, self._measurement[1], self._room_when_measured
         expected = self._set_aside(then)
         measured = room_then - cache if self.setup.card and self.weights(then) else 2 * expected + GIB / 2
         shrinkage = 1 - self._elastic(knobs) / max(1, self._elastic(then))
@@ -191,7 +193,7 @@ class Beliefs:
         surplus = max(0, measured - expected - self._non_torch(then)) if self.setup.card else 0
         # Whether compiling set the peak is never logged, so eager mode is not counted on to lower it.
         compiled = self.activation(replace(knobs, eager=then.eager)) + self._budgeted_graphs(knobs)
-        share = 0.3 if self.failures(Stage.KV_NONE) + self.failures(Stage.KV_TOO_SMALL) < 2 else 0
+        share = 0.3 if sum(map(self.failures, SHORTAGES)) < 2 else 0
         return most if hopeful else min(most, 0.8 * (expected - compiled) + share * surplus * shrinkage)
 
     @cached_property

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
@@ -63,7 +63,7 @@ def _next_step(moves: Moves) -> Remedy | None:
         return None
     for step in STEPS.get(stage, ()):
         stepped = step.apply(moves, knobs)
-        if stepped == knobs and stage not in (Stage.KV_NONE, Stage.KV_TOO_SMALL):
+        if stepped == knobs and stage not in SHORTAGES:
             continue
         fitted = fit(moves, stepped) if step.fits_context else stepped
         if fitted and moves.is_new(fitted) and (changes := describe(moves.beliefs, knobs, fitted)):

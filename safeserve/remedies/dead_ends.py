@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import FP8_TRADE_OFF
@@ -15,8 +15,6 @@ from safeserve.remedies.fitting import leanest
 from safeserve.remedies.moves import Moves
 from safeserve.remedies.types import DeadEnd, WayOut
 from safeserve.units import GIB, size
-
-_CACHE_STAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
 
 
 def _shortfall(moves: Moves, knobs: Knobs, length: int) -> float | None:
@@ -37,7 +35,7 @@ def _reason(moves: Moves) -> str:
         return "the card has no room even for a CUDA context"
     length = moves.least_length
     short = _shortfall(moves, leanest(moves, knobs), length) if beliefs.knows_need else None
-    if short is not None and diagnosis.stage in _CACHE_STAGES:
+    if short is not None and diagnosis.stage in SHORTAGES:
         wanted = f"{moves.requests} requests of {length:,} tokens" if moves.requests > 1 else f"{length:,} tokens"
         return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
     return "every remedy for this stage has been tried, is locked or cannot be enough"
@@ -100,7 +98,7 @@ def _relaxations(moves: Moves, beliefs: Beliefs) -> Iterator[WayOut]:
         flags = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
         yield WayOut(f"unlock {flags} (held by --safe-lock, or the context by --safe-profile)")
     typed = knobs.kv_cache_bytes or (moves.asked.utilization or 1) < 0.95
-    if typed and "more-memory" not in policy.allowed and moves.last.diagnosis.stage in _CACHE_STAGES:
+    if typed and "more-memory" not in policy.allowed and moves.last.diagnosis.stage in SHORTAGES:
         yield WayOut("let the typed utilization or cache size rise (--safe-allow more-memory)")
     if moves.multimodal and not knobs.text_only:
         yield WayOut("serve text only (--safe-allow text-only), or fewer media (--safe-allow less-media)")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from safeserve.budget.estimate import VARIATION_BYTES
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.moves import FEWEST_BATCHED_TOKENS, FEWEST_SEQS, SMALLEST_CAPTURE, Moves
@@ -16,7 +16,6 @@ _MODEST = (1024, 128, 128)
 _LEAN = (512, 32, 32)
 _LEANEST = (FEWEST_BATCHED_TOKENS, FEWEST_SEQS, SMALLEST_CAPTURE)
 _LARGEST_OVERHEAD_SHARE = 0.12  # of a card; public logs show up to a tenth
-_SHORTAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
 
 
 def _trim(moves: Moves, knobs: Knobs, level: tuple[int, int, int]) -> Knobs:
@@ -98,7 +97,7 @@ def _keep(moves: Moves, start: Knobs, length: int, last_resort: bool) -> Iterato
     yield from (_needed_only(moves, start, knobs, length) for knobs in rungs + permitted if holds(moves, knobs, length))
     if _overhead_might_cover(moves, start, length) or holds(moves, everything, length, hopeful=True):
         yield everything
-    for knobs in (start, rungs[-1]) if moves.last.diagnosis.stage in _SHORTAGES else rungs[-1:]:
+    for knobs in (start, rungs[-1]) if moves.last.diagnosis.stage in SHORTAGES else rungs[-1:]:
         short = moves.beliefs.need(knobs, length, moves.requests) - _cache(moves, knobs)
         if (raised := moves.take_back(knobs, short + moves.beliefs.unproved_saving(knobs))) != knobs:
             yield raised
@@ -142,14 +141,14 @@ def _shorten(moves: Moves, start: Knobs, typed: bool) -> Iterator[Knobs]:
 def _before_shortages(moves: Moves, knobs: Knobs) -> Knobs:
     """Undo the cuts made for the cache alone: with a new measurement, fewer may be needed."""
     for attempt in reversed(moves.history):
-        if attempt.diagnosis.stage not in _SHORTAGES:
+        if attempt.diagnosis.stage not in SHORTAGES:
             break
         knobs = attempt.knobs
     return knobs
 
 
 def _candidates(moves: Moves, knobs: Knobs) -> Iterator[Knobs]:
-    wanted, short = moves.wanted_length, moves.last.diagnosis.stage in _SHORTAGES
+    wanted, short = moves.wanted_length, moves.last.diagnosis.stage in SHORTAGES
     overshot = moves.last.diagnosis.part == "policy" and knobs.max_model_len == AUTO and moves.length_is_typed
     if overshot and wanted and moves.last.diagnosis.figures.get("final_len", 0) > wanted:
         yield moves.with_length(knobs, wanted)

@@ -9,7 +9,7 @@ from functools import cached_property
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import CONTEXT_BYTES, MARGIN_BYTES
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import OVERRUNS, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Feature, Sizing
 from safeserve.remedies.beliefs import Beliefs
@@ -23,10 +23,7 @@ SMALLEST_CAPTURE = 8
 # Left free when a utilization is computed, for rounding in the log and small changes on the card.
 CUSHION_BYTES = 150 * MIB
 HOST_RESERVE_BYTES = 8 * GIB
-# A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
-CONTEXT_SLACK = 0.03
 AUTO_LENGTH = "auto"  # among the withdrawn knobs, when only that value was rejected
-_OVERRUNS = (Stage.KV_ALLOC, Stage.GRAPH_CAPTURE, Stage.WARMUP, Stage.SERVING, Stage.UNKNOWN_OOM)
 
 
 def _rounded_down(utilization: float) -> float:
@@ -79,7 +76,7 @@ class Moves:
     @property
     def overruns(self) -> int:
         """The launches known to have run out of memory after vLLM had sized its cache."""
-        return sum(self.beliefs.failures(stage) for stage in _OVERRUNS if stage is not Stage.UNKNOWN_OOM)
+        return sum(self.beliefs.failures(stage) for stage in OVERRUNS if stage is not Stage.UNKNOWN_OOM)
 
     # The context.
 
@@ -220,7 +217,7 @@ class Moves:
         if self.setup.checks_free_memory(knobs):
             ceilings.append(self._free_share)
         for attempt in self.history:
-            if attempt.diagnosis.stage in _OVERRUNS:
+            if attempt.diagnosis.stage in OVERRUNS:
                 lightened = attempt.diagnosis.stage in (Stage.GRAPH_CAPTURE, Stage.WARMUP)
                 ceilings.append(self.setup.limits(attempt.knobs).utilization if lightened else now)
         raised = _rounded_down(min(ceilings))
@@ -230,7 +227,7 @@ class Moves:
 
     def take_back(self, knobs: Knobs, amount: float) -> Knobs:
         """Undo part of a cut that has starved the cache, up to the utilization that overran."""
-        overran = [a.knobs for a in self.history if a.diagnosis.stage in _OVERRUNS]
+        overran = [a.knobs for a in self.history if a.diagnosis.stage in OVERRUNS]
         if not (overran and knobs.utilization and amount > 0) or knobs.kv_cache_bytes or not self.may("utilization"):
             return knobs
         raised = _rounded_down(knobs.utilization + amount / self.beliefs.card.total_bytes + 0.001)

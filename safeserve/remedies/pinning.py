@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import OVERRUNS
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.beliefs import Beliefs
@@ -62,8 +62,7 @@ def win_back(setup: Setup, history: Sequence[Attempt], held: Knobs) -> Knobs | N
     """Settings halfway to the nearest ones that failed under load, if a remedy may have overshot by enough."""
     beliefs = Beliefs(setup, history)
     now = beliefs.setup.limits(held)
-    overran = (Stage.KV_ALLOC, Stage.GRAPH_CAPTURE, Stage.WARMUP, Stage.SERVING, Stage.UNKNOWN_OOM)
-    failed = [attempt.knobs for attempt in history if attempt.diagnosis.stage in overran and not attempt.predicted]
+    failed = [attempt.knobs for attempt in history if attempt.diagnosis.stage in OVERRUNS and not attempt.predicted]
     if not failed:
         return None
     nearest = beliefs.setup.limits(failed[-1])

@@ -6,7 +6,7 @@ from typing import Literal
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import Budget, estimate, unmodelled
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.choose import choose
 from safeserve.remedies.dead_ends import more_room
@@ -83,7 +83,7 @@ def _judge(
     if isinstance(outcome, DeadEnd):
         return "does_not_fit", outcome.reason, outcome
     assert outcome
-    if failure and failure.stage is not Stage.KV_TOO_SMALL and failure.stage is not Stage.KV_NONE:
+    if failure and failure.stage not in SHORTAGES:
         sizes = "as given, the command asks for more memory than is free"
     # A remedy that needs less overhead than the estimate expects is a hope, not a fit.
     after = estimate(setup, outcome.knobs)

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from safeserve.errors import Exit
+from scripts.tools.generate import current_files
 
 from .rigs.harness import ROOT
-from .tools.generate import current_files
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -8,15 +8,15 @@ from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.command import Command
+from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
-from safeserve.engine.options import read_options
 from safeserve.engine.release import Release
 from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.types import PERMISSIONS, Attempt, DeadEnd, Policy
+from scripts.benchmark import product
+from scripts.benchmark.situations import situation
 
-from .benchmark import product
-from .benchmark.situations import situation
 from .rigs.models import SHAPES
 
 MIB, GIB = 2**20, 2**30
@@ -33,7 +33,7 @@ def short_cache(length, gib):
 def scene(line, version, card=IDLE, shape=SHAPES["qwen3-8b"]):
     command = Command.parse(["m", *line.split()], Release.parse(version))
     model = Model(read_shape(shape)) if shape else None
-    return command, Setup(command.release, read_options(command, {}), card, model), read_knobs(command, {})
+    return command, Setup(command.release, read_fixed_flags(command, {}), card, model), read_knobs(command, {})
 
 
 def remedy(line, version, stage, figures, part="", card=IDLE, served=None, **policy):

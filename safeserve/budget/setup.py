@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from safeserve.budget.shape import Layer, Shape
+from safeserve.engine.fixed_flags import FixedFlags
 from safeserve.engine.knobs import AUTO, Knobs, default_capture_sizes
-from safeserve.engine.options import Options
 from safeserve.engine.release import Feature, Release, Sizing
 from safeserve.units import GIB
 
@@ -40,7 +40,7 @@ class Model:
 @dataclass(frozen=True)
 class Setup:
     release: Release
-    options: Options = field(default_factory=Options)
+    options: FixedFlags = field(default_factory=FixedFlags)
     card: Card | None = None
     model: Model | None = None
     # What a log has shown, which overrules what the release and the card suggest.

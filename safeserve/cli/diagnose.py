@@ -13,8 +13,8 @@ from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Phase, Stage
 from safeserve.diagnosis.starts import Starts
 from safeserve.engine.command import Command, spell
+from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
 from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
-from safeserve.engine.options import Options, read_options
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Exit, UsageError
@@ -45,15 +45,15 @@ class _Advice:
     variables: Mapping[str, str]
 
 
-def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Options]:
+def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
     release = Release.parse(reader.version)
     if not release.version and "extensible" not in found.figures:
         release = _UNSTATED_RELEASE
     command = Command.parse(logged_words(reader.arguments or "", release), release)
     try:
-        knobs, options = read_knobs(command, {}), read_options(command, {})
+        knobs, options = read_knobs(command, {}), read_fixed_flags(command, {})
     except UsageError:
-        command, knobs, options = Command.parse([], release), Knobs(), Options()
+        command, knobs, options = Command.parse([], release), Knobs(), FixedFlags()
     if reader.arguments is None:  # The figures of a fragment show some of the settings.
         figures = found.figures
         seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
@@ -62,7 +62,7 @@ def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Optio
     return command, knobs, options
 
 
-def _advice(command: Command, asked: Knobs, options: Options, found: Diagnosis) -> Iterator[_Advice]:
+def _advice(command: Command, asked: Knobs, options: FixedFlags, found: Diagnosis) -> Iterator[_Advice]:
     setup = Setup(command.release, options)
     if found.stage.is_memory:
         for remedy in alternatives(setup, asked, found):

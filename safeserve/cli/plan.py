@@ -9,15 +9,15 @@ from safeserve.budget.setup import Card
 from safeserve.cli.help import help_text, wants_help
 from safeserve.cli.own_options import take_options
 from safeserve.cli.plain import print_json, warn
-from safeserve.engine.options import read_address
+from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.release import Release
 from safeserve.errors import Exit, SafeserveError, UsageError
-from safeserve.launch.request import read_request
 from safeserve.preflight.checks import command_checks, port_checks
+from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
-from safeserve.preflight.survey import Survey
 from safeserve.profiles.store import Store
 from safeserve.remedies.verdict import make_plan
+from safeserve.run.invocation import read_invocation
 from safeserve.settings import Settings, read_settings
 
 
@@ -51,23 +51,26 @@ def run(words: list[str]) -> int:
     options, rest = take_options(words, ["--gpu", "--vram", "--vllm-version"], ["--json"])
     settings, rest = read_settings(rest)
     card = _card(options)
-    request = read_request(rest, settings, _release(options.get("--vllm-version"), settings), warn)
-    if not request.command.model:
+    invocation = read_invocation(rest, settings, _release(options.get("--vllm-version"), settings), warn)
+    if not invocation.command.model:
         raise UsageError('name a model first, as in `safeserve plan Qwen/Qwen3-8B --gpu "RTX 4090"`')
-    survey = Survey.take(request.command, request.asked, request.environ, use_hub=True, card=card)
-    checks = [*command_checks(request.command, request.environ), *survey.checks(request.asked, this_machine=not card)]
+    machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=True, card=card)
+    checks = [
+        *command_checks(invocation.command, invocation.environ),
+        *machine.checks(invocation.asked, this_machine=not card),
+    ]
     if not card:
         # What holds the port may well be the server that this plan is to replace.
-        checks += [replace(c, level="warning") for c in port_checks(survey.setup, read_address(request.command))]
-    scrub = request.scrubber
+        checks += [replace(c, level="warning") for c in port_checks(machine.setup, read_address(invocation.command))]
+    scrub = invocation.scrubber
     checks = [replace(check, message=scrub(check.message)) for check in checks]
-    plan = make_plan(survey.setup, request.asked, settings.policy)
-    if not survey.setup.card:
+    plan = make_plan(machine.setup, invocation.asked, settings.policy)
+    if not machine.setup.card:
         plan = replace(plan, reason='no GPU can be read here; name one with --gpu "RTX 4090" or --vram 24GiB')
     if error := next((check for check in checks if check.level == "error"), None):
         plan = replace(plan, verdict="does_not_fit", reason=error.message, remedy=None, ways_out=())
-    knobs = plan.remedy.knobs if plan.remedy else request.asked
-    command = None if plan.verdict == "does_not_fit" else scrub(request.shown(knobs))
+    knobs = plan.remedy.knobs if plan.remedy else invocation.asked
+    command = None if plan.verdict == "does_not_fit" else scrub(invocation.shown(knobs))
     if "--json" in options:
         print_json(
             {
@@ -87,5 +90,5 @@ def run(words: list[str]) -> int:
     else:
         from safeserve.cli.plan_view import show_plan
 
-        show_plan(plan, survey, request.asked, checks, command)
+        show_plan(plan, machine, invocation.asked, checks, command)
     return Exit.REFUSED if plan.verdict == "does_not_fit" else Exit.OK

@@ -11,7 +11,7 @@ from safeserve.budget.estimate import Budget
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
 from safeserve.preflight.checks import Check
-from safeserve.preflight.survey import Survey
+from safeserve.preflight.machine import Machine
 from safeserve.remedies.costs import FP8_TRADE_OFF
 from safeserve.remedies.verdict import Plan
 from safeserve.units import size
@@ -47,10 +47,10 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
         yield Text.assemble("  ", (letter, colour), f" {label:<16}{size(amount):>11}   {note}".rstrip())
 
 
-def _capacity(plan: Plan, survey: Survey, knobs: Knobs) -> Iterator[Text]:
+def _capacity(plan: Plan, machine: Machine, knobs: Knobs) -> Iterator[Text]:
     if not (plan.budget and plan.length and plan.longest):
         return
-    blocks = layout(survey.setup, knobs)
+    blocks = layout(machine.setup, knobs)
     usual = [length for length in (2048, 8192, 32768, 131072) if length < plan.longest]
     yield Text("\n    context   full requests at once", "bold")
     for length in sorted({*usual, plan.longest, plan.length}):
@@ -58,14 +58,14 @@ def _capacity(plan: Plan, survey: Survey, knobs: Knobs) -> Iterator[Text]:
         yield Text(f"  {length:>9,}   {requests:.1f}" if requests >= 1 else f"  {length:>9,}   does not fit")
 
 
-def _lines(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], command: str | None) -> Iterator[Text]:
-    setup, model = survey.setup, without_credentials(survey.command.model or "")
+def _lines(plan: Plan, machine: Machine, knobs: Knobs, checks: Sequence[Check], command: str | None) -> Iterator[Text]:
+    setup, model = machine.setup, without_credentials(machine.command.model or "")
     if card := setup.card:
         cards = f"{setup.ranks(knobs):,} x {card.name} ({size(card.total_bytes)})"
         yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
     if plan.budget:
-        yield from _bar(plan.budget, survey.files.source)
-        yield from _capacity(plan, survey, knobs)
+        yield from _bar(plan.budget, machine.files.source)
+        yield from _capacity(plan, machine, knobs)
         yield Text()
     title, colour = _VERDICTS[plan.verdict]
     title = "Cannot start" if any(check.level == "error" for check in checks) else title
@@ -87,10 +87,10 @@ def _lines(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], co
         yield Text(f"\n{command}")
 
 
-def show_plan(plan: Plan, survey: Survey, knobs: Knobs, checks: Sequence[Check], command: str | None) -> None:
+def show_plan(plan: Plan, machine: Machine, knobs: Knobs, checks: Sequence[Check], command: str | None) -> None:
     console = Console(soft_wrap=True, highlight=False)
     if console.no_color:
         console = Console(soft_wrap=True, highlight=False, color_system=None)
-    for line in _lines(plan, survey, knobs, checks, command):
+    for line in _lines(plan, machine, knobs, checks, command):
         line.plain = line.plain.encode(console.encoding, "replace").decode(console.encoding)
         console.print(line)

@@ -12,14 +12,14 @@ from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, Scrubber, has_api_key
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
-from safeserve.launch import messages
+from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
-from safeserve.preflight.survey import Survey
 from safeserve.profiles.exports import FORMATS, export
 from safeserve.profiles.record import Fingerprint
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.first_launch import certain_failure
 from safeserve.remedies.types import Attempt, Policy
+from safeserve.run import messages
 from safeserve.settings import Settings, read_settings
 
 
@@ -107,23 +107,23 @@ def _problems(profile: Profile, settings: Settings, store: Store) -> Iterator[st
         yield str(error)
     command, environ = Command.parse([], release, profile.config), {**profile.needs.variables, **os.environ}
     knobs = read_knobs(command, environ)
-    survey = Survey.take(command, knobs, environ, use_hub=True)
+    machine = Machine.take(command, knobs, environ, use_hub=True)
     if API_KEY_VARIABLE in profile.needs.secrets and not has_api_key(command, environ):
         yield f"it was made with an API key, and {API_KEY_VARIABLE} is not set"
-    if not survey.setup.card:
-        warn(f"{survey.no_gpus_because}, so its memory is not checked")
+    if not machine.setup.card:
+        warn(f"{machine.no_gpus_because}, so its memory is not checked")
     if not profile.record:
         warn("there is no record beside it, so there is nothing to compare this machine with")
     else:
         made_for = profile.record.fingerprint
-        now = Fingerprint.of(survey, knobs, Policy())
+        now = Fingerprint.of(machine, knobs, Policy())
         if "tensor_parallel" in profile.record.changed:  # The record lists the GPUs that were asked for.
             now = now.model_copy(update={"gpus": now.gpus[: len(made_for.gpus)]})
         yield from made_for.machine_drift(now)
     if profile.edited:
         yield "it has been edited since it was tested"
-    yield from (str(check) for check in survey.checks(knobs) if check.level == "error")
-    if failure := certain_failure(survey.setup, knobs, Policy()):
+    yield from (str(check) for check in machine.checks(knobs) if check.level == "error")
+    if failure := certain_failure(machine.setup, knobs, Policy()):
         yield messages.predicted(Attempt(knobs, failure), "it")
 
 

@@ -8,13 +8,13 @@ from safeserve.cli.supervised import supervise
 from safeserve.errors import Exit, UsageError
 
 if TYPE_CHECKING:
-    from safeserve.launch.context import Context
+    from safeserve.run.session import Session
 
 
-def _serve(context: "Context") -> None:
-    from safeserve.launch.serving import serve
+def _serve(session: "Session") -> None:
+    from safeserve.run.serving import serve
 
-    serve(context)
+    serve(session)
 
 
 def run(words: list[str]) -> int:

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 from safeserve.errors import Exit, SafeserveError, Stopped
 
 if TYPE_CHECKING:
-    from safeserve.launch.context import Context
+    from safeserve.run.session import Session
 
 
-def supervise(words: Sequence[str], job: "Callable[[Context], object]") -> int:
+def supervise(words: Sequence[str], job: "Callable[[Session], object]") -> int:
     if os.name != "posix":
         raise SafeserveError("serving needs Linux, as vLLM does; `plan` and `diagnose` run anywhere", Exit.USAGE)
-    from safeserve.launch.signals import Signals
+    from safeserve.process.signals import Signals
 
     signals = Signals()
 
-    from safeserve.launch.console import Console
-    from safeserve.launch.context import Context
-    from safeserve.launch.tree import adopt_orphans
+    from safeserve.process.tree import adopt_orphans
+    from safeserve.report.console import Console
+    from safeserve.run.session import Session
     from safeserve.settings import read_settings
 
     console = Console()
@@ -28,7 +28,7 @@ def supervise(words: Sequence[str], job: "Callable[[Context], object]") -> int:
         if sys.platform == "linux":
             adopt_orphans()
         settings, rest = read_settings(words)
-        job(Context.open(rest, settings, console, signals))
+        job(Session.open(rest, settings, console, signals))
     except Stopped:
         console.event("stopped")
     except SafeserveError as error:

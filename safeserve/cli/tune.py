@@ -10,7 +10,7 @@ from safeserve.cli.supervised import supervise
 from safeserve.errors import Exit, UsageError
 
 if TYPE_CHECKING:
-    from safeserve.launch.context import Context
+    from safeserve.run.session import Session
 
 
 def _output(name: str) -> Path:
@@ -32,9 +32,9 @@ def run(words: list[str]) -> int:
         raise UsageError("name a model, as in `safeserve tune Qwen/Qwen3-8B --output qwen.yaml`")
     output = _output(options["--output"]) if options else None
 
-    def job(context: "Context") -> None:
-        from safeserve.launch.tuning import tune
+    def job(session: "Session") -> None:
+        from safeserve.run.tuning import tune
 
-        tune(context, output)
+        tune(session, output)
 
     return supervise(rest, job)

@@ -8,9 +8,9 @@ from typing import Literal
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
+from safeserve.engine.fixed_flags import Address
 from safeserve.engine.flags import CURRENT
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.options import Address
 from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
 from safeserve.preflight import host
 from safeserve.preflight.gpus import Gpu

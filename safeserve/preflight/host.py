@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from safeserve.engine.options import Address
+from safeserve.engine.fixed_flags import Address
 
 
 def connect(address: Address, timeout: float) -> socket.socket:

@@ -13,7 +13,7 @@ from typing import Any
 from safeserve.budget.setup import Model
 from safeserve.budget.shape import read_shape
 from safeserve.engine.command import Command
-from safeserve.engine.options import speculation
+from safeserve.engine.fixed_flags import speculation
 from safeserve.files import read_json, reason
 from safeserve.units import MIB
 

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from safeserve.engine.command import Command, config_words
+from safeserve.engine.fixed_flags import read_address, read_fixed_flags
 from safeserve.engine.knobs import read_knobs
-from safeserve.engine.options import read_address, read_options
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import UsageError
@@ -36,7 +36,7 @@ class _Server:
 
     @property
     def gpus(self) -> int:
-        options = read_options(self.command, {})
+        options = read_fixed_flags(self.command, {})
         return read_knobs(self.command, {}).tensor_parallel * options.pipeline_parallel * options.data_parallel
 
     @property

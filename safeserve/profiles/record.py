@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import MASK, Scrubber, has_api_key, without_credentials
 from safeserve.files import read_json
-from safeserve.preflight.survey import Survey, model_name
+from safeserve.preflight.machine import Machine, model_name
 from safeserve.profiles.document import Needs, holds_secret
 from safeserve.remedies.types import Policy
 from safeserve.units import GIB, MIB
@@ -45,8 +45,8 @@ class Fingerprint(Strict):
     policy: dict[str, str] = Field(description="The --safe-* options that limit remedies")
 
     @classmethod
-    def of(cls, survey: Survey, asked: Knobs, policy: Policy) -> "Fingerprint":
-        command, environ = survey.command, survey.environ
+    def of(cls, machine: Machine, asked: Knobs, policy: Policy) -> "Fingerprint":
+        command, environ = machine.command, machine.environ
         scrub = Scrubber.of(command, {})
         flags = {}
         for name, entries in command.effective().items():
@@ -62,9 +62,9 @@ class Fingerprint(Strict):
         }
         return cls(
             model=_printable(without_credentials(model_name(command) or "unknown")),
-            model_digest=survey.files.digest,
-            revision=survey.files.commit,
-            gpus=gpu_kinds(survey, asked),
+            model_digest=machine.files.digest,
+            revision=machine.files.commit,
+            gpus=gpu_kinds(machine, asked),
             vllm_version=command.release.version,
             flags={
                 name: _printable(text) for name, text in (flags | dict(Needs.of(command, environ).variables)).items()
@@ -98,8 +98,8 @@ class Fingerprint(Strict):
             yield f"the model's revision was {self.revision[:10]} and is now {now.revision[:10]}"
 
 
-def gpu_kinds(survey: Survey, knobs: Knobs) -> list[GpuKind]:
-    return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in survey.gpus[: survey.setup.ranks(knobs)]]
+def gpu_kinds(machine: Machine, knobs: Knobs) -> list[GpuKind]:
+    return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in machine.gpus[: machine.setup.ranks(knobs)]]
 
 
 def _printable(text: str) -> str:

@@ -170,7 +170,8 @@ class Rig:
         """safeserve with its long waits cut to a second or less."""
         code = """import sys
 from safeserve.cli.main import main
-from safeserve.launch import health, serving
+from safeserve.probes import health
+from safeserve.run import serving
 health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = serving.HEALTHY_SECONDS = 0.9
 sys.exit(main())"""
         return self.spawn(sys.executable, "-c", code, *words, *self.address)

@@ -1,0 +1,135 @@
+"""The flags that safeserve reads and never changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from safeserve.engine.command import Command
+from safeserve.engine.flags import human_int
+from safeserve.engine.knobs import number
+
+
+@dataclass(frozen=True)
+class FixedFlags:
+    """What bears on memory, or limits a remedy."""
+
+    pipeline_parallel: int = 1
+    data_parallel: int = 1
+    context_parallel: int = 1
+    ray: bool = False
+    one_of_several_launchers: bool = False
+    dtype: str | None = None
+    quantization: str | None = None
+    block_size: int | None = None
+    fixed_blocks: int | None = None
+    extensible: bool | None = None
+    graph_estimate: bool = True
+    chunked_prefill: bool | None = None
+    prefix_caching: bool | None = None
+    async_scheduling: bool | None = None
+    sliding_window: bool = True
+    hybrid_cache: bool = True
+    state_dtype: str | None = None
+    throughput_mode: bool = False
+    optimization_level: int = 2
+    speculative_tokens: int = 0
+    lora_slots: int = 0
+    lora_rank: int = 16
+    pooling: bool = False
+    whole_media_items: bool = False
+    least_seqs: int = 1
+    least_length: int = 1
+    least_batched_tokens: int = 1
+    allocator_is_fixed: bool = False
+    unmodelled: tuple[str, ...] = ()
+
+
+# These move memory in ways that the budget does not follow.
+_UNMODELLED = """offload-group-size kv-cache-dtype-skip-layers prefill-context-parallel-size worker-cls
+    enable-elastic-ep model-class-overrides hf-config-path mm-encoder-only quantization-config omni"""
+_EXTERNAL_RANKS = """headless data-parallel-rank data-parallel-start-rank data-parallel-external-lb
+    data-parallel-hybrid-lb"""
+
+
+def speculation(command: Command) -> dict[str, Any]:
+    shorthand = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
+    typed = {key: command.text(flag) for key, flag in shorthand.items() if command.text(flag)}
+    return command.mapping("speculative-config") | typed
+
+
+def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags:
+    def count(name: str, default: int = 1) -> int:
+        return number(command, name, human_int, 0) or default
+
+    ray = "ray" in (command.text("distributed-executor-backend"), command.text("data-parallel-backend"))
+    local_ranks = number(command, "data-parallel-size-local", int, 0)
+    ranks_elsewhere = not ray and local_ranks is not None and local_ranks < count("data-parallel-size")
+    external = any(command.switch(name) for name in _EXTERNAL_RANKS.split())
+    drafts = str(speculation(command).get("num_speculative_tokens", ""))
+    level = command.text("optimization-level") or ""
+    offloading = bool(command.given("kv-transfer-config") or command.given("kv-offloading-size"))
+    return FixedFlags(
+        pipeline_parallel=count("pipeline-parallel-size"),
+        data_parallel=count("data-parallel-size"),
+        context_parallel=count("decode-context-parallel-size"),
+        ray=ray,
+        one_of_several_launchers=count("nnodes") > 1 or ranks_elsewhere or external,
+        dtype=command.text("dtype"),
+        quantization=command.text("quantization"),
+        block_size=count("block-size", 0) or None,
+        fixed_blocks=count("num-gpu-blocks-override", 0) or None,
+        extensible=command.switch("enable-extensible-kv-cache"),
+        graph_estimate=environ.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS") != "0",
+        chunked_prefill=command.switch("enable-chunked-prefill"),
+        prefix_caching=command.switch("enable-prefix-caching"),
+        async_scheduling=command.switch("async-scheduling"),
+        sliding_window=not command.switch("disable-sliding-window"),
+        hybrid_cache=not command.switch("disable-hybrid-kv-cache-manager"),
+        state_dtype=command.text("mamba-ssm-cache-dtype"),
+        throughput_mode=command.text("performance-mode") == "throughput",
+        optimization_level=int(level) if level.isdecimal() else 2,
+        speculative_tokens=int(drafts) if drafts.isdecimal() else 0,
+        lora_slots=count("max-loras") if command.switch("enable-lora") else 0,
+        lora_rank=count("max-lora-rank", 16),
+        pooling=command.text("runner") == "pooling" or command.text("task") in ("embed", "classify", "score"),
+        whole_media_items=bool(command.switch("disable-chunked-mm-input")),
+        least_seqs=count("max-num-active-seqs"),
+        least_length=count("long-prefill-token-threshold"),
+        least_batched_tokens=count("max-num-scheduled-tokens"),
+        # KV connectors and sleep mode need pages that stay where they are.
+        allocator_is_fixed=offloading
+        or bool(command.switch("enable-sleep-mode"))
+        or "expandable_segments" in environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        or "PYTORCH_ALLOC_CONF" in environ,
+        unmodelled=tuple(f"--{name}" for name in _UNMODELLED.split() if command.switch(name)),
+    )
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where and how the server will listen."""
+
+    host: str
+    port: int
+    unix_socket: str | None
+    certificate: str | None
+    key: str | None
+    protocol: str  # "http", "grpc" or "none"
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host or "0.0.0.0"
+        return self.unix_socket or f"{host}:{self.port}"
+
+
+def read_address(command: Command) -> Address:
+    tls = command.text("ssl-keyfile") and command.text("ssl-certfile")
+    port = number(command, "port", int, 0, 65535)
+    no_server = command.switch("headless") or command.text("api-server-count") == "0"
+    return Address(
+        host=command.text("host") or "",
+        port=8000 if port is None else port,
+        unix_socket=command.text("uds"),
+        certificate=command.text("ssl-certfile") if tls else None,
+        key=command.text("ssl-keyfile") if tls else None,
+        protocol="none" if no_server else "grpc" if command.switch("grpc") else "http",
+    )

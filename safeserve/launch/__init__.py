@@ -1,1 +1,0 @@
-"""Starting vLLM, watching it, probing it and starting it again."""

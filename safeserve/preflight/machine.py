@@ -1,0 +1,85 @@
+"""One look at the machine and the model, for a command."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from safeserve.budget.setup import Card, Setup
+from safeserve.engine.command import DEFAULT_MODEL, Command
+from safeserve.engine.fixed_flags import read_fixed_flags
+from safeserve.engine.knobs import Knobs
+from safeserve.preflight import checks
+from safeserve.preflight.checks import Check
+from safeserve.preflight.gpus import Gpu, NoGpuInfo, binding_card, visible_gpus
+from safeserve.preflight.model_files import ModelFiles, describe_model, find_model
+
+
+def model_name(command: Command) -> str | None:
+    """None when a flag that is not known here may have taken the model as its value."""
+    hidden = any(not entry.known and entry.values for entry in command.typed)
+    return command.model or (None if hidden else DEFAULT_MODEL)
+
+
+@dataclass
+class Machine:
+    command: Command
+    environ: Mapping[str, str]
+    setup: Setup
+    files: ModelFiles
+    gpus: list[Gpu]
+    no_gpus_because: str | None = None
+
+    @classmethod
+    def take(
+        cls, command: Command, knobs: Knobs, environ: Mapping[str, str], *, use_hub: bool, card: Card | None = None
+    ) -> "Machine":
+        """With `card`, plan for as many of it as the flags need instead of reading this machine's."""
+        machine = cls(
+            command, environ, Setup(command.release, read_fixed_flags(command, environ), card), ModelFiles(), []
+        )
+        machine.read_model(use_hub=use_hub)
+        if not card:
+            machine.read_gpus(knobs)
+        return machine
+
+    def read_model(self, *, use_hub: bool) -> None:
+        name, command = model_name(self.command), self.command
+        try:
+            self.files = ModelFiles(problem="the model's name could not be told from the values of an unknown flag")
+            if name:
+                self.files = find_model(name, command, self.environ, revision=command.text("revision"), use_hub=use_hub)
+            self.setup = replace(self.setup, model=describe_model(self.files, command, self.environ, use_hub=use_hub))
+        except (OSError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+            self.files = ModelFiles(problem=f"the model's files could not be read ({error})")
+
+    def read_gpus(self, knobs: Knobs) -> None:
+        options, build = self.setup.options, (self.command.release.version or "").partition("+")[2]
+        target = self.environ.get("VLLM_TARGET_DEVICE") or self.command.text("device") or "cuda"
+        try:
+            if options.ray or options.one_of_several_launchers:
+                raise NoGpuInfo("the ranks may be on other nodes, whose GPUs cannot be seen from here")
+            if target not in ("cuda", "auto") or build.startswith(("cpu", "rocm", "xpu")):
+                raise NoGpuInfo("this vLLM does not run on NVIDIA GPUs")
+            self.gpus = visible_gpus(self.environ, self.command.text("device-ids"))
+            self.setup = replace(self.setup, card=binding_card(self.gpus, self.setup.ranks(knobs)))
+        except NoGpuInfo as error:
+            self.gpus, self.setup, self.no_gpus_because = [], replace(self.setup, card=None), str(error)
+
+    def wait_while_memory_is_released(self, knobs: Knobs, most_seconds: float = 15) -> None:
+        """A server that was stopped a moment ago takes a few seconds to let go of the card."""
+        deadline = time.monotonic() + most_seconds
+        while (before := self.setup.card) and before.dedicated is False and time.monotonic() < deadline:
+            time.sleep(0.4)
+            self.read_gpus(knobs)
+            if not self.setup.card or self.setup.card.free_bytes <= before.free_bytes:
+                return
+
+    def checks(self, knobs: Knobs, *, this_machine: bool = True) -> Iterator[Check]:
+        yield from checks.model_checks(self.setup, knobs, self.files, self.environ)
+        if not this_machine:
+            return
+        if self.gpus:
+            yield from checks.gpu_checks(self.setup, knobs, self.gpus)
+        else:
+            yield Check("gpus", "warning", f"{self.no_gpus_because}, so only vLLM's log can show what fits")
+        yield from checks.host_checks(self.setup, knobs, self.files)

@@ -1,0 +1,1 @@
+"""Asking a server over HTTP whether it is ready, healthy and able to take load."""

@@ -1,0 +1,129 @@
+"""HTTP to the server that safeserve started. It connects directly, so no proxy in the environment is used."""
+
+import http.client
+import json
+import re
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from safeserve.engine.fixed_flags import Address
+from safeserve.preflight.host import connect
+from safeserve.units import MIB
+
+_KEPT_BYTES = 4 * MIB
+_SAMPLE = re.compile(r"^(vllm:\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int  # zero when no answer came
+    body: bytes = b""
+    error: Exception | None = None
+
+    def json(self) -> dict[str, Any]:
+        with suppress(ValueError):
+            if isinstance(document := json.loads(self.body), dict):
+                return document
+        return {}
+
+    def __str__(self) -> str:
+        if not self.status:
+            return f"no answer: {self.error}"
+        return f"HTTP {self.status} {' '.join(self.body[:160].decode(errors='replace').split())}".strip()
+
+
+@dataclass(frozen=True)
+class Metrics:
+    values: dict[str, float]  # summed over engines, without the `vllm:` prefix
+    cache_labels: dict[str, str]
+
+    @property
+    def cache_usage(self) -> float | None:
+        return self.values.get("kv_cache_usage_perc", self.values.get("gpu_cache_usage_perc"))
+
+    @property
+    def tokens(self) -> float | None:
+        counters = [self.values.get(f"{kind}_tokens_total") for kind in ("prompt", "generation")]
+        return None if counters == [None, None] else sum(filter(None, counters))
+
+
+class Client:
+    def __init__(self, address: Address, api_key: str | None) -> None:
+        self.address = address
+        self._authorization = {"Authorization": f"Bearer {api_key}".encode(errors="replace")} if api_key else {}
+        self._open: set[socket.socket] = set()
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        # The certificate is for the server's public name. That it is ours is known from who owns the socket.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        with suppress(OSError):  # A server that demands a client certificate often trusts its own.
+            context.load_cert_chain(self.address.certificate or "", self.address.key, password="")
+        return context
+
+    def request(self, path: str, body: dict[str, Any] | None = None, timeout: float = 5) -> Reply:
+        connection = http.client.HTTPConnection("localhost")
+        opened = None
+        try:
+            connection.sock = connect(self.address, timeout)
+            if self.address.certificate:
+                connection.sock = self._tls.wrap_socket(connection.sock)
+            self._open.add(opened := connection.sock)
+            headers = {"Content-Type": b"application/json", "Connection": b"close", **self._authorization}
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+            response = connection.getresponse()
+            kept = response.read(_KEPT_BYTES)
+            while response.read(65536):
+                pass
+            return Reply(response.status, kept)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            # ValueError quotes a header that it refuses, which would be the key.
+            return Reply(0, error=ValueError("a malformed request") if type(error) is ValueError else error)
+        finally:
+            self._open.discard(opened)
+            connection.close()
+
+    def hang_up(self) -> None:
+        """Abandon the requests in flight, which makes vLLM abort them."""
+        for connection in list(self._open):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def model(self) -> dict[str, Any]:
+        models = self.request("/v1/models").json().get("data")
+        return models[0] if isinstance(models, list) and models and isinstance(models[0], dict) else {}
+
+    def metrics(self, timeout: float = 5) -> Metrics:
+        values: dict[str, float] = {}
+        labels: dict[str, str] = {}
+        for name, tags, number in _SAMPLE.findall(
+            self.request("/metrics", timeout=timeout).body.decode(errors="replace")
+        ):
+            name = name.removeprefix("vllm:")
+            with suppress(ValueError):
+                total = values.get(name, 0)
+                values[name] = max(total, float(number)) if name.endswith("_perc") else total + float(number)
+            if name == "cache_config_info":
+                labels = dict(re.findall(r'(\w+)="([^"]*)"', tags))
+        return Metrics(values, labels)
+
+    def smoke(self, timeout: float) -> tuple[str | None, Reply]:
+        """One tiny request. Returns the path that took it, if any did, and the most telling reply."""
+        name = self.model().get("id")
+        replies = []
+        for path, body in (
+            ("/v1/completions", {"prompt": "Hello", "max_tokens": 1, "temperature": 0}),
+            ("/v1/embeddings", {"input": "Hello"}),
+            ("/pooling", {"input": "Hello"}),
+        ):
+            replies.append(reply := self.request(path, body | ({"model": name} if name else {}), timeout))
+            if reply.status == 200 and "error" not in reply.json():
+                return path, reply
+            if reply.status in (0, 401, 403, 500, 503):
+                return None, reply
+        return None, replies[0]

@@ -1,0 +1,123 @@
+"""Waiting for a start to succeed, and noticing when it has failed, stalled or come out at the wrong size."""
+
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.process.server import Abort, Server
+
+# After a process has declared its failure, the others get this long to print theirs and exit.
+_LAST_WORDS_SECONDS = 4
+_SMOKE_SECONDS = 120
+# Below these rates a tree is idling, not working.
+_BUSY_CPU_SHARE = 0.03
+_BUSY_BYTES_PER_SECOND = 1024
+
+
+@dataclass(frozen=True)
+class Ready:
+    figures: dict[str, float]  # from the log, completed from the server's own answers
+    model_id: str | None = None
+    request_path: str | None = None  # the one that took the smoke request
+
+
+class StartGuard:
+    """Ends a start that cannot succeed, rather than wait for it to notice."""
+
+    def __init__(
+        self, server: Server, stall_seconds: float, objection: Callable[[Diagnosis], Diagnosis | None]
+    ) -> None:
+        self._server, self._stall_seconds, self._objection = server, stall_seconds, objection
+        self._declared_at: float | None = None
+        self._sampled_at = self._active_at = time.monotonic()
+        self._activity = (0.0, 0)
+
+    def __call__(self) -> None:
+        reader, now = self._server.transcript.reader, time.monotonic()
+        self._declared_at = (self._declared_at or now) if reader.declaration else None
+        if self._declared_at and now - self._declared_at > _LAST_WORDS_SECONDS:
+            raise Abort
+        if not reader.has_failures and (found := self._objection(Diagnosis(Stage.NONE, dict(reader.figures)))):
+            raise Abort(diagnosis=found)
+        if now - self._sampled_at >= min(2, self._stall_seconds / 4 or 2):
+            self._sample(now)
+        idle = self._sampled_at - max(self._active_at, self._server.transcript.last_output)
+        if 0 < self._stall_seconds < idle and self._can_tell_ready():
+            last = self._server.transcript.last_line or "(it printed nothing)"
+            raise Abort(f"no output, CPU or I/O activity for {idle:.0f} s. Its last line was: {last}", stalled=True)
+
+    def _sample(self, now: float) -> None:
+        (cpu, moved), elapsed = self._server.tree.activity(), now - self._sampled_at
+        cpu_rate, byte_rate = abs(cpu - self._activity[0]) / elapsed, abs(moved - self._activity[1]) / elapsed
+        if cpu_rate > _BUSY_CPU_SHARE or byte_rate > _BUSY_BYTES_PER_SECOND:
+            self._active_at = now
+        self._activity, self._sampled_at = (cpu, moved), now
+
+    def _can_tell_ready(self) -> bool:
+        """A rank with no server and no log markers looks the same when it is stuck as when it waits for work."""
+        phase = self._server.transcript.reader.phase
+        return self._server.address.protocol != "none" or Phase.UNKNOWN < phase < Phase.PROFILING
+
+
+def _is_ours(server: Server) -> bool:
+    """Another server may answer on the same port: one that was there before, or one that won a race for it."""
+    if server.tree.listens_on(server.address.port, server.address.unix_socket):
+        return True
+    # A wrapper such as `docker run` listens from outside the tree.
+    return not server.address_was_taken and server.transcript.reader.phase is Phase.SERVING
+
+
+def _is_up(server: Server) -> bool:
+    address, reader = server.address, server.transcript.reader
+    if address.protocol == "none" or not (address.port or address.unix_socket):
+        # A node that only holds workers runs no engine; its last line is about its graphs or its cache.
+        quiet = time.monotonic() - server.transcript.last_output > 2
+        return reader.phase >= Phase.ENGINE_READY or (reader.phase >= Phase.CAPTURED and quiet)
+    if address.protocol == "grpc":
+        return reader.phase is Phase.SERVING or server.tree.listens_on(address.port, None)
+    if server.address_was_taken and not _is_ours(server):
+        return False
+    reply = server.client.request("/health")
+    # Middleware may guard /health, and TLS may demand a client certificate; either way the server is there.
+    refused = isinstance(reply.error, ssl.SSLError | ConnectionResetError | BrokenPipeError) and address.certificate
+    return bool(reply.status in (200, 401, 403) or refused) and _is_ours(server)
+
+
+def wait_until_ready(server: Server, smoke: bool) -> Ready:
+    while not _is_up(server) or server.transcript.reader.declaration:
+        server.pause(0.1 if server.transcript.reader.phase >= Phase.CAPTURED else 0.25)
+    errors_seen, path = server.transcript.reader.errors_seen, None
+    if server.address.protocol != "http" or not (server.address.port or server.address.unix_socket):
+        return Ready(dict(server.transcript.reader.figures))
+    if smoke:
+        path, reply = server.client.smoke(_SMOKE_SECONDS)
+        if not path:
+            server.pause(1 if reply.status in (0, 500, 503) else 0)  # A dying engine needs a moment to show it.
+            if server.client.request("/health").status == 503 or server.transcript.reader.declaration:
+                server.pause(2)
+                raise Abort(f"the engine died on its first request ({reply})")
+            server.console.warn(f"the server is up, but did not take the test request ({reply})")
+    server.transcript.forgive(errors_seen)
+    model = server.client.model()
+    ready = Ready(dict(server.transcript.reader.figures), model.get("id"), path)
+    return replace(ready, figures=_reported(server) | ready.figures | _length(model))
+
+
+def _length(model: dict[str, object]) -> dict[str, float]:
+    length = model.get("max_model_len")
+    return {"final_len": length} if isinstance(length, int) and length > 0 else {}
+
+
+def _reported(server: Server) -> dict[str, float]:
+    """The cache's size from /metrics, for when the log level hides it."""
+    labels, figures = server.client.metrics().cache_labels, {}
+    names = {"kv_cache_size_tokens": "kv_tokens", "kv_cache_max_concurrency": "max_concurrency"}
+    for label, name in (names | {"num_gpu_blocks": "kv_blocks"}).items():
+        with suppress(KeyError, ValueError):
+            figures[name] = float(labels[label])
+    if extensible := labels.get("enable_extensible_kv_cache"):
+        figures["extensible" if extensible == "True" else "not_extensible"] = 1
+    return figures

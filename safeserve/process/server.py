@@ -1,0 +1,198 @@
+"""One launch of vLLM, from its start to the end of its last process."""
+
+import os
+import signal
+import stat
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.engine.command import Command
+from safeserve.engine.fixed_flags import Address, read_address
+from safeserve.engine.knobs import number as number_flag
+from safeserve.engine.release import Feature
+from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.errors import Exit, SafeserveError, Stopped
+from safeserve.files import reason
+from safeserve.preflight import host
+from safeserve.preflight.program import Program
+from safeserve.probes.client import Client
+from safeserve.process.signals import STOPS, Signals
+from safeserve.process.transcript import Transcript
+from safeserve.process.tree import Tree
+from safeserve.report.console import Console
+
+T = TypeVar("T")
+# Beyond `--shutdown-timeout`, vLLM takes up to 15 s to end its workers.
+_SHUTDOWN_SECONDS = 20
+
+
+@dataclass
+class Ended(Exception):
+    """The server has failed, and its processes are gone."""
+
+    diagnosis: Diagnosis
+    exit_code: int  # for safeserve, unless the failure was about memory
+    stalled: bool = False
+
+
+class Abort(Exception):
+    """Raised by a task to have a server ended that has not exited by itself."""
+
+    def __init__(self, cause: str = "", diagnosis: Diagnosis | None = None, stalled: bool = False) -> None:
+        super().__init__(cause)
+        self.diagnosis, self.stalled = diagnosis, stalled
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: Sequence[str]
+    environ: Mapping[str, str]
+    address: Address
+    api_key: str | None
+    drain_seconds: float
+
+
+def launch_of(program: Program, command: Command, environ: Mapping[str, str]) -> Launch:
+    # Into a pipe, Python would hold its output back and vLLM would leave out its colours.
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    if os.isatty(1) and "NO_COLOR" not in environ and command.release.has(Feature.OPTIMIZATION_LEVEL):
+        defaults["VLLM_LOGGING_COLOR"] = "1"
+    return Launch(
+        argv=[*program.argv, "serve", *command.words],
+        environ={**defaults, **environ},
+        address=read_address(command),
+        api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
+        drain_seconds=number_flag(command, "shutdown-timeout", float, 0, 10**9) or 0,
+    )
+
+
+class Server:
+    def __init__(self, launch: Launch, console: Console, signals: Signals) -> None:
+        self.console, self._signals, self._launch = console, signals, launch
+        self.address = launch.address
+        self.client = Client(launch.address, launch.api_key)
+        self.address_was_taken = launch.address.protocol != "none" and host.port_is_taken(launch.address)
+        self._remove_stale_socket()
+        self.closing = threading.Event()
+        self._oom_kills = host.oom_kills()
+        signals.hold()
+        try:
+            self.tree = Tree(launch.argv, launch.environ)
+        except (OSError, ValueError) as error:
+            raise SafeserveError(f"cannot run {launch.argv[0]}: {reason(error)}", Exit.NO_VLLM) from None
+        assert self.tree.leader.stdout and self.tree.leader.stderr
+        self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console)
+
+    def _remove_stale_socket(self) -> None:
+        """vLLM neither removes its socket file nor binds over one."""
+        path = self.address.unix_socket
+        with suppress(OSError):
+            if path and stat.S_ISSOCK(os.lstat(path).st_mode) and not host.is_answering(self.address):
+                os.unlink(path)
+
+    def pause(self, seconds: float) -> None:
+        """For tasks: sleep, and stop if the server is being ended."""
+        if self.closing.wait(seconds):
+            raise Abort
+
+    def run(self, task: Callable[["Server"], T], guard: Callable[[], None] = lambda: None, tick: float = 0.2) -> T:
+        """Run a task, which may block on the network, while this thread minds signals and the processes.
+
+        Raises Ended if the server fails meanwhile, or Stopped. `guard` is called on every tick and may raise Abort.
+        """
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def work() -> None:
+            try:
+                results.append(task(self))
+            except Exception as error:
+                errors.append(error)
+            self._signals.wake()
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            while True:
+                self._forward_signals()
+                if self.tree.poll() is not None:
+                    raise self._failure(None)
+                if errors:
+                    raise errors[0]
+                if results:
+                    return results[0]
+                guard()
+                self.console.report_drops()
+                self._signals.sleep(tick)
+        except Abort as abort:
+            raise self._failure(abort) from None
+
+    def _forward_signals(self) -> None:
+        numbers = self._signals.take()
+        for at, number in enumerate(numbers):
+            if number in STOPS:
+                self.console.say("stopping vLLM" + ("; Ctrl-C again kills it" if number == signal.SIGINT else ""))
+                self.stop(number, numbers[at + 1 :])
+                raise Stopped
+            self.tree.signal_leader(number)
+
+    def stop(self, number: int = signal.SIGTERM, later: Sequence[int] = ()) -> None:
+        """Let vLLM shut down in its own way, which drains requests, and then end whatever is left."""
+        self.closing.set()
+        self.client.hang_up()
+        self.tree.members.alive()  # Note who belongs while their parents still show it.
+        self.tree.signal_leader(number if number == signal.SIGINT else signal.SIGTERM)
+        deadline = time.monotonic() + self._launch.drain_seconds + _SHUTDOWN_SECONDS
+        received = list(later)
+        while self.tree.poll() is None and time.monotonic() < deadline and signal.SIGINT not in received:
+            self._signals.sleep(0.2)
+            received += self._signals.take()
+        self.close(politely=signal.SIGINT not in received)
+        if any(number in STOPS for number in received):
+            raise Stopped
+
+    def close(self, politely: bool = True) -> None:
+        if self.tree.ended:
+            return
+        self.closing.set()
+        self.client.hang_up()
+        for survivor in self.tree.end(politely):
+            self.console.warn(f"vLLM's process {survivor.pid} survived SIGKILL; the GPU driver may be stuck")
+        self.transcript.finish()
+        if not self.address_was_taken:
+            self._remove_stale_socket()
+
+    def _failure(self, abort: Abort | None) -> Ended:
+        status = self.tree.poll()
+        # What vLLM prints while we end it is our doing, so it must not be taken for the cause.
+        before = self.transcript.diagnosis()
+        self.close()
+        self._signals.release()
+        code = Exit.FAILED if not status else status if status > 0 else 128 - status
+        found = self.transcript.diagnosis() if status is not None else before
+        if abort and abort.diagnosis:
+            return Ended(abort.diagnosis, code)
+        if abort and abort.stalled:
+            return Ended(replace(found, cause=str(abort)), Exit.STALL, stalled=True)
+        if not found.stage.is_memory and host.oom_kills() > self._oom_kills and (status == -9 or not found.fix):
+            fix = "Give the container or machine more RAM."
+            found = Diagnosis(
+                Stage.HOST_MEMORY, found.figures, cause="the kernel's OOM killer ended a process", fix=fix
+            )
+        elif status == -signal.SIGBUS and not found.stage.is_memory:
+            found = Diagnosis(Stage.SHM, found.figures, cause="vLLM died of SIGBUS", fix="Enlarge /dev/shm.")
+        elif found.stage is Stage.NONE:
+            found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
+            found = replace(found, part="signal") if status and status < 0 else found
+        return Ended(found, code)
+
+    def _exit_in_words(self, status: int) -> str:
+        if status < 0:
+            hint = ". If nobody sent it, host RAM may have run out: see `dmesg`" if status == -signal.SIGKILL else ""
+            return f"vLLM got signal {-status} ({signal.strsignal(-status)}){hint}"
+        last = f"; its last line was: {self.transcript.last_line}" if self.transcript.last_line else ""
+        return f"vLLM exited with status {status} although nothing asked it to stop{last}"

@@ -1,0 +1,1 @@
+"""What safeserve tells people and programs while it runs a server."""

@@ -1,0 +1,1 @@
+"""The workflows: the retry loop, serving, tuning and saving."""

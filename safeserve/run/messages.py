@@ -1,0 +1,67 @@
+"""The wording of what a search announces."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from safeserve.diagnosis.stages import Stage
+from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.profiles.record import Served
+from safeserve.remedies.beliefs import Beliefs
+from safeserve.remedies.costs import describe
+from safeserve.remedies.types import Attempt, DeadEnd, Remedy
+from safeserve.report.console import Console
+
+if TYPE_CHECKING:
+    from safeserve.run.session import Session
+
+FORCE = "To launch anyway, add --safe-no-preflight."
+_CERTAIN = {
+    Stage.FREE_MEMORY: "asks for more GPU memory than is free",
+    Stage.WEIGHTS: "cannot fit the weights",
+    Stage.KV_NONE: "would leave no memory for the KV cache",
+    Stage.KV_TOO_SMALL: "would leave too small a KV cache for its context",
+    Stage.KV_ALLOC: "asks for a larger KV cache than fits beside the weights",
+}
+
+
+def predicted(attempt: Attempt, subject: str) -> str:
+    return f"{subject} {_CERTAIN[attempt.diagnosis.stage]}"
+
+
+def settings_of(knobs: Knobs, unlike: Knobs) -> dict[str, Any]:
+    return {knob: "auto" if (value := getattr(knobs, knob)) == AUTO else value for knob in unlike.differences(knobs)}
+
+
+def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
+    if heading:
+        console.say(heading)
+    if not remedy.changes or "reject" in remedy.why:
+        console.say(f"  {remedy.why}")
+    for change in remedy.changes:
+        console.say(f"  {change}")
+    console.event("remedy", why=heading or remedy.why, changes=[asdict(change) for change in remedy.changes])
+
+
+def say_differences(session: "Session", knobs: Knobs, history: Sequence[Attempt]) -> None:
+    for change in describe(Beliefs(session.machine.setup, history), session.invocation.asked, knobs):
+        session.console.say(f"  {change}")
+
+
+def dead_end(session: "Session", end: DeadEnd, knobs: Knobs) -> Iterator[str]:
+    yield f"  {end.reason}"
+    for gpu in session.machine.gpus[: session.machine.setup.ranks(knobs)]:
+        yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
+    if end.ways_out:
+        yield "what would help:"
+    for way in end.ways_out:
+        yield f"  {way.text}"
+        if way.flags:
+            yield f"    {session.invocation.shown(session.invocation.asked, way.flags)}"
+
+
+def capacity(served: Served) -> str:
+    parts = [f"context {served.max_model_len:,}"] if served.max_model_len else []
+    if served.max_concurrency:
+        parts.append(f"{served.max_concurrency:.1f} full requests at once")
+    return f": {', '.join(parts)}" if parts else ""

@@ -1,0 +1,136 @@
+"""Turning a server that works into a profile and its record."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from datetime import datetime, timezone
+from itertools import pairwise
+
+from safeserve import __version__
+from safeserve.budget.cache import layout
+from safeserve.budget.estimate import unmodelled
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import AUTO, FLAGS, Knobs
+from safeserve.engine.release import Sizing
+from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.profiles.document import Needs, render
+from safeserve.profiles.record import AttemptRecord, Record, Served, digest
+from safeserve.remedies.acceptance import with_slack
+from safeserve.remedies.beliefs import Beliefs
+from safeserve.remedies.costs import describe
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES, free_in_log
+from safeserve.remedies.types import Attempt
+from safeserve.run import messages
+from safeserve.run.loop import Loop, Running
+
+_BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
+
+
+def served(loop: Loop, running: Running) -> Served:
+    figures, setup, knobs = running.ready.figures, loop.setup_of(running), running.knobs
+    sizes = [knobs.kv_cache_bytes, figures.get("kv_cache_bytes")]
+    if setup.sizing(knobs) is not Sizing.EXTENSIBLE:  # There, "available" is only a ceiling.
+        sizes.append(figures.get("available_kv_bytes"))
+    if not any(sizes) and setup.model and not unmodelled(setup, knobs):
+        sizes.append(figures.get("kv_blocks", 0) * layout(setup, knobs).block_bytes)
+    length = figures.get("final_len") or (None if knobs.max_model_len == AUTO else setup.limits(knobs).length)
+    return Served(
+        max_model_len=int(length) if length else None,
+        max_concurrency=figures.get("max_concurrency"),
+        kv_cache_tokens=int(figures.get("kv_tokens", 0)) or None,
+        kv_cache_bytes=int(next(filter(None, sizes), 0)) or None,
+    )
+
+
+def resolved(loop: Loop, running: Running) -> Knobs:
+    """The knobs with a number for the context."""
+    length, knobs = served(loop, running).max_model_len, running.knobs
+    full = loop.setup_of(running).default_length
+    if length and knobs.max_model_len == AUTO and length != full:
+        length = max(with_slack(length), min(length, loop.session.settings.min_len))
+    return replace(knobs, max_model_len=length) if length and knobs.max_model_len in (None, AUTO) else knobs
+
+
+def chosen(loop: Loop, running: Running, knobs: Knobs) -> list[str]:
+    """The knobs that safeserve decided, as opposed to defaults that were merely written out."""
+    whole = loop.asked.max_model_len == AUTO or (
+        not loop.asked.max_model_len and knobs.max_model_len == loop.setup_of(running).default_length
+    )
+    return [knob for knob in loop.asked.differences(knobs) if not (knob == "max_model_len" and whole)]
+
+
+def _held_by_others(attempt: Attempt, beliefs: Beliefs) -> Iterator[float]:
+    if attempt.card:
+        yield attempt.card.neighbour_bytes
+    if (free := free_in_log(attempt)) is not None and beliefs.setup.card:
+        # Several ranks' communication buffers exist before vLLM looks, and would pass for a neighbour.
+        allowed = NEIGHBOUR_BYTES * min(2, beliefs.setup.ranks(attempt.knobs))
+        yield held if (held := beliefs.card.total_bytes - free) > allowed else 0
+    if attempt.diagnosis.part == "driver" and not attempt.card:  # Only a neighbour's growth makes that commit fail.
+        yield 2 * NEIGHBOUR_BYTES
+
+
+def _neighbour_bytes(loop: Loop, running: Running) -> int:
+    attempts = [*loop.history, running.attempt]
+    beliefs = Beliefs(loop.setup, attempts)
+    if beliefs.card.unified or beliefs.setup.cpu:
+        return 0  # The host's own use is always there.
+    held = max((amount for attempt in attempts for amount in _held_by_others(attempt, beliefs)), default=0)
+    return int(held) if held > NEIGHBOUR_BYTES else 0
+
+
+def reasons(loop: Loop, running: Running, knobs: Knobs) -> dict[str, str]:
+    """A comment for each flag that differs from what was asked."""
+    attempts = [*loop.history, running.attempt]
+    comments = {}
+    for change in describe(Beliefs(loop.setup, attempts), loop.session.invocation.asked, knobs):
+        changed_after = [a for a, b in pairwise(attempts) if change.knob in a.knobs.differences(b.knobs)]
+        cause = ""
+        if last := next((a for a in reversed(changed_after) if a.diagnosis.stage.is_memory), None):
+            cause = ", but " + (
+                messages.predicted(last, "that") if last.predicted else f"vLLM {last.diagnosis.summary()}"
+            )
+        for flag in FLAGS[change.knob]:
+            comments[flag] = f"was {change.old}{cause}; {change.cost}"
+    return comments
+
+
+def profile_text(loop: Loop, command: Command, knobs: Knobs, heading: str, comments: Mapping[str, str]) -> str:
+    return render(command, Needs.of(command, loop.session.invocation.environ_for(knobs)), heading, comments)
+
+
+def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Record:
+    session, figures = loop.session, running.ready.figures
+    session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
+    needs = Needs.read(text)
+    attempts = [
+        AttemptRecord(
+            settings=messages.settings_of(attempt.knobs, session.invocation.asked),
+            stage=attempt.diagnosis.stage.value,
+            summary=attempt.diagnosis.summary(),
+        )
+        for attempt in (*loop.history, running.attempt)
+        if not attempt.predicted
+    ]
+    return Record(
+        schema=1,
+        created=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+        safeserve_version=__version__,
+        profile_sha256=digest(text),
+        fingerprint=session.fingerprint,
+        verified="stressed" if running.stress and running.stress.exercised else "booted",
+        changed=changed,
+        variables=dict(needs.variables),
+        secrets=list(needs.secrets),
+        neighbour_bytes=_neighbour_bytes(loop, running) if changed else 0,
+        budget={name: int(figures[name]) for part in _BUDGET.split() if (name := f"{part}_bytes") in figures},
+        served=served(loop, running),
+        attempts=attempts,
+        stress=running.stress,
+    )
+
+
+def secret_notes(text: str) -> Iterator[str]:
+    needs = Needs.read(text)
+    if API_KEY_VARIABLE in needs.secrets:
+        yield f"the profile holds no API key: set {API_KEY_VARIABLE} when you start it, or the server will be open"
+    yield from (f"the profile leaves out --{flag}, which holds a credential" for flag in needs.flags)

@@ -1,0 +1,171 @@
+"""What one run of safeserve works with, and where its first launch starts from."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from safeserve.engine.command import Command
+from safeserve.engine.fixed_flags import read_address
+from safeserve.engine.knobs import Knobs, read_knobs
+from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.preflight.checks import Check, command_checks, port_checks
+from safeserve.preflight.machine import Machine
+from safeserve.preflight.program import Program, find_release, find_vllm
+from safeserve.process.signals import Signals
+from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
+from safeserve.profiles.record import Fingerprint
+from safeserve.profiles.store import Profile, Store
+from safeserve.remedies.choose import choose
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.first_launch import certain_failure, forecast
+from safeserve.remedies.types import Attempt, DeadEnd, Remedy
+from safeserve.report.console import Console
+from safeserve.run import messages
+from safeserve.run.invocation import Invocation, read_invocation
+from safeserve.settings import Settings, mistyped_variables
+from safeserve.units import size
+
+
+@dataclass
+class Start:
+    """Where a search begins."""
+
+    knobs: Knobs
+    history: list[Attempt] = field(default_factory=list)
+    profile: Profile | None = None  # the saved one that the knobs come from
+
+
+@dataclass
+class Session:
+    console: Console
+    signals: Signals
+    settings: Settings
+    store: Store
+    program: Program
+    invocation: Invocation
+    machine: Machine
+
+    @classmethod
+    def open(cls, words: Sequence[str], settings: Settings, console: Console, signals: Signals) -> "Session":
+        console.termination_log = settings.termination_log
+        if settings.events:
+            console.open_events(settings.events)
+        for text in mistyped_variables(os.environ):
+            console.warn(text)
+        store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
+        invocation = read_invocation(words, settings, find_release(program, store.cache), console.warn)
+        console.scrub = invocation.scrubber
+        machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=False)
+        session = cls(console, signals, settings, store, program, invocation, machine)
+        session._report(command_checks(invocation.command, invocation.environ))
+        return session
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(self.machine, self.invocation.asked, self.settings.policy)
+
+    @property
+    def ranks_must_agree(self) -> bool:
+        return self.machine.setup.options.one_of_several_launchers
+
+    def _report(self, checks: Iterable[Check]) -> None:
+        errors = []
+        for check in checks:
+            if check.level == "error" and not self.program.runs_elsewhere:
+                errors.append(str(check))
+            else:
+                self.console.warn(str(check))
+        if errors:
+            raise SafeserveError("\n".join([*(f"refused: {error}" for error in errors), messages.FORCE]), Exit.REFUSED)
+
+    def check_port(self) -> None:
+        if not self.settings.no_preflight:
+            self._report(port_checks(self.machine.setup, read_address(self.invocation.command)))
+
+    def check_machine(self, knobs: Knobs, *, use_hub: bool) -> None:
+        if self.settings.no_preflight:
+            return
+        if use_hub and self.machine.files.source != "safetensors headers":
+            self.machine.read_model(use_hub=True)
+        self._report(self.machine.checks(knobs))
+
+    def resume(self) -> Start | None:
+        saved = (
+            None if self.settings.fresh else ProgressFile(self.store, self.fingerprint).load(self.machine.setup.card)
+        )
+        if not saved or self.ranks_must_agree:
+            return None
+        if not saved.next_knobs:
+            note = f"the same search failed less than {HOPELESS_SECONDS // 60} minutes ago, with as much memory free:"
+            force = "To try again now, add --safe-fresh or set SAFESERVE_FRESH=1."
+            raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY)
+        failed = sum(not attempt.predicted for attempt in saved.history)
+        self.console.say(f"resuming at attempt {failed + 1}: the one before {saved.history[-1].diagnosis.summary()}")
+        messages.say_differences(self, saved.next_knobs, saved.history)
+        return Start(saved.next_knobs, list(saved.history))
+
+    def saved_profile(self, *, stressed: bool = False) -> Profile | None:
+        """The newest profile that was made for this command on this machine. Says why, if others were not."""
+        if self.settings.fresh or self.ranks_must_agree:
+            return None
+        now, reasons = self.fingerprint, list[list[str]]()
+        for profile in self.store.for_model(now.model):
+            assert profile.record
+            if drift := profile.record.fingerprint.drift(now) or self._neighbour_drift(profile.record.neighbour_bytes):
+                reasons.append(drift)
+            elif profile.stressed or not stressed:
+                return profile
+        if reasons:
+            nearest = min(reasons, key=len)
+            self.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")
+        return None
+
+    def _neighbour_drift(self, held: int) -> list[str]:
+        card = self.machine.setup.card
+        if not held or (card and card.neighbour_bytes > held - NEIGHBOUR_BYTES):
+            return []
+        outcome = "that memory is free now" if card else "without NVML only a launch can tell if they still do"
+        return [f"it was shrunk because other processes held {size(held)}, and {outcome}"]
+
+    def start_from(self, profile: Profile) -> Start | None:
+        """Only what safeserve chose is taken from the file, so secrets and addresses stay as they are typed now."""
+        assert profile.record
+        invocation, setup, policy = self.invocation, self.machine.setup, self.settings.policy
+        try:
+            saved = read_knobs(Command.parse([], setup.release, profile.config), profile.needs.variables)
+        except UsageError as error:
+            self.console.warn(f"ignoring {profile.path} and leaving it alone: {error}")
+            return None
+        chosen = [knob for knob in invocation.asked.differences(saved) if knob in profile.record.changed]
+        knobs = replace(invocation.asked, **{knob: getattr(saved, knob) for knob in chosen})
+        self.console.say(f"starting from the saved profile {profile.path}")
+        messages.say_differences(self, knobs, [])
+        failure = None if self.settings.no_preflight else certain_failure(setup, knobs, policy)
+        if not failure:
+            return Start(knobs, [], profile)
+        history = [Attempt(knobs, failure, setup.card, predicted=True)]
+        if isinstance(remedy := choose(setup, invocation.asked, policy, history), DeadEnd):
+            return None
+        messages.say_remedy(self.console, messages.predicted(history[0], "the saved profile"), remedy)
+        return Start(remedy.knobs, history)
+
+    def first_launch(self) -> Start:
+        """The user's own settings, unless they are certain to fail."""
+        asked, policy = self.invocation.asked, self.settings.policy
+        if self.settings.no_preflight or self.ranks_must_agree or self.program.runs_elsewhere:
+            return Start(asked)
+        try:
+            if certain_failure(self.machine.setup, asked, policy):
+                self.machine.wait_while_memory_is_released(asked)
+            expected = forecast(self.machine.setup, asked, policy)
+        except Exception as error:  # A fault of ours must not stop a launch.
+            self.console.warn(f"the memory estimate failed ({error!r}); leaving it to vLLM")
+            return Start(asked)
+        heading = messages.predicted(expected.failure, "this command") if expected.failure else None
+        if isinstance(expected.outcome, DeadEnd):
+            lines = [f"refused: {heading}", *messages.dead_end(self, expected.outcome, asked), messages.FORCE]
+            raise SafeserveError("\n".join(lines), Exit.REFUSED)
+        if isinstance(remedy := expected.outcome, Remedy):
+            messages.say_remedy(self.console, heading or remedy.why, remedy)
+            return Start(remedy.knobs, [expected.failure] if expected.failure else [])
+        return Start(asked)

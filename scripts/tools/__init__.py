@@ -1,0 +1,1 @@
+"""The programs behind the entry scripts beside this folder."""

@@ -1,0 +1,69 @@
+"""The files that are generated from the code. A test keeps the committed ones current."""
+
+import json
+import re
+
+from safeserve.diagnosis.stages import WHAT_HAPPENED, Stage
+from safeserve.profiles.record import Record
+from safeserve.remedies.steps import STEPS
+from safeserve.remedies.types import PERMISSIONS
+from safeserve.settings import describe_options
+from tests.rigs.harness import ROOT
+
+NO_STEPS = {
+    Stage.PROFILING_RACE: "the same launch again once memory is steady, once",
+    Stage.NONE: "",
+}
+
+
+def table(heading, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
+
+
+def steps(stage):
+    texts = [step.text for step in STEPS.get(stage, ())]
+    if len(texts) > 1:
+        return "<br>".join(f"{number}. {text}" for number, text in enumerate(texts, 1))
+    return texts[0] if texts else NO_STEPS.get(stage, "stop, with the cause and its fix")
+
+
+def sections():
+    stages = [(f"`{stage.value}`", WHAT_HAPPENED[stage], steps(stage)) for stage in Stage]
+    options = [(f"`{spelling}`", default, meaning) for spelling, default, meaning in describe_options()]
+    return {
+        "docs/stages.md": {"stages": table(["Stage", "vLLM...", "Steps, in order"], stages)},
+        "docs/options.md": {
+            "options": table(["Option", "Default", "Meaning"], options),
+            "permissions": table(
+                ["Name", "Lets a remedy"], [(f"`{name}`", text) for name, text in PERMISSIONS.items()]
+            ),
+        },
+    }
+
+
+def _plain(node):
+    """Without the redundant keywords that only some versions of pydantic write."""
+    if not isinstance(node, dict):
+        return node
+    redundant = (
+        {"enum"} if "const" in node else {"additionalProperties"} if node.get("additionalProperties") is True else ()
+    )
+    return {key: _plain(value) for key, value in node.items() if key not in redundant}
+
+
+def current_files():
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Record.model_json_schema(by_alias=True)}
+    files = {"profiles/record.schema.json": json.dumps(_plain(schema), indent=2) + "\n"}
+    for path, parts in sections().items():
+        text = (ROOT / path).read_text()
+        for name, content in parts.items():
+            pattern = rf"(?<=<!-- generated: {name} -->\n).*?(?=<!-- end -->)"
+            text, found = re.subn(pattern, lambda _, new=content: f"{new}\n", text, count=1, flags=re.DOTALL)
+            assert found == 1, f"{path} has lost its {name} section"
+        files[path] = text
+    return files
+
+
+if __name__ == "__main__":
+    for path, text in current_files().items():
+        (ROOT / path).write_text(text)

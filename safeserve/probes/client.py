@@ -3,15 +3,14 @@
 import http.client
 import json
 import re
-import socket
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from safeserve.engine.fixed_flags import Address
 from safeserve.preflight.host import connect
+from safeserve.process.server import Server
 from safeserve.units import MIB
 
 _KEPT_BYTES = 4 * MIB
@@ -52,10 +51,10 @@ class Metrics:
 
 
 class Client:
-    def __init__(self, address: Address, api_key: str | None) -> None:
-        self.address = address
+    def __init__(self, server: Server) -> None:
+        self.address, api_key = server.address, server.api_key
         self._authorization = {"Authorization": f"Bearer {api_key}".encode(errors="replace")} if api_key else {}
-        self._open: set[socket.socket] = set()
+        self._open = server.connections
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -87,12 +86,6 @@ class Client:
         finally:
             self._open.discard(opened)
             connection.close()
-
-    def hang_up(self) -> None:
-        """Abandon the requests in flight, which makes vLLM abort them."""
-        for connection in list(self._open):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
 
     def model(self) -> dict[str, Any]:
         models = self.request("/v1/models").json().get("data")

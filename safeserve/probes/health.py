@@ -3,6 +3,7 @@
 import time
 from typing import NoReturn
 
+from safeserve.probes.client import Client
 from safeserve.process.server import Abort, Server
 
 POLL_SECONDS = 10
@@ -38,7 +39,7 @@ class HealthWatch:
                 continue
             if not (due or unavailable or reader.declaration or now - error_at < 3):
                 continue
-            status = server.client.request("/health").status
+            status = Client(server).request("/health").status
             unavailable = unavailable + 1 if status == 503 else 0
             if unavailable >= (2 if reader.has_failures else 5) and (
                 reader.has_failures or not self._may_be_unavailable
@@ -54,7 +55,7 @@ class HealthWatch:
 
     def _is_hung(self) -> bool:
         """When one rank dies the others wait for it, while /health still says 200."""
-        client = self._server.client
+        client = Client(self._server)
         before = client.metrics().tokens
         _, reply = client.smoke(_HUNG_SECONDS)
         return isinstance(reply.error, TimeoutError) and before is not None and client.metrics().tokens == before
@@ -64,7 +65,7 @@ class HealthWatch:
             return
         server = self._server
         total = max(
-            server.client.metrics().values.get("num_preemptions_total", 0), server.transcript.reader.preemptions
+            Client(server).metrics().values.get("num_preemptions_total", 0), server.transcript.reader.preemptions
         )
         self._preempting_polls = self._preempting_polls + 1 if total > self._preemptions else 0
         self._preemptions = total

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.probes.client import Client
 from safeserve.process.server import Abort, Server
 
 # After a process has declared its failure, the others get this long to print theirs and exit.
@@ -80,7 +81,7 @@ def _is_up(server: Server) -> bool:
         return reader.phase is Phase.SERVING or server.tree.listens_on(address.port, None)
     if server.address_was_taken and not _is_ours(server):
         return False
-    reply = server.client.request("/health")
+    reply = Client(server).request("/health")
     # Middleware may guard /health, and TLS may demand a client certificate; either way the server is there.
     refused = isinstance(reply.error, ssl.SSLError | ConnectionResetError | BrokenPipeError) and address.certificate
     return bool(reply.status in (200, 401, 403) or refused) and _is_ours(server)
@@ -93,15 +94,15 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
     if server.address.protocol != "http" or not (server.address.port or server.address.unix_socket):
         return Ready(dict(server.transcript.reader.figures))
     if smoke:
-        path, reply = server.client.smoke(_SMOKE_SECONDS)
+        path, reply = Client(server).smoke(_SMOKE_SECONDS)
         if not path:
             server.pause(1 if reply.status in (0, 500, 503) else 0)  # A dying engine needs a moment to show it.
-            if server.client.request("/health").status == 503 or server.transcript.reader.declaration:
+            if Client(server).request("/health").status == 503 or server.transcript.reader.declaration:
                 server.pause(2)
                 raise Abort(f"the engine died on its first request ({reply})")
             server.console.warn(f"the server is up, but did not take the test request ({reply})")
     server.transcript.forgive(errors_seen)
-    model = server.client.model()
+    model = Client(server).model()
     ready = Ready(dict(server.transcript.reader.figures), model.get("id"), path)
     return replace(ready, figures=_reported(server) | ready.figures | _length(model))
 
@@ -113,7 +114,7 @@ def _length(model: dict[str, object]) -> dict[str, float]:
 
 def _reported(server: Server) -> dict[str, float]:
     """The cache's size from /metrics, for when the log level hides it."""
-    labels, figures = server.client.metrics().cache_labels, {}
+    labels, figures = Client(server).metrics().cache_labels, {}
     names = {"kv_cache_size_tokens": "kv_tokens", "kv_cache_max_concurrency": "max_concurrency"}
     for label, name in (names | {"num_gpu_blocks": "kv_blocks"}).items():
         with suppress(KeyError, ValueError):

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
-from safeserve.probes.client import Metrics, Reply
+from safeserve.probes.client import Client, Metrics, Reply
 from safeserve.probes.readiness import Ready
 from safeserve.process.server import Abort, Server
 from safeserve.profiles.record import StressReport
@@ -155,7 +155,7 @@ class Stress:
 
     def __call__(self, server: Server) -> StressReport:
         began, loads = time.monotonic(), list(self._loads())
-        first = server.client.metrics().tokens
+        first = Client(server).metrics().tokens
         exercised, missed, sent = [], [], 0
         if self._generates and not self._bounds.cache_tokens:
             missed.append("a full KV cache: its size is not known")
@@ -170,14 +170,14 @@ class Stress:
             else:
                 exercised.append(load.name)
                 sent += load.tokens
-        last = server.client.metrics().tokens
+        last = Client(server).metrics().tokens
         tokens = sent if first is None or last is None else last - first
         rate = round(tokens / (time.monotonic() - began), 1)
         return StressReport(exercised=exercised, not_exercised=missed, tokens_per_second=rate)
 
     def _drive(self, server: Server, load: _Load, deadline: float) -> str | None:
         """Returns why the load was not reached. Raises Abort if it killed the engine."""
-        client, peak, at_target = server.client, None, 0
+        client, peak, at_target = Client(server), None, 0
 
         def send(build: Callable[[], dict[str, Any]]) -> Reply:
             return client.request(load.path, build(), timeout=max(1, deadline - time.monotonic()) + 5)
@@ -191,7 +191,7 @@ class Stress:
                     break
             replies = [future.result() for future in futures if future.done()]
             while wait(futures, 0.05).not_done:
-                client.hang_up()
+                server.hang_up()
         failed = next((reply for reply in replies if reply.status != 200), None)
         server.pause(1 if failed or server.transcript.reader.declaration else 0)
         if server.transcript.reader.declaration or client.request("/health").status == 503:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import stat
 import threading
 import time
@@ -20,7 +21,6 @@ from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.files import reason
 from safeserve.preflight import host
 from safeserve.preflight.program import Program
-from safeserve.probes.client import Client
 from safeserve.process.signals import STOPS, Signals
 from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
@@ -75,7 +75,8 @@ class Server:
     def __init__(self, launch: Launch, console: Console, signals: Signals) -> None:
         self.console, self._signals, self._launch = console, signals, launch
         self.address = launch.address
-        self.client = Client(launch.address, launch.api_key)
+        self.api_key = launch.api_key
+        self.connections: set[socket.socket] = set()  # of the probes' requests in flight
         self.address_was_taken = launch.address.protocol != "none" and host.port_is_taken(launch.address)
         self._remove_stale_socket()
         self.closing = threading.Event()
@@ -94,6 +95,12 @@ class Server:
         with suppress(OSError):
             if path and stat.S_ISSOCK(os.lstat(path).st_mode) and not host.is_answering(self.address):
                 os.unlink(path)
+
+    def hang_up(self) -> None:
+        """Abandon the probes' requests in flight, which makes vLLM abort them."""
+        for connection in list(self.connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def pause(self, seconds: float) -> None:
         """For tasks: sleep, and stop if the server is being ended."""
@@ -143,7 +150,7 @@ class Server:
     def stop(self, number: int = signal.SIGTERM, later: Sequence[int] = ()) -> None:
         """Let vLLM shut down in its own way, which drains requests, and then end whatever is left."""
         self.closing.set()
-        self.client.hang_up()
+        self.hang_up()
         self.tree.members.alive()  # Note who belongs while their parents still show it.
         self.tree.signal_leader(number if number == signal.SIGINT else signal.SIGTERM)
         deadline = time.monotonic() + self._launch.drain_seconds + _SHUTDOWN_SECONDS
@@ -159,7 +166,7 @@ class Server:
         if self.tree.ended:
             return
         self.closing.set()
-        self.client.hang_up()
+        self.hang_up()
         for survivor in self.tree.end(politely):
             self.console.warn(f"vLLM's process {survivor.pid} survived SIGKILL; the GPU driver may be stuck")
         self.transcript.finish()

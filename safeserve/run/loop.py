@@ -246,7 +246,11 @@ class Loop:
                 self._progress.clear()
             lines = [f"{self._last_failure()}, so it is not retried:", f"  {found.cause}"]
             self._fail([*lines, *filter(None, [found.fix])], Exit.MEMORY if found.stage.is_memory else ended.exit_code)
-        lines = [self._last_failure(), "giving up:", *messages.dead_end(self.session, end, self.knobs)]
+        lines = [
+            self._last_failure(),
+            "giving up:",
+            *messages.dead_end(self.session.machine, self.session.invocation, end, self.knobs),
+        ]
         if self._progress:
             # Only a failure to start is known to recur; one under load, or a race, may not.
             final = found.stage not in (Stage.SERVING, Stage.PROFILING_RACE)

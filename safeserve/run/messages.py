@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.preflight.machine import Machine
 from safeserve.profiles.record import Served
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.console import Console
-
-if TYPE_CHECKING:
-    from safeserve.run.session import Session
+from safeserve.run.invocation import Invocation
 
 FORCE = "To launch anyway, add --safe-no-preflight."
 _CERTAIN = {
@@ -43,21 +43,21 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     console.event("remedy", why=heading or remedy.why, changes=[asdict(change) for change in remedy.changes])
 
 
-def say_differences(session: "Session", knobs: Knobs, history: Sequence[Attempt]) -> None:
-    for change in describe(Beliefs(session.machine.setup, history), session.invocation.asked, knobs):
-        session.console.say(f"  {change}")
+def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:
+    for change in describe(Beliefs(setup, history), asked, knobs):
+        console.say(f"  {change}")
 
 
-def dead_end(session: "Session", end: DeadEnd, knobs: Knobs) -> Iterator[str]:
+def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, knobs: Knobs) -> Iterator[str]:
     yield f"  {end.reason}"
-    for gpu in session.machine.gpus[: session.machine.setup.ranks(knobs)]:
+    for gpu in machine.gpus[: machine.setup.ranks(knobs)]:
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
     if end.ways_out:
         yield "what would help:"
     for way in end.ways_out:
         yield f"  {way.text}"
         if way.flags:
-            yield f"    {session.invocation.shown(session.invocation.asked, way.flags)}"
+            yield f"    {invocation.shown(invocation.asked, way.flags)}"
 
 
 def capacity(served: Served) -> str:

@@ -101,7 +101,9 @@ class Session:
             raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY)
         failed = sum(not attempt.predicted for attempt in saved.history)
         self.console.say(f"resuming at attempt {failed + 1}: the one before {saved.history[-1].diagnosis.summary()}")
-        messages.say_differences(self, saved.next_knobs, saved.history)
+        messages.say_differences(
+            self.console, self.machine.setup, self.invocation.asked, saved.next_knobs, saved.history
+        )
         return Start(saved.next_knobs, list(saved.history))
 
     def saved_profile(self, *, stressed: bool = False) -> Profile | None:
@@ -139,7 +141,7 @@ class Session:
         chosen = [knob for knob in invocation.asked.differences(saved) if knob in profile.record.changed]
         knobs = replace(invocation.asked, **{knob: getattr(saved, knob) for knob in chosen})
         self.console.say(f"starting from the saved profile {profile.path}")
-        messages.say_differences(self, knobs, [])
+        messages.say_differences(self.console, self.machine.setup, self.invocation.asked, knobs, [])
         failure = None if self.settings.no_preflight else certain_failure(setup, knobs, policy)
         if not failure:
             return Start(knobs, [], profile)
@@ -163,7 +165,11 @@ class Session:
             return Start(asked)
         heading = messages.predicted(expected.failure, "this command") if expected.failure else None
         if isinstance(expected.outcome, DeadEnd):
-            lines = [f"refused: {heading}", *messages.dead_end(self, expected.outcome, asked), messages.FORCE]
+            lines = [
+                f"refused: {heading}",
+                *messages.dead_end(self.machine, self.invocation, expected.outcome, asked),
+                messages.FORCE,
+            ]
             raise SafeserveError("\n".join(lines), Exit.REFUSED)
         if isinstance(remedy := expected.outcome, Remedy):
             messages.say_remedy(self.console, heading or remedy.why, remedy)

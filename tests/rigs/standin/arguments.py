@@ -33,16 +33,17 @@ def parse(words, world):
     parser = argparse.ArgumentParser("vllm serve", allow_abbrev=False)
     for flag in ("model", "host", "uds", "ssl-keyfile", "ssl-certfile", "kv-cache-dtype", "runner", "revision"):
         parser.add_argument(f"--{flag}")
-    for flag in ("max-model-len", "max-num-seqs", "max-num-batched-tokens", "kv-cache-memory-bytes", "port"):
+    for flag in ("max-model-len", "max-num-seqs", "max-num-batched-tokens", "kv-cache-memory-bytes", "port", "max-loras", "max-lora-rank"):
         parser.add_argument(f"--{flag}", type=number)
     for flag in ("gpu-memory-utilization", "cpu-offload-gb", "shutdown-timeout"):
         parser.add_argument(f"--{flag}", type=float)
-    for flag in ("enforce-eager", "headless", "grpc", "no-enable-extensible-kv-cache"):
+    for flag in ("enforce-eager", "headless", "grpc", "no-enable-extensible-kv-cache", "enable-lora", "language-model-only"):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag in ("api-key", "served-model-name"):
         parser.add_argument(f"--{flag}", nargs="+")
     parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
     parser.add_argument("--compilation-config", "-cc", type=json.loads, default={})
+    parser.add_argument("--speculative-config", type=json.loads, default={})
     words = [re.sub(r"^--[^=.]*", lambda match: match[0].replace("_", "-"), word) for word in with_config(words)]
     model = words.pop(0) if words and not words[0].startswith("-") else None
     args = parser.parse_known_args(words)[0]
@@ -71,4 +72,8 @@ def flags_of(args):
         tensor_parallel=args.tensor_parallel_size,
         offload_gib=args.cpu_offload_gb or 0,
         no_extensible=args.no_enable_extensible_kv_cache,
+        text_only=args.language_model_only,
+        lora_slots=(args.max_loras or 1) if args.enable_lora else 0,
+        lora_rank=args.max_lora_rank or 16,
+        drafts=(args.speculative_config or {}).get("num_speculative_tokens", 0),
     )

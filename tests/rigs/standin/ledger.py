@@ -1,9 +1,13 @@
-"""What a start of vLLM does with a card's memory, in each sizing mode. Costs are those of the simulated GPU."""
+"""What a start of vLLM does with a card's memory, in each sizing mode. By default costs are those of the simulated GPU."""
 
+import random
 from dataclasses import dataclass, field
-from math import ceil
+
+from .anatomy import Blocks, weight_bytes
 
 MIB, GIB = 2**20, 2**30
+# A step of more tokens stands for a busy hour, with every sequence in use. A test request is shorter.
+SHORTEST_BUSY_STEP = 64
 
 
 @dataclass
@@ -22,6 +26,13 @@ class World:
     forward_factor: float = 1
     warmup_factor: float = 1
     serving_factor: float = 1
+    graph_pool_mib: float = 0  # for each token of the largest graph, which is captured first and costs the most
+    encoder_gib: float = 2  # the peak of a vision tower
+    # Costs that no estimate foresees: [step, what it grows with, bytes for each]. See `Start.overrun`.
+    overruns: list = field(default_factory=list)
+    piece_mib: float = 0  # a step allocates in pieces of this size, and an OOM shows only the last; 0 is all at once
+    variation_gib: float = 0  # each launch takes up to this much more outside PyTorch
+    seed: int = 0
     no_virtual_memory: bool = False  # as under WSL2
     # The rest is behaviour, which `server.py` reads.
     behaviour: dict = field(default_factory=dict)
@@ -44,15 +55,10 @@ class Flags:
     tensor_parallel: int = 1
     offload_gib: float = 0
     no_extensible: bool = False
-
-
-def parameters(model):
-    hidden, head = model["hidden_size"], model["head_dim"]
-    attention = 2 * hidden * head * (model["num_attention_heads"] + model["num_key_value_heads"])
-    experts = model.get("num_experts", 0)
-    mlp = 3 * hidden * (experts * model["moe_intermediate_size"] if experts else model["intermediate_size"])
-    tables = model["vocab_size"] * hidden * (1 if model["tie_word_embeddings"] else 2)
-    return model["num_hidden_layers"] * (attention + mlp + experts * hidden + 2 * hidden), tables
+    text_only: bool = False
+    lora_slots: int = 0
+    lora_rank: int = 16
+    drafts: int = 0  # speculative tokens
 
 
 def grid(largest, spacing):
@@ -70,28 +76,33 @@ class Failed(Exception):
 
 
 class Start:
-    """Runs the ledger on construction. `failure` is None if the server would come up."""
+    """Runs the ledger on construction. `failure` is None if the server would come up.
 
-    def __init__(self, world, model, flags):
+    `launch` picks this start's share of the variation, and None is the worst. `limit` caps what `auto` may choose.
+    """
+
+    def __init__(self, world, model, flags, launch=1, limit=None):
         self.world, self.model, self.flags = world, model, flags
+        varies = launch and world.variation_gib
+        self.variation = world.variation_gib * GIB * (random.Random(f"{world.seed} {launch}").random() if varies else 1)
         self.total = world.gib * GIB
         self.foreign = world.neighbour_gib * GIB
         self.used = world.context_gib * GIB
         self.extensible = world.since(34) and not (flags.no_extensible or flags.cache_bytes or world.no_virtual_memory)
         self.utilization = flags.utilization or (1.0 if self.extensible else 0.92 if world.since(20) else 0.9)
-        self.full_length = model["max_position_embeddings"]
+        self.full_length = limit or model["max_position_embeddings"]
         self.length = self.full_length if flags.length in (None, -1) else flags.length
         self.first_length = self.length
         large = world.gib >= 70
         self.batched = flags.batched or (8192 if large else 2048)
         self.seqs = flags.seqs or min(1024 if large else 256, self.batched if world.since(15) else 1024)
-        largest = min(flags.capture or (min(512, 2 * self.seqs) if world.since(11) else 512), self.batched)
+        largest = min(flags.capture or (min(512, 2 * self.seqs * (1 + flags.drafts)) if world.since(11) else 512), self.batched)
         sizes = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
         if flags.capture and world.since(34):
             prefill = grid(largest, lambda size: min(size, max(8, size / 4)))
             sizes = sorted(prefill | grid(min(largest, self.seqs), lambda size: 0.65 * size ** (2 / 3)))
         self.sizes = [] if flags.eager else [size for size in sizes if size <= largest]
-        self.block = 64 if world.since(34) else 16
+        self.blocks = Blocks(world, model, flags, self.batched)
         self.passed, self.captured, self.failure = [], 0, None
         try:
             self.run()
@@ -107,8 +118,15 @@ class Start:
 
     def need(self, stage, size, pieces=1):
         if size > self.free:
-            left = max(0, self.free) % (size / pieces)
-            raise Failed(stage, size / pieces, left)
+            raise self.refusal(stage, size / pieces, max(0, self.free) % (size / pieces))
+
+    def refusal(self, stage, size, free):
+        piece = min(size, self.world.piece_mib * MIB or size)
+        return Failed(stage, piece, free if piece == size else max(0, free) % piece)
+
+    def overrun(self, step, tokens, context):
+        units = {"nothing": 1, "tokens": tokens, "sequences": self.seqs, "context": context}
+        return sum(each * units[follows] for where, follows, each in self.world.overruns if where == step)
 
     def forward(self, tokens):
         width = 3 * self.model["intermediate_size"] / self.flags.tensor_parallel + 4 * self.model["hidden_size"]
@@ -116,30 +134,18 @@ class Start:
 
     @property
     def sampler(self):
-        return 4 * self.world.logits_copies * self.seqs * self.model["vocab_size"]
+        return 4 * self.world.logits_copies * self.seqs * (1 + self.flags.drafts) * self.model["vocab_size"]
 
     @property
-    def block_bytes(self):
-        heads = max(1, self.model["num_key_value_heads"] // self.flags.tensor_parallel)
-        layers = self.model["num_hidden_layers"] // (2 if self.alternates else 1)
-        return self.block * layers * 2 * heads * self.model["head_dim"] * (1 if self.flags.fp8 else 2)
-
-    @property
-    def alternates(self):
-        return bool(self.model.get("sliding_window")) and self.world.since(9, 1)
-
-    def blocks_for(self, length):
-        blocks = ceil(length / self.block)
-        if self.alternates:
-            window = self.model["sliding_window"] - 1 + self.batched * (2 if self.world.since(26) else 1)
-            blocks += ceil(min(length, window) / self.block) + 1
-        return blocks
+    def encoder(self):
+        sees = self.model.get("vision_config", {}).get("depth") and not self.flags.text_only
+        return self.world.encoder_gib * GIB if sees else 0
 
     def longest(self, cache):
-        low, high, blocks = 0, self.full_length, cache // self.block_bytes - self.extensible
+        low, high, blocks = 0, self.full_length, cache // self.blocks.bytes - self.extensible
         while low < high:
             middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.blocks_for(middle) <= blocks else (low, middle - 1)
+            low, high = (middle, high) if self.blocks.for_request(middle) <= blocks else (low, middle - 1)
         return low
 
     def check_cache(self, cache):
@@ -151,6 +157,11 @@ class Start:
         elif self.length > self.longest(cache):
             raise Failed("kv_too_small")
 
+    def check_state_blocks(self):
+        full_graphs = self.sizes and not self.flags.piecewise
+        if self.blocks.for_states and full_graphs and self.world.since(21) and self.seqs > self.block_count:
+            raise Failed("state_blocks")
+
     def run(self):
         world, flags = self.world, self.flags
         self.startup_free, requested = self.free, self.utilization * self.total
@@ -161,29 +172,31 @@ class Start:
         self.load()
         self.profile()
         self.graph_bytes = world.graph_mib * MIB * (0.5 if flags.piecewise else 1)
+        self.pool_bytes = world.graph_pool_mib * MIB * max(self.sizes, default=0)
+        self.all_graph_bytes = self.pool_bytes + len(self.sizes) * self.graph_bytes
         self.estimate = 0
         if world.since(20) and not (self.extensible or flags.cache_bytes):
-            self.estimate = len(self.sizes) * self.graph_bytes * world.graph_estimate_ratio
+            self.estimate = self.all_graph_bytes * world.graph_estimate_ratio
         charged = self.consumed if world.since(9, 1) else self.total - self.free
         self.available = flags.cache_bytes or requested - charged - self.activation - self.estimate
         self.passed.append("profiled")
         self.check_cache(self.available)
         self.tentative_length = self.length
         self.passed.append("planned")
+        self.check_state_blocks()
         self.arrive("kv")
         if not self.extensible:
             self.need("kv_alloc", self.cache, 1 if world.since(34) else self.model["num_hidden_layers"])
             self.used += self.cache
         self.capture()
-        self.need("warmup", self.sampler * world.warmup_factor)
+        self.warmup = self.sampler * world.warmup_factor + self.overrun("warmup", self.batched, self.first_length)
+        self.need("warmup", self.warmup)
         if self.extensible:
             self.extend(requested)
         self.passed.append("ready")
 
     def load(self):
-        in_layers, tables = parameters(self.model)
-        layer_bytes = in_layers * (0.52 if "quantization_config" in self.model else 2) / self.flags.tensor_parallel
-        self.weights = max(0, layer_bytes - self.flags.offload_gib * GIB) + 2 * tables / self.flags.tensor_parallel
+        self.weights = weight_bytes(self.model, self.flags)
         self.passed.append("loading")
         self.need("weights", self.weights, 200)
         self.used += self.weights
@@ -191,15 +204,25 @@ class Start:
 
     def profile(self):
         self.arrive("profile")
-        self.used += self.world.non_torch_gib * GIB
-        self.consumed = self.weights + self.world.non_torch_gib * GIB
-        compiling = 0 if self.flags.eager else self.world.compile_gib * GIB
-        for stage, size in (("forward", self.forward(self.batched)), ("compile", compiling), ("sampler", self.sampler)):
-            self.need(stage, size + 1)
-        self.activation = max(self.forward(self.batched), self.sampler, compiling)
+        outside = self.world.non_torch_gib * GIB + self.variation
+        self.used += outside
+        self.consumed = self.weights + outside
+        peaks = {
+            "encoder": self.encoder,
+            "forward": self.forward(self.batched) + self.overrun("profile", self.batched, self.first_length),
+            "compile": 0 if self.flags.eager else self.world.compile_gib * GIB,
+            "sampler": self.sampler,
+        }
+        for stage, size in peaks.items():
+            if size:
+                self.need(stage, size)
+        self.activation = max(peaks.values())
 
     def capture(self):
         self.arrive("capture")
+        if self.sizes:
+            self.need("capture", self.pool_bytes + self.graph_bytes)
+        self.used += self.pool_bytes
         self.captured = min(len(self.sizes), int(max(0, self.free) // self.graph_bytes))
         self.used += self.captured * self.graph_bytes
         if self.captured < len(self.sizes):
@@ -208,7 +231,7 @@ class Start:
 
     def extend(self, requested):
         # Warm-up, unlike the profile run, is over before compiling can add to its peak.
-        peak = max(self.forward(self.batched), self.sampler * self.world.warmup_factor)
+        peak = max(self.forward(self.batched), self.warmup, self.encoder)
         room = min(requested - (self.startup_free - self.free), self.free - max(GIB, 0.75 * peak)) - peak
         self.passed.append("measured")
         self.check_cache(max(0, min(room, self.available)))
@@ -222,14 +245,23 @@ class Start:
 
     @property
     def concurrency(self):
-        return self.cache // self.block_bytes / self.blocks_for(self.length)
+        return self.block_count / self.blocks.for_request(self.length)
+
+    @property
+    def block_count(self):
+        return int(self.cache // self.blocks.bytes)
+
+    def requests_at_once(self, tokens):
+        return min(self.seqs, self.block_count / self.blocks.for_request(tokens))
 
     def step_failure(self, tokens):
         """The OOM, if any, of a serving step over this many prompt tokens."""
         free = self.free - min(max(0, self.free), self.world.arrivals.get("serve", 0) * GIB)
         size = self.forward(min(tokens, self.batched)) * self.world.serving_factor
+        if tokens > SHORTEST_BUSY_STEP:
+            size += self.overrun("serving", min(tokens, self.batched), tokens)
         # An extensible cache also caps PyTorch's allocator half a GiB short.
-        return Failed("serving", size, free) if size > free - (GIB / 2 if self.extensible else 0) else None
+        return self.refusal("serving", size, free) if size > free - (GIB / 2 if self.extensible else 0) else None
 
     @property
     def serves(self):

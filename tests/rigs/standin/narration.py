@@ -7,10 +7,12 @@ FRAMES = {
     "free_memory": "init_device request_memory",
     "weights": "load_model create_weights",
     "forward": "determine_available_memory profile_run _dummy_run",
+    "encoder": "determine_available_memory profile_run profile_encoder_cache",
     "compile": "determine_available_memory profile_run _dummy_run compile_fx",
     "sampler": "determine_available_memory profile_run _dummy_sampler_run",
     "kv_none": "_initialize_kv_caches get_kv_cache_configs",
     "kv_too_small": "_initialize_kv_caches get_kv_cache_configs",
+    "state_blocks": "initialize_kv_cache resolve_cudagraph_mode_and_sizes",
     "kv_alloc": "initialize_from_config initialize_kv_cache",
     "capture": "compile_or_warm_up_model capture_model _dummy_run",
     "warmup": "compile_or_warm_up_model _dummy_sampler_run",
@@ -46,6 +48,8 @@ def progress(start):
         yield engine("Loading model from scratch...")
     if "loaded" in passed:
         yield engine(f"Model loading took {gib(start.weights)} GiB memory and 0.1 seconds")
+    if "loaded" in passed and start.encoder:
+        yield engine("Encoder cache will be initialized with a budget of 16384 tokens, and profiled with 1 image.")
     if "profiled" in passed:
         yield from _budget(start)
     if "planned" in passed:
@@ -84,13 +88,13 @@ def _planned(start):
     if not start.extensible:
         yield _capacity(start)
     # vLLM 0.8 draws no progress bar.
-    if start.sizes and start.world.since(9, 1) and not (start.failure and start.failure.stage == "kv_alloc"):
+    if start.sizes and start.world.since(9, 1) and not (start.failure and start.failure.stage in ("kv_alloc", "state_blocks")):
         yield f"\rCapturing CUDA graphs (FULL):  50%|##   | {start.captured}/{len(start.sizes)} [00:01<00:01, 9.00it/s]"
 
 
 def _captured(start):
     if start.sizes:
-        yield engine(f"Graph capturing finished in 1 secs, took {gib(start.captured * start.graph_bytes)} GiB")
+        yield engine(f"Graph capturing finished in 1 secs, took {gib(start.all_graph_bytes)} GiB")
     if start.world.since(30) and not start.flags.cache_bytes:
         yield engine(
             f"Free memory on device ({gib(start.startup_free)}/{gib(start.total)} GiB) on startup. Desired GPU memory "
@@ -99,7 +103,7 @@ def _captured(start):
             f"{gib(start.activation + start.estimate)} GiB for peak activation."
         )
     if "measured" in start.passed:
-        blocks = int(start.cache // start.block_bytes)
+        blocks = start.block_count
         yield engine(f"Memory after warmup: {blocks} KV cache blocks ({gib(start.cache)} GiB) fit within the requested")
         if not start.failure or start.failure.stage == "extend":
             yield _capacity(start)
@@ -120,13 +124,15 @@ def error(start, failure):
     if failure.stage == "kv_none":
         return f"ValueError: No available memory for the cache blocks. {hint}"
     if failure.stage == "kv_too_small":
-        needed, longest = start.blocks_for(start.length) * start.block_bytes, start.longest(start.cache)
+        needed, longest = start.blocks.for_request(start.length) * start.blocks.bytes, start.longest(start.cache)
         estimate = f"Based on the available memory, the estimated maximum model length is {longest}. " * (longest > 0)
         return (
             f"ValueError: To serve at least one request with the model's max seq len ({start.length}), ({gib(needed)} "
             f"GiB KV cache is needed, which is larger than the available KV cache memory ({gib(start.cache)} GiB). "
             f"{estimate}{hint}"
         )
+    if failure.stage == "state_blocks":
+        return f"ValueError: max_num_seqs ({start.seqs}) exceeds available Mamba cache blocks ({start.block_count})."
     if failure.stage == "extend":
         return "RuntimeError: GPU driver error 2: out of memory"
     if failure.stage == "context":

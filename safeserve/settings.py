@@ -10,9 +10,11 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
-from safeserve.remedies.types import PERMISSIONS, Policy
+from safeserve.remedies.types import Policy
+from safeserve.remedies.knob_table import PERMISSIONS
 
 PREFIX = "--safe-"
+_MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
 Names = Annotated[frozenset[str], NoDecode]
 
 
@@ -25,8 +27,9 @@ class Settings(BaseSettings):
 
     attempts: int = _option(6, "N", "Launches for one start", ge=1)
     restarts: int = _option(3, "N", "Recoveries from an OOM while serving; resets after an hour of health", ge=0)
-    min_len: int = _option(2048, "N", "The context never shrinks below this", ge=1)
-    concurrency: int | None = _option(None, "N", "The cache must hold this many full-length requests", ge=1)
+    min_len: int = _option(2048, "N", "The context never shrinks below this", ge=1, le=_MOST_COUNT)
+    min_seqs: int = _option(Policy.min_seqs, "N", "--max-num-seqs never falls below this", ge=1, le=_MOST_COUNT)
+    concurrency: int | None = _option(None, "N", "The cache must hold this many full-length requests", ge=1, le=_MOST_COUNT)
     lock: Names = _option(frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed")
     allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
     verify: Literal["none", "smoke", "stress"] = _option(
@@ -77,7 +80,7 @@ class Settings(BaseSettings):
     @property
     def policy(self) -> Policy:
         locked = self.lock | {"max-model-len"} if self.profile else self.lock
-        return Policy(self.min_len, self.concurrency, locked, self.allow)
+        return Policy(self.min_len, self.concurrency, locked, self.allow, self.min_seqs, "min_len" in self.model_fields_set)
 
 
 def _split(value: Any) -> list[str]:

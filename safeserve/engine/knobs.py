@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from safeserve.engine.command import Command, Value
+from safeserve.engine.command import Command, Value, spell
 from safeserve.engine.flags import human_int
 from safeserve.engine.release import Feature
 from safeserve.errors import UsageError
@@ -37,7 +37,7 @@ class Knobs:
     expandable_segments: bool = False
 
     def differences(self, other: "Knobs") -> list[str]:
-        return [field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name)]
+        return [name for name, value in vars(self).items() if value != getattr(other, name)]
 
 
 # The flags through which each knob is set. Locking any of them locks the knob; messages use the first.
@@ -194,6 +194,14 @@ def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> dict[str, Valu
     if graphs != command.mapping("compilation-config"):
         changes["compilation-config"] = graphs
     return changes
+
+
+def changed_words(command: Command, asked: Knobs, knobs: Knobs) -> list[str]:
+    return [word for name, value in flag_changes(command, asked, knobs).items() for word in spell(name, value)]
+
+
+def label_of(knob: str) -> str:
+    return f"--{FLAGS[knob][0]}" if FLAGS[knob] else knob
 
 
 def variable_changes(environ: Mapping[str, str], knobs: Knobs) -> dict[str, str]:

@@ -1,110 +1,133 @@
 """Why nothing more can be done, and what the user could do instead."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.stages import SHORTAGES, Stage
-from safeserve.engine.knobs import Knobs
-from safeserve.remedies.beliefs import Beliefs
-from safeserve.remedies.costs import FP8_TRADE_OFF
-from safeserve.remedies.evidence import NEIGHBOUR_BYTES
-from safeserve.remedies.fitting import leanest
-from safeserve.remedies.moves import Moves
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import Knobs, changed_words
+from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.changes import describe
+from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.predict import load_of, longest, predict, request_bytes
+from safeserve.remedies.problem import Problem
+from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.types import DeadEnd, WayOut
 from safeserve.units import GIB, size
 
+# A way out that is less likely to work than this is not named.
+_LEAST_CHANCE = 0.4
+# A way out gives at least this context, where one that long was wanted.
+_USEFUL_LENGTH = 8192
+_MOST_GPUS = 64
+# Bits for each weight, with the scales, in the checkpoints that most models have.
+_CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
 
-def _shortfall(moves: Moves, knobs: Knobs, length: int) -> float | None:
-    cache = moves.beliefs.cache(knobs)
-    return None if cache is None else moves.beliefs.need(knobs, length, moves.requests) - cache
 
-
-def _reason(moves: Moves) -> str:
-    beliefs, knobs, diagnosis = moves.beliefs, moves.last.knobs, moves.last.diagnosis
-    weights, free = beliefs.weights(knobs), beliefs.card.free_bytes
-    if moves.setup.card and weights > free:
+def _shortfall(problem: Problem) -> str:
+    costs, found = problem.costs, problem.last.diagnosis
+    load, free = load_of(costs, problem.last.knobs), costs.card.free_bytes
+    weights = load.weight_bytes if problem.setup.model or problem.logged("weights_bytes") else 0
+    if problem.setup.card and weights > free:
         return f"the weights need {size(weights)} on each GPU and {size(free)} is free: {size(weights - free)} short"
-    if diagnosis.stage is Stage.WEIGHTS:
-        refused = diagnosis.figures.get("tried_bytes", 0) - diagnosis.figures.get("free_bytes", 0)
-        amount = f" (at least {max(0.01, refused / GIB):.2f} GiB short)" if refused > 0 else ""
+    if found.stage is Stage.WEIGHTS:
+        refused = found.figures.get("tried_bytes", 0) - found.figures.get("free_bytes", 0)
+        amount = f" (at least {size(refused)} short)" if refused > 0 else ""
         return f"the weights do not fit{amount}, and no context, batch or utilization setting makes them smaller"
-    if diagnosis.stage is Stage.FREE_MEMORY and diagnosis.part == "context":
+    if found.stage is Stage.FREE_MEMORY and found.part == "context":
         return "the card has no room even for a CUDA context"
-    length = moves.least_length
-    short = _shortfall(moves, leanest(moves, knobs), length) if beliefs.knows_need else None
-    if short is not None and diagnosis.stage in SHORTAGES:
-        wanted = f"{moves.requests} requests of {length:,} tokens" if moves.requests > 1 else f"{length:,} tokens"
-        return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
-    return "every remedy for this stage has been tried, is locked or cannot be enough"
+    if found.stage not in SHORTAGES:
+        return "every remedy for this stage has been tried, is locked or cannot be enough"
+    length, requests, leanest = problem.least_length, problem.requests, Search(problem).leanest()
+    short = request_bytes(costs, load_of(costs, leanest), length, requests) - predict(costs, leanest).cache_bytes
+    wanted = f"{requests} requests of {length:,} tokens" if requests > 1 else f"{length:,} tokens"
+    return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
 
 
-def more_room(moves: Moves, knobs: Knobs, length: int) -> Iterator[WayOut]:
-    """Changes of hardware, checkpoint or precision with which `length` would fit."""
-    beliefs, setup = moves.beliefs, moves.setup
-    short = _shortfall(moves, knobs, length)
-    if short is None or short <= 0 or knobs.kv_cache_bytes:
-        if moves.last.diagnosis.stage is Stage.WEIGHTS:
-            wider = str(2 * knobs.tensor_parallel)
-            yield WayOut("use more GPUs (--safe-allow more-gpus)", ("--tensor-parallel-size", wider))
-            yield WayOut("use a quantized checkpoint (FP8, AWQ or GPTQ)")
-            yield WayOut("keep some weights in host RAM, which is slow (--safe-allow cpu-offload)")
+def _likely(problem: Problem) -> Candidate | None:
+    found = Search(problem).best()
+    return found if found and found.chance >= _LEAST_CHANCE else None
+
+
+def _flags(problem: Problem, knobs: Knobs) -> tuple[str, ...]:
+    return tuple(changed_words(Command.parse([], problem.setup.release), problem.asked, knobs))
+
+
+def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
+    setup, costs, knobs = problem.setup, problem.costs, problem.last.knobs
+    if not setup.model:
+        if problem.last.diagnosis.stage is Stage.WEIGHTS:
+            yield WayOut("a quantized checkpoint (FP8, AWQ or GPTQ)")
         return
-
-    def fits(other: Knobs) -> bool:
-        return (_shortfall(moves, other, length) or 0) < 0
-
-    shorter = ("--max-model-len", str(length)) if length != setup.limits(knobs).length else ()
-    at = f", for a context of {length:,}" if shorter else ""
-    if setup.cpu:
-        return
-    if not knobs.kv_cache_dtype and fits(replace(knobs, kv_cache_dtype="fp8")):
-        yield WayOut(
-            f"an fp8 KV cache {FP8_TRADE_OFF}{at} (--safe-allow kv-fp8)", ("--kv-cache-dtype", "fp8", *shorter)
-        )
-    sizes = [ranks for ranks in range(knobs.tensor_parallel + 1, 65) if setup.shape.splits_over(ranks)]
-    if ranks := next((ranks for ranks in sizes if fits(replace(knobs, tensor_parallel=ranks))), None):
-        count = setup.ranks(replace(knobs, tensor_parallel=ranks))
-        yield WayOut(
-            f"{count} such GPUs{at} (--safe-allow more-gpus)", ("--tensor-parallel-size", str(ranks), *shorter)
-        )
-    for bits, name in ((8.0, "an FP8"), (4.25, "a 4-bit (AWQ or GPTQ)")):
-        if setup.model and bits < (setup.shape.weight_bits or 16) - 1:
-            lighter = Model(replace(setup.shape, weight_bits=bits))
-            weights = weight_bytes(setup, knobs, lighter)
-            if beliefs.weights(knobs) - weights > short:
+    for name, bits in reversed(_CHECKPOINTS.items()):
+        lighter = Model(replace(setup.shape, weight_bits=bits))
+        weights = weight_bytes(setup, knobs, lighter)
+        if weights < weight_bytes(setup, knobs, setup.model) - GIB:
+            lighter_costs = replace(costs, setup=replace(setup, model=lighter), weight_scale=1)
+            if _likely(replace(problem, costs=lighter_costs)):
                 yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
-                break
-    if (gib := math.ceil(short / GIB + 0.5 + (knobs.cpu_offload_gb or 0))) * GIB < beliefs.weights(knobs):
-        text = f"{gib} GiB of weights in host RAM, which is much slower{at} (--safe-allow cpu-offload)"
-        yield WayOut(text, ("--cpu-offload-gb", str(gib), *shorter))
+                return
 
 
-def _relaxations(moves: Moves, beliefs: Beliefs) -> Iterator[WayOut]:
-    knobs, policy = moves.last.knobs, moves.policy
-    if beliefs.card.neighbour_bytes > NEIGHBOUR_BYTES:
-        yield WayOut(f"free the {size(beliefs.card.neighbour_bytes)} that other processes hold on the GPU")
-    if moves.last.diagnosis.stage is Stage.WEIGHTS:
-        return
-    cache = beliefs.cache(knobs)
-    longest = beliefs.longest(knobs, cache, moves.least_length, moves.requests) if cache and beliefs.knows_need else 0
-    if 0 < longest < moves.least_length:
-        yield WayOut(f"accept a context of {longest:,} tokens", ("--max-model-len", str(longest)))
-    if policy.concurrency and policy.concurrency > 1:
-        yield WayOut("lower --safe-concurrency")
-    if policy.locked:
-        flags = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
-        yield WayOut(f"unlock {flags} (held by --safe-lock, or the context by --safe-profile)")
-    typed = knobs.kv_cache_bytes or (moves.asked.utilization or 1) < 0.95
-    if typed and "more-memory" not in policy.allowed and moves.last.diagnosis.stage in SHORTAGES:
-        yield WayOut("let the typed utilization or cache size rise (--safe-allow more-memory)")
-    if moves.multimodal and not knobs.text_only:
-        yield WayOut("serve text only (--safe-allow text-only), or fewer media (--safe-allow less-media)")
+def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
+    """The cheapest settings that each permission not yet given would make possible, cheapest first."""
+    policy, found = problem.policy, []
+    if problem.costs.card.measured:  # Other machines have more cards than this one.
+        problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, usable_count=_MOST_GPUS)))
+    for permission in PERMISSIONS:
+        candidate = _likely(replace(problem, policy=replace(policy, allowed=policy.allowed | {permission})))
+        if candidate and permission in needed_permissions(problem, candidate.knobs):
+            found.append((permission, candidate))
+    return sorted(found, key=lambda pair: pair[1].score)
 
 
-def dead_end(moves: Moves) -> DeadEnd:
-    useful = max(moves.least_length, min(8192, moves.wanted_length or 8192))
-    ways = (*_relaxations(moves, moves.beliefs), *more_room(moves, moves.last.knobs, useful))
-    return DeadEnd(_reason(moves), ways)
+def needed_permissions(problem: Problem, knobs: Knobs) -> set[str]:
+    from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY
+
+    first, changed = problem.first, problem.first.differences(knobs)
+    needed = {knob.permission[0] for knob in KNOBS if knob.permission and knob.name in changed}
+    larger = (knobs.utilization or 0) > problem.first_limits.utilization and not (problem.costs.card.dedicated and not first.utilization)
+    return needed | ({MORE_MEMORY} if larger or (knobs.kv_cache_bytes or 0) > (first.kv_cache_bytes or 0) else set())
+
+
+def more_room(problem: Problem) -> Iterator[WayOut]:
+    """Changes of checkpoint, hardware or precision with which the problem has a solution."""
+    yield from _with_lighter_checkpoint(problem)
+    for permission, candidate in with_permission(problem):
+        changes = describe(problem.costs, problem.asked, candidate.knobs)
+        costs = "; ".join(change.cost for change in changes if change.knob in _knobs_of(permission))
+        yield WayOut(f"{PERMISSIONS[permission]}: {costs} (--safe-allow {permission})", _flags(problem, candidate.knobs))
+
+
+def _knobs_of(permission: str) -> list[str]:
+    from safeserve.remedies.knob_table import KNOBS
+
+    return [k.name for k in KNOBS if k.permission and k.permission[0] == permission] or ["utilization", "kv_cache_bytes"]
+
+
+def _relaxations(problem: Problem) -> Iterator[WayOut]:
+    """What the user has ruled out, where giving that up would be enough."""
+    costs, policy, card = problem.costs, problem.policy, problem.costs.card
+    others = card.neighbour_bytes + costs.late_bytes
+    idle = replace(costs, card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
+    if others > NEIGHBOUR_BYTES and (problem.last.diagnosis.part == "context" or _likely(replace(problem, costs=idle))):
+        yield WayOut(f"free the {size(others)} that other processes hold on the GPU")
+    if problem.last.diagnosis.stage in SHORTAGES:
+        knobs = problem.last.knobs
+        cache = predict(costs, knobs).cache_bytes
+        if 0 < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests)) < problem.least_length:
+            yield WayOut(f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length)))
+    locks = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
+    looser = {
+        "lower --safe-concurrency": replace(policy, concurrency=None),
+        "lower --safe-min-seqs": replace(policy, min_seqs=1),
+        f"unlock {locks} (held by --safe-lock, or the context by --safe-profile)": replace(policy, locked=frozenset()),
+    }
+    yield from (WayOut(text) for text, other in looser.items() if other != policy and _likely(replace(problem, policy=other)))
+
+
+def dead_end(problem: Problem) -> DeadEnd:
+    useful = replace(problem.policy, min_len=max(problem.policy.min_len, _USEFUL_LENGTH))
+    return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(replace(problem, policy=useful))))

@@ -8,10 +8,10 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.choose import choose
-from safeserve.remedies.costs import describe
-from safeserve.remedies.dead_ends import dead_end
-from safeserve.remedies.fitting import leanest
-from safeserve.remedies.moves import Moves
+from safeserve.remedies.changes import describe
+from safeserve.remedies.learn import learn
+from safeserve.remedies.problem import Problem
+from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
 
 
@@ -47,30 +47,26 @@ def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | No
 def forecast(setup: Setup, asked: Knobs, policy: Policy) -> Forecast:
     diagnosis = certain_failure(setup, asked, policy)
     failure = Attempt(asked, diagnosis or Diagnosis(Stage.NONE), setup.card, predicted=True)
-    moves = Moves(setup, asked, policy, [failure])
     if not diagnosis:
-        return Forecast(None, _auto_if_doubtful(moves))
-    history = [failure]
-    while len(history) < 10 and isinstance(outcome := choose(setup, asked, policy, history), Remedy):
-        if not (doomed := certain_failure(setup, outcome.knobs, policy)):
-            return Forecast(failure, replace(outcome, changes=describe(moves.beliefs, asked, outcome.knobs)))
-        history.append(Attempt(outcome.knobs, doomed, setup.card, predicted=True))
-    # The estimates found no remedy, but only a hard bound may refuse.
-    last_hope = leanest(moves, asked)
-    if setup.card and setup.checks_free_memory(last_hope):
-        last_hope = moves.at_most(last_hope, setup.card.free_bytes / setup.card.total_bytes)
-    if certain_failure(setup, last_hope, policy, moves.least_length):
-        return Forecast(failure, dead_end(moves))
+        return Forecast(None, _auto_if_doubtful(Problem(learn(setup, []), asked, policy, [failure])))
+    outcome = choose(setup, asked, policy, [failure])
+    if isinstance(outcome, Remedy):
+        return Forecast(failure, outcome)
+    # The estimates see no remedy, but only a hard bound may refuse.
+    problem = Problem.of(setup, asked, policy, [failure])
+    leanest = Search(problem).leanest()
+    if certain_failure(setup, leanest, policy, problem.least_length):
+        return Forecast(failure, outcome)
     return Forecast()
 
 
-def _auto_if_doubtful(moves: Moves) -> Remedy | None:
+def _auto_if_doubtful(problem: Problem) -> Remedy | None:
     """`auto` serves the model's whole context whenever that fits, so it cannot make a working command worse."""
-    setup, asked = moves.setup, moves.asked
+    setup, asked = problem.setup, problem.asked
     budget, length = estimate(setup, asked), setup.default_length
-    if not (budget and length and moves.may_use_auto) or asked.max_model_len or unmodelled(setup, asked):
+    if not (budget and length and problem.may_use_auto) or asked.max_model_len or unmodelled(setup, asked):
         return None
     if layout(setup, asked).request_bytes(length) <= budget.kv_cache_bytes_low:
         return None
     knobs = replace(asked, max_model_len=AUTO)
-    return Remedy(knobs, f"the full context of {length:,} tokens may not fit", describe(moves.beliefs, asked, knobs))
+    return Remedy(knobs, f"the full context of {length:,} tokens may not fit", describe(problem.costs, asked, knobs))

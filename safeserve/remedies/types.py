@@ -6,16 +6,6 @@ from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
 
-PERMISSIONS = {
-    "kv-fp8": "store the KV cache in fp8",
-    "cpu-offload": "keep part of the weights in host RAM",
-    "more-gpus": "raise the tensor-parallel size onto other free GPUs",
-    "more-memory": "raise a typed utilization or cache size",
-    "less-media": "accept fewer images, videos and sounds in a prompt",
-    "text-only": "turn multimodal input off",
-}
-
-
 @dataclass(frozen=True)
 class Policy:
     """The user's limits on what a remedy may do."""
@@ -24,6 +14,8 @@ class Policy:
     concurrency: int | None = None
     locked: frozenset[str] = frozenset()  # flag names
     allowed: frozenset[str] = frozenset()
+    min_seqs: int = 8
+    min_len_is_typed: bool = False  # then it also binds a `--max-model-len auto` that the user typed
 
     def locks(self, knob: str) -> bool:
         return not self.locked.isdisjoint(FLAGS[knob] or (knob,))
@@ -38,6 +30,8 @@ class Attempt:
     card: Card | None = None  # as NVML showed it just before the launch
     served_length: int | None = None  # the context that clients were given, if it came up
     predicted: bool = False
+    came_up: bool = False
+    held_load: bool = False  # it survived the stress probe
 
 
 @dataclass(frozen=True)
@@ -57,6 +51,7 @@ class Remedy:
     knobs: Knobs
     why: str
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
+    withdraws: bool = False  # it takes back a change that vLLM did not accept
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,66 @@
+"""Each change in words: flag, old value, new value, and what it costs."""
+
+from dataclasses import replace
+
+from safeserve.budget.setup import Setup
+from safeserve.engine.knobs import AUTO, Knobs, label_of
+from safeserve.remedies.cures import CURES
+from safeserve.remedies.knob_table import KNOBS
+from safeserve.remedies.predict import Costs, predict
+from safeserve.remedies.types import Change
+from safeserve.units import size
+
+ROWS = {knob.name: knob for knob in (*KNOBS, *(cure.knob for cure in CURES))}
+
+
+def in_effect(setup: Setup, knobs: Knobs) -> Knobs:
+    """The knobs with vLLM's defaults written out."""
+    limits = setup.limits(knobs)
+    return replace(
+        knobs,
+        utilization=limits.utilization,
+        max_model_len=knobs.max_model_len or limits.length,
+        max_num_seqs=limits.seqs,
+        max_num_batched_tokens=limits.batched_tokens,
+        max_capture_size=limits.capture_size,
+    )
+
+
+def _shown(value: float | str | None) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "default" if value is None else "auto" if value == AUTO else str(value)
+
+
+def _cache_cost(costs: Costs, before: Knobs, knob: str, after: Knobs) -> str:
+    alone = replace(before, **{knob: getattr(after, knob)})
+    if knob == "utilization" and after.kv_cache_bytes:
+        return "costs nothing, since the cache's size is pinned"
+    if bool(before.kv_cache_bytes) != bool(alone.kv_cache_bytes):
+        return "fixes the size of the KV cache"
+    old, new = (predict(costs, knobs).cache_bytes for knobs in (before, alone))
+    if not (costs.setup.card or costs.overheads or before.kv_cache_bytes):
+        return "more KV cache and less headroom" if new > old else "costs some of the KV cache"
+    if new > old:
+        return f"{size(new - old)} more cache and less headroom"
+    if new > 0 and (costs.setup.model or costs.overheads or before.kv_cache_bytes):
+        return f"costs about {1 - new / old:.0%} of the KV cache ({size(old - new)})"
+    return f"costs {size(old - new)} of KV cache"
+
+
+def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
+    changes, was, now = [], in_effect(costs.setup, before), in_effect(costs.setup, after)
+    for knob in before.differences(after):
+        old, new = getattr(was, knob), getattr(now, knob)
+        if old == new:
+            continue
+        if knob in ("utilization", "kv_cache_bytes"):
+            cost = _cache_cost(costs, before, knob, after)
+        elif new == AUTO:
+            cost = "vLLM keeps the longest context that fits, and rejects longer requests"
+        elif getattr(after, knob) == getattr(Knobs, knob) or (knob.startswith("max_") and 0 < (old or 0) < new):
+            cost = "taken back"
+        else:
+            cost = ROWS[knob].cost.format(new=f"{new:,}" if isinstance(new, int) else new)
+        changes.append(Change(knob, label_of(knob), _shown(old), _shown(new), cost))
+    return tuple(changes)

@@ -1,0 +1,116 @@
+"""Explaining the cache sizes that vLLM has logged, so as to foresee the cache under other settings.
+
+A cache that is smaller than estimated does not show why. Memory outside PyTorch stays whatever the flags, while a peak
+that grows with the batched tokens, the sequences or the context shrinks with them. Each explanation is fitted to the
+newest size, and weighed by how usual it is and how well it gives the other sizes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from safeserve.diagnosis.stages import SHORTAGES, Stage
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Sizing
+from safeserve.remedies.predict import Costs, Load, Overhead, Step, load_of, predict, request_bytes
+from safeserve.remedies.types import Attempt
+from safeserve.units import GIB, MIB
+
+# Multiples of the estimates for compiling and for a full batch, and the odds of each.
+_COMPILE_SCALES = {0: 2, 0.8: 1, 1.3: 1}
+_BATCH_SCALES = {0.5: 0.5, 1: 1, 1.6: 0.7, 2.5: 0.2}
+# The odds that a peak which the estimate does not know of grows with each of these.
+_SUSPECTS = {"tokens": 0.4, "sequences": 0.3, "context": 0.15}
+# Its size, as a multiple of the largest shortfall seen. A log that says only "no memory" may hide several times that.
+_SIZES = (0.3, 0.45, 0.6, 0.75, 0.9, 1.5, 3)
+# Real starts take up to 2 GiB more outside PyTorch than estimated, but rarely much less.
+_MORE_OUTSIDE_BYTES, _LESS_OUTSIDE_BYTES = GIB, 400 * MIB
+# Starts of one command usually differ by less than this, though by up to 0.9 GiB at times.
+MEASURED_SPREAD_BYTES = 150 * MIB
+# A cache that is known only to be too small is taken to be this far below the bound.
+_BELOW_BOUND_BYTES = 400 * MIB
+_MOST_KEPT = 24
+
+
+@dataclass(frozen=True)
+class _Size:
+    """A cache size that one launch showed."""
+
+    costs: Costs  # with the card as it was then
+    knobs: Knobs
+    load: Load
+    cache_bytes: float
+    is_ceiling: bool = False  # it was logged before an extensible cache's graphs and margin came off
+    is_bound: bool = False  # the cache was smaller than this
+
+    def shortfall(self, overhead: Overhead) -> float:
+        seen = predict(replace(self.costs, overheads=(overhead,)), self.knobs, self.load)
+        return (seen.ceiling_bytes if self.is_ceiling else seen.cache_bytes) - self.cache_bytes
+
+
+def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
+    figures, stage, load = attempt.diagnosis.figures, attempt.diagnosis.stage, load_of(costs, attempt.knobs)
+    size, available = _Size(costs, attempt.knobs, load, 0), figures.get("available_kv_bytes")
+    if "after_capture" in figures and stage is Stage.KV_TOO_SMALL and available is not None:
+        yield replace(size, cache_bytes=available)
+        return
+    if available is not None:
+        yield replace(size, cache_bytes=available, is_ceiling=True)
+    if figures.get("kv_cache_bytes"):
+        yield replace(size, cache_bytes=figures["kv_cache_bytes"])
+    elif stage is Stage.KV_NONE and (available is None or available > 0):
+        yield replace(size, is_bound=True)
+    elif available is None and (length := figures.get("estimated_max_model_len") or figures.get("final_len")):
+        yield replace(size, cache_bytes=figures.get("max_concurrency", 1) * request_bytes(costs, load, int(length)))
+    elif available is None and stage in SHORTAGES and load.limits.length:
+        yield replace(size, cache_bytes=request_bytes(costs, load, load.limits.length), is_bound=True)
+
+
+def _explanations(sizes: Sequence[_Size]) -> Iterator[Overhead]:
+    worst = max(sizes, key=lambda size: size.shortfall(Overhead(1)))
+    shortfall = worst.shortfall(Overhead(1, compile_scale=0))
+    # Only an extensible cache is sized after the warm-up.
+    sized_late = worst.costs.setup.sizing(worst.knobs) is Sizing.EXTENSIBLE and not worst.is_ceiling
+    steps = [Step.PROFILE, Step.WARMUP] if sized_late else [Step.PROFILE]
+    for compile_scale, odds in _COMPILE_SCALES.items():
+        yield from (Overhead(odds * more, compile_scale, scale) for scale, more in _BATCH_SCALES.items())
+        for step, follows, multiple in product(steps, _SUSPECTS, _SIZES if shortfall > _MORE_OUTSIDE_BYTES else ()):
+            each = multiple * shortfall / worst.load.units[follows]
+            yield Overhead(odds * _SUSPECTS[follows] / len(_SIZES), compile_scale, 1, step, follows, each)
+
+
+def _likelihood(error_bytes: float, usual_bytes: float) -> float:
+    """With long tails, since a neighbour or a cold start can put any one figure far off."""
+    return 1 / (1 + (error_bytes / usual_bytes) ** 2) ** 2
+
+
+def _fitted(overhead: Overhead, sizes: Sequence[_Size]) -> Overhead:
+    shortfalls = [(size, size.shortfall(overhead._replace(share=1))) for size in sizes]
+    exact = [short for size, short in shortfalls if not size.is_bound]
+    bounds = [short + _BELOW_BOUND_BYTES for size, short in shortfalls if size.is_bound]
+    outside = max([exact[-1] if exact else 0, *bounds])
+    odds = overhead.share * _likelihood(outside, _MORE_OUTSIDE_BYTES if outside > 0 else _LESS_OUTSIDE_BYTES)
+    odds *= math.prod(_likelihood(short - outside, 3 * MEASURED_SPREAD_BYTES) for short in exact)
+    return overhead._replace(share=odds, outside_bytes=outside)
+
+
+def explain_overhead(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs]) -> Costs:
+    """`at` gives the costs with the card as it was during an attempt."""
+    sizes = [
+        size
+        for number, attempt in enumerate(history)
+        if not (attempt.predicted or attempt.knobs.kv_cache_bytes or costs.setup.options.fixed_blocks)
+        for size in _sizes(at(costs, number), attempt)
+    ]
+    if not sizes:
+        return costs
+    kept = sorted((_fitted(overhead, sizes) for overhead in _explanations(sizes)), key=lambda one: -one.share)[:_MOST_KEPT]
+    total, newest = sum(one.share for one in kept) or 1, sizes[-1]
+    seen = predict(newest.costs, newest.knobs, newest.load)
+    return replace(
+        costs,
+        overheads=tuple(one._replace(share=one.share / total) for one in kept),
+        measured_graph_bytes=0 if newest.is_ceiling and seen.ceiling_bytes != seen.cache_bytes else seen.graph_bytes,
+        spread_bytes=_BELOW_BOUND_BYTES if newest.is_bound else MEASURED_SPREAD_BYTES,
+    )

@@ -1,0 +1,216 @@
+"""Plays a start of vLLM, step by step in the order of its sizing mode, under the costs learnt so far."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from safeserve.budget.cache import CacheLayout, layout
+from safeserve.budget.estimate import CONTEXT_BYTES, allowance, fixed_cache_bytes, graphs_are_budgeted, overhead
+from safeserve.budget.setup import TYPICAL_SHAPE, Card, Limits, Model, Setup
+from safeserve.budget.weights import weight_bytes
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Sizing
+from safeserve.units import GIB, MIB
+
+# How far a step that has never failed may be from its estimate: with this much to spare, it passes three times in four.
+STEP_SPREAD_BYTES = 150 * MIB
+# A step that has failed counts as cured in full once it has this much to spare.
+CUSHION_BYTES = 200 * MIB
+# What graphs, and steps that have failed, take from the cache is an estimate, which may be off by this share.
+ESTIMATE_SPREAD = 0.4
+
+
+class Step(Enum):
+    """The parts of a start that can run out of memory."""
+
+    WEIGHTS = "weights"
+    PROFILE = "profile"
+    TRIAL = "trial"  # the capture from which some releases estimate the graphs' memory
+    CAPTURE = "capture"
+    WARMUP = "warm-up"
+    CACHE = "cache"
+    SERVING = "serving"
+    UNKNOWN = "unknown"
+
+
+class Guess(NamedTuple):
+    """One explanation of an OOM: the step takes `bytes_each` more than estimated for each unit of `follows`."""
+
+    share: float  # of all the guesses for its step
+    follows: str  # a key of `Load.units`
+    bytes_each: float
+
+
+class Overhead(NamedTuple):
+    """One explanation of the cache sizes that were logged: what vLLM set aside, besides the weights and the graphs."""
+
+    share: float  # of all the explanations
+    compile_scale: float = 1  # A warm compile cache takes nothing, and the log does not say whether it was warm.
+    batch_scale: float = 1
+    step: Step = Step.PROFILE  # which takes `bytes_each` more for each unit of `follows`
+    follows: str = "nothing"
+    bytes_each: float = 0
+    outside_bytes: float = 0  # beyond the estimate
+
+    def peaks(self, load: "Load") -> tuple[float, float]:
+        """Of the profile run, and of the warm-up."""
+        batch, more = self.batch_scale * load.batch_bytes, self.bytes_each * load.units[self.follows]
+        profile, warmup = (batch + more, batch) if self.step is Step.PROFILE else (batch, batch + more)
+        return max(profile, self.compile_scale * load.compile_bytes), warmup
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The corrections to the budget's estimate. Without any, `predict` gives the cache that `plan` shows."""
+
+    setup: Setup
+    card: Card  # as vLLM will find it. Where nothing shows its size, an assumed one
+    spread_bytes: float  # how far the cache may be from its prediction, at the least
+    late_bytes: float = 0
+    weight_scale: float = 1
+    request_scale: float = 1
+    graph_scale: float = 1
+    graph_estimate_scale: float = 1
+    state_bytes: float = 0  # the cache that each sequence must have, where vLLM has failed for lack of it
+    overheads: tuple[Overhead, ...] = ()  # none until a launch has shown its cache size
+    measured_graph_bytes: float = 0  # what the graphs took from the cache in that launch
+    guesses: Mapping[Step, tuple[Guess, ...]] = field(default_factory=dict)
+    passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
+
+
+@dataclass(frozen=True)
+class Load:
+    """What settings take of a card, whatever their utilization or pinned bytes."""
+
+    limits: Limits
+    blocks: CacheLayout
+    weight_bytes: float
+    outside_bytes: float
+    batch_bytes: float  # the peak of a step with a full batch
+    compile_bytes: float
+    graph_bytes: float  # as estimated
+    units: Mapping[str, float]  # what an unforeseen cost may grow with
+
+
+class SetAside(NamedTuple):
+    """The average over the explanations of the overhead, and how much they disagree."""
+
+    outside_bytes: float
+    profile_bytes: float
+    warmup_bytes: float
+    spread_bytes: float
+
+
+def _set_aside(costs: Costs, load: Load) -> SetAside:
+    outside = profile = warmup = total = squares = 0.0
+    for one in costs.overheads or (Overhead(1),):
+        peaks = one.peaks(load)
+        outside += one.share * one.outside_bytes
+        profile += one.share * peaks[0]
+        warmup += one.share * peaks[1]
+        total += one.share * (whole := one.outside_bytes + max(peaks))
+        squares += one.share * whole**2
+    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - total**2)))
+
+
+def load_of(costs: Costs, knobs: Knobs) -> Load:
+    setup = costs.setup
+    limits, usual = setup.limits(knobs), overhead(setup, knobs)
+    offloaded = (knobs.cpu_offload_gb or 0) * GIB
+    weights = weight_bytes(setup, knobs, setup.model or Model(TYPICAL_SHAPE))
+    weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)
+    units = {
+        "nothing": 1,
+        "weights": weights,
+        "tokens": limits.batched_tokens,
+        "sequences": limits.seqs,
+        "context": limits.length or 1,
+        "graphs": usual.graphs,
+        "largest graph": limits.capture_size,
+        "compiling": not knobs.eager,
+        "media": 0 if knobs.text_only else 1 if knobs.media_limit == 1 else 2,
+    }
+    batch = max(usual.forward, usual.sampler, usual.encoder)
+    return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, usual.compile, usual.graphs, units)
+
+
+@dataclass
+class Prediction:
+    cache_bytes: float = 0
+    ceiling_bytes: float = 0  # what vLLM logs as available, which an extensible cache does not reach
+    allowance_bytes: float = 0
+    graph_bytes: float = 0  # the part that comes out of the cache
+    spread_bytes: float = 0
+    chance: float = 1  # that no step runs out of memory
+    spare_bytes: dict[Step, float] = field(default_factory=dict)  # beyond each step's estimate, in their order
+
+
+def _passes(spare_bytes: float) -> float:
+    return 1 / (1 + math.exp(min(50, -spare_bytes / STEP_SPREAD_BYTES)))
+
+
+def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
+    setup, load, result = costs.setup, load or load_of(costs, knobs), Prediction()
+
+    def take(step: Step, room: float, usual: float) -> float:
+        """Returns what the step is likely to take if it passes."""
+        result.spare_bytes[step] = spare = room - usual
+        if step not in costs.guesses:
+            result.chance *= min(1, _passes(spare) / _passes(costs.passed_with.get(step, math.inf)))
+            return usual
+        chance = excess = 0.0
+        for share, follows, bytes_each in costs.guesses[step]:
+            if (more := bytes_each * load.units[follows]) < spare:
+                passing = share * min(1, (spare - more) / CUSHION_BYTES)
+                chance, excess = chance + passing, excess + passing * more
+        result.chance *= chance
+        return usual + (excess / chance if chance else 0)
+
+    def capture(step: Step, room: float) -> float:
+        return take(step, room, costs.graph_scale * load.graph_bytes) if load.limits.capture_size else 0
+
+    room = costs.card.free_bytes - CONTEXT_BYTES
+    held = take(Step.WEIGHTS, room, load.weight_bytes) + load.outside_bytes
+    peak = take(Step.PROFILE, room - held, max(load.batch_bytes, load.compile_bytes))
+    aside = _set_aside(costs, load)
+    peak = aside.profile_bytes if costs.overheads else peak
+    held += aside.outside_bytes
+    room -= held + costs.late_bytes
+    estimated = costs.graph_estimate_scale * load.graph_bytes if graphs_are_budgeted(setup, knobs) else 0
+    if Step.TRIAL in costs.guesses:
+        estimated = max(estimated, capture(Step.TRIAL, room))
+    extensible = setup.sizing(knobs) is Sizing.EXTENSIBLE
+    requested = setup.limits(knobs).utilization * costs.card.total_bytes
+    result.ceiling_bytes = requested - held - peak
+    if extensible:
+        estimated = graphs = capture(Step.CAPTURE, room)
+        peak = max(peak, aside.warmup_bytes, take(Step.WARMUP, room - graphs, load.batch_bytes))
+    result.allowance_bytes = allowance(setup, knobs, costs.card, peak)
+    fixed = fixed_cache_bytes(setup, knobs)
+    result.cache_bytes = cache = fixed or result.allowance_bytes - held - peak - estimated
+    room -= max(0, cache)
+    if extensible:
+        take(Step.CACHE, room - graphs, 0)
+    else:
+        result.ceiling_bytes = cache
+        take(Step.CACHE, room, 0)
+        graphs = capture(Step.CAPTURE, room)
+        take(Step.WARMUP, room - graphs, load.batch_bytes)
+    take(Step.SERVING, room - graphs, load.batch_bytes)
+    if Step.UNKNOWN in costs.guesses:
+        take(Step.UNKNOWN, room - graphs, load.batch_bytes)
+    result.graph_bytes = estimated
+    guessed = abs(estimated - costs.measured_graph_bytes) + peak - max(aside.profile_bytes, aside.warmup_bytes * extensible)
+    result.spread_bytes = 0 if fixed else math.hypot(costs.spread_bytes, aside.spread_bytes, ESTIMATE_SPREAD * guessed)
+    return result
+
+
+def request_bytes(costs: Costs, load: Load, length: int, requests: int = 1) -> float:
+    """The cache that so many requests need. vLLM keeps one block back."""
+    return costs.request_scale * (requests * load.blocks.request_bytes(length) + load.blocks.block_bytes)
+
+
+def longest(costs: Costs, load: Load, cache_bytes: float, most: int, requests: int = 1) -> int:
+    return load.blocks.longest(cache_bytes / costs.request_scale, most, requests)

@@ -1,0 +1,88 @@
+"""One decision: what was asked, what may change, what has happened, and the limits that follow from those."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from safeserve.budget.setup import Limits, Setup
+from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.release import Feature
+from safeserve.remedies.learn import USUAL_LENGTH, learn
+from safeserve.remedies.predict import Costs
+from safeserve.remedies.types import Attempt, Policy
+
+AUTO_LENGTH = "auto"  # among the withdrawn knobs, when vLLM rejected only that value of --max-model-len
+
+
+@dataclass(frozen=True)
+class Problem:
+    costs: Costs
+    asked: Knobs
+    policy: Policy
+    history: Sequence[Attempt]
+    withdrawn: frozenset[str] = frozenset()  # knobs whose change vLLM did not accept
+
+    @classmethod
+    def of(cls, setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> "Problem":
+        return cls(learn(setup, history), asked, policy, history)
+
+    @property
+    def setup(self) -> Setup:
+        return self.costs.setup
+
+    @property
+    def last(self) -> Attempt:
+        return self.history[-1]
+
+    @property
+    def first(self) -> Knobs:
+        """No remedy goes above the first launch's settings: a saved profile's cuts had their reasons."""
+        return self.history[0].knobs
+
+    @cached_property
+    def first_limits(self) -> Limits:
+        return self.setup.limits(self.first)
+
+    @property
+    def requests(self) -> int:
+        return self.policy.concurrency or 1
+
+    def may_change(self, knob: str) -> bool:
+        return not self.policy.locks(knob) and knob not in self.withdrawn
+
+    def logged(self, figure: str) -> float:
+        """The highest value that any attempt logged, or zero."""
+        return max(attempt.diagnosis.figures.get(figure, 0) for attempt in self.history)
+
+    @cached_property
+    def promised_length(self) -> int | None:
+        """The context that clients have been given, which a restart keeps."""
+        return next((attempt.served_length for attempt in reversed(self.history) if attempt.served_length), None)
+
+    @cached_property
+    def known_length(self) -> int | None:
+        return self.promised_length or self.setup.limits(self.asked).length
+
+    @property
+    def wanted_length(self) -> int:
+        return self.known_length or USUAL_LENGTH
+
+    @property
+    def length_is_typed(self) -> bool:
+        return self.asked.max_model_len not in (None, AUTO)
+
+    @cached_property
+    def may_shorten(self) -> bool:
+        return self.may_change("max_model_len") and not self.promised_length
+
+    @property
+    def may_use_auto(self) -> bool:
+        usable = self.setup.release.has(Feature.AUTO_LENGTH) and AUTO_LENGTH not in self.withdrawn
+        # Without chunked prefill the batch must hold the whole length, which `auto` decides too late.
+        whole_prompts = self.setup.options.chunked_prefill is False
+        return usable and self.may_shorten and not (self.policy.concurrency or whole_prompts)
+
+    @cached_property
+    def least_length(self) -> int:
+        floor = max(self.policy.min_len, self.setup.options.least_length)
+        return min(floor, self.wanted_length) if self.may_shorten else self.wanted_length

@@ -1,0 +1,189 @@
+"""The cheapest untried settings, counting the launches that they are likely to waste.
+
+It changes one knob at a time for as long as that lowers the score, once from the leanest settings and once from the last
+launch's. For each combination it solves for the share of the card and the context.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.diagnosis.stages import SHORTAGES
+from safeserve.remedies import knob_table as table
+from safeserve.remedies.knob_table import KNOBS, Knob, context_price, values_of
+from safeserve.remedies.memory_share import memory_shares
+from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
+from safeserve.remedies.problem import Problem
+from safeserve.units import MIB
+
+# Settings that are less likely than this to work are not worth a launch.
+LEAST_CHANCE = 0.02
+# A context is fitted this many spreads below the cache that is expected.
+_CONTEXT_MARGINS = (1, 2.5, 5)
+_CONTEXT_MULTIPLE = 64  # vLLM's block
+_NEAR_CERTAINTY = 0.99
+
+
+@dataclass(frozen=True)
+class Candidate:
+    knobs: Knobs
+    price: float
+    chance: float
+    score: float
+
+
+def _holds(spare_bytes: float, spread_bytes: float) -> float:
+    """The chance that a cache is large enough. Its errors have long tails, as in Student's t with 2 degrees of freedom."""
+    if not spread_bytes:
+        return float(spare_bytes >= 0)
+    return 0.5 + 0.5 * spare_bytes / math.sqrt(spare_bytes**2 + spread_bytes**2)
+
+
+class Search:
+    def __init__(self, problem: Problem, launch_price: float | None = None) -> None:
+        self._problem, self._costs = problem, problem.costs
+        failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
+        self.launch_price = launch_price or table.WASTED_LAUNCH.amount * max(1, failures)
+        self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
+        self._base = self._unchanged()
+        self._tried = {attempt.knobs for attempt in problem.history}
+        shortages = [attempt.knobs for attempt in problem.history if attempt.diagnosis.stage in SHORTAGES]
+        self._too_small_bytes = predict(self._costs, shortages[-1]).cache_bytes if shortages else -math.inf
+        self._known: dict[Knobs, Candidate | None] = {}
+
+    def _unchanged(self) -> Knobs:
+        """The first launch's settings, with the context that is wanted and the fixed cures made since."""
+        problem = self._problem
+        base = replace(problem.last.knobs, **{knob.name: getattr(problem.first, knob.name) for knob in KNOBS})
+        length = problem.asked.max_model_len
+        if problem.promised_length and (length == AUTO or problem.promised_length != self._asked_length()):
+            length = problem.promised_length
+        return replace(base, max_model_len=length)
+
+    def _asked_length(self) -> int | None:
+        return self._problem.setup.limits(self._problem.asked).length
+
+    def _leanest_limits(self) -> Knobs:
+        leanest = self._base
+        for knob, values in self._values.items():
+            leaner = (replace(leanest, **{knob.name: value}) for value in reversed(values))
+            leanest = next((knobs for knobs in leaner if self._setting_price(knobs) is not None), leanest)
+        return leanest
+
+    def leanest(self) -> Knobs:
+        """Everything that may be given up, given up, with as much of the card as is permitted."""
+        knobs = self._leanest_limits()
+        shares = memory_shares(self._problem, knobs, load_of(self._costs, knobs))
+        return max(shares, key=lambda one: predict(self._costs, one).cache_bytes, default=knobs)
+
+    def best(self) -> Candidate | None:
+        leanest, last = self._leanest_limits(), self._problem.last.knobs
+        kept = {knob.name: value for knob, values in self._values.items() if (value := getattr(last, knob.name)) in values}
+        starts = (leanest, replace(leanest, eager=self._base.eager, **self._fewest_graphs()), replace(self._base, **kept))
+        found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
+        return min((one for one in found if one.chance >= LEAST_CHANCE), key=lambda one: one.score, default=None)
+
+    def _fewest_graphs(self) -> dict[str, int]:
+        return {knob.name: values[-1] for knob, values in self._values.items() if knob.name == "max_capture_size"}
+
+    def _descend(self, knobs: Knobs) -> Candidate | None:
+        best, improved = self._complete(knobs, math.inf), True
+        while improved:
+            improved = False
+            for knob, values in self._values.items():
+                for value in (getattr(self._base, knob.name), *values):
+                    other = replace(knobs, **{knob.name: value})
+                    candidate = self._complete(other, best.score if best else math.inf)
+                    if candidate and (not best or candidate.score < best.score):
+                        knobs, best, improved = other, candidate, True
+        return best
+
+    def _setting_price(self, knobs: Knobs) -> float | None:
+        """None for settings that vLLM would reject."""
+        problem, limits, price = self._problem, self._problem.setup.limits(knobs), 0.0
+        for knob in self._values:
+            if getattr(knobs, knob.name) == getattr(self._base, knob.name):
+                continue
+            if not knob.allows(problem, knobs, limits):
+                return None
+            if knob.price:
+                price += knob.price.amount * knob.share(problem, knobs, limits) * self._typed_factor(knob)
+        return price
+
+    def _typed_factor(self, knob: Knob) -> float:
+        typed = getattr(self._problem.asked, knob.name) != getattr(Knobs, knob.name) and not knob.permission
+        return table.TYPED_FACTOR if typed else 1
+
+    def _complete(self, knobs: Knobs, score_to_beat: float) -> Candidate | None:
+        """These knobs with the best share of the card and the best context."""
+        if knobs not in self._known:
+            price = self._setting_price(knobs)
+            if price is None or price >= score_to_beat:
+                return None
+            self._known[knobs] = min(self._completions(knobs, price), key=lambda one: one.score, default=None)
+        return self._known[knobs]
+
+    def _completions(self, knobs: Knobs, price: float) -> Iterator[Candidate]:
+        load, last, chance = load_of(self._costs, knobs), self._problem.last.knobs, 0.0
+        for sized in memory_shares(self._problem, knobs, load):
+            seen = predict(self._costs, sized, load)
+            for final, length, fits in self._contexts(sized, load, seen):
+                if (chance := seen.chance * fits) > 0 and final not in self._tried:
+                    total = price + self._outcome_price(load, seen, length)
+                    total += table.ANY_CHANGE.amount * len(last.differences(final))
+                    yield Candidate(final, total, chance, total + self.launch_price * (1 - chance) / chance)
+            if (seen.chance > _NEAR_CERTAINTY and not self._raises(sized)) or seen.cache_bytes < 0:
+                return  # A smaller share only loses cache.
+
+    def _raises(self, knobs: Knobs) -> bool:
+        return (knobs.utilization or 0) > self._problem.first_limits.utilization
+
+    def price_of(self, knobs: Knobs) -> float:
+        """Of settings that have been launched."""
+        load = load_of(self._costs, knobs)
+        seen = predict(self._costs, knobs, load)
+        length = min(load.limits.length or 1, int(self._problem.last.diagnosis.figures.get("final_len", 2**31)))
+        return (self._setting_price(knobs) or 0) + self._outcome_price(load, seen, length)
+
+    def _outcome_price(self, load: Load, seen: Prediction, length: int) -> float:
+        costs, problem = self._costs, self._problem
+        cache = max(seen.cache_bytes, request_bytes(costs, load, length))
+        held = cache / request_bytes(costs, load, min(table.REQUEST_TOKENS, problem.wanted_length))
+        return (
+            context_price(problem, length)
+            + table.REQUESTS_HALVING.amount * math.log2(problem.first_limits.seqs / min(held, load.limits.seqs))
+            + table.CACHE_HALVING.amount * max(0, math.log2(costs.card.total_bytes / cache))
+        )
+
+    def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[Knobs, int, float]]:
+        """The contexts worth trying with this cache: the knobs, the length that they give, and the chance of that."""
+        problem, costs, least = self._problem, self._costs, self._problem.least_length
+        most = min(problem.wanted_length, load.limits.length or problem.wanted_length)
+        for_states = self._state_bytes(knobs, load)
+
+        def fits(length: int) -> float:
+            spare = seen.cache_bytes - max(for_states, request_bytes(costs, load, length, problem.requests))
+            # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
+            no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
+            return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)
+
+        if knobs.max_model_len == AUTO:
+            # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
+            overshoots = fits(most) if problem.length_is_typed else 0
+            length = longest(costs, load, seen.cache_bytes, most - problem.length_is_typed)
+            yield knobs, max(least, length), fits(least) - overshoots
+            return
+        yield knobs, most, fits(most)
+        if not (problem.may_shorten and problem.known_length):
+            return  # Where the model's limit is not known, any number might be above it.
+        for margin in _CONTEXT_MARGINS:
+            length = longest(costs, load, seen.cache_bytes - margin * seen.spread_bytes, most, problem.requests)
+            if length < most and (length := max(least, length - length % _CONTEXT_MULTIPLE)) < most:
+                yield replace(knobs, max_model_len=length), length, fits(length)
+
+    def _state_bytes(self, knobs: Knobs, load: Load) -> float:
+        """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""
+        full_graphs = load.limits.capture_size and knobs.graph_mode != "PIECEWISE"
+        each = self._costs.state_bytes or (load.blocks.block_bytes if load.blocks.state_blocks else 0)
+        return load.limits.seqs * each if full_graphs else 0

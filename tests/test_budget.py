@@ -154,6 +154,14 @@ def test_what_would_fit_depends_on_what_is_short(plan):
     assert "slower below about 7k tokens" in plan("--vram 22", text=True)
 
 
+@pytest.mark.parametrize(
+    ("batched", "seqs", "expected"), [(2496, None, (2496, 256)), (256, 64, (256, 64)), (8192, None, (8192, 1024))]
+)
+def test_logged_batch_limits_overrule_the_defaults(batched, seqs, expected):
+    limits = Setup(Release(), logged_batched_tokens=batched, logged_seqs=seqs).limits(Knobs())
+    assert (limits.batched_tokens, limits.seqs) == expected
+
+
 def test_the_suggested_context_fits(plan):
     longest = plan("--vram 20")["max_model_len_that_fits"]
     assert 1 <= plan(f"--vram 20 --max-model-len {longest}")["max_concurrency"] < 1.01

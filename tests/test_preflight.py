@@ -111,6 +111,42 @@ def test_certain_failures_are_refused(rig, flags, words):
     assert run.wait() == 3 and words in run.said and not rig.launches
 
 
+@pytest.mark.parametrize(
+    ("flags", "environ", "named"),
+    [
+        ("--load-format ipc_cache", {}, "--load-format"),
+        ("--flag-of-the-future 3", {}, "--flag-of-the-future"),
+        ("--offload-group-size 4", {}, "--offload-group-size"),
+        ("-pp 2", {"VLLM_PP_LAYER_PARTITION": "30,6"}, "VLLM_PP_LAYER_PARTITION"),
+        ("-tp 4", {"VLLM_OF_THE_FUTURE": "1"}, "VLLM_OF_THE_FUTURE"),
+        ('--hf-overrides {"model_type":"novelty"}', {}, "novelty"),
+    ],
+)
+def test_nothing_is_refused_on_a_guess(rig, flags, environ, named):
+    rig.gpus(StubGpu(6), StubGpu(6))
+    plan = planned(rig, *flags.split(), model=rig.model(), **environ)
+    assert plan["verdict"] == "uncertain" and named in plan["reason"]
+
+
+def test_settings_that_have_no_bearing_on_memory_leave_a_refusal_standing(rig):
+    rig.gpus(StubGpu(6))
+    environ = {"VLLM_LOGGING_LEVEL": "DEBUG", "VLLM_API_PORT_8000_TCP_ADDR": "x", "VLLM_USE_V1": "1"}
+    plan = planned(rig, "--seed", "1", "--load-format", "safetensors", model=rig.model(), **environ)
+    assert plan["verdict"] == "does_not_fit"
+
+
+def test_cards_of_different_sizes_prove_nothing(rig):
+    rig.gpus(StubGpu(80, 60), StubGpu(24))
+    assert planned(rig, "-tp", "2", model=rig.model())["verdict"] == "uncertain"
+
+
+def test_a_rope_override_replaces_the_checkpoints_scaling(rig):
+    folder = rig.model(rope_scaling={"rope_type": "llama3", "factor": 8})
+    override = json.dumps({"rope_parameters": {"rope_type": "linear", "factor": 2}})
+    plan = planned(rig, "--vram", "80", "--max-model-len", "80000", "--hf-overrides", override, model=folder)
+    assert plan["verdict"] == "fits"
+
+
 def test_a_port_in_use_is_refused(rig):
     with socket.create_server(("127.0.0.1", rig.port)):
         run = rig.serve(rig.model())

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from safeserve.budget.cache import layout
-from safeserve.budget.setup import Card, Setup
+from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.weights import activation_dtype_bytes, weight_bytes
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Sizing
-from safeserve.units import GIB, MIB
+from safeserve.units import GIB, MIB, ceil_div
 
 # The CUDA context exists before vLLM takes its snapshot of free memory, so it lies outside the utilization.
 CONTEXT_BYTES = 450 * MIB
@@ -25,6 +25,8 @@ MARGIN_BYTES = GIB
 MEDIA_TOKENS = 16384
 # Starts of one command differ by about this much, mostly with the state of the compile cache.
 VARIATION_BYTES = GIB
+# The share of the computed weights that is certain. They were within 1.4% of real starts.
+WEIGHTS_CERTAINTY = 0.97
 
 
 @dataclass(frozen=True)
@@ -122,21 +124,30 @@ def fixed_cache_bytes(setup: Setup, knobs: Knobs) -> int | None:
 
 
 def least_weight_bytes(setup: Setup, knobs: Knobs) -> float:
-    """A bound that real weights do not go under."""
-    model = setup.model
-    if not model or setup.options.unmodelled or (setup.options.quantization and not model.shape.weight_bits):
+    """A bound that the weights on any one GPU do not go under; zero when any input to it is a guess."""
+    if not setup.model or unmodelled(setup, knobs):
         return 0
-    weights = weight_bytes(setup, knobs, replace(model, draft=None))
-    if model.shape.unmodelled:  # The checkpoint may be in float32, or hold parts that vLLM leaves out.
-        return weights * (0.45 if model.checkpoint_bytes else 0.25)
-    return weights * (0.985 if model.checkpoint_bytes else 0.97)
+    # A checkpoint may hold parts that vLLM leaves out, and a config may not show how small quantization made it.
+    shape = replace(setup.shape, vision=None)
+    checkpoints = (None, setup.model.checkpoint_bytes)
+    bare = replace(setup, options=replace(setup.options, lora_slots=0, speculative_tokens=0))
+    least = min(weight_bytes(bare, knobs, Model(shape, checkpoint)) for checkpoint in checkpoints)
+    if setup.options.pipeline_parallel > 1:  # The tightest card may hold the stage with no embedding and fewest layers.
+        least -= shape.vocab * shape.hidden * activation_dtype_bytes(setup) // knobs.tensor_parallel
+    return max(0, least * _smallest_stage_share(setup) * WEIGHTS_CERTAINTY)
+
+
+def _smallest_stage_share(setup: Setup) -> float:
+    """The layers of the smallest pipeline stage, as a share of the largest's."""
+    layers, stages = len(setup.shape.layers), setup.options.pipeline_parallel
+    return max(1, layers // stages) / ceil_div(layers, stages)
 
 
 def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card) -> float:
     """The cache with the least possible overhead. What does not fit in this is certain to fail."""
     least = overhead(setup, knobs).forward / 2
     room = allowance(setup, knobs, card, 0, context=0) - least_weight_bytes(setup, knobs) - least
-    return fixed_cache_bytes(setup, knobs) or room
+    return fixed_cache_bytes(setup, knobs) or (room / _smallest_stage_share(setup) if room > 0 else room)
 
 
 def unmodelled(setup: Setup, knobs: Knobs) -> list[str]:
@@ -148,6 +159,8 @@ def unmodelled(setup: Setup, knobs: Knobs) -> list[str]:
         reasons.append(f"a {knobs.kv_cache_dtype} cache")
     if setup.model and setup.model.draft:
         reasons.append("what a draft model shares with its target")
+    if setup.card and setup.card.mixed:
+        reasons.append("cards of different sizes")
     if setup.options.pooling:
         reasons.append("pooling")
     return reasons

@@ -10,6 +10,8 @@ from safeserve.units import GIB
 
 # Stands in where the model is unknown: a remedy then needs only the proportions between settings.
 TYPICAL_SHAPE = Shape((Layer.FULL,) * 32, hidden=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128, vocab=131072)
+# vLLM logs its default for batched tokens but not for sequences. It picks the two together, by the size of the card.
+_SEQS_FOR_BATCH = {2048: 256, 8192: 1024, 16384: 1024}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Card:
     unified: bool = False
     usable_count: int = 1  # the visible cards that have at least as much free
     measured: bool = True  # False when the figures come from a log
+    mixed: bool = False  # the ranks' cards differ in size, so these figures describe none of them exactly
 
     @property
     def neighbour_bytes(self) -> int:
@@ -48,6 +51,7 @@ class Setup:
     logged_batched_tokens: int | None = None
     logged_capture_size: int | None = None
     cpu: bool = False
+    logged_seqs: int | None = None
 
     @property
     def shape(self) -> Shape:
@@ -78,6 +82,8 @@ class Setup:
         return knobs.tensor_parallel * self.options.pipeline_parallel * self.options.data_parallel
 
     def checks_free_memory(self, knobs: Knobs) -> bool:
+        if self.options.weights_held_elsewhere:
+            return False  # vLLM first adds those weights to what is free, and their size is not known here.
         return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(knobs) is not Sizing.EXTENSIBLE
 
     def limits(self, knobs: Knobs) -> "Limits":
@@ -99,11 +105,16 @@ class Setup:
         return Limits(utilization, length, seqs, batched, largest, graphs)
 
     def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
+        """The batched tokens and sequences of a command that sets neither."""
+        batched, seqs = self._usual_batch(knobs)
+        if self.logged_batched_tokens in _SEQS_FOR_BATCH and not (self.cpu or self.options.throughput_mode):
+            seqs = _SEQS_FOR_BATCH[self.logged_batched_tokens]
+        return self.logged_batched_tokens or batched, self.logged_seqs or seqs
+
+    def _usual_batch(self, knobs: Knobs) -> tuple[int, int]:
         total, name = (self.card.total_bytes, self.card.name.lower()) if self.card else (0, "")
         if self.cpu:
             batched, seqs = 2048 * self.ranks(knobs), 128 * self.ranks(knobs)
-        elif self.logged_batched_tokens in (2048, 8192, 16384) and not self.options.throughput_mode:
-            batched, seqs = self.logged_batched_tokens, 256 if self.logged_batched_tokens == 2048 else 1024
         elif total >= 160 * GIB and self.release.has(Feature.LARGE_BATCH_DEFAULT):
             batched, seqs = 16384, 1024
         elif total >= 70 * GIB and not (

@@ -20,6 +20,7 @@ _UNMODELLED_KEYS = """num_kv_shared_layers attention_chunk_size index_topk is_en
     cross_attention_layers global_head_dim dual_chunk_attention_config compress_ratios linear_attn_config"""
 _LENGTH_KEYS = """max_position_embeddings n_positions max_seq_len seq_length max_target_positions max_sequence_length
     max_seq_length seq_len"""
+_ROPE_KEYS = ("rope_scaling", "rope_parameters")
 _EXPERT_PERIOD_KEYS = ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period")
 # What the `transformers` config classes fill in when a checkpoint leaves it out.
 _CLASS_DEFAULTS: dict[str, Config] = {
@@ -67,6 +68,7 @@ class Shape:
     max_length: int | None = None
     yarn_length: int | None = None  # the limit before vLLM 0.30, for models that use YaRN
     default_length: int | None = None  # where vLLM defaults to less than the limit
+    rope_scaled: bool = False  # whether the limit rests on a RoPE factor
     window: int | None = None
     latent: int = 0  # MLA keeps one vector of this size for each token
     attention_parameters: int = 0  # for each layer
@@ -98,7 +100,7 @@ class Shape:
 
 def _int(config: Config, *keys: str, default: int = 0) -> int:
     values = (config.get(key) for key in keys)
-    return next((int(v) for v in values if isinstance(v, int | float) and 0 < v < 2**40), default)
+    return next((int(v) for v in values if isinstance(v, int | float) and 1 <= v < 2**40), default)
 
 
 def _section(config: Config, *keys: str) -> Config:
@@ -134,9 +136,10 @@ def _layers(text: Config, count: int, window: int | None) -> tuple[list[Layer], 
 def _lengths(text: Config) -> dict[str, Any]:
     stated = [limit for key in _LENGTH_KEYS.split() if (limit := _int(text, key))]
     length = _int(text, "model_max_length") or min(stated, default=None)
-    rope = _section(text, "rope_scaling", "rope_parameters")
+    rope = _section(text, *_ROPE_KEYS)
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
     lengths: dict[str, Any] = {"max_length": length}
+    lengths["rope_scaled"] = kind != "llama3" and any("factor" in str(text.get(key)) for key in _ROPE_KEYS)
     if kind in ("longrope", "su"):
         lengths["default_length"] = _int(text, "original_max_position_embeddings") or None
     elif length and isinstance(factor, int | float) and 0 < factor < 1e6 and "gemma3" not in str(text["model_type"]):
@@ -248,7 +251,16 @@ def read_shape(config: Config) -> Shape | None:
     if quantization and not bits:
         unmodelled.append(f"{method or 'unnamed'} quantization")
     dtype = str(config.get("torch_dtype") or config.get("dtype") or text.get("torch_dtype") or text.get("dtype"))
-    activation = next(filter(None, map(text.get, ("hidden_act", "mlp_hidden_act", "activation_function"))), "silu")
+    if (
+        len(
+            {
+                bits_for(method, {"config_groups": {"": group}})
+                for group in _section(quantization, "config_groups").values()
+            }
+        )
+        > 1
+    ):
+        unmodelled.append("mixed precision")
     return Shape(
         layers=tuple(layers),
         hidden=hidden,
@@ -259,7 +271,7 @@ def read_shape(config: Config) -> Shape | None:
         vocab=_int(text, "vocab_size") or _int(config, "vocab_size", default=32000),
         window=window,
         draft_layers=_int(text, "num_nextn_predict_layers", "mtp_num_hidden_layers"),
-        gated=activation in ("silu", "swiglu", "swish") or "gemma" in family,
+        gated=family != "nemotron_h",
         tied=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
         dtype_bytes=4 if dtype == "float32" else 2,
         weight_bits=bits,

@@ -7,6 +7,7 @@ from typing import Any
 from safeserve.engine.command import Command
 from safeserve.engine.flags import human_int
 from safeserve.engine.knobs import number
+from safeserve.engine.memory_inputs import unmodelled_inputs
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,11 @@ class FixedFlags:
     least_length: int = 1
     least_batched_tokens: int = 1
     allocator_is_fixed: bool = False
-    unmodelled: tuple[str, ...] = ()
+    unmodelled: tuple[str, ...] = ()  # the flags and variables that make the budget a guess
+    api_servers: int = 1
+    weights_held_elsewhere: bool = False  # by a process that looks like a neighbour
 
 
-# These move memory in ways that the budget does not follow.
-_UNMODELLED = """offload-group-size kv-cache-dtype-skip-layers prefill-context-parallel-size worker-cls
-    enable-elastic-ep model-class-overrides hf-config-path mm-encoder-only quantization-config omni"""
 _EXTERNAL_RANKS = """headless data-parallel-rank data-parallel-start-rank data-parallel-external-lb
     data-parallel-hybrid-lb"""
 
@@ -101,7 +101,9 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         or bool(command.switch("enable-sleep-mode"))
         or "expandable_segments" in environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
         or "PYTORCH_ALLOC_CONF" in environ,
-        unmodelled=tuple(f"--{name}" for name in _UNMODELLED.split() if command.switch(name)),
+        unmodelled=tuple(unmodelled_inputs(command, environ)),
+        api_servers=count("api-server-count", count("data-parallel-size")),
+        weights_held_elsewhere=command.text("load-format") == "ipc_cache",
     )
 
 

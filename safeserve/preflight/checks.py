@@ -1,11 +1,11 @@
 """Checks besides the memory budget. An error is a certain failure; anything less is a warning."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Literal
 
-from safeserve.budget.estimate import unmodelled
+from safeserve.budget.estimate import least_weight_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import Address
@@ -31,6 +31,11 @@ class Check:
 
     def __str__(self) -> str:
         return f"{self.message}. {self.fix}" if self.fix else self.message
+
+
+def _level(setup: Setup, proven: bool = True) -> Literal["warning", "error"]:
+    """A flag or variable that is not modelled may change what vLLM loads, from where and onto which GPUs."""
+    return "error" if proven and not setup.options.unmodelled else "warning"
 
 
 def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Check]:
@@ -63,9 +68,8 @@ def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Che
 
 
 def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping[str, str]) -> Iterator[Check]:
-    if files.problem and files.certain:
-        access = "Check the name; for a gated or private model, accept its licence on the hub and set HF_TOKEN."
-        yield Check("model", "error", files.problem, "Check the path." if "folder" in files.problem else access)
+    if files.problem and files.fix:
+        yield Check("model", _level(setup), files.problem, files.fix)
     elif not setup.model:
         problem = files.problem or "the model's architecture is not understood"
         yield Check("model", "warning", f"{problem}, so there is no estimate of its memory")
@@ -74,15 +78,15 @@ def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping
     shape, guesses = setup.shape, unmodelled(setup, knobs)
     if guesses:
         yield Check("uncertain", "warning", f"the estimate is uncertain: it does not model {', '.join(guesses)}")
-    level: Literal["warning", "error"] = "warning" if shape.unmodelled or setup.options.unmodelled else "error"
+    level = _level(setup, not shape.unmodelled)
     if shape.heads % knobs.tensor_parallel:
         sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_over(ranks))
         message = f"{shape.heads} attention heads are not divisible by --tensor-parallel-size {knobs.tensor_parallel}"
         yield Check("heads", level, message, f"Use one of {sizes}, or --pipeline-parallel-size.")
     limit = setup.length_limit
     if limit and (knobs.max_model_len or 0) > limit and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in environ:
-        # YaRN's reading changed between releases, and Mistral's own config format may state another limit.
-        doubtful = shape.yarn_length or "istral" in str((files.config or {}).get("model_type"))
+        # Releases read RoPE scaling differently, and Mistral's own config format may state another limit.
+        doubtful = shape.rope_scaled or setup.options.pooling or "istral" in str((files.config or {}).get("model_type"))
         message = f"--max-model-len {knobs.max_model_len} is above the model's own limit of {limit}"
         yield Check("length", "warning" if doubtful else level, message, f"Use {limit} or less, or leave it out.")
 
@@ -93,7 +97,7 @@ def gpu_checks(setup: Setup, knobs: Knobs, gpus: Sequence[Gpu]) -> Iterator[Chec
         message = f"the flags need {counted(ranks, 'GPU')}, but only {len(gpus)} can be seen"
         fix = "Lower the parallel sizes, check CUDA_VISIBLE_DEVICES, or use --distributed-executor-backend ray."
         # Older releases turn to Ray by themselves.
-        yield Check("gpus", "error" if setup.release.has(Feature.OPTIMIZATION_LEVEL) else "warning", message, fix)
+        yield Check("gpus", _level(setup, setup.release.has(Feature.OPTIMIZATION_LEVEL)), message, fix)
     for index, gpu in enumerate(gpus[:ranks]):
         if gpu.dedicated is False and not gpu.unified:
             holders = "; ".join(map(str, gpu.holders or ())) or "the processes that hold it are not visible from here"
@@ -110,7 +114,8 @@ def port_checks(setup: Setup, address: Address) -> Iterator[Check]:
     if address.protocol == "none" or not host.port_is_taken(address):
         return
     fix = "Stop what holds it, or choose another with --port or --uds."
-    if setup.release.has(Feature.EXCLUSIVE_PORT) or host.port_is_taken(address, shared=True):
+    exclusive = setup.release.has(Feature.EXCLUSIVE_PORT) and setup.options.api_servers == 1
+    if exclusive or host.port_is_taken(address, shared=True):
         yield Check("port", "error", f"{address} is already in use", fix)
     else:
         yield Check("port", "warning", f"{address} is already in use, and this vLLM will share its requests", fix)
@@ -121,14 +126,16 @@ def host_checks(setup: Setup, knobs: Knobs, files: ModelFiles) -> Iterator[Check
         folder, needed = files.download
         if (free := host.free_disk_bytes(folder)) is not None and needed > free:
             message = f"the download needs {size(needed)}, and {folder} has {size(free)} free"
-            yield Check("disk", "error", message, "Free some space, or point HF_HOME or --download-dir elsewhere.")
+            fix = "Free some space, or point HF_HOME or --download-dir elsewhere."
+            yield Check("disk", _level(setup, not setup.options.ray), message, fix)
     ranks = 1 if setup.options.ray or setup.options.one_of_several_launchers else setup.ranks(knobs)
     limit, offloaded = host.memory_limit_bytes(), ranks * (knobs.cpu_offload_gb or 0) * GIB
     if files.weight_bytes:
         offloaded = min(offloaded, files.weight_bytes)
     if (needed_ram := offloaded + ranks * _RAM_PER_RANK) > limit:
         message = f"vLLM needs about {size(needed_ram)} of host RAM, and the machine or its cgroup allows {size(limit)}"
-        level: Literal["warning", "error"] = "error" if offloaded > limit and files.weight_bytes else "warning"
+        least_weights = ranks * least_weight_bytes(setup, replace(knobs, cpu_offload_gb=None))
+        level = _level(setup, min(offloaded, least_weights) > limit)
         yield Check("host_memory", level, message, "Raise the memory limit, or lower --cpu-offload-gb.")
     if ranks > 1 and (shared := host.shared_memory_bytes()) is not None and shared < _SHM_FOR_SEVERAL_RANKS:
         fix = "Use `--shm-size 8g` or `--ipc=host` in Docker, or a memory-backed emptyDir in Kubernetes."

@@ -153,4 +153,5 @@ def binding_card(gpus: Sequence[Gpu], ranks: int) -> Card:
         desktop=any(holder.graphics for gpu in used for holder in gpu.holders or ()),
         unified=tightest.unified,
         usable_count=min(too_full, default=len(gpus)),
+        mixed=max(gpu.total_bytes for gpu in used) - total > _IDLE_BYTES,
     )

@@ -18,6 +18,9 @@ from safeserve.files import read_json, reason
 from safeserve.units import MIB
 
 _MOST_HEADER_BYTES = 100 * MIB  # safetensors' own limit
+_MOST_WEIGHT_BYTES = 2**60
+_ACCESS = "Check the name; for a gated or private model, accept its licence on the hub and set HF_TOKEN."
+_ROPE_KEYS = {"rope_scaling", "rope_parameters"}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -29,7 +32,7 @@ class ModelFiles:
     commit: str | None = None
     download: tuple[Path, int] | None = None  # where the weights will go, and how much is still to come
     problem: str | None = None  # why there is no config
-    certain: bool = False  # whether vLLM will fail for the same reason
+    fix: str = ""  # given only when vLLM will fail for the same reason
 
     @property
     def digest(self) -> str | None:
@@ -39,6 +42,12 @@ class ModelFiles:
         return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _byte_count(value: Any) -> int:
+    if not 0 <= value <= _MOST_WEIGHT_BYTES:
+        raise ValueError("not a size")
+    return int(value)
+
+
 def _tensor_bytes(path: Path) -> int:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -46,7 +55,7 @@ def _tensor_bytes(path: Path) -> int:
             raise ValueError("not a safetensors file")
         header = json.loads(file.read(length))
     spans = [tensor["data_offsets"] for name, tensor in header.items() if name != "__metadata__"]
-    return sum(int(end) - int(start) for start, end in spans)
+    return sum(_byte_count(end) - _byte_count(start) for start, end in spans)
 
 
 def _weights_in(folder: Path) -> tuple[int | None, str, bool]:
@@ -59,7 +68,7 @@ def _weights_in(folder: Path) -> tuple[int | None, str, bool]:
         with suppress(*unreadable, StopIteration):
             index = read_json(next(iter(sorted(folder.glob(f"{pattern}.index.json"), reverse=True))))
             files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))] or files
-            total = int(index["metadata"]["total_size"])
+            total = _byte_count(index["metadata"]["total_size"])
         counts = {int(count) for file in files for count in re.findall(r"\d-of-(\d+)\.", file.name)}
         complete = bool(files) and all(file.is_file() for file in files) and len(files) >= max(counts, default=0)
         if complete and pattern == "*.safetensors":
@@ -122,7 +131,7 @@ def find_model(
         return _from_folder(Path(name))
     redirected = _is_on(environ, "VLLM_USE_MODELSCOPE") or "VLLM_MODEL_REDIRECT_PATH" in environ
     if name.startswith(("/", "./", "../")) and not (os.path.exists(name) or redirected or ":" in name):
-        return ModelFiles(problem=f"the model folder {name} does not exist", certain=True)
+        return ModelFiles(problem=f"the model folder {name} does not exist", fix="Check the path.")
     if redirected or os.path.exists(name) or not _HUB_NAME.fullmatch(name):
         return ModelFiles(problem=f"{name} is not a folder or a name on the Hugging Face hub")
     repositories = [cache / f"models--{name.replace('/', '--')}" for cache in _cache_folders(command, environ)]
@@ -134,7 +143,7 @@ def find_model(
     answer = ask_hub(name, revision, command.text("hf-token"))
     if "config" not in answer:
         problem = f"{name} " + answer.get("refusal", f"could not be read from the hub ({answer['problem']})")
-        return cached if cached.config else ModelFiles(problem=problem, certain="refusal" in answer)
+        return cached if cached.config else ModelFiles(problem=problem, fix=_ACCESS if "refusal" in answer else "")
     files = ModelFiles(answer["config"], answer.get("bytes"), answer.get("source", "the config"), answer["commit"])
     if not files.weight_bytes or command.text("load-format") == "dummy":
         return files
@@ -145,6 +154,8 @@ def find_model(
 def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """As in vLLM, an override reaches into a nested config but replaces any other mapping."""
     result = dict(config)
+    if overrides.keys() & _ROPE_KEYS:  # The two are names for one setting.
+        result = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
     for key, value in overrides.items():
         nested = isinstance(value, dict) and isinstance(config.get(key), dict) and key.endswith("_config")
         result[key] = _overridden(config[key], value) if nested else value

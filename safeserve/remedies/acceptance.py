@@ -10,6 +10,7 @@ from safeserve.remedies.types import Policy
 
 # A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
 _CONTEXT_SLACK = 0.03
+_LIKELY = 0.7
 
 
 def with_slack(length: float) -> int:
@@ -45,4 +46,4 @@ def better_settings(problem: Problem, launch_price: float | None = None) -> Knob
     """
     search = Search(problem, launch_price)
     best = search.best()
-    return best.knobs if best and best.score + search.launch_price < search.price_of(problem.last.knobs) else None
+    return best.knobs if best and best.chance >= _LIKELY and best.score + search.launch_price < search.price_of(problem.last.knobs) else None

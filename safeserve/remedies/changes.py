@@ -39,11 +39,11 @@ def _cache_cost(costs: Costs, before: Knobs, knob: str, after: Knobs) -> str:
     if bool(before.kv_cache_bytes) != bool(alone.kv_cache_bytes):
         return "fixes the size of the KV cache"
     old, new = (predict(costs, knobs).cache_bytes for knobs in (before, alone))
-    if not (costs.setup.card or costs.overheads or before.kv_cache_bytes):
+    if not (costs.setup.card or costs.is_measured or before.kv_cache_bytes):
         return "more KV cache and less headroom" if new > old else "costs some of the KV cache"
     if new > old:
         return f"{size(new - old)} more cache and less headroom"
-    if new > 0 and (costs.setup.model or costs.overheads or before.kv_cache_bytes):
+    if new > 0 and (costs.setup.model or costs.is_measured or before.kv_cache_bytes):
         return f"costs about {1 - new / old:.0%} of the KV cache ({size(old - new)})"
     return f"costs {size(old - new)} of KV cache"
 

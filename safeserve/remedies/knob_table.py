@@ -69,7 +69,8 @@ def _lengths(problem: Problem) -> Iterable[int]:
     if problem.may_use_auto:
         yield AUTO
     whole_prompts = problem.setup.options.chunked_prefill is False
-    if problem.may_shorten and problem.known_length and (whole_prompts or problem.costs.guesses):
+    suspected = problem.costs.guesses or any(one.follows == "context" for one in problem.costs.overheads)
+    if problem.may_shorten and problem.known_length and (whole_prompts or suspected):
         length = problem.known_length
         while length > problem.least_length:
             yield (length := max(length // 2, problem.least_length))

@@ -13,7 +13,7 @@ from itertools import product
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
-from safeserve.remedies.predict import Costs, Load, Overhead, Step, load_of, predict, request_bytes
+from safeserve.remedies.predict import Costs, Load, Overhead, Step, load_of, predict, request_bytes, set_aside
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -45,7 +45,8 @@ class _Size:
     is_bound: bool = False  # the cache was smaller than this
 
     def shortfall(self, overhead: Overhead) -> float:
-        seen = predict(replace(self.costs, overheads=(overhead,)), self.knobs, self.load)
+        aside = set_aside([overhead], self.load.batch_bytes, self.load.compile_bytes, self.load.units)
+        seen = predict(self.costs, self.knobs, replace(self.load, set_aside=aside))
         return (seen.ceiling_bytes if self.is_ceiling else seen.cache_bytes) - self.cache_bytes
 
 
@@ -95,22 +96,31 @@ def _fitted(overhead: Overhead, sizes: Sequence[_Size]) -> Overhead:
     return overhead._replace(share=odds, outside_bytes=outside)
 
 
+def _likeliest(sizes: Sequence[_Size]) -> tuple[Overhead, ...]:
+    fitted = sorted((_fitted(overhead, sizes) for overhead in _explanations(sizes)), key=lambda one: -one.share)
+    total = sum(one.share for one in fitted[:_MOST_KEPT])
+    return tuple(one._replace(share=one.share / total) for one in fitted[:_MOST_KEPT])
+
+
 def explain_overhead(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs]) -> Costs:
     """`at` gives the costs with the card as it was during an attempt."""
     sizes = [
         size
         for number, attempt in enumerate(history)
         if not (attempt.predicted or attempt.knobs.kv_cache_bytes or costs.setup.options.fixed_blocks)
-        for size in _sizes(at(costs, number), attempt)
+        for size in _sizes(replace(at(costs, number), is_measured=True), attempt)
     ]
-    if not sizes:
-        return costs
-    kept = sorted((_fitted(overhead, sizes) for overhead in _explanations(sizes)), key=lambda one: -one.share)[:_MOST_KEPT]
-    total, newest = sum(one.share for one in kept) or 1, sizes[-1]
+    if not sizes:  # Until then each explanation is fitted to the estimate.
+        first = replace(history[0].knobs, kv_cache_bytes=None)
+        usual = replace(at(costs, 0), overheads=Costs.overheads, is_measured=True)
+        estimate = _Size(usual, first, load_of(usual, first), predict(usual, first).cache_bytes)
+        return replace(costs, overheads=_likeliest([estimate]))
+    newest = sizes[-1]
     seen = predict(newest.costs, newest.knobs, newest.load)
     return replace(
         costs,
-        overheads=tuple(one._replace(share=one.share / total) for one in kept),
+        overheads=_likeliest(sizes),
+        is_measured=True,
         measured_graph_bytes=0 if newest.is_ceiling and seen.ceiling_bytes != seen.cache_bytes else seen.graph_bytes,
         spread_bytes=_BELOW_BOUND_BYTES if newest.is_bound else MEASURED_SPREAD_BYTES,
     )

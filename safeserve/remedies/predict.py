@@ -1,7 +1,7 @@
 """Plays a start of vLLM, step by step in the order of its sizing mode, under the costs learnt so far."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -22,7 +22,7 @@ CUSHION_BYTES = 200 * MIB
 ESTIMATE_SPREAD = 0.4
 
 
-class Step(Enum):
+class Step(str, Enum):
     """The parts of a start that can run out of memory."""
 
     WEIGHTS = "weights"
@@ -54,12 +54,6 @@ class Overhead(NamedTuple):
     bytes_each: float = 0
     outside_bytes: float = 0  # beyond the estimate
 
-    def peaks(self, load: "Load") -> tuple[float, float]:
-        """Of the profile run, and of the warm-up."""
-        batch, more = self.batch_scale * load.batch_bytes, self.bytes_each * load.units[self.follows]
-        profile, warmup = (batch + more, batch) if self.step is Step.PROFILE else (batch, batch + more)
-        return max(profile, self.compile_scale * load.compile_bytes), warmup
-
 
 @dataclass(frozen=True)
 class Costs:
@@ -74,10 +68,35 @@ class Costs:
     graph_scale: float = 1
     graph_estimate_scale: float = 1
     state_bytes: float = 0  # the cache that each sequence must have, where vLLM has failed for lack of it
-    overheads: tuple[Overhead, ...] = ()  # none until a launch has shown its cache size
+    overheads: tuple[Overhead, ...] = (Overhead(1),)
+    is_measured: bool = False  # whether a launch has shown its cache size
     measured_graph_bytes: float = 0  # what the graphs took from the cache in that launch
     guesses: Mapping[Step, tuple[Guess, ...]] = field(default_factory=dict)
     passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
+
+
+class SetAside(NamedTuple):
+    """The average over the explanations of the overhead, and how much they disagree."""
+
+    outside_bytes: float
+    profile_bytes: float
+    warmup_bytes: float
+    spread_bytes: float
+
+
+def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, units: Mapping[str, float]) -> SetAside:
+    outside = profile = warmup = mean = squares = 0.0
+    for one in overheads:
+        usual, more = one.batch_scale * batch, one.bytes_each * units[one.follows]
+        in_profile = max(usual + more * (one.step is Step.PROFILE), one.compile_scale * compiling)
+        in_warmup = usual + more * (one.step is Step.WARMUP)
+        whole = one.outside_bytes + max(in_profile, in_warmup)
+        outside += one.share * one.outside_bytes
+        profile += one.share * in_profile
+        warmup += one.share * in_warmup
+        mean += one.share * whole
+        squares += one.share * whole**2
+    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - mean**2)))
 
 
 @dataclass(frozen=True)
@@ -92,27 +111,7 @@ class Load:
     compile_bytes: float
     graph_bytes: float  # as estimated
     units: Mapping[str, float]  # what an unforeseen cost may grow with
-
-
-class SetAside(NamedTuple):
-    """The average over the explanations of the overhead, and how much they disagree."""
-
-    outside_bytes: float
-    profile_bytes: float
-    warmup_bytes: float
-    spread_bytes: float
-
-
-def _set_aside(costs: Costs, load: Load) -> SetAside:
-    outside = profile = warmup = total = squares = 0.0
-    for one in costs.overheads or (Overhead(1),):
-        peaks = one.peaks(load)
-        outside += one.share * one.outside_bytes
-        profile += one.share * peaks[0]
-        warmup += one.share * peaks[1]
-        total += one.share * (whole := one.outside_bytes + max(peaks))
-        squares += one.share * whole**2
-    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - total**2)))
+    set_aside: SetAside
 
 
 def load_of(costs: Costs, knobs: Knobs) -> Load:
@@ -133,7 +132,8 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
         "media": 0 if knobs.text_only else 1 if knobs.media_limit == 1 else 2,
     }
     batch = max(usual.forward, usual.sampler, usual.encoder)
-    return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, usual.compile, usual.graphs, units)
+    aside = set_aside(costs.overheads, batch, usual.compile, units)
+    return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, usual.compile, usual.graphs, units, aside)
 
 
 @dataclass
@@ -173,16 +173,16 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
 
     room = costs.card.free_bytes - CONTEXT_BYTES
     held = take(Step.WEIGHTS, room, load.weight_bytes) + load.outside_bytes
-    peak = take(Step.PROFILE, room - held, max(load.batch_bytes, load.compile_bytes))
-    aside = _set_aside(costs, load)
-    peak = aside.profile_bytes if costs.overheads else peak
+    aside, usual = load.set_aside, max(load.batch_bytes, load.compile_bytes)
+    excess = take(Step.PROFILE, room - held, usual) - usual
+    peak = aside.profile_bytes + (0 if costs.is_measured else excess)
     held += aside.outside_bytes
     room -= held + costs.late_bytes
     estimated = costs.graph_estimate_scale * load.graph_bytes if graphs_are_budgeted(setup, knobs) else 0
     if Step.TRIAL in costs.guesses:
         estimated = max(estimated, capture(Step.TRIAL, room))
     extensible = setup.sizing(knobs) is Sizing.EXTENSIBLE
-    requested = setup.limits(knobs).utilization * costs.card.total_bytes
+    requested = (knobs.utilization or load.limits.utilization) * costs.card.total_bytes
     result.ceiling_bytes = requested - held - peak
     if extensible:
         estimated = graphs = capture(Step.CAPTURE, room)
@@ -203,7 +203,8 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
         take(Step.UNKNOWN, room - graphs, load.batch_bytes)
     result.graph_bytes = estimated
     guessed = abs(estimated - costs.measured_graph_bytes) + peak - max(aside.profile_bytes, aside.warmup_bytes * extensible)
-    result.spread_bytes = 0 if fixed else math.hypot(costs.spread_bytes, aside.spread_bytes, ESTIMATE_SPREAD * guessed)
+    spread = math.hypot(costs.spread_bytes, aside.spread_bytes, ESTIMATE_SPREAD * guessed)
+    result.spread_bytes = 0 if fixed else spread
     return result
 
 

@@ -20,9 +20,10 @@ from safeserve.units import MIB
 # Settings that are less likely than this to work are not worth a launch.
 LEAST_CHANCE = 0.02
 # A context is fitted this many spreads below the cache that is expected.
-_CONTEXT_MARGINS = (1, 2.5, 5)
+_CONTEXT_MARGINS = (1.2, 3)
 _CONTEXT_MULTIPLE = 64  # vLLM's block
 _NEAR_CERTAINTY = 0.99
+_STRIDE = 2
 
 
 @dataclass(frozen=True)
@@ -88,15 +89,17 @@ class Search:
         return {knob.name: values[-1] for knob, values in self._values.items() if knob.name == "max_capture_size"}
 
     def _descend(self, knobs: Knobs) -> Candidate | None:
-        best, improved = self._complete(knobs, math.inf), True
-        while improved:
-            improved = False
+        best, settled = self._complete(knobs), None
+        while knobs != settled:
+            settled = knobs
             for knob, values in self._values.items():
-                for value in (getattr(self._base, knob.name), *values):
-                    other = replace(knobs, **{knob.name: value})
-                    candidate = self._complete(other, best.score if best else math.inf)
+                ladder, now = [getattr(self._base, knob.name), *values], getattr(knobs, knob.name)
+                at = ladder.index(now) if now in ladder else 0
+                # The ends, and the values nearby: the rest are reached step by step.
+                for value in (ladder[0], *ladder[max(0, at - _STRIDE) : at + _STRIDE + 1], ladder[-1]):
+                    candidate = self._complete(other := replace(knobs, **{knob.name: value}), best)
                     if candidate and (not best or candidate.score < best.score):
-                        knobs, best, improved = other, candidate, True
+                        knobs, best = other, candidate
         return best
 
     def _setting_price(self, knobs: Knobs) -> float | None:
@@ -115,26 +118,40 @@ class Search:
         typed = getattr(self._problem.asked, knob.name) != getattr(Knobs, knob.name) and not knob.permission
         return table.TYPED_FACTOR if typed else 1
 
-    def _complete(self, knobs: Knobs, score_to_beat: float) -> Candidate | None:
+    def _complete(self, knobs: Knobs, to_beat: Candidate | None = None) -> Candidate | None:
         """These knobs with the best share of the card and the best context."""
         if knobs not in self._known:
             price = self._setting_price(knobs)
-            if price is None or price >= score_to_beat:
+            if price is None or (to_beat and price >= to_beat.score):
                 return None
-            self._known[knobs] = min(self._completions(knobs, price), key=lambda one: one.score, default=None)
+            self._known[knobs] = self._best_completion(knobs, price)
         return self._known[knobs]
 
-    def _completions(self, knobs: Knobs, price: float) -> Iterator[Candidate]:
-        load, last, chance = load_of(self._costs, knobs), self._problem.last.knobs, 0.0
+    def _best_completion(self, knobs: Knobs, price: float) -> Candidate | None:
+        load, last, best = load_of(self._costs, knobs), self._problem.last.knobs, None
         for sized in memory_shares(self._problem, knobs, load):
             seen = predict(self._costs, sized, load)
-            for final, length, fits in self._contexts(sized, load, seen):
-                if (chance := seen.chance * fits) > 0 and final not in self._tried:
-                    total = price + self._outcome_price(load, seen, length)
-                    total += table.ANY_CHANGE.amount * len(last.differences(final))
-                    yield Candidate(final, total, chance, total + self.launch_price * (1 - chance) / chance)
-            if (seen.chance > _NEAR_CERTAINTY and not self._raises(sized)) or seen.cache_bytes < 0:
-                return  # A smaller share only loses cache.
+            sized_price = price + self._cache_price(load, seen)
+            if best and sized_price >= best.score and not self._raises(best.knobs):
+                break  # A smaller share only loses more.
+            for length, fits in self._contexts(sized, load, seen) if seen.chance else ():
+                if (chance := seen.chance * fits) <= 0:
+                    continue
+                total = sized_price + context_price(self._problem, length)
+                wasted = self.launch_price * (1 - chance) / chance
+                if best and total + wasted >= best.score:
+                    continue
+                cut = knobs.max_model_len != AUTO and length < self._most_length(load)
+                final = replace(sized, max_model_len=length) if cut else sized
+                total += table.ANY_CHANGE.amount * len(last.differences(final))
+                if final not in self._tried and (not best or total + wasted < best.score):
+                    best = Candidate(final, total, chance, total + wasted)
+            if seen.chance > _NEAR_CERTAINTY and not self._raises(sized):
+                break
+        return best
+
+    def _most_length(self, load: Load) -> int:
+        return min(self._problem.wanted_length, load.limits.length or self._problem.wanted_length)
 
     def _raises(self, knobs: Knobs) -> bool:
         return (knobs.utilization or 0) > self._problem.first_limits.utilization
@@ -144,23 +161,21 @@ class Search:
         load = load_of(self._costs, knobs)
         seen = predict(self._costs, knobs, load)
         length = min(load.limits.length or 1, int(self._problem.last.diagnosis.figures.get("final_len", 2**31)))
-        return (self._setting_price(knobs) or 0) + self._outcome_price(load, seen, length)
+        return (self._setting_price(knobs) or 0) + self._cache_price(load, seen) + context_price(self._problem, length)
 
-    def _outcome_price(self, load: Load, seen: Prediction, length: int) -> float:
+    def _cache_price(self, load: Load, seen: Prediction) -> float:
         costs, problem = self._costs, self._problem
-        cache = max(seen.cache_bytes, request_bytes(costs, load, length))
-        held = cache / request_bytes(costs, load, min(table.REQUEST_TOKENS, problem.wanted_length))
-        return (
-            context_price(problem, length)
-            + table.REQUESTS_HALVING.amount * math.log2(problem.first_limits.seqs / min(held, load.limits.seqs))
-            + table.CACHE_HALVING.amount * max(0, math.log2(costs.card.total_bytes / cache))
+        request = request_bytes(costs, load, min(table.REQUEST_TOKENS, problem.wanted_length))
+        cache = max(seen.cache_bytes, request)
+        halvings = math.log2(problem.first_limits.seqs / min(cache / request, load.limits.seqs))
+        return table.REQUESTS_HALVING.amount * halvings + table.CACHE_HALVING.amount * max(
+            0, math.log2(costs.card.total_bytes / cache)
         )
 
-    def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[Knobs, int, float]]:
-        """The contexts worth trying with this cache: the knobs, the length that they give, and the chance of that."""
+    def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[int, float]]:
+        """The contexts worth trying with this cache, and the chance that each fits."""
         problem, costs, least = self._problem, self._costs, self._problem.least_length
-        most = min(problem.wanted_length, load.limits.length or problem.wanted_length)
-        for_states = self._state_bytes(knobs, load)
+        most, for_states = self._most_length(load), self._state_bytes(knobs, load)
 
         def fits(length: int) -> float:
             spare = seen.cache_bytes - max(for_states, request_bytes(costs, load, length, problem.requests))
@@ -168,19 +183,19 @@ class Search:
             no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
             return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)
 
+        whole = fits(most)
         if knobs.max_model_len == AUTO:
             # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
-            overshoots = fits(most) if problem.length_is_typed else 0
             length = longest(costs, load, seen.cache_bytes, most - problem.length_is_typed)
-            yield knobs, max(least, length), fits(least) - overshoots
+            yield max(least, length), fits(least) - (whole if problem.length_is_typed else 0)
             return
-        yield knobs, most, fits(most)
-        if not (problem.may_shorten and problem.known_length):
-            return  # Where the model's limit is not known, any number might be above it.
-        for margin in _CONTEXT_MARGINS:
-            length = longest(costs, load, seen.cache_bytes - margin * seen.spread_bytes, most, problem.requests)
-            if length < most and (length := max(least, length - length % _CONTEXT_MULTIPLE)) < most:
-                yield replace(knobs, max_model_len=length), length, fits(length)
+        yield most, whole
+        # Where the model's limit is not known, any number might be above it.
+        if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
+            for cache in {seen.cache_bytes - margin * seen.spread_bytes for margin in _CONTEXT_MARGINS}:
+                length = longest(costs, load, cache, most, problem.requests)
+                if length < most and (length := max(least, length - length % _CONTEXT_MULTIPLE)) < most:
+                    yield length, fits(length)
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:
         """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""

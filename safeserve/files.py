@@ -4,10 +4,14 @@ import codecs
 import json
 import os
 import secrets
+import stat
 from pathlib import Path
 from typing import Any
 
 from safeserve.units import MIB, size
+
+# A path that names an open descriptor, with its number, and so means nothing to a later process.
+DESCRIPTOR_PATH = r"/dev/stdin\b|(?:/dev|/proc/self)/fd/(\d{1,9})\b"
 
 
 def read_bounded(path: Path, most: int) -> bytes:
@@ -16,6 +20,12 @@ def read_bounded(path: Path, most: int) -> bytes:
     if len(data) > most:
         raise ValueError(f"it is larger than {size(most)}")
     return data
+
+
+def require_plain_file(path: Path) -> None:
+    """For files that nobody named: opening a FIFO would wait for ever. Raises OSError or ValueError."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError("it is not a plain file")
 
 
 def read_json(path: Path, most: int = 64 * MIB) -> dict[str, Any]:

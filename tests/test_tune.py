@@ -55,9 +55,10 @@ def test_a_server_that_takes_no_load_is_not_called_stressed(rig):
     assert tune(rig, rejects_requests=True).record["verified"] == "booted"
 
 
-def test_the_probe_is_bounded_in_time(rig):
-    run = tune(rig, "--safe-stress-seconds", "1", request_seconds=600)
-    assert "did not finish in time" in run.record["stress"]["not_exercised"][0]
+def test_a_load_that_gets_no_answer_has_failed(rig):
+    rig.world(behaviour={"request_seconds": 600})
+    run = rig.serve("tune", rig.model(), "--safe-stress-seconds", "1")
+    assert run.wait() == 1 and "got no answer" in run.said and not list(rig.store.glob("*.yaml"))
 
 
 def test_pooling_models_get_inputs_and_vision_models_images(rig):

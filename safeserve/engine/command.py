@@ -8,6 +8,7 @@ import ast
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from safeserve.engine.release import Release
 from safeserve.errors import UsageError
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+# Far beyond any real setting, and shallow enough for code that recurses.
+_MOST_DEPTH = 64
 Value = str | bool | list[str] | dict[str, Any]
 
 
@@ -87,6 +90,22 @@ def config_path(words: Sequence[str]) -> str | None:
     return words[words.index("--config") + 1]
 
 
+def read_structure(text: str) -> dict[Any, Any] | list[Any] | None:
+    """The JSON object or list that a value holds. Older releases also took Python literals."""
+    if not text.lstrip().startswith(("{", "[")):
+        return None
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(value := read(text.strip()), dict | list) and _depth(value) <= _MOST_DEPTH:
+                return value
+    return None
+
+
+def _depth(value: object) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, inner), default=0)
+
+
 def _dotted_value(entry: Entry) -> Any:
     text = entry.values[0] if entry.values else ""
     if entry.dotted.endswith("+"):
@@ -103,7 +122,7 @@ def _gather_dotted(entries: Sequence[Entry]) -> dict[str, Any]:
     """vLLM gathers dotted keys for each spelling of a flag, and the spelling that appears last wins outright."""
     by_spelling: dict[str, dict[str, Any]] = {}
     for entry in entries:
-        stem, *parents, leaf = entry.dotted.removesuffix("+").split(".")
+        stem, *parents, leaf = entry.dotted.removesuffix("+").split(".", _MOST_DEPTH)
         node = by_spelling.setdefault(stem.replace("_", "-"), {})
         for key in parents:
             if not isinstance(node.get(key), dict):
@@ -189,15 +208,9 @@ class Command:
         text = self.text(name) or "{}"
         if name == "compilation-config" and text in ("0", "1", "2", "3"):
             return {"level": int(text)}
-        if re.fullmatch(r"\w+=\d+(, ?\w+=\d+)*", text):
+        if re.fullmatch(r"\w+=\d{1,18}(, ?\w+=\d{1,18})*", text):
             return {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)}
-        for read in (json.loads, ast.literal_eval):
-            try:
-                if isinstance(value := read(text), dict):
-                    return value
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-        return {}
+        return value if isinstance(value := read_structure(text), dict) else {}
 
     def changed(self, changes: Mapping[str, Value]) -> "Command":
         if not changes:

@@ -1,41 +1,91 @@
-"""Finding the secrets in a command and its environment, and keeping them out of text."""
+"""Finding the secrets in a command and its environment, and keeping them out of text.
 
+A flag's value is parsed: JSON, the JSON inside its strings, and then URLs and connection strings. Only text that has
+no structure, such as a log, is searched by pattern.
+"""
+
+import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
-from safeserve.engine.command import Command, Entry
+from safeserve.engine import shell
+from safeserve.engine.command import Command, Entry, read_structure, split_entries
+from safeserve.engine.secret_names import ENDINGS, is_secret_name
 
 MASK = "***"
 API_KEY_VARIABLE = "VLLM_API_KEY"
 # The variable through which vLLM takes the same secret.
 VARIABLES = {"api-key": API_KEY_VARIABLE, "hf-token": "HF_TOKEN"}
 
-_WORDS = r"(?:api[-_]?key|access[-_]?key|secret|secret[-_]?key|password|passwd|credentials?|authorization|token)"
-_SECRET_NAME = re.compile(rf"(?:^|[-_]){_WORDS}$", re.IGNORECASE)
-# `eos_token` and its like name a piece of vocabulary.
-_VOCABULARY = r"(?<!eos_)(?<!bos_)(?<!pad_)(?<!end_)(?<!start_)(?<!per_)(?<!per-)(?<!adapter-)"
-_IN_TEXT = [
-    re.compile(r"://([^/\s@\"']{1,512})@"),
-    re.compile(rf"[?&][\w-]{{0,40}}(?:{_WORDS}|sig|signature|key)=([^&\s\"']{{1,4096}})", re.IGNORECASE),
-    re.compile(rf"{_VOCABULARY}{_WORDS}[\"']: ?\[?[\"']([^\"']{{1,4096}})[\"']", re.IGNORECASE),
-    re.compile(r"(?:api_key|hf_token)=\[?[\"']([^\"']{1,4096})[\"']"),
-    re.compile(r"\b(hf_[A-Za-z0-9]{30,64})\b"),
-]
-# One of these is in any line that the patterns match; testing for them first keeps scrubbing cheap.
-_HINTS = ("://", "key", "Key", "KEY", "ecret", "passw", "token'", 'token"', "token=", "hf_", "sig", "Sig", "ation")
+_SECRET_FLAGS = (*VARIABLES, "watermark-config")
+# In these flags a "token" or a "key" is part of the model, as in `classifier_from_token`.
+_MODEL_FLAGS = re.compile(
+    r"hf-overrides|override-generation-config|.*-kwargs"
+    r"|(pooler|reasoning|speculative|compilation|attention|quantization|structured-outputs|diffusion)-config"
+)
+# Text for the model to read, which may well speak of passwords.
+_PROSE_FLAGS = ("chat-template", "served-model-name")
+_NOT_VALUES = ("", "true", "false", "none", "null", MASK)
+# Masking every "1" or "key" would ruin the text and protect nothing that could not be guessed.
+_SHORTEST_MASKED = 4
+_SHORTEST_UNUSUAL_WORD = 8
+
+# A password may hold "/" and "@". `host:8080/a@b` holds none, and after ssh:// or abfs:// a bare user is only a name.
+_URL_PASSWORD = re.compile(r"://([^/\s:@\"'\[]{0,256}:(?!\d{1,5}[/?,])[^\s\"']{1,512})@")
+_URL_TOKEN = re.compile(r"://(?<!ssh://)(?<!abfs://)(?<!abfss://)(?<!wasbs://)([^/\s:@\"']{1,512})@")
+_SELF_EVIDENT = re.compile(r"(hf_[A-Za-z0-9]{30,64})\b|Bearer ([\w.~+/=-]{16,4096})|(-----BEGIN [A-Z ]*PRIVATE KEY)")
+# The end of a name and its value, in `name=value`, `"name": "value"` or `'name': ['value']`.
+_PAIR = re.compile(
+    rf"""(?P<ending>{ENDINGS}s?)(?:\\*["']\s*:|\s?=|:(?=\ ?(?:Bearer|Basic)\ ))\s*\[?
+        (?:\\*"([^"\n]{{1,4096}}?)\\*"|'([^'\n]{{1,4096}})'|(?:Bearer\ |Basic\ )?([^\s;&,"'(){{}}\[\]\\]{{1,4096}}))""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_HEADER = re.compile(r"([\w-]{1,80}): ?(\S+)")
+
+
+def _secret_spans(text: str, describes_model: bool = False) -> Iterator[tuple[int, int]]:
+    for pattern in (_URL_PASSWORD, _URL_TOKEN, _SELF_EVIDENT):
+        yield from (match.span(match.lastindex or 0) for match in pattern.finditer(text))
+    for match in _PAIR.finditer(text):
+        before = text[max(0, match.start() - 60) : match.start()]
+        name, value = re.split(r"[^\w.-]", before)[-1] + match["ending"], match.lastindex or 0
+        if is_secret_name(name, describes_model=describes_model) and match[value].lower() not in _NOT_VALUES:
+            yield match.span(value)
+
+
+def _in_text(text: str, describes_model: bool = False) -> list[str]:
+    return [text[start:end] for start, end in _secret_spans(text, describes_model) if text[start:end] != MASK]
+
+
+def _in_value(name: str, value: object, describes_model: bool) -> Iterator[str]:
+    pending = [(value, is_secret_name(name, describes_model=describes_model))]
+    while pending:
+        item, is_secret = pending.pop()
+        if isinstance(item, str) and (inner := read_structure(item)) is not None:
+            item = inner
+        if isinstance(item, dict):
+            for key, inner in item.items():
+                pending.append((inner, is_secret or is_secret_name(str(key), describes_model=describes_model)))
+        elif isinstance(item, list | tuple):
+            pending += [(inner, is_secret) for inner in item]
+        elif is_secret and str(item).lower() not in _NOT_VALUES:
+            yield str(item)
+        elif isinstance(item, str):
+            yield from _in_text(item, describes_model)
+            if (header := _HEADER.fullmatch(item)) and "-" in header[1] and is_secret_name(header[1]):
+                yield header[2]
 
 
 def secrets_in(entry: Entry) -> list[str]:
-    key = entry.dotted.rpartition(".")[2] or ("" if entry.known else entry.name)
-    if entry.name in (*VARIABLES, "watermark-config") or (_SECRET_NAME.search(key) and "os_token" not in key):
+    if entry.name in _SECRET_FLAGS:
         return list(entry.values)
-    return [found for text in entry.values or entry.words for found in _embedded(text)]
-
-
-def _embedded(text: str) -> Iterator[str]:
-    for pattern in _IN_TEXT:
-        yield from pattern.findall(text)
+    if entry.name in _PROSE_FLAGS:
+        return []
+    describes_model = _MODEL_FLAGS.fullmatch(entry.name) is not None
+    names = entry.dotted.removesuffix("+").split(".")[1:] or ["" if entry.known else entry.name]
+    values = entry.values if entry.flag else entry.words
+    return [secret for name in names for value in values for secret in _in_value(name, value, describes_model)]
 
 
 def has_api_key(command: Command, environ: Mapping[str, str]) -> bool:
@@ -43,34 +93,48 @@ def has_api_key(command: Command, environ: Mapping[str, str]) -> bool:
 
 
 def without_credentials(url: str) -> str:
-    return re.sub(r"://[^/\s@]*@", "://", url).partition("?")[0] if "://" in url else url
+    if "://" not in url:
+        return url
+    bare = _URL_TOKEN.sub("://", _URL_PASSWORD.sub("://", url))
+    return bare.partition("?")[0] if _in_text(bare) else bare
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """As a log may show it: escaped, decoded, without its user name, or cut at a space or a line end."""
+    yield from (secret, unquote(secret), secret.partition(":")[2], json.dumps(secret)[1:-1], repr(secret)[1:-1])
+    yield from (word for word in secret.split() if len(word) >= _SHORTEST_UNUSUAL_WORD)
 
 
 class Scrubber:
-    """Masks the secrets that it was told of, and anything shaped like one."""
+    """Masks the secrets that it was told of, and anything shaped like one that is not known to be `harmless`."""
 
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
-        pieces = {piece for secret in secrets for piece in (secret, unquote(secret), secret.partition(":")[2])}
-        # Masking every "1" or "key" would ruin the text and protect nothing that could not be guessed.
-        self._secrets = sorted((piece for piece in pieces if len(piece) >= 4), key=len, reverse=True)
+    def __init__(self, secrets: Iterable[str] = (), harmless: Iterable[str] = ()) -> None:
+        spellings = {text for secret in secrets for text in _spellings(secret) if len(text) >= _SHORTEST_MASKED}
+        self._secrets = sorted(spellings, key=len, reverse=True)
+        self._harmless = frozenset(harmless)
 
     @classmethod
-    def of(cls, command: Command, environ: Mapping[str, str]) -> "Scrubber":
-        found = [secret for entry in command.entries for secret in secrets_in(entry)]
+    def of(cls, command: Command, environ: Mapping[str, str], wrapper: Sequence[str] = ()) -> "Scrubber":
+        """`wrapper` holds the words of --safe-vllm."""
+        secrets, harmless = list[str](), list[str]()
+        for entry in command.entries:
+            secrets += (found := secrets_in(entry))
+            for word in () if found else entry.words:
+                harmless += _in_text(word) + _in_text(shell.quote(word))
+        secrets += [secret for entry in split_entries(wrapper, command.release) for secret in secrets_in(entry)]
         for name, value in environ.items():
-            found += [value] if _SECRET_NAME.search(name) and value.lower() != "true" else _embedded(value)
-        return cls(found)
+            secrets += _in_value("" if name == "PWD" else name, value, describes_model=False)
+        return cls(secrets, harmless)
 
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             # Masking a plain word such as "test" everywhere would garble the text, and give the word away.
-            for quote in "'\"" if secret.isalpha() and secret.islower() and len(secret) < 8 else [""]:
+            is_plain_word = secret.isalpha() and secret.islower() and len(secret) < _SHORTEST_UNUSUAL_WORD
+            for quote in "'\"" if is_plain_word else [""]:
                 text = text.replace(quote + secret + quote, quote + MASK + quote)
-        if any(hint in text for hint in _HINTS):
-            for pattern in _IN_TEXT:
-                text = pattern.sub(_mask_group, text)
-        return text
-
-
-def _mask_group(match: re.Match[str]) -> str:
-    return match.string[match.start() : match.start(1)] + MASK + match.string[match.end(1) : match.end()]
+        pieces, done = [], 0
+        for start, end in sorted(_secret_spans(text)):
+            if end > done and text[start:end] not in self._harmless:
+                pieces += [text[done:start], MASK] if start >= done else []
+                done = end
+        return "".join([*pieces, text[done:]])

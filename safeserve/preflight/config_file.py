@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from safeserve.engine.command import config_words
 from safeserve.errors import UsageError
 from safeserve.files import read_bounded, reason
 from safeserve.units import MIB
@@ -59,8 +60,16 @@ def parse_config(text: str, name: str) -> dict[str, Any]:
         raise UsageError(f"{name}, {where}: {error.problem or error.context}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{name}: {reason(error)}") from None
+    except (LookupError, AttributeError, TypeError, ArithmeticError):  # PyYAML's own, as for `!!bool x`
+        raise UsageError(f"{name}: a value does not suit its `!!` tag or its form; put it in quotes") from None
     if config is None:
         raise UsageError(f"{name} is empty, and vLLM crashes on an empty config file")
     if not isinstance(config, dict) or not all(isinstance(key, str) for key in config):
         raise UsageError(f"{name}, line 1: expected `flag-name: value` lines")
+    for key, value in config.items():
+        try:
+            if b"\0" in " ".join(config_words({key: value})).encode(errors="surrogateescape"):
+                raise ValueError("it holds a NUL character")
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{name}: {key[:80]!r} cannot be an argument: {reason(error)}") from None
     return config

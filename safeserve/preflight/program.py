@@ -15,14 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safeserve.engine.release import Release
+from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import Exit, SafeserveError, UsageError
-from safeserve.files import write_atomically
+from safeserve.files import read_bounded, require_plain_file, write_atomically
 
 # Set for everything that safeserve starts. It marks the tree of one attempt, and stops the shim from calling back.
 MARK_VARIABLE = "SAFESERVE_ATTEMPT_ID"
 _VERSION_SECONDS = 120
 # A quicker answer is not cached, so that it can never be stale.
 _WORTH_CACHING_SECONDS = 2
+_LONGEST_VERSION = 200
 _ELSEWHERE = ("docker", "podman", "ssh", "srun", "apptainer", "singularity", "kubectl")
 
 
@@ -34,6 +36,12 @@ class Program:
     def runs_elsewhere(self) -> bool:
         """Whether it sees other files, ports and GPUs than safeserve does."""
         return Path(self.argv[0]).name in _ELSEWHERE
+
+    @property
+    def api_key(self) -> str | None:
+        """One that the command itself sets, as `env VLLM_API_KEY=... vllm` does."""
+        assigned = (word.removeprefix("--env=").partition("=") for word in reversed(self.argv))
+        return next((value for name, _, value in assigned if name == API_KEY_VARIABLE), None)
 
 
 def _head(path: str) -> bytes:
@@ -53,10 +61,12 @@ def find_vllm(command: str | None) -> Program:
         try:
             words = [command] if os.path.isfile(command) else shlex.split(command)
         except ValueError as error:
-            raise UsageError(f"--safe-vllm {command!r}: {error}") from None
+            raise UsageError(f"--safe-vllm: {error}") from None
         found = shutil.which(os.path.expanduser(words[0])) if words else None
         if not found:
-            raise SafeserveError(f"--safe-vllm {command!r} is not an executable command", Exit.NO_VLLM)
+            # The other words, and a variable's value, may be secret.
+            name = "".join(words[0].partition("=")[:2]) if words else command
+            raise SafeserveError(f"--safe-vllm {name!r} is not an executable command", Exit.NO_VLLM)
         if not _is_shim(found):
             return Program((os.path.abspath(found), *words[1:]))
     for folder in (os.path.dirname(sys.argv[0]), os.path.dirname(sys.executable), *os.get_exec_path()):
@@ -112,7 +122,9 @@ def find_release(program: Program, cache: Path) -> Release:
     if len(installed := set(_metadata_versions(program))) == 1:
         return Release.parse(installed.pop())
     with suppress(OSError, ValueError):
-        return Release.parse(_cache_file(program, cache).read_text())
+        require_plain_file(path := _cache_file(program, cache))
+        if (cached := Release.parse(read_bounded(path, _LONGEST_VERSION).decode())).version:
+            return cached
     began = time.monotonic()
     version = _ask_version(program)
     if version and time.monotonic() - began > _WORTH_CACHING_SECONDS:

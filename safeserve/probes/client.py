@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from safeserve.diagnosis.lines import shorten
 from safeserve.preflight.host import connect
 from safeserve.process.server import Server
 from safeserve.units import MIB
@@ -24,15 +25,24 @@ class Reply:
     error: Exception | None = None
 
     def json(self) -> dict[str, Any]:
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             if isinstance(document := json.loads(self.body), dict):
                 return document
         return {}
 
+    @property
+    def is_answer(self) -> bool:
+        return self.status == 200 and "error" not in self.json()
+
+    @property
+    def is_refusal(self) -> bool:
+        """A 4xx: the server is there, and does not want this request."""
+        return 400 <= self.status < 500
+
     def __str__(self) -> str:
         if not self.status:
             return f"no answer: {self.error}"
-        return f"HTTP {self.status} {' '.join(self.body[:160].decode(errors='replace').split())}".strip()
+        return f"HTTP {self.status} {shorten(' '.join(self.body[:4096].decode(errors='replace').split()), 160)}".strip()
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,8 @@ class Client:
             kept = response.read(_KEPT_BYTES)
             while response.read(65536):
                 pass
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
             return Reply(response.status, kept)
         except (OSError, ValueError, http.client.HTTPException) as error:
             # ValueError quotes a header that it refuses, which would be the key.
@@ -90,6 +102,10 @@ class Client:
     def model(self) -> dict[str, Any]:
         models = self.request("/v1/models").json().get("data")
         return models[0] if isinstance(models, list) and models and isinstance(models[0], dict) else {}
+
+    def is_paused(self) -> bool:
+        """A paused or sleeping server queues requests without answering them."""
+        return any(self.request(f"/{state}").json().get(state) is True for state in ("is_paused", "is_sleeping"))
 
     def metrics(self, timeout: float = 5) -> Metrics:
         values: dict[str, float] = {}
@@ -115,7 +131,7 @@ class Client:
             ("/pooling", {"input": "Hello"}),
         ):
             replies.append(reply := self.request(path, body | ({"model": name} if name else {}), timeout))
-            if reply.status == 200 and "error" not in reply.json():
+            if reply.is_answer:
                 return path, reply
             if reply.status in (0, 401, 403, 500, 503):
                 return None, reply

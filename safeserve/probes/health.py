@@ -14,44 +14,43 @@ _SUSTAINED_POLLS = 3
 
 
 class HealthWatch:
-    def __init__(self, server: Server, may_be_unavailable: bool) -> None:
+    """Ends a server only on two signs together: its engine or a worker declared a failure, and it no longer works.
+
+    A server that is paused, asleep, slow, scaling or shedding load shows only the second.
+    """
+
+    def __init__(self, server: Server) -> None:
         self._server = server
-        self._may_be_unavailable = may_be_unavailable  # Elastic deployments answer 503 while they scale.
         self._preemptions = 0.0
         self._preempting_polls = 0
         self._has_reported_preemption = False
 
     def __call__(self, server: Server) -> NoReturn:
-        reader = server.transcript.reader
-        errors_seen, error_at, polled_at, unavailable = reader.errors_seen, 0.0, time.monotonic(), 0
+        reader, has_http = server.transcript.reader, server.address.protocol == "http"
+        errors_seen, error_at, polled_at = 0, time.monotonic(), time.monotonic()
         while True:
             server.pause(1)
             now = time.monotonic()
             if reader.errors_seen != errors_seen:
                 errors_seen, error_at = reader.errors_seen, now
-            due = now - polled_at >= POLL_SECONDS
-            if not (due or unavailable or reader.has_failures):
-                continue
-            if server.address.protocol != "http":
-                # There is no second opinion to be had, so only a plain error is forgotten, and only an exit counts.
-                if not reader.declaration and now - error_at > _SURVIVED_SECONDS:
-                    server.transcript.forgive(errors_seen)
-                continue
-            if not (due or unavailable or reader.declaration or now - error_at < 3):
-                continue
-            status = Client(server).request("/health").status
-            unavailable = unavailable + 1 if status == 503 else 0
-            if unavailable >= (2 if reader.has_failures else 5) and (
-                reader.has_failures or not self._may_be_unavailable
-            ):
-                raise Abort("the engine died, and /health answers 503")
-            if status == 200 and reader.has_failures and now - error_at > _SURVIVED_SECONDS:
-                if reader.declaration and self._is_hung():
-                    raise Abort("a worker failed, and the engine no longer answers")
+            survived = now - error_at > _SURVIVED_SECONDS
+            if reader.declaration and has_http:
+                self._require_working(thoroughly=survived)
+            # Without HTTP there is no second opinion, so a declared failure is kept for when the server exits.
+            if reader.has_failures and survived and (has_http or not reader.declaration):
                 server.transcript.forgive(errors_seen)
-            if due:
+            if has_http and now - polled_at >= POLL_SECONDS:
                 polled_at = now
                 self._watch_preemption()
+
+    def _require_working(self, thoroughly: bool) -> None:
+        client = Client(self._server)
+        health = client.request("/health")
+        if health.status >= 500 or isinstance(health.error, ConnectionRefusedError):
+            self._server.pause(1)  # vLLM usually exits by itself by then, with a fuller log.
+            raise Abort(f"the engine died, and /health gives {health}")
+        if thoroughly and not client.is_paused() and self._is_hung() and not client.is_paused():
+            raise Abort("a worker failed, and the engine no longer answers")
 
     def _is_hung(self) -> bool:
         """When one rank dies the others wait for it, while /health still says 200."""

@@ -1,5 +1,6 @@
 """Waiting for a start to succeed, and noticing when it has failed, stalled or come out at the wrong size."""
 
+import math
 import ssl
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class Ready:
     figures: dict[str, float]  # from the log, completed from the server's own answers
     model_id: str | None = None
     request_path: str | None = None  # the one that took the smoke request
+    demands_key: bool = False  # it answered 401 to a request that had no key
 
 
 class StartGuard:
@@ -97,13 +99,15 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
         path, reply = Client(server).smoke(_SMOKE_SECONDS)
         if not path:
             server.pause(1 if reply.status in (0, 500, 503) else 0)  # A dying engine needs a moment to show it.
-            if Client(server).request("/health").status == 503 or server.transcript.reader.declaration:
+            gone = isinstance(Client(server).request("/health").error, ConnectionRefusedError)
+            if gone or server.transcript.reader.declaration:
                 server.pause(2)
                 raise Abort(f"the engine died on its first request ({reply})")
             server.console.warn(f"the server is up, but did not take the test request ({reply})")
     server.transcript.forgive(errors_seen)
     model = Client(server).model()
-    ready = Ready(dict(server.transcript.reader.figures), model.get("id"), path)
+    demands_key = not (model or server.api_key) and Client(server).request("/v1/models").status in (401, 403)
+    ready = Ready(dict(server.transcript.reader.figures), model.get("id"), path, demands_key)
     return replace(ready, figures=_reported(server) | ready.figures | _length(model))
 
 
@@ -118,7 +122,8 @@ def _reported(server: Server) -> dict[str, float]:
     names = {"kv_cache_size_tokens": "kv_tokens", "kv_cache_max_concurrency": "max_concurrency"}
     for label, name in (names | {"num_gpu_blocks": "kv_blocks"}).items():
         with suppress(KeyError, ValueError):
-            figures[name] = float(labels[label])
+            if math.isfinite(value := float(labels[label])):
+                figures[name] = value
     if extensible := labels.get("enable_extensible_kv_cache"):
         figures["extensible" if extensible == "True" else "not_extensible"] = 1
     return figures

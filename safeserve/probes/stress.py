@@ -21,6 +21,8 @@ _CONNECTIONS = 32
 _CROWD_CONNECTIONS = 4
 _MOST_PROMPTS = 512  # in one request; vLLM refuses more than 1,024
 _BUSY_SECONDS = 20  # for /metrics to answer under load
+_ANSWER_SECONDS = 60  # for a tiny request, once the load has been abandoned
+_GRACE_SECONDS = 5  # beyond --safe-stress-seconds, for a load that has had no answer yet
 _IMAGE_PIXELS = 2048
 _MOST_IMAGES = 8
 # Long enough for the earliest sequences to be still running when the last have been admitted.
@@ -163,7 +165,7 @@ class Stress:
             server.console.say(f"  stress {number}/{len(loads)}: {load.name}")
             # Each load may take its share of the time that is left, and the first, which cannot be cut short, half.
             left = began + self._seconds - time.monotonic()
-            problem = self._drive(server, load, time.monotonic() + left / min(2, len(loads) - number + 1))
+            problem = self._drive(server, load, left / min(2, len(loads) - number + 1), max(0, left) + _GRACE_SECONDS)
             if problem:
                 server.console.say(f"    not exercised: {problem}")
                 missed.append(f"{load.name}: {problem}")
@@ -175,30 +177,45 @@ class Stress:
         rate = round(tokens / (time.monotonic() - began), 1)
         return StressReport(exercised=exercised, not_exercised=missed, tokens_per_second=rate)
 
-    def _drive(self, server: Server, load: _Load, deadline: float) -> str | None:
-        """Returns why the load was not reached. Raises Abort if it killed the engine."""
-        client, peak, at_target = Client(server), None, 0
+    def _require_survival(self, server: Server, load: _Load, replies: list[Reply]) -> None:
+        client = Client(server)
+        checked = [*replies, client.request("/health", timeout=_BUSY_SECONDS)]
+        # /health says 200 even when the engine hangs, which requests that were abandoned cannot show.
+        if len(replies) < len(load.bodies) and not server.transcript.reader.declaration:
+            checked.append(client.smoke(_ANSWER_SECONDS)[1])
+        failed = next((reply for reply in checked if not (reply.is_answer or reply.is_refusal)), None)
+        if failed or server.transcript.reader.declaration:
+            server.pause(2)  # for vLLM to log why
+            raise Abort(f"the server failed under {load.name}" + (f" ({failed})" if failed else ""))
+
+    def _drive(self, server: Server, load: _Load, share_seconds: float, most_seconds: float) -> str | None:
+        """Returns why the load was not reached. Raises Abort if the server failed under it, or never answered."""
+        client, peak, at_target, began = Client(server), None, 0, time.monotonic()
+        first_tokens, responded = client.metrics(_BUSY_SECONDS).tokens, False
 
         def send(build: Callable[[], dict[str, Any]]) -> Reply:
-            return client.request(load.path, build(), timeout=max(1, deadline - time.monotonic()) + 5)
+            return client.request(load.path, build(), timeout=most_seconds + 2 * _BUSY_SECONDS)
 
         with ThreadPoolExecutor(len(load.bodies)) as pool:
             futures: list[Future[Reply]] = [pool.submit(send, build) for build in load.bodies]
-            while wait(futures, 0.05).not_done and time.monotonic() < deadline and not server.closing.is_set():
-                if load.gauge and (value := load.gauge(client.metrics(_BUSY_SECONDS))) is not None:
-                    peak, at_target = max(peak or 0, value), at_target + (value >= load.target)
-                if at_target > 20 or server.transcript.reader.declaration:
+            while wait(futures, 0.05).not_done and not server.closing.is_set():
+                if load.gauge:  # These requests are meant to outlast the probe, so tokens count as their answer.
+                    metrics = client.metrics(_BUSY_SECONDS)
+                    responded |= metrics.tokens not in (None, first_tokens)
+                    if (value := load.gauge(metrics)) is not None:
+                        peak, at_target = max(peak or 0, value), at_target + (value >= load.target)
+                responded |= bool(at_target) or any(future.done() for future in futures)
+                out_of_time = time.monotonic() - began > (share_seconds if responded else most_seconds)
+                if out_of_time or at_target > 20 or server.transcript.reader.declaration:
                     break
             replies = [future.result() for future in futures if future.done()]
             while wait(futures, 0.05).not_done:
                 server.hang_up()
-        failed = next((reply for reply in replies if reply.status != 200), None)
-        server.pause(1 if failed or server.transcript.reader.declaration else 0)
-        if server.transcript.reader.declaration or client.request("/health").status == 503:
-            server.pause(2)
-            raise Abort(f"the engine died under {load.name}")
-        if failed:
-            return f"the server stayed healthy but refused it ({failed})"
+        if not (replies or responded):
+            raise Abort(f"{load.name} got no answer. If the server is only slow, raise --safe-stress-seconds")
+        self._require_survival(server, load, replies)
+        if refusal := next((reply for reply in replies if reply.is_refusal), None):
+            return f"the server stayed healthy but refused it ({refusal})"
         if not load.gauge:
             return None if len(replies) == len(futures) else "it did not finish in time; see --safe-stress-seconds"
         if peak is None:

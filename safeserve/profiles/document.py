@@ -1,23 +1,25 @@
 """The profile itself: YAML for plain `vllm serve --config`, under a header that says what else it needs."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 from safeserve.engine.command import Command, Entry
 from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, has_api_key, secrets_in, without_credentials
+from safeserve.profiles.paths import LocalPaths
 
 # Variables that change what vLLM allocates or accepts, as opposed to where it runs.
 _BEHAVIOUR = re.compile(
     r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|VLLM_(USE_\w+|MEMORY_\w+|ROCM_\w+|\w+_BACKEND|ALLOW_LONG_MAX_MODEL_LEN"
     r"|CPU_KVCACHE_SPACE|PP_LAYER_PARTITION|BATCH_INVARIANT)"
 )
+# YAML allows 1,024 characters in a key that is not marked with "?".
+_LONGEST_PLAIN_KEY = 1000
 _HEADER_LINE = re.compile(r"^# needs (variable|secret|flag): ([\w.-]+)(?:=(\".*\"))?", re.MULTILINE)
 
 
@@ -30,10 +32,12 @@ class Needs:
     flags: tuple[str, ...] = ()  # left out because they hold a credential
 
     @classmethod
-    def of(cls, command: Command, environ: Mapping[str, str]) -> "Needs":
-        secrets = [API_KEY_VARIABLE] if has_api_key(command, environ) else []
+    def of(cls, command: Command, environ: Mapping[str, str], demands_key: bool = False) -> "Needs":
+        """`demands_key` is for a server that turned out to have a key which the command does not show."""
+        secrets = [API_KEY_VARIABLE] if demands_key or has_api_key(command, environ) else []
         secrets += [VARIABLES["hf-token"]] if command.values("hf-token") else []
         flags = [name for name in command.effective() if name not in VARIABLES and holds_secret(command, name)]
+        flags += ["model"] if command.model and command.model != without_credentials(command.model) else []
         variables = {name: value for name, value in sorted(environ.items()) if _BEHAVIOUR.fullmatch(name)}
         return cls(variables, tuple(secrets), tuple(flags))
 
@@ -56,7 +60,8 @@ class Needs:
             danger = "or the server is open to anyone" if name == API_KEY_VARIABLE else "to download the model"
             yield f"# needs secret: {name} (set this variable, {danger})"
         for name in self.flags:
-            yield f"# needs flag: --{name} (left out because it holds a credential; give it on the command line)"
+            what = "its credentials are left out" if name == "model" else "left out because it holds a credential"
+            yield f"# needs flag: --{name} ({what}; give it on the command line)"
 
 
 def holds_secret(command: Command, name: str) -> bool:
@@ -75,9 +80,9 @@ def _plain(text: str) -> Any:
 def _items(entries: list[Entry]) -> Iterator[tuple[str, Any]]:
     for at, entry in enumerate(entries):
         assert entry.flag
-        key, values = entry.flag.spelling, entry.values
+        key, values = entry.flag.spelling, [LocalPaths().resolve(entry.name, value) for value in entry.values]
         if entry.known:  # The very same flag and value again can only differ by being abbreviated.
-            key = key[: len(key) - sum(earlier.values == values for earlier in entries[:at])]
+            key = key[: len(key) - sum(earlier.values == entry.values for earlier in entries[:at])]
         if not values:
             yield key, True
         elif len(values) == 1 and (len(entries) > 1 or values[0].startswith("-")):
@@ -87,17 +92,27 @@ def _items(entries: list[Entry]) -> Iterator[tuple[str, Any]]:
             yield key, _plain(values[0]) if len(values) == 1 else list(map(_plain, values))
 
 
-def settings_of(command: Command) -> dict[str, Any]:
-    """The whole command as a config file's mapping, without its secrets."""
-    model = command.model
-    config: dict[str, Any] = {"model": without_credentials(model)} if model else {}
-    if model and os.path.exists(model) and not os.path.isabs(model):
-        # The file must work from any folder, and clients must still know the model by the name that was typed.
-        config = {"model": os.path.abspath(model), "served-model-name": model}
+def settings_of(command: Command, *, with_credentials: bool = False) -> dict[str, Any]:
+    """The whole command as a config file's mapping that works from any folder. It never holds a key or a hub token."""
+    config: dict[str, Any] = {}
+    if model := command.model:
+        config["model"] = LocalPaths().resolve("model", model if with_credentials else without_credentials(model))
+        if config["model"] not in (model, without_credentials(model)):
+            config["served-model-name"] = model  # Clients still know it by the name that was typed.
     for name, entries in command.effective().items():
-        if name not in VARIABLES and not holds_secret(command, name):
+        if name not in VARIABLES and (with_credentials or not holds_secret(command, name)):
             config.update(_items(entries))
     return config
+
+
+def local_paths(command: Command) -> list[str]:
+    """The files and folders of this machine that the command's profile names."""
+    paths = LocalPaths()
+    paths.resolve("model", command.model or "")
+    for name, entries in command.effective().items():
+        for value in () if holds_secret(command, name) else [value for entry in entries for value in entry.values]:
+            paths.resolve(name, value)
+    return paths.found
 
 
 def _flow(value: Any) -> str:
@@ -107,15 +122,13 @@ def _flow(value: Any) -> str:
     return yaml.safe_dump([value], default_flow_style=True, default_style=style, width=2**31).strip()[1:-1]
 
 
-def render(command: Command, needs: Needs, heading: str, reasons: Mapping[str, str]) -> str:
-    lines = [f"# {heading}", "# Start it with: vllm serve --config THIS_FILE", *needs.header()]
-    for key, value in settings_of(command).items():
+def yaml_lines(config: Mapping[str, Any], reasons: Mapping[str, str]) -> Iterator[str]:
+    for key, value in config.items():
+        name = _flow(key) if len(_flow(key)) <= _LONGEST_PLAIN_KEY else f"? {_flow(key)}\n"
         comment = f"  # {' '.join(reasons[key].split())}" if key in reasons else ""
-        lines.append(f"{_flow(key)}: {_flow(value)}{comment}")
-    return "\n".join(lines) + "\n"
+        yield f"{name}: {_flow(value)}{comment}"
 
 
-def public_words(command: Command) -> list[str]:
-    """The command as typed, without the flags that hold secrets."""
-    kept = tuple(entry for entry in command.typed if not (entry.flag and secrets_in(entry)))
-    return [without_credentials(word) if word == command.model else word for word in replace(command, typed=kept).words]
+def render(command: Command, needs: Needs, heading: str, reasons: Mapping[str, str]) -> str:
+    header = [f"# {heading}", "# Start it with: vllm serve --config THIS_FILE", *needs.header()]
+    return "\n".join([*header, *yaml_lines(settings_of(command), reasons)]) + "\n"

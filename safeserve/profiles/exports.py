@@ -1,6 +1,5 @@
 """A profile as a command or manifest for plain vLLM. Text stays text, and a secret is only ever referred to."""
 
-import os
 import re
 import shlex
 from collections.abc import Callable
@@ -15,10 +14,9 @@ from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import UsageError
-from safeserve.profiles.document import Needs, settings_of
+from safeserve.profiles.document import Needs, local_paths, settings_of
 from safeserve.profiles.store import Profile
 
-_PATH_FLAGS = ("model", "tokenizer", "chat-template", "download-dir", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs")
 _HUB_CACHE = "/root/.cache/huggingface"
 
 
@@ -41,9 +39,7 @@ class _Server:
 
     @property
     def paths(self) -> list[str]:
-        """Files and folders of this machine that the server reads."""
-        values = (self.command.text(flag) for flag in _PATH_FLAGS)
-        return list(dict.fromkeys(value for value in values if value and os.path.isabs(value)))
+        return local_paths(self.command)
 
     def in_container(self) -> "tuple[_Server, str, int]":
         """It must listen on the container's own interfaces; the user's host decides where the port is published."""
@@ -60,7 +56,7 @@ def _guards(needs: Needs) -> list[str]:
 
 
 def _script(needs: Needs, lines: list[str]) -> str:
-    return "\n".join(["#!/bin/sh", *_guards(needs), " \\\n  ".join(lines)]) + "\n"
+    return "\n".join([*_guards(needs), " \\\n  ".join(lines)]) + "\n"
 
 
 def _by_flag(words: list[str]) -> list[str]:
@@ -185,6 +181,11 @@ def export(profile: Profile, target: str) -> tuple[str, Needs]:
     command = Command.parse([], release, profile.config)
     # A file that someone wrote or edited may hold secrets of its own.
     stated, found = profile.needs, Needs.of(command, {})
-    needs = Needs(stated.variables, tuple(dict.fromkeys(stated.secrets + found.secrets)), stated.flags + found.flags)
+    secrets, flags = (
+        tuple(dict.fromkeys(both)) for both in (stated.secrets + found.secrets, stated.flags + found.flags)
+    )
+    needs = Needs(stated.variables, secrets, flags)
     tag = f"v{release.version.partition('+')[0]}" if release.version and "dev" not in release.version else "latest"
-    return FORMATS[target](_Server(command, needs, f"vllm/vllm-openai:{tag}")), needs
+    heading = ["#!/bin/sh"] if target in ("shell", "docker") else []
+    heading += Needs(flags=flags).header()
+    return "\n".join([*heading, FORMATS[target](_Server(command, needs, f"vllm/vllm-openai:{tag}"))]), needs

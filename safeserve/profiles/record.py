@@ -2,14 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from safeserve.diagnosis.stages import Stage
+from safeserve.engine.command import Command, Entry
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.secrets import MASK, Scrubber, has_api_key, without_credentials
-from safeserve.files import read_json
+from safeserve.engine.secrets import MASK, Scrubber, has_api_key, secrets_in, without_credentials
+from safeserve.files import read_json, require_plain_file
 from safeserve.preflight.machine import Machine, model_name
 from safeserve.profiles.document import Needs, holds_secret
 from safeserve.remedies.types import Policy
@@ -18,16 +21,34 @@ from safeserve.units import GIB, MIB
 FORMAT = 1
 # Where and to whom a server listens has no bearing on its memory.
 _UNRELATED_FLAGS = ("host", "port", "uds", "api-key", "hf-token")
+# One odd request can cause an OOM while serving, so what was cut for it is tried again after this long.
+SERVING_CUTS_LAST = timedelta(days=7)
+
+
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
+    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+
+
+def _checked_time(text: str) -> str:
+    _moment(text)
+    return text
+
+
+Time = Annotated[str, AfterValidator(_checked_time)]
+Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 
 class Strict(BaseModel):
     # Keys that a later release adds within the same format are ignored.
-    model_config = ConfigDict(frozen=True, defer_build=True, populate_by_name=True, protected_namespaces=())
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, populate_by_name=True, protected_namespaces=(), allow_inf_nan=False
+    )
 
 
 class GpuKind(Strict):
     name: str
-    total_bytes: int
+    total_bytes: Count
 
     def __str__(self) -> str:
         return f"{self.name} ({self.total_bytes / GIB:.0f} GiB)"
@@ -47,12 +68,11 @@ class Fingerprint(Strict):
     @classmethod
     def of(cls, machine: Machine, asked: Knobs, policy: Policy) -> "Fingerprint":
         command, environ = machine.command, machine.environ
-        scrub = Scrubber.of(command, {})
         flags = {}
         for name, entries in command.effective().items():
             text = " ".join(value for entry in entries for value in entry.values) or str(command.switch(name)).lower()
             if name not in _UNRELATED_FLAGS:
-                flags[f"--{name}"] = MASK if holds_secret(command, name) and scrub(text) == text else scrub(text)
+                flags[f"--{name}"] = _masked(command, name, text) if holds_secret(command, name) else text
         flags |= {"--api-key": MASK} if has_api_key(command, environ) else {}
         limits = {
             "--safe-min-len": str(policy.min_len),
@@ -98,6 +118,12 @@ class Fingerprint(Strict):
             yield f"the model's revision was {self.revision[:10]} and is now {now.revision[:10]}"
 
 
+def _masked(command: Command, name: str, text: str) -> str:
+    """The rest of the value still tells one command from another, unless some spelling of its secret is left in it."""
+    masked = Scrubber.of(command, {})(text)
+    return MASK if masked == text or secrets_in(Entry((masked,))) else masked
+
+
 def gpu_kinds(machine: Machine, knobs: Knobs) -> list[GpuKind]:
     return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in machine.gpus[: machine.setup.ranks(knobs)]]
 
@@ -140,7 +166,7 @@ class Record(Strict):
     """What a safeserve profile was made for, and what was seen when it ran."""
 
     format: Literal[1] = Field(alias="schema")
-    created: str = Field(description="ISO 8601, in UTC")
+    created: Time = Field(description="ISO 8601, in UTC")
     safeserve_version: str
     profile_sha256: str = Field(description="A profile that no longer matches has been edited since")
     fingerprint: Fingerprint
@@ -148,11 +174,27 @@ class Record(Strict):
     changed: list[str] = Field(description="The settings that safeserve chose, and applies again on reuse")
     variables: dict[str, str] = Field(description="Environment variables that the profile needs")
     secrets: list[str] = Field(description="Names of variables that must hold a secret")
-    neighbour_bytes: int = Field(description="What other processes held when settings were cut to make room")
+    neighbour_bytes: Count = Field(description="What other processes held when settings were cut to make room")
     budget: dict[str, int] = Field(description="Bytes on each GPU, as vLLM logged them")
     served: Served
     attempts: list[AttemptRecord]
     stress: StressReport | None = None
+    cut_while_serving: Time | None = Field(
+        default=None, description="When an OOM while serving first cut these settings"
+    )
+
+    @property
+    def first_serving_cut(self) -> datetime | None:
+        """None for a stressed profile, whose failures were provoked and would recur."""
+        failed_serving = any(attempt.stage == Stage.SERVING for attempt in self.attempts)
+        if self.verified == "stressed" or not (self.cut_while_serving or failed_serving):
+            return None
+        return min(_moment(self.created), _moment(self.cut_while_serving or self.created))
+
+    @property
+    def has_lapsed(self) -> bool:
+        cut = self.first_serving_cut
+        return cut is not None and abs(datetime.now(timezone.utc) - cut) > SERVING_CUTS_LAST
 
 
 def record_path(profile: Path) -> Path:
@@ -165,11 +207,16 @@ def digest(text: str) -> str:
 
 def read_record(path: Path) -> Record:
     """Raises OSError, or ValueError with a reason fit to show."""
+    require_plain_file(path)
     document = read_json(path, 4 * MIB)
     if isinstance(version := document.get("schema"), int) and version > FORMAT:
         raise ValueError(f"a newer safeserve wrote it (format {version})")
     try:
         return Record.model_validate(document)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}") from None
+        raise ValueError(first_problem(error)) from None
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}"

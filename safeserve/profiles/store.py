@@ -1,10 +1,11 @@
 """The folder of saved profiles, search progress and attempt logs, which several launchers may share."""
 
+import heapq
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,12 +15,14 @@ from typing import Any
 import platformdirs
 
 from safeserve.errors import UsageError
-from safeserve.files import reason, write_atomically
+from safeserve.files import reason, require_plain_file, write_atomically
 from safeserve.preflight.config_file import parse_config, read_config_text
 from safeserve.profiles.document import Needs
 from safeserve.profiles.record import Fingerprint, Record, digest, read_record, record_path
 
 MOST_LOGS = 20
+# To explain why no profile applies, only this many are read, so that a large store does not slow a start.
+_MOST_COMPARED = 8
 _LOCK_SECONDS = 5
 _ABANDONED_SECONDS = 3600
 
@@ -34,6 +37,10 @@ class Profile:
     @classmethod
     def read(cls, path: Path) -> "Profile":
         """Raises UsageError if the profile, or a record beside it, cannot be read."""
+        try:
+            require_plain_file(path)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot read {path}: {reason(error)}") from None
         text = read_config_text(str(path))
         return cls(path, text, parse_config(text, str(path)), None).with_record()
 
@@ -83,6 +90,24 @@ def _slug(model: str) -> str:
     return re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(model.rstrip("/").split("/")[-2:])).strip("-.")[-60:] or "model"
 
 
+def _stem(fingerprint: Fingerprint) -> str:
+    return f"{_slug(fingerprint.model)}-{fingerprint.key}"
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0
+
+
+def prune(folder: Path, pattern: str, older_than_seconds: float) -> None:
+    for path in folder.glob(pattern):
+        if time.time() - _modified(path) > older_than_seconds:
+            with suppress(OSError):
+                path.unlink()
+
+
 class Store:
     def __init__(self, folder: str | None, warn: Callable[[str], None]) -> None:
         chosen = os.path.expanduser(folder) if folder else None
@@ -93,6 +118,13 @@ class Store:
         self.cache = self.folder / "cache"
         self._warn = warn
         self._has_warned = False
+        self._ignored: set[Path] = set()
+
+    def ignore(self, path: Path, why: str) -> None:
+        """One warning for each damaged file."""
+        if path not in self._ignored:
+            self._ignored.add(path)
+            self._warn(f"ignoring a saved file: {why}")
 
     @contextmanager
     def writing(self, subfolder: str = "", mode: int = 0o777) -> Iterator[None]:
@@ -118,20 +150,34 @@ class Store:
                 stack.enter_context(FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS, mode=0o666))
             yield
 
-    def paths(self, model: str | None = None) -> list[Path]:
+    def paths(self, prefix: str = "") -> list[Path]:
         try:
-            return sorted(self.folder.glob(f"{_slug(model)}-*.yaml" if model else "*.yaml"))
+            names = [name for name in os.listdir(self.folder) if name.startswith(prefix) and name.endswith(".yaml")]
         except OSError:
             return []
+        return [self.folder / name for name in sorted(names)]
 
     def for_model(self, model: str) -> list[Profile]:
+        return self._read(self.paths(f"{_slug(model)}-"), model)
+
+    def made_for(self, fingerprint: Fingerprint) -> list[Profile]:
+        """This very command's profiles, if they are exactly as written: an edit cannot be told from damage."""
+        profiles = self._read(self.paths(_stem(fingerprint)), fingerprint.model)
+        for path in (profile.path for profile in profiles if profile.edited):
+            self.ignore(path, f"{path} is damaged or was edited. To start from it, name it with --safe-profile")
+        return [profile for profile in profiles if not profile.edited]
+
+    def recent(self, model: str) -> list[Profile]:
+        return self._read(heapq.nlargest(_MOST_COMPARED, self.paths(f"{_slug(model)}-"), key=_modified), model)
+
+    def _read(self, paths: Iterable[Path], model: str) -> list[Profile]:
         """Newest first."""
         found = []
-        for path in self.paths(model):
+        for path in paths:
             try:
                 profile = Profile.read(path)
             except UsageError as error:
-                self._warn(f"ignoring a saved profile and leaving it alone: {error}")
+                self.ignore(path, str(error))
                 continue
             if profile.record and profile.record.fingerprint.model == model:
                 found.append((profile.record.created, profile))
@@ -140,8 +186,7 @@ class Store:
     def save(self, text: str, record: Record, protected: frozenset[Path] = frozenset()) -> Path | None:
         """`protected` holds the files that the user named, which are never overwritten."""
         with self.writing(), self._locked():
-            stem = f"{_slug(record.fingerprint.model)}-{record.fingerprint.key}"
-            stem += "-tuned" if record.verified == "stressed" else ""
+            stem = _stem(record.fingerprint) + ("-tuned" if record.verified == "stressed" else "")
             names = (f"{stem}-{number}.yaml" if number > 1 else f"{stem}.yaml" for number in count(1))
             path = next(self.folder / name for name in names if self._may_replace(self.folder / name, protected))
             write_profile(path, text, record)
@@ -151,7 +196,7 @@ class Store:
 
     @staticmethod
     def _may_replace(path: Path, protected: frozenset[Path]) -> bool:
-        if path.resolve() in protected:
+        if Path(os.path.realpath(path)) in protected:
             return False
         try:
             if os.path.lexists(path):
@@ -163,10 +208,7 @@ class Store:
     @staticmethod
     def _sweep(folder: Path) -> None:
         """Remove what killed writers left."""
-        for partial in folder.glob(".*.partial"):
-            with suppress(OSError):
-                if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-                    partial.unlink()
+        prune(folder, ".*.partial", _ABANDONED_SECONDS)
 
     def remove(self, path: Path) -> None:
         with self._locked():
@@ -174,7 +216,7 @@ class Store:
             record_path(path).unlink(missing_ok=True)
 
     def progress_path(self, fingerprint: Fingerprint) -> Path:
-        return self.folder / "progress" / f"{_slug(fingerprint.model)}-{fingerprint.key}.json"
+        return self.folder / "progress" / f"{_stem(fingerprint)}.json"
 
     def save_log(self, name: str, text: str) -> Path | None:
         # Each user has a folder, since replicas that share a volume may run under different ids.

@@ -1,19 +1,20 @@
 """What the user asked for: their arguments, files and variables, read once."""
 
 import os
-import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from safeserve.engine import shell
 from safeserve.engine.command import Command, Value, config_path, config_words, split_entries
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
-from safeserve.engine.secrets import API_KEY_VARIABLE, Scrubber, has_api_key, secrets_in
+from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, Scrubber, has_api_key, secrets_in, without_credentials
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
-from safeserve.profiles.document import Needs, public_words
+from safeserve.preflight.program import Program
+from safeserve.profiles.document import Needs
 from safeserve.profiles.store import Profile
 from safeserve.settings import Settings
 
@@ -25,6 +26,9 @@ class Invocation:
     asked: Knobs
     named_files: frozenset[Path] = frozenset()
     profile: Profile | None = None  # the one given with --safe-profile
+    names_profile: bool = False  # with --safe-profile or --config
+    demands_key: bool = False  # the server has an API key that neither a flag nor a variable shows
+    wrapper: tuple[str, ...] = ()  # the words of --safe-vllm
 
     def command_for(self, knobs: Knobs, extra: Mapping[str, Value] | None = None) -> Command:
         return self.command.changed({**flag_changes(self.command, self.asked, knobs), **(extra or {})})
@@ -32,20 +36,31 @@ class Invocation:
     def environ_for(self, knobs: Knobs) -> dict[str, str]:
         return {**self.environ, **variable_changes(self.environ, knobs)}
 
+    def needs(self, command: Command, knobs: Knobs) -> Needs:
+        return Needs.of(command, self.environ_for(knobs), self.demands_key)
+
     def shown(self, knobs: Knobs, extra_words: Sequence[str] = ()) -> str:
-        """The equivalent plain command, without its secrets."""
-        variables = [f"{name}={shlex.quote(value)}" for name, value in variable_changes(self.environ, knobs).items()]
+        """The equivalent plain command on one line. It holds no secret, and says what it lacks for that reason."""
         command = self.command_for(knobs)
-        extra = list(split_entries(extra_words, command.release))
-        command = command.changed({entry.name: list(entry.values) for entry in extra})
-        # In place of a key that was typed, the shell stops unless the variable is set.
-        if any(entry.name == "api-key" for entry in command.typed):
-            variables.append(f'{API_KEY_VARIABLE}="${{{API_KEY_VARIABLE}:?}}"')
-        return " ".join([*variables, shlex.join(["vllm", "serve", *public_words(command)])])
+        command = command.changed({e.name: list(e.values) for e in split_entries(extra_words, command.release)})
+        values = {name: self.environ[name] for name in (self.profile.needs.variables if self.profile else ())}
+        values |= variable_changes(self.environ, knobs)
+        variables = [f"{name}={shell.quote(value)}" for name, value in values.items()]
+        withheld = dict.fromkeys(entry.name for entry in command.typed if entry.flag and secrets_in(entry))
+        # In place of a key or a token, the shell stops unless its variable is set.
+        for flag, name in VARIABLES.items():
+            if flag in withheld or (name == API_KEY_VARIABLE and self.demands_key):
+                variables.append(f'{name}="${{{name}:?}}"')
+        kept = replace(command, typed=tuple(entry for entry in command.typed if entry.name not in withheld))
+        words = [without_credentials(word) if word == command.model else word for word in kept.words]
+        lacks = [f"--{flag}" for flag in withheld if flag not in VARIABLES]
+        lacks += ["the model's credentials"] if words != kept.words else []
+        note = [f" # add what is secret and left out: {', '.join(lacks)}"] if lacks else []
+        return " ".join([*variables, shell.join(["vllm", "serve", *words]), *note])
 
     @property
     def scrubber(self) -> Scrubber:
-        return Scrubber.of(self.command, self.environ)
+        return Scrubber.of(self.command, self.environ, self.wrapper)
 
 
 def _read_profile(name: str, warn: Callable[[str], None]) -> Profile:
@@ -69,7 +84,11 @@ def _under_own_config(profile: Profile, command: Command) -> Command:
 
 
 def read_invocation(
-    words: Sequence[str], settings: Settings, release: Release, warn: Callable[[str], None]
+    words: Sequence[str],
+    settings: Settings,
+    release: Release,
+    warn: Callable[[str], None],
+    program: Program | None = None,
 ) -> Invocation:
     named = config_path(words)
     own = _read_profile(named, warn) if named else None
@@ -86,12 +105,25 @@ def read_invocation(
         if entry.name.startswith("safe-"):
             raise UsageError(f"`{entry.name}` cannot go in a file that vLLM reads; give --{entry.name} or its variable")
     environ = {**(profile.needs.variables if profile else {}), **os.environ}
+    wrapper_key = program.api_key if program else None
+    environ |= {API_KEY_VARIABLE: wrapper_key} if wrapper_key else {}
     files = [file for file in (own, profile) if file]
     for file in files:
+        if file.edited:
+            warn(f"{file.path} has changed since safeserve wrote it; it is used as it is now")
         _check_needs(file.path, file.needs, command, environ, warn)
     protected = frozenset(file.path.resolve() for file in files)
     read_address(command)  # Refuse a bad port now, with the other bad values.
-    return Invocation(command, environ, read_knobs(command, environ), protected, profile)
+    return Invocation(
+        command,
+        environ,
+        read_knobs(command, environ),
+        protected,
+        profile,
+        names_profile=bool(profile or (own and own.record)),
+        demands_key=bool(wrapper_key),
+        wrapper=program.argv if program else (),
+    )
 
 
 def _check_needs(

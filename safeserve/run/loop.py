@@ -26,6 +26,7 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.evidence import NEIGHBOUR_BYTES, informed
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.run import messages
+from safeserve.run.neighbours import log_accounts_for_the_card
 from safeserve.run.session import Session, Start
 
 # Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.
@@ -67,6 +68,8 @@ class Loop:
         self.launcher: Callable[[Knobs], Launch] = self._public_launch
         self.prove: Callable[[Running], None] = lambda _: None
         self._progress = ProgressFile(session.store, session.fingerprint) if resumable else None
+        earlier = self._progress.load(session.machine.setup.card) if self._progress else None
+        self._failed_before = bool(earlier and earlier.verdict)
         self._release = session.machine.setup.release
         self._current: Running | None = None
         self._last_log: Path | None = None
@@ -146,6 +149,8 @@ class Loop:
 
         running.ready = server.run(start, StartGuard(server, settings.stall_timeout, objection))
         self._learn_release(server)
+        if running.ready.demands_key:
+            session.invocation = replace(session.invocation, demands_key=True)
         self.prove(running)
         return running
 
@@ -254,9 +259,9 @@ class Loop:
         if self._progress:
             # Only a failure to start is known to recur; one under load, or a race, may not.
             final = found.stage not in (Stage.SERVING, Stage.PROFILING_RACE)
-            self._progress.save(
-                self.setup.card, self.history if final else [], None, self.console.scrub("\n".join(lines))
-            )
+            confirmed = self._failed_before or log_accounts_for_the_card(self.history[-1])
+            verdict = self.console.scrub("\n".join(lines))
+            self._progress.save(self.setup.card, self.history if final else [], None, verdict, confirmed)
         self._fail(lines, Exit.MEMORY)
 
     def give_up(self, because: str) -> NoReturn:

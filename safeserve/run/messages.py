@@ -8,7 +8,7 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.preflight.machine import Machine
-from safeserve.profiles.record import Served
+from safeserve.profiles.record import SERVING_CUTS_LAST, Record, Served
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
@@ -16,6 +16,7 @@ from safeserve.report.console import Console
 from safeserve.run.invocation import Invocation
 
 FORCE = "To launch anyway, add --safe-no-preflight."
+UNDO = "To undo these changes now, start once with --safe-fresh or SAFESERVE_FRESH=1."
 _CERTAIN = {
     Stage.FREE_MEMORY: "asks for more GPU memory than is free",
     Stage.WEIGHTS: "cannot fit the weights",
@@ -46,6 +47,11 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
 def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:
     for change in describe(Beliefs(setup, history), asked, knobs):
         console.say(f"  {change}")
+
+
+def say_when_cuts_lapse(console: Console, record: Record) -> None:
+    if cut := record.first_serving_cut:
+        console.say(f"  the cuts for an OOM while serving lapse on {cut + SERVING_CUTS_LAST:%Y-%m-%d}. {UNDO}")
 
 
 def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, knobs: Knobs) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Turning a server that works into a profile and its record."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -12,15 +13,15 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest
 from safeserve.remedies.acceptance import with_slack
 from safeserve.remedies.beliefs import Beliefs
 from safeserve.remedies.costs import describe
-from safeserve.remedies.evidence import NEIGHBOUR_BYTES, free_in_log
-from safeserve.remedies.types import Attempt
 from safeserve.run import messages
 from safeserve.run.loop import Loop, Running
+from safeserve.run.neighbours import held_by_others
 
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
 
@@ -58,26 +59,6 @@ def chosen(loop: Loop, running: Running, knobs: Knobs) -> list[str]:
     return [knob for knob in loop.asked.differences(knobs) if not (knob == "max_model_len" and whole)]
 
 
-def _held_by_others(attempt: Attempt, beliefs: Beliefs) -> Iterator[float]:
-    if attempt.card:
-        yield attempt.card.neighbour_bytes
-    if (free := free_in_log(attempt)) is not None and beliefs.setup.card:
-        # Several ranks' communication buffers exist before vLLM looks, and would pass for a neighbour.
-        allowed = NEIGHBOUR_BYTES * min(2, beliefs.setup.ranks(attempt.knobs))
-        yield held if (held := beliefs.card.total_bytes - free) > allowed else 0
-    if attempt.diagnosis.part == "driver" and not attempt.card:  # Only a neighbour's growth makes that commit fail.
-        yield 2 * NEIGHBOUR_BYTES
-
-
-def _neighbour_bytes(loop: Loop, running: Running) -> int:
-    attempts = [*loop.history, running.attempt]
-    beliefs = Beliefs(loop.setup, attempts)
-    if beliefs.card.unified or beliefs.setup.cpu:
-        return 0  # The host's own use is always there.
-    held = max((amount for attempt in attempts for amount in _held_by_others(attempt, beliefs)), default=0)
-    return int(held) if held > NEIGHBOUR_BYTES else 0
-
-
 def reasons(loop: Loop, running: Running, knobs: Knobs) -> dict[str, str]:
     """A comment for each flag that differs from what was asked."""
     attempts = [*loop.history, running.attempt]
@@ -95,7 +76,7 @@ def reasons(loop: Loop, running: Running, knobs: Knobs) -> dict[str, str]:
 
 
 def profile_text(loop: Loop, command: Command, knobs: Knobs, heading: str, comments: Mapping[str, str]) -> str:
-    return render(command, Needs.of(command, loop.session.invocation.environ_for(knobs)), heading, comments)
+    return render(command, loop.session.invocation.needs(command, knobs), heading, comments)
 
 
 def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Record:
@@ -121,7 +102,7 @@ def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Re
         changed=changed,
         variables=dict(needs.variables),
         secrets=list(needs.secrets),
-        neighbour_bytes=_neighbour_bytes(loop, running) if changed else 0,
+        neighbour_bytes=held_by_others(loop.setup, [*loop.history, running.attempt]) if changed else 0,
         budget={name: int(figures[name]) for part in _BUDGET.split() if (name := f"{part}_bytes") in figures},
         served=served(loop, running),
         attempts=attempts,
@@ -129,8 +110,11 @@ def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Re
     )
 
 
-def secret_notes(text: str) -> Iterator[str]:
+def caveats(text: str) -> Iterator[str]:
+    """What a profile lacks, for whoever starts it later."""
     needs = Needs.read(text)
     if API_KEY_VARIABLE in needs.secrets:
         yield f"the profile holds no API key: set {API_KEY_VARIABLE} when you start it, or the server will be open"
     yield from (f"the profile leaves out --{flag}, which holds a credential" for flag in needs.flags)
+    for match in re.finditer(DESCRIPTOR_PATH, text):
+        yield f"the profile names {match[0]}, which a later start will not have; put that text in a file"

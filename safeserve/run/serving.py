@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.probes.health import HealthWatch
 from safeserve.process.server import Ended
 from safeserve.profiles.store import Profile
@@ -53,6 +55,8 @@ def _announce(loop: Loop, running: Running, reused: Profile | None) -> None:
             f"  --max-model-len {wanted} -> {got.max_model_len}   the most that fits; longer requests are rejected"
         )
     knobs = saving.resolved(loop, running)
+    if reused and invocation.demands_key and API_KEY_VARIABLE not in reused.needs.secrets:
+        reused = None  # It was saved before the server had a key.
     path = reused.path if reused else _save(loop, running, knobs)
     console.say(f"the same without safeserve: {invocation.shown(knobs)}")
     actual = replace(running.knobs, max_model_len=got.max_model_len)
@@ -83,25 +87,34 @@ def _in_effect(loop: Loop, running: Running, knobs: Knobs) -> dict[str, object]:
 
 def _save(loop: Loop, running: Running, knobs: Knobs) -> Path | None:
     session, console = loop.session, loop.console
+    earlier = session.usable_profiles()
+    cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in loop.history)
+    if cut_while_serving and (session.invocation.names_profile or any(profile.stressed for profile in earlier)):
+        console.say("  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one")
+        return None
     heading = f"Written by safeserve: these settings booted vLLM {loop.setup.release}. They were not stress-tested."
     comments = saving.reasons(loop, running, knobs)
     text = saving.profile_text(loop, session.invocation.command_for(knobs), knobs, heading, comments)
     record = saving.record_of(loop, running, text, saving.chosen(loop, running, knobs))
+    # A later cut must not renew the earlier ones that it builds on.
+    records = [*(profile.record for profile in earlier[:1] if profile.record), record]
+    if first_cut := next(filter(None, (each.first_serving_cut for each in records)), None):
+        record = record.model_copy(update={"cut_while_serving": first_cut.isoformat(timespec="milliseconds")})
     if path := session.store.save(text, record, session.invocation.named_files):
         console.say(f"saved the profile to {path}")
         if knobs.max_model_len != record.served.max_model_len and record.served.max_model_len:
             console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies a little between starts")
-        for note in saving.secret_notes(text):
+        messages.say_when_cuts_lapse(console, record)
+        for note in saving.caveats(text):
             console.say(f"  {note}")
     return path
 
 
 def serve(session: Session) -> NoReturn:
     """Ends with Stopped or SafeserveError."""
-    settings, command = session.settings, session.invocation.command
+    settings = session.settings
     start = _start(session)
     loop, restarts = Loop(session, start), 0
-    elastic = bool(command.switch("enable-elastic-ep") or command.switch("enable-fault-tolerance"))
     with loop.leaving_nothing():
         while True:
             running = loop.find(settings.attempts)
@@ -111,7 +124,7 @@ def serve(session: Session) -> NoReturn:
                 session.console.warn(f"the server is up, but its profile could not be made ({error!r})")
             since = time.monotonic()
             try:
-                running.server.run(HealthWatch(running.server, elastic), tick=5)
+                running.server.run(HealthWatch(running.server), tick=5)
             except Ended as ended:
                 remedy = loop.remedy(ended, saving.served(loop, running).max_model_len)
             restarts = 1 if time.monotonic() - since > HEALTHY_SECONDS else restarts + 1

@@ -11,17 +11,18 @@ from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import Program, find_release, find_vllm
+from safeserve.process.descriptors import make_pipes_rereadable
 from safeserve.process.signals import Signals
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
-from safeserve.profiles.record import Fingerprint
+from safeserve.profiles.record import Fingerprint, Record
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.choose import choose
-from safeserve.remedies.evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.first_launch import certain_failure, forecast
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.console import Console
 from safeserve.run import messages
 from safeserve.run.invocation import Invocation, read_invocation
+from safeserve.run.neighbours import held_by_others, may_have_left
 from safeserve.settings import Settings, mistyped_variables
 from safeserve.units import size
 
@@ -53,8 +54,9 @@ class Session:
         for text in mistyped_variables(os.environ):
             console.warn(text)
         store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
-        invocation = read_invocation(words, settings, find_release(program, store.cache), console.warn)
+        invocation = read_invocation(words, settings, find_release(program, store.cache), console.warn, program)
         console.scrub = invocation.scrubber
+        make_pipes_rereadable(word for entry in invocation.command.entries for word in entry.words)
         machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=False)
         session = cls(console, signals, settings, store, program, invocation, machine)
         session._report(command_checks(invocation.command, invocation.environ))
@@ -90,10 +92,11 @@ class Session:
         self._report(self.machine.checks(knobs))
 
     def resume(self) -> Start | None:
-        saved = (
-            None if self.settings.fresh else ProgressFile(self.store, self.fingerprint).load(self.machine.setup.card)
-        )
-        if not saved or self.ranks_must_agree:
+        if self.settings.fresh or self.ranks_must_agree:
+            return None
+        setup = self.machine.setup
+        saved = ProgressFile(self.store, self.fingerprint).load(setup.card)
+        if not saved or not saved.confirmed or may_have_left(held_by_others(setup, saved.history), setup.card):
             return None
         if not saved.next_knobs:
             note = f"the same search failed less than {HOPELESS_SECONDS // 60} minutes ago, with as much memory free:"
@@ -104,30 +107,34 @@ class Session:
         messages.say_differences(
             self.console, self.machine.setup, self.invocation.asked, saved.next_knobs, saved.history
         )
+        self.console.say(f"  {messages.UNDO}")
         return Start(saved.next_knobs, list(saved.history))
 
-    def saved_profile(self, *, stressed: bool = False) -> Profile | None:
-        """The newest profile that was made for this command on this machine. Says why, if others were not."""
+    def usable_profiles(self) -> list[Profile]:
+        """Those that were made for this command on this machine and still apply, newest first."""
         if self.settings.fresh or self.ranks_must_agree:
-            return None
-        now, reasons = self.fingerprint, list[list[str]]()
-        for profile in self.store.for_model(now.model):
-            assert profile.record
-            if drift := profile.record.fingerprint.drift(now) or self._neighbour_drift(profile.record.neighbour_bytes):
-                reasons.append(drift)
-            elif profile.stressed or not stressed:
-                return profile
-        if reasons:
+            return []
+        saved = self.store.made_for(self.fingerprint)
+        return [profile for profile in saved if profile.record and not self._drift(profile.record)]
+
+    def saved_profile(self, *, stressed: bool = False) -> Profile | None:
+        """The newest usable profile. Says why, if there are only others."""
+        if usable := self.usable_profiles():
+            return next((profile for profile in usable if profile.stressed or not stressed), None)
+        others = [] if self.settings.fresh or self.ranks_must_agree else self.store.recent(self.fingerprint.model)
+        if reasons := [drift for profile in others if profile.record and (drift := self._drift(profile.record))]:
             nearest = min(reasons, key=len)
             self.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")
         return None
 
-    def _neighbour_drift(self, held: int) -> list[str]:
+    def _drift(self, record: Record) -> list[str]:
         card = self.machine.setup.card
-        if not held or (card and card.neighbour_bytes > held - NEIGHBOUR_BYTES):
-            return []
-        outcome = "that memory is free now" if card else "without NVML only a launch can tell if they still do"
-        return [f"it was shrunk because other processes held {size(held)}, and {outcome}"]
+        if drift := record.fingerprint.drift(self.fingerprint):
+            return drift
+        if may_have_left(record.neighbour_bytes, card):
+            outcome = "that memory is free now" if card else "without NVML only a launch can tell if they still do"
+            return [f"it was shrunk because other processes held {size(record.neighbour_bytes)}, and {outcome}"]
+        return ["its cuts for an OOM while serving have lapsed"] if record.has_lapsed else []
 
     def start_from(self, profile: Profile) -> Start | None:
         """Only what safeserve chose is taken from the file, so secrets and addresses stay as they are typed now."""
@@ -136,12 +143,13 @@ class Session:
         try:
             saved = read_knobs(Command.parse([], setup.release, profile.config), profile.needs.variables)
         except UsageError as error:
-            self.console.warn(f"ignoring {profile.path} and leaving it alone: {error}")
+            self.store.ignore(profile.path, f"{profile.path}: {error}")
             return None
         chosen = [knob for knob in invocation.asked.differences(saved) if knob in profile.record.changed]
         knobs = replace(invocation.asked, **{knob: getattr(saved, knob) for knob in chosen})
         self.console.say(f"starting from the saved profile {profile.path}")
         messages.say_differences(self.console, self.machine.setup, self.invocation.asked, knobs, [])
+        messages.say_when_cuts_lapse(self.console, profile.record)
         failure = None if self.settings.no_preflight else certain_failure(setup, knobs, policy)
         if not failure:
             return Start(knobs, [], profile)

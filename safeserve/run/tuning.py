@@ -14,8 +14,9 @@ from safeserve.files import reason
 from safeserve.preflight.config_file import parse_config
 from safeserve.preflight.host import private_port
 from safeserve.probes.stress import Bounds, Stress
+from safeserve.process.descriptors import file_in_memory
 from safeserve.process.server import Ended, Launch, launch_of
-from safeserve.profiles.document import Needs
+from safeserve.profiles.document import Needs, settings_of, yaml_lines
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile, keep_backup, write_profile
 from safeserve.remedies.beliefs import Beliefs
@@ -23,6 +24,7 @@ from safeserve.remedies.costs import describe
 from safeserve.remedies.pinning import pin, win_back
 from safeserve.remedies.types import Remedy
 from safeserve.run import messages, saving
+from safeserve.run.invocation import Invocation
 from safeserve.run.loop import Loop, Running
 from safeserve.run.session import Session, Start
 
@@ -37,13 +39,17 @@ def _private(command: Command) -> dict[str, Value]:
 
 class _Tuner:
     def __init__(self, session: Session, folder: Path) -> None:
-        self.session, self.console, self.invocation = session, session.console, session.invocation
+        self.session, self.console = session, session.console
         self.loop = Loop(session, session.first_launch(), resumable=False)
         self.loop.launcher, self.loop.prove, self.loop.smoke = self._trial, self._stress, True
         self._candidate = folder / "candidate.yaml"
         self._pinned_because: dict[str, str] = {}
         self._held: Running | None = None
         self.text = ""
+
+    @property
+    def invocation(self) -> Invocation:
+        return self.session.invocation  # A launch may correct it.
 
     def _trial(self, knobs: Knobs) -> Launch:
         command = self.invocation.command_for(knobs, _private(self.invocation.command))
@@ -117,16 +123,21 @@ class _Tuner:
         command = invocation.command_for(knobs, {"revision": commit} if commit else None)
         heading = f"Pinned by `safeserve tune` on vLLM {loop.setup.release}. The record beside it says what was tested."
         self.text = saving.profile_text(loop, command, knobs, heading, comments)
-        self._candidate.write_text(self.text, encoding="utf-8")
-        # The file holds no secret, so they go through vLLM's variables, or stay where the user typed them.
+        config = parse_config(self._write_candidate(command), self._candidate.name)
         environ = invocation.environ_for(knobs)
         environ |= {variable: value for flag, variable in VARIABLES.items() if (value := command.text(flag))}
-        omitted = Needs.read(self.text).flags
-        typed = [word for entry in command.typed if entry.name in omitted for word in entry.words]
-        model = [command.model] if command.model and "://" in command.model and not command.given("model") else []
-        config = parse_config(self.text, self._candidate.name)
-        plain = Command.parse([*model, "--config", str(self._candidate), *typed], command.release, config)
+        plain = Command.parse(["--config", str(self._candidate)], command.release, config)
         return launch_of(self.session.program, plain.changed(_private(command)), environ)
+
+    def _write_candidate(self, command: Command) -> str:
+        """The proof needs every flag. One with a credential may reach neither a disk nor the argument list."""
+        self._candidate.unlink(missing_ok=True)
+        if not Needs.read(self.text).flags:
+            self._candidate.write_text(self.text, encoding="utf-8")
+            return self.text
+        whole = "\n".join(yaml_lines(settings_of(command, with_credentials=True), {})) + "\n"
+        self._candidate.symlink_to(file_in_memory(whole))
+        return whole
 
 
 def _summary(loop: Loop, proof: Running, record: Record) -> Iterator[str]:
@@ -173,7 +184,7 @@ def tune(session: Session, output: Path | None) -> Start:
             kept = f"It is kept in {path}" if path else f"It would have been:\n{tuner.text}"
             raise SafeserveError(f"cannot write {output}: {reason(error)}. {kept}", Exit.FAILED) from None
     if saved := output or path:
-        console.say("\n".join([f"saved the pinned profile to {saved}", *saving.secret_notes(tuner.text)]))
+        console.say("\n".join([f"saved the pinned profile to {saved}", *saving.caveats(tuner.text)]))
     else:
         console.say(f"the pinned profile, which could not be saved:\n{tuner.text}")
     console.event("tuned", profile=str(saved) if saved else None, served=record.served.model_dump())

@@ -1,0 +1,44 @@
+"""Whether other processes were the reason for a failure. What was decided because of them ends when they leave."""
+
+from collections.abc import Iterator, Sequence
+
+from safeserve.budget.setup import Card, Setup
+from safeserve.remedies.evidence import NEIGHBOUR_BYTES, free_in_log, informed
+from safeserve.remedies.types import Attempt
+from safeserve.units import GIB
+
+# vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank needs far less.
+_MOST_NON_TORCH_BYTES = 2 * GIB
+
+
+def _signs(setup: Setup, attempt: Attempt) -> Iterator[float]:
+    figures, ranks = attempt.diagnosis.figures, setup.ranks(attempt.knobs)
+    if attempt.card:
+        yield attempt.card.neighbour_bytes
+    total = figures.get("total_bytes") or (attempt.card.total_bytes if attempt.card else None)
+    # Several ranks' communication buffers exist before vLLM looks, and would pass for a neighbour.
+    if total and (free := free_in_log(attempt)) is not None and total - free > NEIGHBOUR_BYTES * min(2, ranks):
+        yield total - free
+    if attempt.diagnosis.part == "driver":  # Only a neighbour's growth makes the cache's last extension fail.
+        yield (attempt.card.neighbour_bytes if attempt.card else 0) + 2 * NEIGHBOUR_BYTES
+    beside_weights = figures.get("consumed_bytes", 0) - figures.get("weights_bytes", float("inf"))
+    if ranks == 1 and (non_torch := figures.get("non_torch_bytes", beside_weights)) > _MOST_NON_TORCH_BYTES:
+        yield non_torch
+
+
+def held_by_others(setup: Setup, attempts: Sequence[Attempt]) -> int:
+    """The most bytes that other processes held during these attempts; 0 if there was no sign of any."""
+    if informed(setup, attempts).cpu or (setup.card and setup.card.unified):
+        return 0  # The host's own use is always there.
+    held = max((amount for attempt in attempts for amount in _signs(setup, attempt)), default=0)
+    return int(held) if held > NEIGHBOUR_BYTES else 0
+
+
+def may_have_left(held_bytes: int, card: Card | None) -> bool:
+    """Without NVML only a launch can tell."""
+    return bool(held_bytes) and not (card and card.neighbour_bytes > held_bytes - NEIGHBOUR_BYTES)
+
+
+def log_accounts_for_the_card(attempt: Attempt) -> bool:
+    """Whether the error said how much was free, so that no process can have come and gone unseen."""
+    return "free_bytes" in attempt.diagnosis.figures

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import socket
 import time
@@ -5,7 +6,7 @@ import time
 import pytest
 import trustme
 
-from .rigs.harness import free_port
+from .rigs.harness import free_port, wait_for
 
 
 @pytest.fixture
@@ -40,6 +41,34 @@ def test_a_unix_socket_is_cleared_between_attempts(rig):
     rig.world(gib=20)
     assert_smoke_passed(rig.safeserve(rig.model(), "--uds", "api.sock"))
     assert len(rig.launches) == 2
+
+
+def test_the_socket_of_a_server_that_is_still_loading_is_left_alone(rig):
+    with socket.socket(socket.AF_UNIX) as loading:
+        loading.bind(str(path := rig.folder / "api.sock"))
+        inode = path.stat().st_ino
+        assert rig.safeserve(rig.model(), "--uds", path).wait() == 3
+        assert rig.safeserve(rig.model(), "--uds", path, "--safe-no-preflight").wait() == 1
+        assert path.stat().st_ino == inode
+
+
+@pytest.mark.parametrize("seen_through", ["the lock's holder", "the shared cache"])
+def test_waiting_for_a_download_is_a_stall_only_once_that_stops(rig, seen_through):
+    model, lock = rig.model(), rig.folder / "model.lock"
+    blobs = rig.folder / "hub/models--org--name/blobs"
+    blobs.mkdir(parents=True)
+    waits = {"waits_for_lock": str(lock)} if seen_through == "the lock's holder" else {"stalls": True}
+    rig.world(behaviour=waits | {"model_folder": str(model)})
+    folder = blobs if "stalls" in waits else rig.folder
+    with lock.open("w") as held, (folder / "weights.incomplete").open("wb", 0) as download:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        run = rig.serve("org/name", "--safe-stall-timeout", "2", env={"HF_HUB_CACHE": str(blobs.parents[1])})
+        wait_for(lambda: rig.launches)
+        for _ in range(40):
+            download.write(b"x" * 1000)
+            time.sleep(0.1)
+        assert run.process.poll() is None and "stalled" not in run.said
+        assert run.wait() == 5
 
 
 def test_ipv6(rig, requests):

@@ -1,8 +1,15 @@
+import json
 import shlex
 
 import pytest
 
+from safeserve.diagnosis.reader import LogReader
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Release
+from safeserve.profiles.document import Needs, render
 from safeserve.profiles.exports import FORMATS
+from safeserve.run.invocation import Invocation
 
 SECRETS = ["flag-key-1", "flag-key-2", "yaml-token", "variable-secret", "url-password", "json-secret", "query-secret"]
 
@@ -42,6 +49,77 @@ def test_a_profile_made_with_a_key_does_not_start_without_one(rig, given_by):
     assert len(rig.launches) == 1
     rig.safeserve("--safe-profile", alone, env=key).ready()
     assert (rig.complete(), rig.complete(key="hush-hush")) == (401, 200)
+
+
+def written(*words):
+    """The printed command as the console shows it, and the profile."""
+    invocation = Invocation(Command.parse(["m", *words], Release()), {}, Knobs())
+    profile = render(invocation.command, Needs.of(invocation.command, {}), "", {})
+    return invocation, invocation.scrubber(invocation.shown(Knobs())), profile
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        '{"password"\n :\t"7351902"}',
+        '{"pass\\u0077ord": 7351902}',
+        "{'clientSecret': '7351902'}",
+        '{"a": [{"AWS_SESSION_TOKEN": "7351902"}]}',
+        '{"vault_token": "7351902"}',
+        '{"storage_key_2": "7351902"}',
+        '{"credentials": {"anything": "7351902"}}',
+        json.dumps({"a": json.dumps({"b": json.dumps({"private_key": "7351902"})})}),
+        '{"dsn": "Server=db;Uid=me;Pwd=7351902;"}',
+        '{"dsn": "host=db password=7351902"}',
+        '{"url": "redis://:a/7351902@b@db:6379/0"}',
+        '{"url": "https://db.test/blob?sv=1&sig=7351902"}',
+        '{"headers": ["Authorization: Bearer 7351902"]}',
+        '{"headers": ["X-Api-Key: 7351902"]}',
+    ],
+)
+def test_a_credential_is_found_in_any_spelling_and_its_absence_is_stated(value):
+    invocation, shown, profile = written("--kv-transfer-config", value)
+    assert "7351902" not in shown + profile + invocation.scrubber(f"args: {value!r}")
+    assert shown.endswith("left out: --kv-transfer-config") and "needs flag: --kv-transfer-config" in profile
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--hf-overrides", '{"classifier_from_token": ["no", "yes"], "query_token": "[Q]"}'),
+        ("--hf-overrides.classifier_from_token", '["no", "yes"]'),
+        ("--default-chat-template-kwargs", '{"tool_token": "<tool>"}'),
+        ("--compilation-config", '{"inductor_passes": {"post_pass": "my.pass"}}'),
+        ("--kv-transfer-config", '{"cache_key": "tenant-a", "use_auth_token": true, "password": ""}'),
+        ("--chat-template", 'Reply as {"password": "example"} or token=abcd'),
+        ("--otlp-traces-endpoint", "http://collector.test:4318/v1/a@b"),
+        ("--tokenizer", "hf://org/name@main"),
+    ],
+)
+def test_what_only_resembles_a_credential_is_kept(flag, value):
+    _, shown, profile = written(flag, value)
+    assert shlex.split(shown)[-2:] == [flag, value] and "needs flag" not in profile
+
+
+def test_a_secret_is_not_cut_in_half_before_it_is_masked():
+    invocation = written("--api-key", "sk-0123456789abcdef")[0]
+    for padding in range(570, 600):
+        reader = LogReader()
+        reader.feed(f"KeyError: {'x' * padding} sk-0123456789abcdef\n")
+        found = reader.diagnosis()
+        assert "sk-" not in invocation.scrubber(" ".join([found.cause, *found.evidence]))
+
+
+@pytest.mark.parametrize("hidden_in", ["the command", "a script"])
+def test_a_key_that_a_wrapper_sets_is_needed_and_not_shown(rig, hidden_in):
+    wrapper = f"env VLLM_API_KEY=hush-hush {rig.vllm}"
+    if hidden_in == "a script":
+        (rig.folder / "wrapper").write_text(f'exec {wrapper} "$@"')
+        wrapper = "sh wrapper"
+    run = rig.serve(rig.model(), "--safe-vllm", wrapper).ready()
+    assert "needs secret: VLLM_API_KEY" in run.profile_path.read_text() and "${VLLM_API_KEY:?}" in run.said
+    mistyped = rig.serve(rig.model(), "--safe-vllm", "nosuchenv VLLM_API_KEY=hush-hush vllm")
+    assert mistyped.wait() == 127 and "hush-hush" not in run.said + mistyped.said
 
 
 def test_a_key_that_is_a_plain_word_does_not_garble_messages(rig):

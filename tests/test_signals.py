@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from .rigs.harness import http, is_running, wait_for
@@ -55,6 +56,17 @@ def test_requests_drain_within_the_shutdown_timeout(rig):
         slow = pool.submit(rig.complete, seconds=3.5)
         wait_for(lambda: 'running{engine="0"} 1' in http(rig.port, "/metrics")[1])
         assert run.stop() == 0 and slow.result() == 200
+
+
+def test_ctrl_z_suspends_every_process_and_fg_resumes_them(rig):
+    rig.world(behaviour={"workers": AWKWARD})
+    run = rig.serve(rig.model(), preexec_fn=os.setpgrp).ready()
+    family = [psutil.Process(pid) for pid in (run.process.pid, *rig.survivors)]
+    run.process.send_signal(signal.SIGTSTP)
+    wait_for(lambda: {process.status() for process in family} == {"stopped"})
+    run.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: "stopped" not in {process.status() for process in family})
+    assert rig.complete() == 200 and run.stop() == 0
 
 
 def test_other_signals_are_forwarded(rig):

@@ -61,6 +61,20 @@ def test_a_load_that_gets_no_answer_has_failed(rig):
     assert run.wait() == 1 and "got no answer" in run.said and not list(rig.store.glob("*.yaml"))
 
 
+@pytest.mark.parametrize("how", ["hangs up", 500, 503])
+def test_a_server_that_breaks_under_load_without_exiting_is_not_certified(rig, how):
+    rig.world(behaviour={"api_breaks": [2, how]})
+    run = rig.serve("tune", rig.model())
+    assert run.wait() == 1 and "failed under full prefill" in run.said and not list(rig.store.glob("*.yaml"))
+
+
+def test_the_proof_has_a_flag_whose_credential_the_profile_leaves_out(rig):
+    (rig.folder / "c.yaml").write_text("model-loader-extra-config: {password: hush-hush}\n")
+    run = tune(rig, "--config", "c.yaml", reads="--config")
+    assert run.out.count("hush-hush") == len(rig.launches) == 2 and "hush-hush" not in str(rig.launches)
+    assert "hush-hush" not in run.profile_path.read_text() and run.record["verified"] == "stressed"
+
+
 def test_pooling_models_get_inputs_and_vision_models_images(rig):
     assert {request["path"] for request in tune(rig, "--runner", "pooling").requests[1:3]} == {"/v1/embeddings"}
     rig.world(gib=48)

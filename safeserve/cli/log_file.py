@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,6 +16,14 @@ from safeserve.files import reason
 
 _CHUNK_BYTES = 256 * 1024
 _OTHER_ARCHIVES = {b"PK\3\4": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh9": "bzip2"}
+# What a web page or a word processor puts in pasted text.
+_ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
+_INVISIBLES = re.compile("[\u00ad\u200b-\u200f\u2060]")
+
+
+def _plain(text: str) -> str:
+    text = text.replace("\0", "")
+    return text if text.isascii() else _INVISIBLES.sub("", _ODD_SPACES.sub(" ", text))
 
 
 def _encoding(head: bytes, name: str) -> str:
@@ -50,7 +59,7 @@ def read_log(path: str, warn: Callable[[str], None]) -> Iterator[str]:
             raise UsageError(f"cannot read {name}: {reason(error)}") from None
         lines, blank = LineBuffer(_encoding(data, name) if data else "utf-8"), True
         while data:
-            text = lines.feed(data).replace("\0", "")
+            text = _plain(lines.feed(data))
             blank = blank and not text.strip("\ufeff \t\n")
             yield text
             try:
@@ -58,6 +67,6 @@ def read_log(path: str, warn: Callable[[str], None]) -> Iterator[str]:
             except (OSError, EOFError, zlib.error) as error:
                 warn(f"{name} is cut short or damaged ({reason(error)}); going by what could be read")
                 break
-        yield (text := lines.close())
+        yield (text := _plain(lines.close()))
     if blank and not text.strip("\ufeff \t\n"):
         raise UsageError(f"{name} is empty. vLLM writes to both stdout and stderr: capture them with `> log 2>&1`")

@@ -15,7 +15,15 @@ _INTERRUPTED = 130
 _CLOSED_PIPE = 141
 
 
+def _restart_in_utf8_mode() -> None:
+    """In an ASCII locale Python could neither read a name such as "modèle" nor pass one on. vLLM is not affected."""
+    if os.name == "posix" and sys.getfilesystemencoding() == "ascii" and sys.executable:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        _restart_in_utf8_mode()
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words in (["--version"], ["-v"]):
         print(f"safeserve {__version__}")
@@ -42,4 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with suppress(OSError):  # Or Python complains again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return _CLOSED_PIPE
+    except OSError as error:  # such as a full disk under standard output, or a folder that has been deleted
+        print(f"[safeserve] {error}", file=sys.stderr)
+        return Exit.FAILED
     return code

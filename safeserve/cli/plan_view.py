@@ -1,6 +1,5 @@
 """A plan, for reading."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console
@@ -8,6 +7,7 @@ from rich.text import Text
 
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import Budget
+from safeserve.engine import shell
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
 from safeserve.preflight.checks import Check
@@ -75,7 +75,7 @@ def _lines(plan: Plan, machine: Machine, knobs: Knobs, checks: Sequence[Check], 
         goal = "the weights fit" if plan.short_of == "weights" else "the cache large enough"
         yield Text(f"\nWhat would make {goal}:")
     for way in plan.ways_out:
-        yield Text(f"  {way.text}" + (f"\n    {shlex.join(way.flags)}" if way.flags else ""))
+        yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
     mentioned = any("fp8 KV" in way.text for way in plan.ways_out)
     if plan.longest and not (knobs.kv_cache_dtype or mentioned):
         yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")

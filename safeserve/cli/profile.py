@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -152,7 +153,7 @@ def run(words: list[str]) -> int:
         text, needs = export(Profile.read(path), arguments.format)
         for flag in needs.flags:
             warn(f"--{flag} holds a credential and is left out; add it where the server starts")
-        print(text, end="")
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # It is for a program, whatever the terminal.
     else:
         problems = list(_problems(Profile.read(path), settings, store))
         if arguments.json:

@@ -15,7 +15,7 @@ def main() -> int:
     asks_for_help = any(word == "-h" or word.partition("=")[0] == "--help" for word in words)
     # Under safeserve already, as when --safe-vllm names a script that calls `vllm`, another layer would never end.
     if words[:1] == ["serve"] and not asks_for_help and MARK_VARIABLE not in os.environ:
-        return safeserve.main(words)
+        return safeserve.main()
     called_back = MARK_VARIABLE in os.environ or _FORWARDED_BY in os.environ
     try:
         argv = find_vllm(None if called_back else os.environ.get("SAFESERVE_VLLM")).argv

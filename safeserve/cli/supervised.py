@@ -23,13 +23,14 @@ def supervise(words: Sequence[str], job: "Callable[[Session], object]") -> int:
     from safeserve.run.session import Session
     from safeserve.settings import read_settings
 
-    console = Console()
+    console, stopped = Console(), False
     try:
         if sys.platform == "linux":
             adopt_orphans()
         settings, rest = read_settings(words)
         job(Session.open(rest, settings, console, signals))
     except Stopped:
+        stopped = True
         console.event("stopped")
     except SafeserveError as error:
         signals.hold()
@@ -37,5 +38,5 @@ def supervise(words: Sequence[str], job: "Callable[[Session], object]") -> int:
         return error.code
     finally:
         signals.hold()
-        console.close()
+        console.close(lambda: stopped or signals.stop_is_pending)
     return Exit.OK

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def _output(name: str) -> Path:
     """Checked now, not after minutes of tuning."""
     path = Path(os.path.expanduser(name)).absolute()
-    if path.suffix not in (".yaml", ".yml") or path.is_dir():
+    if path.suffix not in (".yaml", ".yml") or os.path.isdir(path):
         raise UsageError(f"--output {name}: vLLM reads a config file only if its name ends in .yaml or .yml")
     if not os.access(path.parent, os.W_OK | os.X_OK):
         raise UsageError(f"--output {name}: {path.parent} does not exist or cannot be written")

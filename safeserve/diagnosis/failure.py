@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from safeserve.diagnosis import patterns
 from safeserve.diagnosis.frames import FAINT_FRAMES, FRAMES, STAGE_IN_PHASE, by_frames
+from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.templates import Signature
 
 LONGEST_TEXT = 4000
-_LONGEST_EVIDENCE = 600
 
 
 def recognise(text: str) -> Signature | None:
@@ -76,9 +76,9 @@ class Failure:
         stage, part, frames = signature.stage, signature.part, list[str]()
         if stage in (Stage.UNKNOWN_OOM, Stage.WARMUP):
             stage, part, frames = self._place(stage, part, other_frames)
-        evidence = tuple(line[:_LONGEST_EVIDENCE] for line in dict.fromkeys(frames + self.lines[:3]))
+        evidence = tuple(shorten(line) for line in dict.fromkeys(frames + self.lines[:3]))
         fix = "Lower --swap-space or --cpu-offload-gb, which pin host RAM." if part == "pinned" else signature.fix
-        cause = " ".join(piece.strip() for piece in self.pieces[:3])[:_LONGEST_EVIDENCE]
+        cause = shorten(" ".join(piece.strip() for piece in self.pieces[:3]))
         return Diagnosis(stage, self.figures | self.stated_figures(), evidence, part, cause, fix)
 
     def _place(self, stage: Stage, part: str, other_frames: dict[str, str]) -> tuple[Stage, str, list[str]]:
@@ -113,7 +113,7 @@ def root_cause(failures: list[Failure]) -> Failure | None:
             continue
         if first.is_hearsay and any(failure.declared for failure in real):
             continue
-        if first.is_memory or first.declared or (first.signature and "kernel failed" in first.signature.fix):
+        if first.is_memory or first.declared or (first.signature and first.signature.is_fatal):
             # An error raised while handling another is the same failure; the most telling of them speaks for it.
             chain = [failure for failure in real if failure.frames is first.frames]
             return max(chain, key=lambda failure: (failure.is_memory, failure.signature is not None))

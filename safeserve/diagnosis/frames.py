@@ -23,6 +23,7 @@ _PROFILE = "profile_run determine_num_available_blocks profile_num_available_blo
 _SAMPLER = "_dummy_sampler_run _dummy_pooler_run sampler.py topk_topp_sampler.py"
 _ENCODER = "profile_encoder_cache embed_multimodal get_multimodal_embeddings _process_image_input _process_video_input"
 _CAPTURE = "capture_model capture_end capture_begin _capture_cudagraphs"
+_KERNEL_WARMUP = "kernel_warmup deep_gemm_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune"
 _SERVING = """run_busy_loop _process_engine_step step_with_batch_queue run_engine_loop engine_step step_async
     output_handler sample_tokens _bookkeeping_sync _execute_mm_encoder create_chat_completion create_completion
     serving_chat.py serving_completion.py"""
@@ -40,12 +41,10 @@ FRAMES = [
     _frames(Stage.PROFILE, "forward", "determine_available_memory", "_dummy_run forward"),
     _frames(Stage.GRAPH_CAPTURE, "", _CAPTURE),
     _frames(Stage.KV_ALLOC, "driver", "extend_kv_cache"),
-    _frames(
-        Stage.WARMUP,
-        "forward",
-        "kernel_warmup deep_gemm_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune",
-    ),
-    _frames(Stage.WARMUP, "sampler", "compile_or_warm_up_model _warm_up_model", _SAMPLER),
+    # The new model runner warms up with real steps, whose sampling runs under `sample_tokens`.
+    _frames(Stage.WARMUP, "sampler", _KERNEL_WARMUP, f"{_SAMPLER} sample_tokens"),
+    _frames(Stage.WARMUP, "forward", _KERNEL_WARMUP),
+    _frames(Stage.WARMUP, "sampler", "compile_or_warm_up_model _warm_up_model", f"{_SAMPLER} sample_tokens"),
     _frames(Stage.WARMUP, "forward", "compile_or_warm_up_model _compile_or_warm_up_model _warm_up_model"),
     _frames(
         Stage.KV_ALLOC,

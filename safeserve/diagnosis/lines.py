@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from safeserve.diagnosis.patterns import QUOTATIONS
+
 # Only the head of a longer line is read. vLLM's longest, the engine's config, has about 6,000 characters.
 LONGEST_LINE = 32 * 1024
 _PREFIX_LENGTH = 400
 
 _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b|\^\[)?\[[0-9;]{1,16}m|\x1b\[[0-9;?]{0,16}[A-Za-z]")
 _PROCESS = re.compile(r"\bpid=(\d{1,10})[^()]{0,60}\)|\[rank(\d{1,5})\]:")
+_API_SERVER = re.compile(r"\(A(?:PI|pi)Server(?:_\w{1,20})? pid=")
 _HEADER = re.compile(
     r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b(?::| {1,3}(?:[\d-]{5,10} [\d:.,]{8,15} ?)?)"
     r"(?:\[?([\w./-]{1,120}\.py)(?::\d{1,6})?\]?)? ?"
@@ -46,9 +49,9 @@ class LineBuffer:
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
         self._unfinished = ""
 
-    def feed(self, data: bytes) -> str:
-        # Progress bars redraw after a bare carriage return.
-        text = self._decoder.decode(data).replace("\r", "\n")
+    def feed(self, data: bytes, has_progress_bars: bool = True) -> str:
+        """A progress bar redraws after a carriage return. In a request's text, one could forge the start of a line."""
+        text = self._decoder.decode(data).replace("\r", "\n" if has_progress_bars else " ")
         whole, newline, rest = text.rpartition("\n")
         if newline:
             whole, self._unfinished = self._unfinished + whole + newline, ""
@@ -68,21 +71,23 @@ class Line:
     source: str  # the file that logged it
     message: str
     text: str  # the whole line, without colour
+    from_api_server: bool = False
+    is_record: bool = False  # one line of a JSON record's message
 
 
-def parse(raw: str) -> Iterator[Line]:
-    """The messages in one line. A JSON record may hold a whole traceback."""
+def parse(raw: str, live: bool = False) -> Iterator[Line]:
+    """The messages in one line. A JSON record may hold a whole traceback, and so may a line of a collected log."""
     text = raw[:LONGEST_LINE]
     if "[" in text:
         text = _COLOUR.sub("", text)
     text = text.lstrip("\ufeff").rstrip()
-    if text.endswith("}") and (records := _from_json(text)) is not None:
+    if text.endswith("}") and (records := _from_json(text, live)) is not None:
         yield from records
     elif text:
         line = _from_text(text)
         # Syslog, and pasting into a form, can put a whole traceback on one line.
         flattened = "#012" in line.message or line.message.count('File "') > line.message.lstrip().startswith('File "')
-        if not flattened or line.level in ("DEBUG", "INFO"):
+        if live or not flattened or line.level in ("DEBUG", "INFO") or QUOTATIONS.search(line.message, 0, 300):
             yield line
             return
         yield from (replace(line, message=piece, text=piece) for piece in _FLATTENED.split(line.message) if piece)
@@ -100,10 +105,11 @@ def _from_text(text: str) -> Line:
     elif glog := _GLOG.search(text, 0, at + 40):
         level, at = {"I": "INFO", "W": "WARNING", "E": "ERROR"}[glog[1]], glog.end()
     processes = _PROCESS.findall(text, 0, at)
-    return Line("".join(processes[-1]) if processes else "", level, source, text[at:], text)
+    process = "".join(processes[-1]) if processes else ""
+    return Line(process, level, source, text[at:], text, from_api_server=bool(_API_SERVER.search(text, 0, at)))
 
 
-def _from_json(text: str) -> list[Line] | None:
+def _from_json(text: str, live: bool) -> list[Line] | None:
     start = text.find('{"', 0, _PREFIX_LENGTH)
     try:
         record = json.loads(text[start:]) if start >= 0 else {}
@@ -116,5 +122,10 @@ def _from_json(text: str) -> list[Line] | None:
     process = str(record.get("process", ""))
     level = str(record.get("levelname") or record.get("level") or "").upper()
     # A collector's record wraps a line that vLLM has already formatted; vLLM's own record is the format.
-    inner = [line for part in parts for piece in re.split(r"[\r\n]", part) for line in parse(piece)]
-    return [Line(line.process or process, level or line.level, line.source, line.message, line.text) for line in inner]
+    pieces = [piece for part in parts for piece in re.split(r"[\r\n]", part)]
+    if live:  # No collector is in between, so the record is vLLM's own, and any prefix inside it is only text.
+        source, outer = str(record.get("filename") or record.get("pathname") or ""), _from_text(text[:start])
+        outer = replace(outer, process=outer.process or process, level=level, source=source, is_record=True)
+        return [replace(outer, message=piece, text=piece) for piece in pieces]
+    inner = [line for piece in pieces for line in parse(piece)]
+    return [replace(line, process=line.process or process, level=level or line.level) for line in inner]

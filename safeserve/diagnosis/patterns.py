@@ -3,14 +3,23 @@
 import re
 
 from safeserve.diagnosis.stages import Phase, Stage
-from safeserve.diagnosis.templates import Marker, Row, Signature
+from safeserve.diagnosis.templates import Declaration, Marker, Row, Signature
 
 MARKERS = [
     Marker("Using max model len {model_max_len}", releases="0.11-"),
     Marker("max_num_batched_tokens={max_num_batched_tokens}.", releases="0.8-"),
+    Marker("Raising max_num_batched_tokens from {} to {max_num_batched_tokens}", releases="0.30-"),
+    Marker("Raising max_num_batched_tokens from {} to {least_batched_tokens} to ...accommodate", releases="0.30-"),
+    Marker("Defaulting max_num_batched_tokens to {max_num_batched_tokens} for", releases="0.30-"),
+    Marker("Defaulting max_num_seqs to {max_num_seqs} for", releases="0.30-"),
+    Marker("Setting max_num_batched_tokens to {max_num_batched_tokens} for", releases="0.11-0.11"),
+    Marker("Setting max_num_seqs to {max_num_seqs} for", releases="0.11-0.11"),
+    Marker("max_num_batched_tokens ({max_num_batched_tokens}) exceeds max_num_seqs", releases="0.11-"),
     Marker("LLM engine (v", Phase.STARTING, releases="0.8-"),
     Marker("max_seq_len={model_max_len},", releases="0.8-"),
     Marker("'compile_ranges_endpoints': [{max_num_batched_tokens}]"),
+    Marker("'compile_ranges_endpoints': [{} {max_num_batched_tokens}]"),
+    Marker("'compile_ranges_split_points': [{max_num_batched_tokens}]"),
     Marker("'max_cudagraph_capture_size': {max_capture_size}"),
     Marker("enable_chunked_prefill=False", sets="no_chunked_prefill"),
     Marker("chunked_prefill_enabled=False", sets="no_chunked_prefill"),
@@ -22,6 +31,8 @@ MARKERS = [
     Marker("Loading model weights took {weights_bytes}", Phase.PROFILING),
     Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
     Marker("Encoder cache will be initialized with a budget of {encoder_tokens}", Phase.PROFILING, releases="0.8-"),
+    Marker("tokens, and profiled with {encoder_items} ...items of the maximum", releases="0.11-"),
+    Marker("Forcing --disable_chunked_mm_input", sets="whole_media_items", releases="0.30-"),
     Marker("Dynamo bytecode transform time", Phase.PROFILING, releases="0.8-"),
     Marker("Profiling CUDA graph memory", Phase.CAPTURING, releases="0.21-0.33"),
     Marker("Estimated CUDA graph memory: {estimated_graph_bytes}", releases="0.21-0.33"),
@@ -74,6 +85,15 @@ MARKERS = [
     Marker("Starting vLLM ...server", Phase.SERVING, releases="0.8-"),
     Marker("Application startup complete", Phase.SERVING),
     Marker("Server is ready to accept requests", Phase.SERVING, releases="0.21-"),
+]
+
+# Read from the line in which vLLM prints its arguments.
+TYPED_LIMITS = [
+    Marker("'max_num_batched_tokens': {max_num_batched_tokens}"),
+    Marker("'max_num_seqs': {max_num_seqs}"),
+    Marker("max_num_batched_tokens={max_num_batched_tokens}"),
+    Marker("max_num_seqs={max_num_seqs}"),
+    Marker("'disable_chunked_mm_input': True", sets="whole_media_items"),
 ]
 
 _MORE_RAM = "Give the container or machine more RAM, or lower --cpu-offload-gb and other host-side caches."
@@ -130,12 +150,14 @@ SIGNATURES = [
     Signature("exited with code 137", Stage.HOST_MEMORY, "killed", _MORE_RAM),
     Signature("died, exit code: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
     Signature("Failed core proc(s): ...: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
-    Signature("out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + _KERNEL),
-    Signature("Memory access fault by GPU", Stage.NOT_MEMORY, fix=_KERNEL),
-    Signature("illegal memory access", Stage.NOT_MEMORY, fix=_KERNEL),
-    Signature("device-side assert triggered", Stage.NOT_MEMORY, fix=_KERNEL),
-    Signature("ut of workspace memory", Stage.NOT_MEMORY, fix=_KERNEL),
-    Signature("Workspace is locked but allocation", Stage.NOT_MEMORY, fix=_KERNEL, releases="0.15-"),
+    Signature(
+        "out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + _KERNEL, is_fatal=True
+    ),
+    Signature("Memory access fault by GPU", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
+    Signature("illegal memory access", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
+    Signature("device-side assert triggered", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
+    Signature("ut of workspace memory", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
+    Signature("Workspace is locked but allocation", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True, releases="0.15-"),
     *(
         Signature(words)
         for words in (
@@ -215,6 +237,10 @@ FIGURES = [
     Row("estimated maximum model length is {estimated_max_model_len}", releases="0.8-"),
     Row("stored in KV cache ({estimated_max_model_len})", releases="0.8-0.10"),
     Row("max_num_seqs ({max_num_seqs}) exceeds available Mamba cache blocks ({state_blocks})", releases="0.21-"),
+    Row("max_tokens_per_mm_item ({least_batched_tokens}) is larger than", releases="0.11-"),
+    Row("is larger than max_num_batched_tokens ({max_num_batched_tokens})"),
+    Row("block_size ({least_batched_tokens}) must be <= max_num_batched_tokens ({max_num_batched_tokens})"),
+    Row("max_num_batched_tokens ({max_num_batched_tokens}) is smaller than max_model_len ({least_batched_tokens})"),
     Row("GPU driver error {driver_error}:", releases="0.34-"),
     Row("with {dummy_requests} dummy requests", releases="0.8-"),
     Row("Initial free memory {initial_free_bytes}, current free memory {current_free_bytes}", releases="0.11-"),
@@ -232,19 +258,31 @@ HINTS = [
     Marker("Try increasing `gpu_memory_utilization`", sets="not_extensible", releases="0.8-"),
 ]
 
-# A process that prints one of these at the start of a message has given up.
+_CHILD_HEADING = r"[\w-]{0,40}:$"  # multiprocessing prints `Process NAME:` above an exception that ends a child.
 DECLARATIONS = [
-    Row("EngineCore failed to start", releases="0.11-"),
-    Row("EngineCore encountered a fatal error", releases="0.8-"),
-    Row("EngineCore hit an exception"),
-    Row("WorkerProc failed to start", releases="0.8-"),
-    Row("WorkerProc hit an exception", releases="0.8-"),
-    Row("Exception in worker", releases="0.8-0.10"),
-    Row("Error executing method", releases="0.8-0.15"),
-    Row("Worker proc ", releases="0.11-"),
-    # multiprocessing's heading for an exception that ends a child.
-    *(Row(f"Process {name}") for name in ("EngineCore", "VllmWorker", "Worker", "SpawnProcess")),
+    Declaration("EngineCore failed to start", releases="0.11-"),
+    Declaration("EngineCore encountered a fatal error", releases="0.8-"),
+    Declaration("EngineCore hit an exception", r":|\.?$"),
+    Declaration("WorkerProc failed to start", releases="0.8-"),
+    Declaration("WorkerProc hit an exception", r":|\.?$", releases="0.8-"),
+    Declaration("Exception in worker", r" \S{1,60} while processing method", releases="0.8-0.10"),
+    Declaration("Error executing method", r" \S{1,80}\. This might cause deadlock", releases="0.8-0.15"),
+    Declaration("Worker proc", r" \S{1,60} died unexpectedly", releases="0.11-"),
+    *(Declaration(f"Process {name}", _CHILD_HEADING) for name in ("EngineCore", "VllmWorker", "Worker_", "WorkerProc")),
+    Declaration("Process SpawnProcess", _CHILD_HEADING, ends_start=False),
 ]
+# vLLM has been asked to stop. The API server may then report its engine as dead.
+STOPS = (
+    "[shutdown] API server: shutdown triggered",
+    "[shutdown] EngineCore: trigger received",
+    "Shutting down FastAPI HTTP server",
+)
+# Only vLLM's own banner and its engine's first line state the release. A plugin may speak of some other server's.
+VERSION = re.compile(
+    r"(?:vLLM (?:API )?server version |[█▀▄][█▀▄ ]{0,60} version |Initializing an? (?:V\d )?LLM engine \(v)"
+    r"(\d{1,3}\.\d[\w.+]{0,40})"
+)
+ARGUMENTS = re.compile(r"(?:non-default args: |(?:(?:vLLM )?API server |server )?args: (?=Namespace\())(.*)")
 # Errors that only report another process's failure, or a stop.
 WRAPPERS = (
     "Engine core initialization failed",
@@ -278,6 +316,6 @@ TRAFFIC = (
 )
 # Lines that quote a request or an answer, whose text proves nothing.
 QUOTATIONS = re.compile(
-    r"Received request|Added request|Generated response|Request \S{1,120} details|\bprompt(?:: |=)['\"]"
-    r"|['\"](?:content|prompt|input)['\"]: ?['\"]|Dumping (?:input|scheduler)|\"(?:GET|POST) /"
+    r"Received request|Added request|Generated response|Error with model|Request \S{1,120} details"
+    r"|\bprompt(?:: |=)['\"]|['\"](?:content|prompt|input)['\"]: ?['\"]|Dumping (?:input|scheduler)|\"(?:GET|POST) /"
 )

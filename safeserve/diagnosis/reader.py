@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from safeserve.diagnosis import patterns
 from safeserve.diagnosis.failure import Failure, recognise, root_cause
-from safeserve.diagnosis.lines import Line, parse
+from safeserve.diagnosis.lines import Line, parse, shorten
+from safeserve.diagnosis.speakers import is_engines_own
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 
 _MOST_PROCESSES = 256
@@ -21,6 +22,7 @@ _COMMON_WORDS = (
     "args: ", "version", "tokens per", "max_num_", "shards", "blocks: ", "block size", "Encoder cache", "Dynamo",
     "Model load", "Starting vLLM", "startup complete", "is ready to", "oom", "OOM", "ALLOC", "alloc", "OUT_OF", "shm",
     "fault", "Worker", "reempt", "in use", "gated", "peak", "died", "Killed", "supported", "Ignoring",
+    "shutdown", "Shutting",
 )  # fmt: skip
 _TELLTALES = _COMMON_WORDS + tuple(
     max(row.literals, key=len)
@@ -33,8 +35,6 @@ _EXCEPTION = re.compile(
     r"\s{0,8}(?:\| )?(?:[\w.]{0,120}\.)?"
     r"([A-Za-z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?:\(\w{1,60}\))?(?:[:(]|$)"
 )
-_VERSION = re.compile(r"(?:server version|[█▀] +version|LLM engine \(v) ?(\d{1,3}\.\d[\w.+]{0,40})")
-_ARGUMENTS = re.compile(r"(?:non-default args|^args|server args): (.*)")
 _PREEMPTION = re.compile(r"Preemptions: (\d{1,9})|is preempted by")
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 
@@ -51,7 +51,12 @@ class _Process:
 
 
 class LogReader:
-    def __init__(self) -> None:
+    def __init__(self, live: bool = False) -> None:
+        """`live` is for vLLM's own pipes, as opposed to a log that has been collected, wrapped or pasted."""
+        self._live = live
+        self.is_serving = False  # Once clients can reach the server, only its engine and workers are believed.
+        self._engine_has_prefix = False
+        self._is_stopping = False
         self.phase = Phase.UNKNOWN
         self.figures: dict[str, float] = {}
         self.version: str | None = None
@@ -79,7 +84,7 @@ class LogReader:
         for raw in text.split("\n"):
             if raw and (self._alert or telltale(raw)):
                 self._alert = max(0, self._alert - 1)
-                for line in parse(raw):
+                for line in parse(raw, self._live):
                     self.read(line, stream)
 
     def forgive(self) -> None:
@@ -94,7 +99,7 @@ class LogReader:
             echoes = [other.stated_figures() for other in self._failures if other.is_memory and found.stage.is_memory]
             figures = {name: value for echo in reversed(echoes) for name, value in echo.items()}
             return replace(found, figures=figures | dict(found.figures))
-        last_word = failure.lines[0][:600] if failure else self.declaration
+        last_word = shorten(failure.lines[0]) if failure else self.declaration
         if last_word is None:
             return Diagnosis(Stage.NONE, dict(self.figures))
         # A log cut off before the error may still show the cause.
@@ -105,6 +110,10 @@ class LogReader:
     def read(self, line: Line, stream: str = "") -> None:
         message = line.message
         if not message.strip() or patterns.QUOTATIONS.search(message, 0, 300):
+            return
+        if line.level in ("INFO", "WARNING") and (preempted := _PREEMPTION.search(message, 0, 600)):
+            self.preemptions += int(preempted[1] or 1)
+        if self.is_serving and not is_engines_own(line, self._engine_has_prefix):
             return
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
@@ -120,16 +129,24 @@ class LogReader:
 
     def _read_progress(self, line: Line, process: _Process) -> None:
         message = line.message
-        if version := _VERSION.search(message, 0, 200):
-            self.version = version[1].rstrip(".")
-        if arguments := _ARGUMENTS.search(message):
-            self.arguments = arguments[1]
+        if message.startswith(patterns.STOPS) and not (self.declaration or root_cause(self._failures)):
+            self._is_stopping = True
+        if self.is_serving:
             return
-        if preempted := _PREEMPTION.search(message, 0, 600):
-            self.preemptions += int(preempted[1] or 1)
-        for marker in patterns.MARKERS:
+        self._engine_has_prefix |= bool(line.process) and not line.from_api_server
+        # Without a header, it is not known where a collector's prefix ends and the message begins.
+        find = re.Pattern.match if line.level or self._live else re.Pattern.search
+        if not self.version and (version := find(patterns.VERSION, message.lstrip()[:400])):
+            self.version = version[1].rstrip(".")
+        arguments = find(patterns.ARGUMENTS, message)
+        if arguments and self.phase < Phase.ENGINE_READY:
+            self.arguments = arguments[1]
+        for marker in patterns.TYPED_LIMITS if arguments else patterns.MARKERS:
             if (figures := marker.read(message)) is None:
                 continue
+            if (items := figures.pop("encoder_items", 0)) >= 1 and self.figures.get("whole_media_items"):
+                # A step must hold a whole item. Its size is not logged, but this many of them fit the budget.
+                self.figures.setdefault("least_batched_tokens", self.figures.get("encoder_tokens", 0) // items)
             if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
                 figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
             self.figures |= figures | ({marker.sets: 1} if marker.sets else {})
@@ -156,10 +173,15 @@ class LogReader:
 
     def _read_error(self, line: Line, process: _Process, stream: str) -> bool:
         message = line.message.strip()
-        declares = message.startswith(tuple(row.template for row in patterns.DECLARATIONS))
-        if declares:
-            self.declaration = self.declaration or line.text[:600]
-            process.declared = True
+        declaration = next((row for row in patterns.DECLARATIONS if row.is_made_by(message)), None)
+        # The API server only ever quotes these words. In a collected log, lines may have been joined.
+        declares = declaration is not None and not (
+            line.from_api_server and (self._live or self.phase is Phase.SERVING)
+        )
+        process.declared |= declares
+        if declares and declaration and declaration.ends_start:
+            self.declaration = self.declaration or shorten(line.text)
+            self.errors_seen += 1
         if message.startswith("Exception ignored in"):
             process.ignored = True
             return True
@@ -177,7 +199,7 @@ class LogReader:
         for name in filter(None, [*names, exception and exception[1]]):
             for frames in (process.frames, self._all_frames):
                 if len(frames) < _MOST_FRAMES:
-                    frames.setdefault(name, line.text[:600])
+                    frames.setdefault(name, shorten(line.text))
         if frame and not exception and message.startswith(("File ", frame[1])):
             process.in_traceback, process.open_failure = True, None
             return True
@@ -216,6 +238,8 @@ class LogReader:
         )
         failure.add(message, line.text)
         process.open_failure, process.in_traceback = failure, False
+        if self._is_stopping and not failure.is_memory:
+            return True
         if len(self._failures) >= _MOST_FAILURES:
             # Make room by dropping noise, oldest first; the earliest fatal error always stays.
             noise = [at for at, old in enumerate(self._failures) if not (old.declared or old.is_memory)]

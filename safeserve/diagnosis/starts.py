@@ -3,11 +3,14 @@
 import re
 from collections import deque
 
+from safeserve.diagnosis.patterns import QUOTATIONS
 from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Phase, Stage
 
 _OPENINGS = ("server version ", "  version ", "non-default args: ", "LLM engine (v")
-_OPENING = re.compile(r"server version \d|[█▀]  version \d|non-default args: |Initializing an? (V\d )?LLM engine \(v")
+_OPENING = re.compile(
+    r"vLLM (API )?server version \d|[█▀]  version \d|non-default args: |Initializing an? (V\d )?LLM engine \(v"
+)
 
 
 class Starts:
@@ -21,7 +24,7 @@ class Starts:
         done = 0
         for opening in _OPENING.finditer(text) if any(words in text for words in _OPENINGS) else ():
             start = text.rfind("\n", done, opening.start()) + 1
-            if start < done or opening.start() - start > 400 or "prompt" in text[start : opening.start()]:
+            if start < done or opening.start() - start > 400 or _is_quoted(text[start : opening.start()]):
                 continue
             self._current.feed(text[done:start])
             done = start
@@ -48,6 +51,10 @@ class Starts:
     def latest(self) -> LogReader:
         """The last start that failed or came up. A crash loop's log usually ends part-way through another."""
         return self._current if _finished(self._current) else self._last_finished or self._current
+
+
+def _is_quoted(before: str) -> bool:
+    return "prompt" in before or QUOTATIONS.search(before) is not None
 
 
 def _finished(reader: LogReader) -> bool:

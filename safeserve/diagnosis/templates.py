@@ -71,7 +71,19 @@ class Marker(Row):
 
 
 @dataclass(frozen=True)
+class Declaration(Row):
+    """Words with which a process gives up. They must be a whole message, not the beginning of some other."""
+
+    rest: str = r"[.:]?$"  # a regular expression for what follows them
+    ends_start: bool = True  # False where the process may be a helper that vLLM can do without
+
+    def is_made_by(self, message: str) -> bool:
+        return message.startswith(self.template) and re.match(self.rest, message[len(self.template) :]) is not None
+
+
+@dataclass(frozen=True)
 class Signature(Row):
     stage: Stage = Stage.UNKNOWN_OOM
     part: str = ""
     fix: str = ""
+    is_fatal: bool = False  # although it is not about memory, no process survives it

@@ -28,18 +28,23 @@ def connect(address: Address, timeout: float) -> socket.socket:
     return connection
 
 
-def is_answering(address: Address) -> bool:
-    try:
-        connect(address, 1).close()
-    except (OSError, ValueError):
-        return False
+def _is_bound(path: str) -> bool:
+    """Whether a live process owns this socket file. vLLM binds it minutes before it listens.
+
+    Until then a stream is refused just as by a dead server's file, but a datagram is told that its type is wrong.
+    """
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect(path)
+        except (OSError, ValueError) as error:
+            return getattr(error, "errno", None) in (errno.EPROTOTYPE, errno.EACCES) and os.path.exists(path)
     return True
 
 
 def port_is_taken(address: Address, shared: bool = False) -> bool:
     """Whether vLLM's own bind would fail. `shared` is for releases that set SO_REUSEPORT."""
     if address.unix_socket:
-        return is_answering(address)
+        return _is_bound(address.unix_socket)
     try:
         with socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

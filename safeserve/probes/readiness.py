@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.probes.client import Client
+from safeserve.probes.downloads import peer_progress
 from safeserve.process.server import Abort, Server
 
 # After a process has declared its failure, the others get this long to print theirs and exit.
@@ -37,6 +38,7 @@ class StartGuard:
         self._declared_at: float | None = None
         self._sampled_at = self._active_at = time.monotonic()
         self._activity = (0.0, 0)
+        self._peer_progress = 0
 
     def __call__(self) -> None:
         reader, now = self._server.transcript.reader, time.monotonic()
@@ -58,6 +60,11 @@ class StartGuard:
         if cpu_rate > _BUSY_CPU_SHARE or byte_rate > _BUSY_BYTES_PER_SECOND:
             self._active_at = now
         self._activity, self._sampled_at = (cpu, moved), now
+        # Looking through other processes is slow, so it waits until this start has been idle for a while.
+        if 0 < self._stall_seconds / 4 < now - max(self._active_at, self._server.transcript.last_output):
+            before, self._peer_progress = self._peer_progress, peer_progress(self._server)
+            if self._peer_progress != before:
+                self._active_at = now
 
     def _can_tell_ready(self) -> bool:
         """A rank with no server and no log markers looks the same when it is stuck as when it waits for work."""
@@ -94,6 +101,7 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
         server.pause(0.1 if server.transcript.reader.phase >= Phase.CAPTURED else 0.25)
     errors_seen, path = server.transcript.reader.errors_seen, None
     if server.address.protocol != "http" or not (server.address.port or server.address.unix_socket):
+        server.transcript.begin_serving(errors_seen)
         return Ready(dict(server.transcript.reader.figures))
     if smoke:
         path, reply = Client(server).smoke(_SMOKE_SECONDS)
@@ -104,11 +112,12 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
                 server.pause(2)
                 raise Abort(f"the engine died on its first request ({reply})")
             server.console.warn(f"the server is up, but did not take the test request ({reply})")
-    server.transcript.forgive(errors_seen)
     model = Client(server).model()
     demands_key = not (model or server.api_key) and Client(server).request("/v1/models").status in (401, 403)
     ready = Ready(dict(server.transcript.reader.figures), model.get("id"), path, demands_key)
-    return replace(ready, figures=_reported(server) | ready.figures | _length(model))
+    ready = replace(ready, figures=_reported(server) | ready.figures | _length(model))
+    server.transcript.begin_serving(errors_seen)
+    return ready
 
 
 def _length(model: dict[str, object]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.command import Command
+from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address
 from safeserve.engine.knobs import number as number_flag
 from safeserve.engine.release import Feature
@@ -21,7 +21,7 @@ from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.files import reason
 from safeserve.preflight import host
 from safeserve.preflight.program import Program
-from safeserve.process.signals import STOPS, Signals
+from safeserve.process.signals import STOPS, SUSPENDS, Signals
 from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
 from safeserve.report.console import Console
@@ -55,6 +55,8 @@ class Launch:
     address: Address
     api_key: str | None
     drain_seconds: float
+    model: str
+    download_dir: str | None
 
 
 def launch_of(program: Program, command: Command, environ: Mapping[str, str]) -> Launch:
@@ -68,12 +70,14 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
         address=read_address(command),
         api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
         drain_seconds=number_flag(command, "shutdown-timeout", float, 0, 10**9) or 0,
+        model=command.model or DEFAULT_MODEL,
+        download_dir=command.text("download-dir"),
     )
 
 
 class Server:
     def __init__(self, launch: Launch, console: Console, signals: Signals) -> None:
-        self.console, self._signals, self._launch = console, signals, launch
+        self.console, self._signals, self.launch = console, signals, launch
         self.address = launch.address
         self.api_key = launch.api_key
         self.connections: set[socket.socket] = set()  # of the probes' requests in flight
@@ -83,17 +87,17 @@ class Server:
         self._oom_kills = host.oom_kills()
         signals.hold()
         try:
-            self.tree = Tree(launch.argv, launch.environ)
+            self.tree = Tree(launch.argv, launch.environ, console.is_merged)
         except (OSError, ValueError) as error:
             raise SafeserveError(f"cannot run {launch.argv[0]}: {reason(error)}", Exit.NO_VLLM) from None
-        assert self.tree.leader.stdout and self.tree.leader.stderr
+        assert self.tree.leader.stdout
         self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console)
 
     def _remove_stale_socket(self) -> None:
         """vLLM neither removes its socket file nor binds over one."""
         path = self.address.unix_socket
         with suppress(OSError):
-            if path and stat.S_ISSOCK(os.lstat(path).st_mode) and not host.is_answering(self.address):
+            if path and stat.S_ISSOCK(os.lstat(path).st_mode) and not host.port_is_taken(self.address):
                 os.unlink(path)
 
     def hang_up(self) -> None:
@@ -145,7 +149,17 @@ class Server:
                 self.console.say("stopping vLLM" + ("; Ctrl-C again kills it" if number == signal.SIGINT else ""))
                 self.stop(number, numbers[at + 1 :])
                 raise Stopped
-            self.tree.signal_leader(number)
+            if number in SUSPENDS:
+                self._suspend(number)
+            else:
+                self.tree.signal_leader(number)
+
+    def _suspend(self, number: int) -> None:
+        """Ctrl-Z. vLLM is in a session of its own, where the kernel would discard that signal, so it gets SIGSTOP."""
+        self.tree.members.signal(signal.SIGSTOP)
+        self._signals.suspend(number)
+        self.tree.members.signal(signal.SIGCONT)
+        self.transcript.last_output = time.monotonic()  # The pause was no stall.
 
     def stop(self, number: int = signal.SIGTERM, later: Sequence[int] = ()) -> None:
         """Let vLLM shut down in its own way, which drains requests, and then end whatever is left."""
@@ -153,7 +167,7 @@ class Server:
         self.hang_up()
         self.tree.members.alive()  # Note who belongs while their parents still show it.
         self.tree.signal_leader(number if number == signal.SIGINT else signal.SIGTERM)
-        deadline = time.monotonic() + self._launch.drain_seconds + _SHUTDOWN_SECONDS
+        deadline = time.monotonic() + self.launch.drain_seconds + _SHUTDOWN_SECONDS
         received = list(later)
         while self.tree.poll() is None and time.monotonic() < deadline and signal.SIGINT not in received:
             self._signals.sleep(0.2)

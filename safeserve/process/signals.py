@@ -9,7 +9,9 @@ from types import FrameType
 from safeserve.errors import Stopped
 
 STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+SUSPENDS = (signal.SIGTSTP, signal.SIGTTIN)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+_MAY_STAY_IGNORED = (signal.SIGHUP, *SUSPENDS)  # so that `nohup` keeps its meaning
 
 
 class Signals:
@@ -22,8 +24,8 @@ class Signals:
         os.set_blocking(self._wake_write, False)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)  # It only has to end a sleep.
-        for number in (*STOPS, *_PASSED_ON):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # `nohup` keeps its meaning.
+        for number in (*STOPS, *_PASSED_ON, *SUSPENDS):
+            if number not in _MAY_STAY_IGNORED or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._receive)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
@@ -32,6 +34,18 @@ class Signals:
         elif number in STOPS:
             self._holding = True  # A second signal must not interrupt the way out.
             raise Stopped
+        elif number in SUSPENDS:
+            self.suspend(number)
+
+    def suspend(self, number: int) -> None:
+        """Do what the signal does without a handler. Returns when the job is continued."""
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        signal.signal(number, self._receive)
+
+    @property
+    def stop_is_pending(self) -> bool:
+        return any(number in STOPS for number in self._pending)
 
     def take(self) -> list[int]:
         taken = []

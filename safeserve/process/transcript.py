@@ -6,9 +6,9 @@ import time
 from collections import deque
 from typing import IO
 
-from safeserve.diagnosis.lines import LineBuffer
+from safeserve.diagnosis.lines import LineBuffer, shorten
 from safeserve.diagnosis.reader import LogReader
-from safeserve.diagnosis.stages import Diagnosis
+from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.report.console import Console
 from safeserve.report.output import Outlet
 
@@ -17,18 +17,20 @@ KEPT_CHARACTERS = 512 * 1024
 
 
 class Transcript:
-    def __init__(self, stdout: IO[bytes], stderr: IO[bytes], console: Console) -> None:
-        self.reader = LogReader()
+    def __init__(self, stdout: IO[bytes], stderr: IO[bytes] | None, console: Console) -> None:
+        """There is no `stderr` when both streams share one pipe."""
+        self.reader = LogReader(live=True)
         self.last_output = time.monotonic()
-        self.last_line = ""
+        self._last_line = ""
         self._console = console
         self._lock = threading.Lock()
         self._head: list[str] = []
         self._tail: deque[str] = deque()
         self._head_size = self._tail_size = 0
         self._threads = [
-            threading.Thread(target=self._pump, args=stream, daemon=True)
-            for stream in (("stdout", stdout, console.stdout), ("stderr", stderr, console.stderr))
+            threading.Thread(target=self._pump, args=(name, pipe, outlet), daemon=True)
+            for name, pipe, outlet in (("stdout", stdout, console.stdout), ("stderr", stderr, console.stderr))
+            if pipe
         ]
         for thread in self._threads:
             thread.start()
@@ -39,7 +41,8 @@ class Transcript:
             while data := os.read(pipe.fileno(), 65536):
                 self.last_output = time.monotonic()
                 outlet.relay(data)
-                self._read(lines.feed(data), name)
+                is_starting = not self.reader.is_serving and self.reader.phase < Phase.SERVING
+                self._read(lines.feed(data, has_progress_bars=is_starting), name)
         self._read(lines.close(), name)
 
     def _read(self, text: str, stream: str) -> None:
@@ -47,7 +50,7 @@ class Transcript:
             return
         with self._lock:
             self._keep(text)
-            self.last_line = text.rstrip().rpartition("\n")[2][:600]
+            self._last_line = text.rstrip().rpartition("\n")[2]
             try:
                 self.reader.feed(text, stream)
             except Exception as error:  # If this thread died, vLLM would block on a full pipe.
@@ -63,6 +66,10 @@ class Transcript:
         while self._tail_size > KEPT_CHARACTERS:
             self._tail_size -= len(self._tail.popleft())
 
+    @property
+    def last_line(self) -> str:
+        return shorten(self._console.scrub(self._last_line))
+
     def diagnosis(self) -> Diagnosis:
         with self._lock:
             return self.reader.diagnosis()
@@ -72,6 +79,10 @@ class Transcript:
         with self._lock:
             if self.reader.errors_seen == errors_seen:
                 self.reader.forgive()
+
+    def begin_serving(self, errors_seen: int) -> None:
+        self.forgive(errors_seen)
+        self.reader.is_serving = True
 
     def finish(self) -> None:
         """Wait for the last of the output. A process outside the tree could hold the pipes open for ever."""

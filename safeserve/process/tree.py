@@ -91,14 +91,15 @@ class Members:
 
 
 class Tree:
-    def __init__(self, argv: Sequence[str], environ: Mapping[str, str]) -> None:
+    def __init__(self, argv: Sequence[str], environ: Mapping[str, str], merge_streams: bool) -> None:
         mark = secrets.token_hex(8)
         self._guardian = self._start_guardian(mark)
         try:
             self.leader = subprocess.Popen(
                 argv,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stderr=subprocess.STDOUT if merge_streams else subprocess.PIPE,
+                close_fds=False,  # vLLM gets what safeserve inherited; Python's own descriptors close by themselves.
                 env={**environ, MARK_VARIABLE: mark},
                 start_new_session=True,
             )

@@ -1,8 +1,10 @@
 """Everything that safeserve says while it runs a server: marked lines, JSON events and the termination log."""
 
 import json
+import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
@@ -15,6 +17,8 @@ from safeserve.units import counted
 _KUBERNETES_LOG = "/dev/termination-log"
 _TERMINATION_BYTES = 4096  # what Kubernetes keeps
 _DROP_REPORT_SECONDS = 30
+# How long a reader may keep a stop waiting. Docker sends SIGKILL after 10 s.
+_STOP_PATIENCE_SECONDS = 5
 
 
 class Console:
@@ -25,9 +29,9 @@ class Console:
             except OSError:
                 os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
         self.stderr = Outlet(2)
-        # When both streams go to one place, one queue keeps their lines in order.
-        self._merged = os.path.sameopenfile(1, 2)
-        self.stdout = self.stderr if self._merged else Outlet(1)
+        # When both streams go to one place, one pipe and one queue keep their lines in order.
+        self.is_merged = os.path.sameopenfile(1, 2)
+        self.stdout = self.stderr if self.is_merged else Outlet(1)
         self.scrub = Scrubber()
         self.termination_log: str | None = None
         self._events: Outlet | None = None
@@ -76,10 +80,15 @@ class Console:
                     self.warn(f"dropped {counted(dropped, 'line')} of vLLM's {name}, which nothing was reading")
                     self._next_drop_report = time.monotonic() + _DROP_REPORT_SECONDS
 
-    def close(self) -> None:
-        if not self._merged:
-            self.stdout.flush()
+    def close(self, is_stopping: Callable[[], bool]) -> None:
+        """Like vLLM itself, wait for a reader that has paused, unless a signal asks for a stop."""
+
+        def patience() -> float:
+            return _STOP_PATIENCE_SECONDS if is_stopping() else math.inf
+
+        if not self.is_merged:
+            self.stdout.flush(patience)
         self.report_drops(now=True)
-        self.stderr.flush()
+        self.stderr.flush(patience)
         if self._events and self._events is not self.stderr:
-            self._events.flush()
+            self._events.flush(lambda: _STOP_PATIENCE_SECONDS)

@@ -1,5 +1,6 @@
 """The stand-in's process: a leader, its workers, and the life cycle that `World.behaviour` asks for."""
 
+import fcntl
 import json
 import os
 import signal
@@ -110,6 +111,11 @@ def main():
         deadline = time.monotonic() + behaviour["busy_seconds"]
         while time.monotonic() < deadline:
             pass
+    if path := behaviour.get("waits_for_lock"):
+        with open(path) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+    if flag := behaviour.get("reads"):
+        print("read:", Path(sys.argv[sys.argv.index(flag) + 1]).read_text(), flush=True)
     if behaviour.get("stalls"):
         print(narration.engine("Loading model from scratch..."))
         forever()

@@ -1,6 +1,7 @@
 """The stand-in's HTTP server."""
 
 import json
+import math
 import os
 import socket
 import ssl
@@ -23,7 +24,8 @@ class Server(ThreadingTCPServer):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
             self.socket = context.wrap_socket(listener, server_side=True)
-        self.dead = self.hung = False
+        self.dead = self.hung = self.paused = self.shedding = False
+        self.posts = 0
         self.lock = threading.Lock()
         self.running, self.cached, self.tokens, self.scrapes = 0, 0, 0, 0
 
@@ -71,6 +73,10 @@ class Handler(BaseHTTPRequestHandler):
         server, start = self.server, self.server.start
         if self.unauthorized():
             self.answer(401)
+        elif server.shedding:
+            self.answer(503)
+        elif self.path == "/is_paused":
+            self.answer(200, {"is_paused": server.paused})
         elif self.path == "/v1/models":
             name = (server.args.served_model_name or [server.args.model])[0]
             self.answer(200, {"data": [{"id": name, "max_model_len": start.length}]})
@@ -95,8 +101,18 @@ class Handler(BaseHTTPRequestHandler):
         if journal := server.behaviour.get("requests"):
             with server.lock, open(journal, "a") as file:
                 print(json.dumps({"path": self.path, "port": server.args.port, "body": body}), file=file)
+        server.posts += 1
+        breaks_after, how = server.behaviour.get("api_breaks", (math.inf, None))
         if self.unauthorized():
             self.answer(401)
+        elif self.path == "/test/set":  # Sets `paused` or `shedding`, and prints any `log`.
+            print(body.pop("log", ""), flush=True)
+            vars(server).update(body)
+            self.answer(200)
+        elif server.posts > breaks_after:
+            self.close_connection = True
+            if how != "hangs up":
+                self.answer(how)
         elif self.path not in paths:
             self.answer(404)
         elif server.behaviour.get("rejects_requests") or server.behaviour.get("rejects_key", "") in body:
@@ -117,7 +133,7 @@ class Handler(BaseHTTPRequestHandler):
             server.die(narration.failure_lines(start, failure))
         elif "crash" in body:
             server.die(narration.traceback("run_busy_loop", body["crash"], "EngineCore encountered a fatal error."))
-        if server.hung:
+        if server.hung or server.paused:
             time.sleep(600)
         if server.dead:
             return self.answer(500, {"error": "EngineCore encountered an issue."})

@@ -3,11 +3,13 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${SAFESERVE_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/safeserve-dev}
-# The rigs override private parts of vLLM, so they hold for this release only.
+# The simulated GPU overrides private parts of vLLM, so it has an adapter for each of these releases.
 VLLM_VERSION=0.35.0
+OLDER_VLLM_VERSIONS=(0.30.0 0.11.0)
 DEV=$CACHE/dev-$(printf %s "$ROOT" | cksum | cut -d' ' -f1)
 UV=$CACHE/uv/bin/uv
 export RIG_VLLM_ENV=$CACHE/vllm-$VLLM_VERSION
+export RIG_WHEELS=$DEV/wheels
 export RIG_TOOLS=$CACHE/tools
 export UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-300}
 # Without cached bytecode every process that a test starts compiles its imports again.
@@ -27,13 +29,24 @@ need_dev() {
     cp "$ROOT/pyproject.toml" "$DEV/built-from"
 }
 
+# need_vllm [VERSION]
 need_vllm() {
+    local version=${1:-$VLLM_VERSION}
+    local folder=$CACHE/vllm-$version
     need_uv
-    [ -e "$RIG_VLLM_ENV/complete" ] && return
-    echo "Installing vLLM $VLLM_VERSION in $RIG_VLLM_ENV: about 4 GB to download, 10 GB on disk." >&2
-    "$UV" venv --quiet --clear --python python3 "$RIG_VLLM_ENV"
-    "$UV" pip install --quiet --python "$RIG_VLLM_ENV" --compile-bytecode "vllm==$VLLM_VERSION" ray pip
-    touch "$RIG_VLLM_ENV/complete"
+    [ -e "$folder/complete" ] && return
+    echo "Installing vLLM $version in $folder: about 4 GB to download, 10 GB on disk." >&2
+    "$UV" venv --quiet --clear --python python3 "$folder"
+    "$UV" pip install --quiet --python "$folder" --compile-bytecode "vllm==$version" ray pip
+    touch "$folder/complete"
+}
+
+# What installing safeserve takes, for the test that does so with no network. It follows need_dev and need_vllm.
+need_wheels() {
+    [ -e "$RIG_WHEELS/complete" ] && return
+    "$RIG_VLLM_ENV/bin/python" -m pip wheel --quiet --wheel-dir "$RIG_WHEELS" "$ROOT" hatchling
+    rm "$RIG_WHEELS"/safeserve-*.whl
+    touch "$RIG_WHEELS/complete"
 }
 
 # Tests that need one of these skip, with the reason, where it could not be installed.

@@ -1,10 +1,9 @@
-import os
 import shutil
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from .rigs import nvml
+from .rigs import nvml, official
 from .rigs.harness import Rig
 
 settings.register_profile(
@@ -18,15 +17,48 @@ def nvml_library(tmp_path_factory):
     return nvml.build(tmp_path_factory.mktemp("nvml")) if shutil.which("cc") else None
 
 
+def with_stub_nvml(rig):
+    if not rig.nvml_library:
+        rig.gpus = lambda *gpus: pytest.skip("the stub NVML needs a C compiler")
+    return rig
+
+
 @pytest.fixture
 def rig(tmp_path, nvml_library):
-    rig = Rig(tmp_path, nvml_library)
-    if not nvml_library:
-        rig.gpus = lambda *gpus: pytest.skip("the stub NVML needs a C compiler")
+    rig = with_stub_nvml(Rig(tmp_path, nvml_library))
     yield rig
     rig.close()
 
 
+@pytest.fixture
+def release():
+    """The version of the official vLLM under test."""
+    return official.RELEASES[0]
+
+
+@pytest.fixture
+def real(tmp_path, nvml_library, release):
+    from .rigs.official_rig import OfficialRig  # Its OpenAI client is slow to import.
+
+    rig = with_stub_nvml(OfficialRig(tmp_path, nvml_library, release))
+    yield rig
+    try:
+        assert not rig.stop_all()
+    finally:
+        rig.close()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--official", action="store_true", help="run the official vLLM too, with loopback as the network")
+    parser.addoption("--releases", action="store_true", help="with --official: run the older releases too")
+
+
+def pytest_configure(config):
+    # This comes before xdist starts its workers, which inherit the namespace.
+    if config.getoption("--official") and not official.go_offline(official.MODEL_FILES):
+        config.issue_config_time_warning(pytest.PytestWarning(official.NO_NAMESPACE), stacklevel=1)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("vllm") and "RIG_VLLM_ENV" not in os.environ:
+    if item.get_closest_marker("vllm") and not item.config.getoption("--official"):
         pytest.skip("needs the official vLLM: run scripts/test")

@@ -1,10 +1,7 @@
 """vLLM's own parser reads the user's arguments and the rewritten ones alike, apart from the intended changes."""
 
-import json
 import os
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import yaml
@@ -18,6 +15,7 @@ from safeserve.engine.release import Release
 from safeserve.profiles.document import Needs, render
 
 from .rigs import official
+from .rigs.official_rig import oracle
 
 pytestmark = pytest.mark.vllm
 VALUES = {
@@ -72,17 +70,8 @@ def flag(draw):
 
 
 @pytest.fixture(scope="module")
-def oracle():
-    argv = [official.program("python"), Path(official.__file__).with_name("parser_oracle.py")]
-    environ = os.environ | official.LOOPBACK_ONLY | {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(argv, env=environ, text=True, **pipes) as process:
-
-        def ask(words):
-            print(json.dumps(words), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        ask.options = json.loads(process.stdout.readline())
+def ask():
+    with oracle("parser_oracle.py", os.environ | official.LOOPBACK_ONLY | {"VLLM_TARGET_DEVICE": "cpu"}) as ask:
         yield ask
 
 
@@ -97,10 +86,13 @@ def without_sizes(parsed):
     return rest | {"compilation_config": {key: value for key, value in graphs.items() if not is_size(key)}}, largest
 
 
-def test_vllms_parser_agrees(oracle, tmp_path):
+def test_vllms_parser_agrees(ask, tmp_path):
+    def parse(words):
+        return ask({"ask": "parse", "words": words})
+
     ours = {option: [flag.name.replace("-", "_"), flag.most_values] for option, flag in CURRENT.items()}
     most = {0: 0, None: 1, "?": 1, "+": None}
-    assert ours == {option: [name, most[nargs]] for option, (name, nargs) in oracle.options.items()}
+    assert ours == {option: [name, most[nargs]] for option, (name, nargs) in ask({"ask": "options"}).items()}
 
     @settings(max_examples=400)
     @given(
@@ -117,7 +109,7 @@ def test_vllms_parser_agrees(oracle, tmp_path):
         if config:
             (tmp_path / "c.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
             words += ["--config", str(tmp_path / "c.yaml")]
-        before = oracle(words)
+        before = parse(words)
         assume(before and before["model"] == "m")
         command = Command.parse(words, Release(), config)
         asked = read_knobs(command, {})
@@ -129,11 +121,11 @@ def test_vllms_parser_agrees(oracle, tmp_path):
         knobs = replace(asked, **{knob: REMEDIES[knob][0] for knob in changed})
         knobs = replace(knobs, max_capture_size=16) if fewer_graphs else knobs
         rewritten = command.changed(flag_changes(command, asked, knobs))
-        after = oracle(rewritten.words)
+        after = parse(rewritten.words)
         intended = before | {REMEDIES[knob][1]: REMEDIES[knob][0] for knob in changed}
         assert without_sizes(after) == (without_sizes(intended)[0], knobs.max_capture_size)
 
         (tmp_path / "profile.yaml").write_text(render(rewritten, Needs(), "heading", {}))
-        assert oracle(["--config", str(tmp_path / "profile.yaml")]) == after
+        assert parse(["--config", str(tmp_path / "profile.yaml")]) == after
 
     agrees()

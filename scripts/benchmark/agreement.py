@@ -1,6 +1,7 @@
 """A dozen situations under safeserve twice: on the stand-in, and on the official vLLM with a simulated GPU."""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def outcome(name, on_official):
         rig = Rig(Path(folder))
         rig.world(**card)
         if on_official:
-            rig.environ |= official.simulated_gpu(**card) | {"SAFESERVE_VLLM": official.program()}
+            rig.environ |= official.simulated_gpu(**card) | official.installed()
             rig.patience = 600
         events = Path(folder, "events")
         try:
@@ -52,6 +53,9 @@ def outcome(name, on_official):
 
 
 def row(name):
+    """Runs in a process of the pool, which stays off the network afterwards."""
+    if not official.go_offline():
+        print(official.NO_NAMESPACE, file=sys.stderr)
     return f"| {name} | {outcome(name, False)} | {outcome(name, True)} |"
 
 

@@ -1,6 +1,7 @@
 """What `scripts/demo` runs."""
 
 import argparse
+import ctypes.util
 import os
 import subprocess
 import sys
@@ -19,7 +20,14 @@ from tests.rigs.harness import SAFESERVE, free_port
 SHOWN = ("[safeserve]", "Available KV cache", "ValueError: To serve", "Engine core initialization failed")
 
 
+def has_driver():
+    """Asked without loading NVML, which may start threads, and a process with threads cannot enter a namespace."""
+    return bool(ctypes.util.find_library("nvidia-ml"))
+
+
 def scene(folder):
+    if not official.go_offline(official.MODEL_FILES if has_driver() else official.TOKENIZER_FILES):
+        print(official.NO_NAMESPACE)
     try:
         name = visible_gpus(os.environ)[0].name
     except NoGpuInfo:
@@ -51,9 +59,7 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="safeserve-demo-"))
     words, environ = scene(folder)
     words += ["--host", "127.0.0.1", "--port", str(port)]
-    environ = (
-        os.environ | environ | {"SAFESERVE_VLLM": official.program(), "SAFESERVE_PROFILE_DIR": str(folder / "state")}
-    )
+    environ = os.environ | environ | official.installed() | {"SAFESERVE_PROFILE_DIR": str(folder / "state")}
     process = subprocess.Popen(
         [SAFESERVE, *words], env=environ, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

@@ -64,10 +64,12 @@ def http(port, path, body=None, key=None, timeout=60):
 
 
 class Run:
-    def __init__(self, argv, environ, stem, patience, **options):
+    def __init__(self, argv, environ, stem, patience, merged=False, **options):
+        """With `merged`, standard output goes to `err` too, as in a terminal."""
         self.out_path, self.err_path, self.patience = stem.with_suffix(".out"), stem.with_suffix(".err"), patience
         with self.out_path.open("wb") as out, self.err_path.open("wb") as err:
-            options = {"stdout": out, "stderr": err, "stdin": subprocess.DEVNULL, "cwd": stem.parent} | options
+            streams = {"stdin": subprocess.DEVNULL, "stdout": err if merged else out, "stderr": err}
+            options = streams | {"cwd": stem.parent} | options
             self.process = subprocess.Popen([str(word) for word in argv], env=environ, **options)
 
     @property
@@ -150,6 +152,12 @@ class Rig:
         nvml.describe(self.folder / "nvml.txt", gpus)
         self.environ |= {"LD_LIBRARY_PATH": str(self.nvml_library), "STUB_NVML": str(self.folder / "nvml.txt")}
         self.environ.pop("CUDA_VISIBLE_DEVICES", None)
+
+    def share_card(self, gib=24):
+        """Show one card whose memory the servers really share. Returns the fields that a rig's card then needs."""
+        ledger = str(self.folder / "card.ledger")
+        self.gpus(nvml.StubGpu(gib, ledger=ledger))
+        return {"gib": gib, "shared_card": ledger}
 
     def spawn(self, *argv, env=None, **options):
         run = Run(argv, self.environ | (env or {}), self.folder / f"run{len(self.runs)}", self.patience, **options)

@@ -1,7 +1,8 @@
-/* A stub libnvidia-ml for the real nvidia-ml-py to load. Every call reads the file named by STUB_NVML again:
+/* A stub libnvidia-ml for the real nvidia-ml-py to load. Every nvmlInit reads the file named by STUB_NVML again:
  *
  *   gpu TOTAL RESERVED FREE PARENT QUIRKS UUID NAME...     PARENT is -1, or the card that a MIG slice is part of
  *   process GPU PID BYTES GRAPHICS
+ *   ledger GPU PATH                                        adds the running holders in a ledger of shared_card.py
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,10 +16,33 @@ static struct holder { int gpu; unsigned pid; u64 bytes; int graphics; } holders
 static int gpu_count, holder_count;
 struct process_info { unsigned pid; u64 bytes; unsigned instance, compute_instance; };
 
+static int is_running(unsigned pid) {
+    char text[512] = "", *name_end;
+    snprintf(text, sizeof text, "/proc/%u/stat", pid);
+    FILE *file = fopen(text, "r");
+    if (!file) return 0;
+    name_end = fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
+    fclose(file);
+    return name_end && !strchr("ZX", name_end[2]);
+}
+
+static void load_ledger(int gpu, const char *path) {
+    FILE *file = fopen(path, "r");
+    struct holder h = {0};
+    if (!file) return;
+    while (3 == fscanf(file, "%d %u %llu", &h.gpu, &h.pid, &h.bytes)) {
+        if (h.gpu != gpu || !is_running(h.pid)) continue;
+        holders[holder_count++] = h;
+        gpus[gpu].free -= h.bytes < gpus[gpu].free ? h.bytes : gpus[gpu].free;
+    }
+    fclose(file);
+}
+
 static int load(void) {
     const char *path = getenv("STUB_NVML");
     FILE *file = path ? fopen(path, "r") : NULL;
-    char line[512];
+    char line[512], ledger[512];
+    int gpu;
     if (!file) return NO_DRIVER;
     gpu_count = holder_count = 0;
     while (fgets(line, sizeof line, file)) {
@@ -27,6 +51,7 @@ static int load(void) {
         gpu_count += 7 == sscanf(line, "gpu %llu %llu %llu %d %d %79s %95[^\n]", &g->total, &g->reserved, &g->free,
                                  &g->parent, &g->quirks, g->uuid, g->name);
         holder_count += 4 == sscanf(line, "process %d %u %llu %d", &h->gpu, &h->pid, &h->bytes, &h->graphics);
+        if (2 == sscanf(line, "ledger %d %511[^\n]", &gpu, ledger)) load_ledger(gpu, ledger);
     }
     fclose(file);
     return OK;

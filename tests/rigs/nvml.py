@@ -17,6 +17,7 @@ class StubGpu:
     quirks: int = 0
     parent: int = -1
     reserved_gib: float = 0.5
+    ledger: str | None = None  # of a `SharedCard`, whose holders are shown too
 
 
 def build(folder):
@@ -32,5 +33,6 @@ def describe(path, gpus):
         uuid = f"{'GPU' if gpu.parent < 0 else 'MIG'}-{at}{at}aa-bbbb"
         lines.append(" ".join(map(str, ["gpu", *sizes, gpu.parent, gpu.quirks, uuid, gpu.name])))
         lines += [f"process {at} {pid} {int(gib * GIB)} {int(graphics)}" for pid, gib, graphics in gpu.holders]
+        lines += [f"ledger {at} {gpu.ledger}"] if gpu.ledger else []
     path.with_suffix(".new").write_text("\n".join(lines) + "\n")
     path.with_suffix(".new").replace(path)

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .card import CARD
+from .card import CAPABILITY, CARD
 
 BOOKED = {}
 
@@ -67,7 +67,7 @@ def memory_stats(device=None):
 
 
 def select(device):
-    CARD.index = device if isinstance(device, int) else device.index
+    CARD.select(device if isinstance(device, int) else device.index)
 
 
 def reset_peak(device=None):
@@ -78,20 +78,31 @@ def limit_allocator(fraction, device=None):
     CARD.allocator_limit = int(fraction * CARD.total)
 
 
+def memory_info(device=None):
+    return CARD.free, CARD.total
+
+
 def answer_memory_queries():
+    """Older releases of vLLM ask `torch.cuda`, and newer ones `torch.accelerator`."""
+    for module in (torch.cuda, torch.accelerator):
+        vars(module).update(
+            device_count=lambda: CARD.spec.count,
+            empty_cache=nothing,
+            max_memory_allocated=lambda device=None: CARD.peak,
+            memory_allocated=lambda device=None: CARD.allocated,
+            memory_reserved=lambda device=None: CARD.allocated,
+            memory_stats=memory_stats,
+            reset_peak_memory_stats=reset_peak,
+            synchronize=nothing,
+        )
     vars(torch.accelerator).update(
-        current_device_index=lambda: CARD.index,
-        device_count=lambda: CARD.spec.count,
-        empty_cache=nothing,
-        get_memory_info=lambda device=None: (CARD.free, CARD.total),
-        max_memory_allocated=lambda device=None: CARD.peak,
-        memory_allocated=lambda device=None: CARD.allocated,
-        memory_reserved=lambda device=None: CARD.allocated,
-        memory_stats=memory_stats,
-        reset_peak_memory_stats=reset_peak,
-        set_device_index=select,
-        synchronize=nothing,
+        current_device_index=lambda: CARD.index, get_memory_info=memory_info, set_device_index=select
     )
-    properties = SimpleNamespace(major=8, minor=9, multi_processor_count=128, total_memory=CARD.total)
-    torch.cuda.get_device_properties = lambda device=None: properties
-    torch.cuda.set_per_process_memory_fraction = limit_allocator
+    major, minor = CAPABILITY
+    properties = SimpleNamespace(major=major, minor=minor, multi_processor_count=128, total_memory=CARD.total)
+    vars(torch.cuda).update(
+        current_device=lambda: CARD.index,
+        get_device_properties=lambda device=None: properties,
+        mem_get_info=memory_info,
+        set_per_process_memory_fraction=limit_allocator,
+    )

@@ -10,8 +10,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
-from safeserve.remedies.types import Policy
 from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.types import Policy
 
 PREFIX = "--safe-"
 _MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
@@ -29,7 +29,9 @@ class Settings(BaseSettings):
     restarts: int = _option(3, "N", "Recoveries from an OOM while serving; resets after an hour of health", ge=0)
     min_len: int = _option(2048, "N", "The context never shrinks below this", ge=1, le=_MOST_COUNT)
     min_seqs: int = _option(Policy.min_seqs, "N", "--max-num-seqs never falls below this", ge=1, le=_MOST_COUNT)
-    concurrency: int | None = _option(None, "N", "The cache must hold this many full-length requests", ge=1, le=_MOST_COUNT)
+    concurrency: int | None = _option(
+        None, "N", "The cache must hold this many full-length requests", ge=1, le=_MOST_COUNT
+    )
     lock: Names = _option(frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed")
     allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
     verify: Literal["none", "smoke", "stress"] = _option(
@@ -80,7 +82,9 @@ class Settings(BaseSettings):
     @property
     def policy(self) -> Policy:
         locked = self.lock | {"max-model-len"} if self.profile else self.lock
-        return Policy(self.min_len, self.concurrency, locked, self.allow, self.min_seqs, "min_len" in self.model_fields_set)
+        return Policy(
+            self.min_len, self.concurrency, locked, self.allow, self.min_seqs, "min_len" in self.model_fields_set
+        )
 
 
 def _split(value: Any) -> list[str]:

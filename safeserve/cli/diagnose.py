@@ -1,7 +1,6 @@
 """`safeserve diagnose LOG`."""
 
 import argparse
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -10,16 +9,18 @@ from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.diagnosis.logged_flags import logged_words
 from safeserve.diagnosis.reader import LogReader
-from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.starts import Starts
-from safeserve.engine.command import Command, spell
+from safeserve.engine import shell
+from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
-from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
+from safeserve.engine.knobs import AUTO, Knobs, changed_words, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Exit, UsageError
-from safeserve.remedies.choose import alternatives, choose
-from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.remedies.advice import advise
+from safeserve.remedies.problem import Problem
+from safeserve.remedies.types import Attempt, Policy, WayOut
 from safeserve.units import GIB, MIB, size
 
 _BUDGET = {
@@ -63,23 +64,16 @@ def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Fixed
 
 
 def _advice(command: Command, asked: Knobs, options: FixedFlags, found: Diagnosis) -> Iterator[_Advice]:
-    setup = Setup(command.release, options)
-    if found.stage.is_memory:
-        for remedy in alternatives(setup, asked, found):
-            flags = [
-                word
-                for name, value in flag_changes(command, asked, remedy.knobs).items()
-                for word in spell(name, value)
-            ]
-            cost = "; ".join(change.cost for change in remedy.changes) or "one more start"
-            yield _Advice(flags, remedy.why, cost, variable_changes({}, remedy.knobs))
-    if found.fix:
-        yield _Advice([], found.fix, "", {})
-    elif found.stage.is_memory and isinstance(end := choose(setup, asked, Policy(), [Attempt(asked, found)]), DeadEnd):
-        yield from (_Advice([], way.text, "", {}) for way in end.ways_out if "--safe-" not in way.text)
-    if (restoring := found.figures.get("restoring_utilization")) and found.stage in SHORTAGES:
-        why = "restores the cache of releases that did not budget for CUDA graphs"
-        yield _Advice(["--gpu-memory-utilization", f"{restoring:g}"], why, "less headroom", {})
+    length = found.figures.get("final_len") or asked.max_model_len if found.stage is Stage.SERVING else None
+    served_length = int(length) if length and length != AUTO else None
+    attempt = Attempt(asked, found, served_length=served_length)
+    for item in advise(Problem.of(Setup(command.release, options), asked, Policy(), [attempt])):
+        if isinstance(item, WayOut):
+            yield _Advice([], item.text, "", {})
+            continue
+        cost = "; ".join(change.cost for change in item.changes) or "one more start"
+        variables = variable_changes(variable_changes({}, asked), item.knobs)
+        yield _Advice(changed_words(command, asked, item.knobs), item.why, cost, variables)
 
 
 def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:
@@ -120,7 +114,7 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str]) -> Iterat
     if advice:
         yield "\nTry, in this order"
     for number, item in enumerate(advice, 1):
-        setting = shlex.join([*(f"{name}={value}" for name, value in item.variables.items()), *item.flags])
+        setting = shell.join([*(f"{name}={value}" for name, value in item.variables.items()), *item.flags])
         yield f"  {number}. {setting or item.why}"
         if setting:
             yield f"     {item.cost}"

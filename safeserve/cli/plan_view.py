@@ -12,7 +12,7 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
 from safeserve.preflight.checks import Check
 from safeserve.preflight.machine import Machine
-from safeserve.remedies.costs import FP8_TRADE_OFF
+from safeserve.remedies.knob_table import FP8_TRADE_OFF
 from safeserve.remedies.verdict import Plan
 from safeserve.units import size
 

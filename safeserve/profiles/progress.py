@@ -17,7 +17,7 @@ from safeserve.errors import UsageError
 from safeserve.files import read_json, reason, require_plain_file, write_atomically
 from safeserve.profiles.record import Count, Fingerprint, Strict, digest, first_problem
 from safeserve.profiles.store import Store, prune
-from safeserve.remedies.evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.types import Attempt
 
 HOPELESS_SECONDS = 15 * 60

@@ -76,6 +76,7 @@ class Fingerprint(Strict):
         flags |= {"--api-key": MASK} if has_api_key(command, environ) else {}
         limits = {
             "--safe-min-len": str(policy.min_len),
+            "--safe-min-seqs": str(policy.min_seqs) if policy.min_seqs != Policy.min_seqs else "",
             "--safe-concurrency": str(policy.concurrency or ""),
             "--safe-lock": ",".join(sorted(policy.locked)),
             "--safe-allow": ",".join(sorted(policy.allowed)),

@@ -1,15 +1,19 @@
 """Whether a start that vLLM is content with should be kept."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.remedies.knob_table import FURTHER_LAUNCH
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Policy
+from safeserve.remedies.types import Attempt, Policy
 
 # A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
 _CONTEXT_SLACK = 0.03
+# A server that works is given up only for settings with this chance.
 _LIKELY = 0.7
 
 
@@ -39,11 +43,29 @@ def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis
     return replace(seen, stage=Stage.KV_TOO_SMALL, part="policy", cause=cause)
 
 
-def better_settings(problem: Problem, launch_price: float | None = None) -> Knobs | None:
-    """Settings that give back so much of what the remedies took, now that the cache is measured, as to pay for a launch.
-
-    The history ends with a start that works.
-    """
-    search = Search(problem, launch_price)
+def better_settings(problem: Problem, working: Attempt, least_gain: float) -> Knobs | None:
+    """Settings that give back enough of what the remedies took to pay for a launch."""
+    search = Search(problem)
     best = search.best()
-    return best.knobs if best and best.chance >= _LIKELY and best.score + search.launch_price < search.price_of(problem.last.knobs) else None
+    worth_it = best and best.score + least_gain < search.price_of(working)
+    return best.knobs if best and worth_it and best.chance >= _LIKELY else None
+
+
+def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> bool:
+    """Whether the last attempt, whose cache has now been measured, gave up much more than it had to."""
+    *earlier, last = history
+    figures = last.diagnosis.figures
+    shortened = figures.get("final_len", 0) < figures.get("model_max_len", 0)
+    cut = [
+        knob
+        for knob in asked.differences(last.knobs)
+        if knob != "max_model_len" or last.knobs.max_model_len != AUTO or shortened
+    ]
+    # A saved profile has been weighed already, and so has a search that once had a working server.
+    settled = any(attempt.diagnosis.stage is Stage.NONE or attempt.came_up for attempt in earlier)
+    from_profile = not earlier and last.knobs.max_model_len != AUTO
+    return bool(
+        cut
+        and not (settled or from_profile)
+        and better_settings(Problem.of(setup, asked, policy, history), last, FURTHER_LAUNCH.amount)
+    )

@@ -9,8 +9,8 @@ from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
-from safeserve.remedies.changes import describe
-from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.changes import ROWS, describe, in_effect
+from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, values_of
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Candidate, Search
@@ -18,7 +18,7 @@ from safeserve.remedies.types import DeadEnd, WayOut
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.
-_LEAST_CHANCE = 0.4
+LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
 _USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
@@ -48,7 +48,7 @@ def _shortfall(problem: Problem) -> str:
 
 def _likely(problem: Problem) -> Candidate | None:
     found = Search(problem).best()
-    return found if found and found.chance >= _LEAST_CHANCE else None
+    return found if found and found.chance >= LIKELY else None
 
 
 def _flags(problem: Problem, knobs: Knobs) -> tuple[str, ...]:
@@ -71,40 +71,38 @@ def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
                 return
 
 
-def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
-    """The cheapest settings that each permission not yet given would make possible, cheapest first."""
-    policy, found = problem.policy, []
-    if problem.costs.card.measured:  # Other machines have more cards than this one.
-        problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, usable_count=_MOST_GPUS)))
+def with_permission(problem: Problem) -> Iterator[tuple[str, Candidate]]:
+    """The settings that each permission not yet given would make possible, where they use it."""
+    policy, first = problem.policy, in_effect(problem.setup, problem.first)
+    # Another machine may have more cards than this one.
+    problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, usable_count=_MOST_GPUS)))
     for permission in PERMISSIONS:
-        candidate = _likely(replace(problem, policy=replace(policy, allowed=policy.allowed | {permission})))
-        if candidate and permission in needed_permissions(problem, candidate.knobs):
-            found.append((permission, candidate))
-    return sorted(found, key=lambda pair: pair[1].score)
-
-
-def needed_permissions(problem: Problem, knobs: Knobs) -> set[str]:
-    from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY
-
-    first, changed = problem.first, problem.first.differences(knobs)
-    needed = {knob.permission[0] for knob in KNOBS if knob.permission and knob.name in changed}
-    larger = (knobs.utilization or 0) > problem.first_limits.utilization and not (problem.costs.card.dedicated and not first.utilization)
-    return needed | ({MORE_MEMORY} if larger or (knobs.kv_cache_bytes or 0) > (first.kv_cache_bytes or 0) else set())
+        knobs = [knob for knob in KNOBS if knob.permission and knob.permission[0] == permission]
+        allowed = replace(problem, policy=replace(policy, allowed=policy.allowed | {permission}))
+        if permission == MORE_MEMORY:
+            found = (
+                _likely(allowed)
+                if problem.first.utilization or first.kv_cache_bytes or not problem.costs.card.dedicated
+                else None
+            )
+            used = found and any(
+                (getattr(found.knobs, knob.name) or 0) > (getattr(first, knob.name) or 0) for knob in knobs
+            )
+        else:
+            found = _likely(allowed) if any(values_of(knob, allowed) for knob in knobs) else None
+            used = found and any(knob.name in problem.first.differences(found.knobs) for knob in knobs)
+        if found and used:
+            yield permission, found
 
 
 def more_room(problem: Problem) -> Iterator[WayOut]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    for permission, candidate in with_permission(problem):
-        changes = describe(problem.costs, problem.asked, candidate.knobs)
-        costs = "; ".join(change.cost for change in changes if change.knob in _knobs_of(permission))
-        yield WayOut(f"{PERMISSIONS[permission]}: {costs} (--safe-allow {permission})", _flags(problem, candidate.knobs))
-
-
-def _knobs_of(permission: str) -> list[str]:
-    from safeserve.remedies.knob_table import KNOBS
-
-    return [k.name for k in KNOBS if k.permission and k.permission[0] == permission] or ["utilization", "kv_cache_bytes"]
+    for permission, found in sorted(with_permission(problem), key=lambda pair: pair[1].score):
+        changes = describe(problem.costs, problem.asked, found.knobs)
+        costs = [change.cost for change in changes if (ROWS[change.knob].permission or [""])[0] == permission]
+        text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
+        yield WayOut(text, _flags(problem, found.knobs))
 
 
 def _relaxations(problem: Problem) -> Iterator[WayOut]:
@@ -117,15 +115,23 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
     if problem.last.diagnosis.stage in SHORTAGES:
         knobs = problem.last.knobs
         cache = predict(costs, knobs).cache_bytes
-        if 0 < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests)) < problem.least_length:
-            yield WayOut(f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length)))
+        if (
+            0
+            < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests))
+            < problem.least_length
+        ):
+            yield WayOut(
+                f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
+            )
     locks = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
     looser = {
         "lower --safe-concurrency": replace(policy, concurrency=None),
         "lower --safe-min-seqs": replace(policy, min_seqs=1),
         f"unlock {locks} (held by --safe-lock, or the context by --safe-profile)": replace(policy, locked=frozenset()),
     }
-    yield from (WayOut(text) for text, other in looser.items() if other != policy and _likely(replace(problem, policy=other)))
+    yield from (
+        WayOut(text) for text, other in looser.items() if other != policy and _likely(replace(problem, policy=other))
+    )
 
 
 def dead_end(problem: Problem) -> DeadEnd:

@@ -7,8 +7,8 @@ from safeserve.budget.estimate import estimate, least_weight_bytes, most_cache_b
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies.choose import choose
 from safeserve.remedies.changes import describe
+from safeserve.remedies.choose import choose
 from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search

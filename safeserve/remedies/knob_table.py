@@ -7,9 +7,8 @@ from typing import Any
 
 from safeserve.budget.setup import Limits
 from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.engine.release import Feature
 from safeserve.remedies.predict import load_of
-from safeserve.remedies.problem import AUTO_LENGTH, Problem
+from safeserve.remedies.problem import Problem
 from safeserve.units import GIB
 
 FP8_TRADE_OFF = "halves the cache's size; may lose accuracy, and is slower below about 7k tokens"
@@ -28,14 +27,15 @@ class Price:
 
 
 # The prices of what settings lead to. Those of the settings themselves are in the table below.
-TYPED_CONTEXT = Price(10, "cutting a typed context at all")
-TYPED_CONTEXT_HALVING = Price(3, "each halving of a typed context")
-CONTEXT_HALVING = Price(1.5, "each halving of an untyped context, below 32,768 tokens")
-LONG_CONTEXT, LONG_CONTEXT_HALVING = 32768, Price(1, "each halving of an untyped context, above 32,768 tokens")
-REQUEST_TOKENS, REQUESTS_HALVING = 2000, Price(1.2, "each halving of the 2,000-token requests that can run at once")
+TYPED_CONTEXT = Price(14, "cutting a typed context at all")
+TYPED_CONTEXT_HALVING = Price(4, "each halving of a typed context")
+CONTEXT_HALVING = Price(2.5, "each halving of an untyped context, below 32,768 tokens")
+LONG_CONTEXT, LONG_CONTEXT_HALVING = 32768, Price(2, "each halving of an untyped context, above 32,768 tokens")
+REQUEST_TOKENS, REQUESTS_HALVING = 2000, Price(2, "each halving of the 2,000-token requests that can run at once")
 CACHE_HALVING = Price(0.1, "each halving of the KV cache")
 ANY_CHANGE = Price(0.02, "each setting that differs from the last launch's")
 WASTED_LAUNCH = Price(1.5, "each launch that is likely to be wasted, times the number that have failed")
+FURTHER_LAUNCH = Price(1, "one more launch, to improve on a start that works")
 TYPED_FACTOR = 2  # A setting that the user typed costs this many times as much to change.
 OUTCOME_PRICES = (
     TYPED_CONTEXT,
@@ -46,6 +46,7 @@ OUTCOME_PRICES = (
     CACHE_HALVING,
     ANY_CHANGE,
     WASTED_LAUNCH,
+    FURTHER_LAUNCH,
 )
 
 
@@ -141,13 +142,15 @@ def _cut(limit: str, floor: int) -> Callable[[Problem, Knobs, Limits], float]:
     )
 
 
+MORE_MEMORY = "more-memory"
+_MORE_MEMORY = (MORE_MEMORY, "raise a typed utilization or cache size")
 # Dearest first, which is the order in which the search tries to do without them.
 KNOBS = (
     Knob("max_model_len", "requests longer than {new} tokens are rejected", values=_lengths, risky=False),
     Knob(
         "cpu_offload_gb",
         "{new} GiB of weights cross PCIe on every step, which is much slower",
-        Price(8, "CPU offload, and as much again for each 8 GiB"),
+        Price(10, "CPU offload, and as much again for each 8 GiB"),
         _offloads,
         share=lambda _, knobs, __: 1 + (knobs.cpu_offload_gb or 0) / 8,
         permission=("cpu-offload", "keep part of the weights in host RAM"),
@@ -156,7 +159,7 @@ KNOBS = (
     Knob(
         "eager",
         "no compilation or CUDA graphs: decoding is slower, most of all for small batches",
-        Price(7, "eager mode"),
+        Price(9, "eager mode"),
         lambda problem: [True] * (not problem.setup.cpu),
     ),
     Knob(
@@ -186,14 +189,14 @@ KNOBS = (
     Knob(
         "media_limit",
         "a prompt may hold at most {new} of each kind of media",
-        Price(2, "one image, video or sound in a prompt"),
+        Price(3, "one image, video or sound in a prompt"),
         lambda problem: [1] * (_is_multimodal(problem) and problem.first.media_limit not in (0, 1)),
         permission=("less-media", "accept fewer images, videos and sounds in a prompt"),
     ),
     Knob(
         "max_num_seqs",
         "at most {new} requests run at once; more wait",
-        Price(2, "8 sequences; less for a smaller cut"),
+        Price(1.5, "8 sequences; less for a smaller cut"),
         _seqs,
         share=_cut("seqs", 8),
         risky=False,
@@ -201,14 +204,14 @@ KNOBS = (
     Knob(
         "graph_mode",
         "decoding is a little slower",
-        Price(1, "piecewise CUDA graphs only"),
+        Price(0.7, "piecewise CUDA graphs only"),
         _graph_modes,
         mention="cudagraph.?mode",
     ),
     Knob(
         "max_capture_size",
         "batches of more than {new} tokens run without a CUDA graph, a little slower",
-        Price(0.4, "CUDA graphs up to 8 tokens; less for a smaller cut"),
+        Price(0.3, "CUDA graphs up to 8 tokens; less for a smaller cut"),
         _capture_sizes,
         share=_cut("capture_size", SMALLEST_CAPTURE),
         allows=lambda _, knobs, __: not knobs.eager,
@@ -217,19 +220,17 @@ KNOBS = (
     Knob(
         "max_num_batched_tokens",
         "long prompts are read in smaller steps, so their first token comes later",
-        Price(0.5, "256 batched tokens; less for a smaller cut"),
+        Price(0.25, "256 batched tokens; less for a smaller cut"),
         _batched_tokens,
         share=_cut("batched_tokens", FEWEST_BATCHED_TOKENS),
         allows=_batch_has_room,
         risky=False,
     ),
     # The search solves for these two, so they have no values. They cost what they take from the cache.
-    Knob("utilization", "", permission=None, risky=False),
-    Knob("kv_cache_bytes", "", risky=False),
+    Knob("utilization", "", permission=_MORE_MEMORY, risky=False),
+    Knob("kv_cache_bytes", "", permission=_MORE_MEMORY, risky=False),
 )
-MORE_MEMORY = "more-memory"
 PERMISSIONS = dict(knob.permission for knob in KNOBS if knob.permission)
-PERMISSIONS[MORE_MEMORY] = "raise a typed utilization or cache size"
 
 
 def values_of(knob: Knob, problem: Problem) -> list[Any]:

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import AUTO
 from safeserve.remedies.card_evidence import FreeMemory, free_memory, with_free
-from safeserve.remedies.predict import Costs, Guess, Load, Prediction, Step, load_of, predict, request_bytes
 from safeserve.remedies.overheads import explain_overhead
+from safeserve.remedies.predict import Costs, Guess, Load, Step, load_of, predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -209,7 +208,9 @@ def _step(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], C
             guesses = [guess for guess in guesses if guess.bytes_each * load.units[guess.follows] >= least]
         elif step in _passed(attempt, list(spares)):
             passed_with[step] = min(spare, passed_with.get(step, spare))
-            guesses = guesses and ([one for one in guesses if one.bytes_each * load.units[one.follows] <= spare] or None)
+            guesses = guesses and (
+                [one for one in guesses if one.bytes_each * load.units[one.follows] <= spare] or None
+            )
     if guesses is None:
         return replace(costs, passed_with=passed_with)
     total = sum(guess.share for guess in guesses)

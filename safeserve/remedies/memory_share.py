@@ -57,7 +57,10 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]
         if _rounded_down(highest) <= 0:
             return
         top = replace(knobs, utilization=_rounded_down(highest))
-    elif problem.setup.checks_free_memory(knobs) and first * costs.card.total_bytes > costs.card.free_bytes - CONTEXT_BYTES:
+    elif (
+        problem.setup.checks_free_memory(knobs)
+        and first * costs.card.total_bytes > costs.card.free_bytes - CONTEXT_BYTES
+    ):
         return
     else:
         top = knobs

@@ -118,7 +118,7 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
     setup = costs.setup
     limits, usual = setup.limits(knobs), overhead(setup, knobs)
     offloaded = (knobs.cpu_offload_gb or 0) * GIB
-    weights = weight_bytes(setup, knobs, setup.model or Model(TYPICAL_SHAPE))
+    weights: float = weight_bytes(setup, knobs, setup.model or Model(TYPICAL_SHAPE))
     weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)
     units = {
         "nothing": 1,
@@ -133,7 +133,9 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
     }
     batch = max(usual.forward, usual.sampler, usual.encoder)
     aside = set_aside(costs.overheads, batch, usual.compile, units)
-    return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, usual.compile, usual.graphs, units, aside)
+    return Load(
+        limits, layout(setup, knobs), weights, usual.non_torch, batch, usual.compile, usual.graphs, units, aside
+    )
 
 
 @dataclass
@@ -171,14 +173,15 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
     def capture(step: Step, room: float) -> float:
         return take(step, room, costs.graph_scale * load.graph_bytes) if load.limits.capture_size else 0
 
-    room = costs.card.free_bytes - CONTEXT_BYTES
+    room: float = costs.card.free_bytes - CONTEXT_BYTES
     held = take(Step.WEIGHTS, room, load.weight_bytes) + load.outside_bytes
     aside, usual = load.set_aside, max(load.batch_bytes, load.compile_bytes)
     excess = take(Step.PROFILE, room - held, usual) - usual
     peak = aside.profile_bytes + (0 if costs.is_measured else excess)
     held += aside.outside_bytes
     room -= held + costs.late_bytes
-    estimated = costs.graph_estimate_scale * load.graph_bytes if graphs_are_budgeted(setup, knobs) else 0
+    graphs: float
+    estimated: float = costs.graph_estimate_scale * load.graph_bytes if graphs_are_budgeted(setup, knobs) else 0
     if Step.TRIAL in costs.guesses:
         estimated = max(estimated, capture(Step.TRIAL, room))
     extensible = setup.sizing(knobs) is Sizing.EXTENSIBLE
@@ -202,7 +205,9 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
     if Step.UNKNOWN in costs.guesses:
         take(Step.UNKNOWN, room - graphs, load.batch_bytes)
     result.graph_bytes = estimated
-    guessed = abs(estimated - costs.measured_graph_bytes) + peak - max(aside.profile_bytes, aside.warmup_bytes * extensible)
+    guessed = (
+        abs(estimated - costs.measured_graph_bytes) + peak - max(aside.profile_bytes, aside.warmup_bytes * extensible)
+    )
     spread = math.hypot(costs.spread_bytes, aside.spread_bytes, ESTIMATE_SPREAD * guessed)
     result.spread_bytes = 0 if fixed else spread
     return result

@@ -8,13 +8,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.diagnosis.stages import SHORTAGES
+from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import knob_table as table
 from safeserve.remedies.knob_table import KNOBS, Knob, context_price, values_of
 from safeserve.remedies.memory_share import memory_shares
 from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
 
 # Settings that are less likely than this to work are not worth a launch.
@@ -42,10 +43,10 @@ def _holds(spare_bytes: float, spread_bytes: float) -> float:
 
 
 class Search:
-    def __init__(self, problem: Problem, launch_price: float | None = None) -> None:
+    def __init__(self, problem: Problem) -> None:
         self._problem, self._costs = problem, problem.costs
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
-        self.launch_price = launch_price or table.WASTED_LAUNCH.amount * max(1, failures)
+        self._launch_price = table.WASTED_LAUNCH.amount * max(1, failures)
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
         self._base = self._unchanged()
         self._tried = {attempt.knobs for attempt in problem.history}
@@ -65,10 +66,10 @@ class Search:
     def _asked_length(self) -> int | None:
         return self._problem.setup.limits(self._problem.asked).length
 
-    def _leanest_limits(self) -> Knobs:
+    def _leanest_limits(self, without: str = "") -> Knobs:
         leanest = self._base
         for knob, values in self._values.items():
-            leaner = (replace(leanest, **{knob.name: value}) for value in reversed(values))
+            leaner = (replace(leanest, **{knob.name: value}) for value in reversed(values) if knob.name != without)
             leanest = next((knobs for knobs in leaner if self._setting_price(knobs) is not None), leanest)
         return leanest
 
@@ -79,14 +80,12 @@ class Search:
         return max(shares, key=lambda one: predict(self._costs, one).cache_bytes, default=knobs)
 
     def best(self) -> Candidate | None:
-        leanest, last = self._leanest_limits(), self._problem.last.knobs
-        kept = {knob.name: value for knob, values in self._values.items() if (value := getattr(last, knob.name)) in values}
-        starts = (leanest, replace(leanest, eager=self._base.eager, **self._fewest_graphs()), replace(self._base, **kept))
+        last = vars(self._problem.last.knobs)
+        kept = {knob.name: last[knob.name] for knob, values in self._values.items() if last[knob.name] in values}
+        # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
+        starts = (self._leanest_limits(without="eager"), self._leanest_limits(), replace(self._base, **kept))
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
         return min((one for one in found if one.chance >= LEAST_CHANCE), key=lambda one: one.score, default=None)
-
-    def _fewest_graphs(self) -> dict[str, int]:
-        return {knob.name: values[-1] for knob, values in self._values.items() if knob.name == "max_capture_size"}
 
     def _descend(self, knobs: Knobs) -> Candidate | None:
         best, settled = self._complete(knobs), None
@@ -138,7 +137,7 @@ class Search:
                 if (chance := seen.chance * fits) <= 0:
                     continue
                 total = sized_price + context_price(self._problem, length)
-                wasted = self.launch_price * (1 - chance) / chance
+                wasted = self._launch_price * (1 - chance) / chance
                 if best and total + wasted >= best.score:
                     continue
                 cut = knobs.max_model_len != AUTO and length < self._most_length(load)
@@ -156,11 +155,11 @@ class Search:
     def _raises(self, knobs: Knobs) -> bool:
         return (knobs.utilization or 0) > self._problem.first_limits.utilization
 
-    def price_of(self, knobs: Knobs) -> float:
-        """Of settings that have been launched."""
+    def price_of(self, working: Attempt) -> float:
+        knobs = working.knobs
         load = load_of(self._costs, knobs)
         seen = predict(self._costs, knobs, load)
-        length = min(load.limits.length or 1, int(self._problem.last.diagnosis.figures.get("final_len", 2**31)))
+        length = min(load.limits.length or 1, int(working.diagnosis.figures.get("final_len", 2**31)))
         return (self._setting_price(knobs) or 0) + self._cache_price(load, seen) + context_price(self._problem, length)
 
     def _cache_price(self, load: Load, seen: Prediction) -> float:

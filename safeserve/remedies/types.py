@@ -6,6 +6,7 @@ from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
 
+
 @dataclass(frozen=True)
 class Policy:
     """The user's limits on what a remedy may do."""

@@ -1,6 +1,6 @@
 """What `plan` concludes from the budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from safeserve.budget.cache import layout
@@ -11,7 +11,7 @@ from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.choose import choose
 from safeserve.remedies.dead_ends import more_room
 from safeserve.remedies.first_launch import certain_failure, forecast
-from safeserve.remedies.moves import Moves
+from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
 from safeserve.units import size
 
@@ -47,8 +47,9 @@ def make_plan(setup: Setup, asked: Knobs, policy: Policy) -> Plan:
     verdict, reason, outcome = _judge(setup, asked, policy, budget, need)
     ways_out = outcome.ways_out if isinstance(outcome, DeadEnd) else ()
     if shortfall > 0 and not ways_out:
-        attempt = Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL), predicted=True)
-        ways_out = tuple(more_room(Moves(setup, asked, policy, [attempt]), asked, length))
+        attempt = Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)
+        whole = replace(policy, locked=policy.locked | {"max-model-len"})
+        ways_out = tuple(more_room(Problem.of(setup, asked, whole, [attempt])))
     return Plan(
         verdict=verdict,
         reason=reason,

@@ -9,8 +9,8 @@ from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.preflight.machine import Machine
 from safeserve.profiles.record import SERVING_CUTS_LAST, Record, Served
-from safeserve.remedies.beliefs import Beliefs
-from safeserve.remedies.costs import describe
+from safeserve.remedies.changes import describe
+from safeserve.remedies.learn import learn
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.console import Console
 from safeserve.run.invocation import Invocation
@@ -37,7 +37,7 @@ def settings_of(knobs: Knobs, unlike: Knobs) -> dict[str, Any]:
 def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     if heading:
         console.say(heading)
-    if not remedy.changes or "reject" in remedy.why:
+    if not remedy.changes or remedy.withdraws:
         console.say(f"  {remedy.why}")
     for change in remedy.changes:
         console.say(f"  {change}")
@@ -45,7 +45,7 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
 
 
 def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:
-    for change in describe(Beliefs(setup, history), asked, knobs):
+    for change in describe(learn(setup, history), asked, knobs):
         console.say(f"  {change}")
 
 

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
+from tenacity import RetryCallState, Retrying, retry_if_not_result, wait_fixed
+
 from safeserve.budget.setup import Card, Setup
-from safeserve.remedies.evidence import NEIGHBOUR_BYTES, free_in_log, informed
+from safeserve.engine.knobs import Knobs
+from safeserve.preflight.machine import Machine
+from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES, free_in_log
+from safeserve.remedies.learn import informed
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB
 
 # vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank needs far less.
 _MOST_NON_TORCH_BYTES = 2 * GIB
+# The driver is given this long to take back the memory of processes that have ended, from each sign of progress.
+_RETURN_SECONDS, _POLL_SECONDS = 15, 0.25
 
 
 def _signs(setup: Setup, attempt: Attempt) -> Iterator[float]:
@@ -42,3 +49,27 @@ def may_have_left(held_bytes: int, card: Card | None) -> bool:
 def log_accounts_for_the_card(attempt: Attempt) -> bool:
     """Whether the error said how much was free, so that no process can have come and gone unseen."""
     return "free_bytes" in attempt.diagnosis.figures
+
+
+def wait_for_memory(machine: Machine, knobs: Knobs, before: Card | None, our_pids: set[int]) -> None:
+    """Until the card is as free as before a launch, or the next one would fail for the last one's sake."""
+    known = {holder.pid for gpu in machine.gpus for holder in gpu.holders or ()} | our_pids
+    most_free, rose_at = 0, 0.0
+
+    def has_returned() -> bool:
+        machine.read_gpus(knobs)
+        if not (before and (now := machine.setup.card)):
+            return True
+        holders = [holder for gpu in machine.gpus for holder in gpu.holders or ()]
+        arrived = sum(holder.used_bytes or 0 for holder in holders if holder.pid not in known and holder.visible)
+        return now.free_bytes + arrived >= before.free_bytes - NEIGHBOUR_BYTES // 4
+
+    def has_stopped_returning(state: RetryCallState) -> bool:
+        nonlocal most_free, rose_at
+        if machine.setup.card and machine.setup.card.free_bytes > most_free:
+            most_free, rose_at = machine.setup.card.free_bytes, state.idle_for
+        return state.idle_for - rose_at > _RETURN_SECONDS
+
+    if before:
+        poll = {"retry": retry_if_not_result(bool), "wait": wait_fixed(_POLL_SECONDS), "stop": has_stopped_returning}
+        Retrying(**poll, retry_error_callback=lambda _: False)(has_returned)  # type: ignore[arg-type]

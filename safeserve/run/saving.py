@@ -17,17 +17,19 @@ from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest
 from safeserve.remedies.acceptance import with_slack
-from safeserve.remedies.beliefs import Beliefs
-from safeserve.remedies.costs import describe
+from safeserve.remedies.changes import describe
+from safeserve.remedies.learn import learn
 from safeserve.run import messages
-from safeserve.run.loop import Loop, Running
+from safeserve.run.invocation import Invocation
+from safeserve.run.launcher import Running
 from safeserve.run.neighbours import held_by_others
+from safeserve.run.session import Session
 
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
 
 
-def served(loop: Loop, running: Running) -> Served:
-    figures, setup, knobs = running.ready.figures, loop.setup_of(running), running.knobs
+def served(running: Running) -> Served:
+    figures, setup, knobs = running.ready.figures, running.setup, running.knobs
     sizes = [knobs.kv_cache_bytes, figures.get("kv_cache_bytes")]
     if setup.sizing(knobs) is not Sizing.EXTENSIBLE:  # There, "available" is only a ceiling.
         sizes.append(figures.get("available_kv_bytes"))
@@ -42,28 +44,28 @@ def served(loop: Loop, running: Running) -> Served:
     )
 
 
-def resolved(loop: Loop, running: Running) -> Knobs:
+def resolved(running: Running, min_len: int) -> Knobs:
     """The knobs with a number for the context."""
-    length, knobs = served(loop, running).max_model_len, running.knobs
-    full = loop.setup_of(running).default_length
+    length, knobs = served(running).max_model_len, running.knobs
+    full = running.setup.default_length
     if length and knobs.max_model_len == AUTO and length != full:
-        length = max(with_slack(length), min(length, loop.session.settings.min_len))
+        length = max(with_slack(length), min(length, min_len))
     return replace(knobs, max_model_len=length) if length and knobs.max_model_len in (None, AUTO) else knobs
 
 
-def chosen(loop: Loop, running: Running, knobs: Knobs) -> list[str]:
+def chosen(asked: Knobs, running: Running, knobs: Knobs) -> list[str]:
     """The knobs that safeserve decided, as opposed to defaults that were merely written out."""
-    whole = loop.asked.max_model_len == AUTO or (
-        not loop.asked.max_model_len and knobs.max_model_len == loop.setup_of(running).default_length
+    whole = asked.max_model_len == AUTO or (
+        not asked.max_model_len and knobs.max_model_len == running.setup.default_length
     )
-    return [knob for knob in loop.asked.differences(knobs) if not (knob == "max_model_len" and whole)]
+    return [knob for knob in asked.differences(knobs) if not (knob == "max_model_len" and whole)]
 
 
-def reasons(loop: Loop, running: Running, knobs: Knobs) -> dict[str, str]:
+def reasons(asked: Knobs, running: Running, knobs: Knobs) -> dict[str, str]:
     """A comment for each flag that differs from what was asked."""
-    attempts = [*loop.history, running.attempt]
+    attempts = running.attempts
     comments = {}
-    for change in describe(Beliefs(loop.setup, attempts), loop.session.invocation.asked, knobs):
+    for change in describe(learn(running.setup, attempts), asked, knobs):
         changed_after = [a for a, b in pairwise(attempts) if change.knob in a.knobs.differences(b.knobs)]
         cause = ""
         if last := next((a for a in reversed(changed_after) if a.diagnosis.stage.is_memory), None):
@@ -75,12 +77,14 @@ def reasons(loop: Loop, running: Running, knobs: Knobs) -> dict[str, str]:
     return comments
 
 
-def profile_text(loop: Loop, command: Command, knobs: Knobs, heading: str, comments: Mapping[str, str]) -> str:
-    return render(command, loop.session.invocation.needs(command, knobs), heading, comments)
+def profile_text(
+    invocation: Invocation, command: Command, knobs: Knobs, heading: str, comments: Mapping[str, str]
+) -> str:
+    return render(command, invocation.needs(command, knobs), heading, comments)
 
 
-def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Record:
-    session, figures = loop.session, running.ready.figures
+def record_of(session: Session, running: Running, text: str, changed: list[str]) -> Record:
+    figures = running.ready.figures
     session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
     needs = Needs.read(text)
     attempts = [
@@ -89,7 +93,7 @@ def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Re
             stage=attempt.diagnosis.stage.value,
             summary=attempt.diagnosis.summary(),
         )
-        for attempt in (*loop.history, running.attempt)
+        for attempt in running.attempts
         if not attempt.predicted
     ]
     return Record(
@@ -102,9 +106,9 @@ def record_of(loop: Loop, running: Running, text: str, changed: list[str]) -> Re
         changed=changed,
         variables=dict(needs.variables),
         secrets=list(needs.secrets),
-        neighbour_bytes=held_by_others(loop.setup, [*loop.history, running.attempt]) if changed else 0,
+        neighbour_bytes=held_by_others(running.setup, running.attempts) if changed else 0,
         budget={name: int(figures[name]) for part in _BUDGET.split() if (name := f"{part}_bytes") in figures},
-        served=served(loop, running),
+        served=served(running),
         attempts=attempts,
         stress=running.stress,
     )

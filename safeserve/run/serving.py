@@ -10,12 +10,16 @@ from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.probes.health import HealthWatch
 from safeserve.process.server import Ended
+from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.store import Profile
+from safeserve.remedies.changes import in_effect
 from safeserve.run import messages, saving
-from safeserve.run.loop import Loop, Running
+from safeserve.run.launcher import ProcessLauncher, Running
+from safeserve.run.loop import Loop
 from safeserve.run.session import Session, Start
 
-HEALTHY_SECONDS = 3600
+# While vLLM serves, signals and its exit wake the main thread at once, so it need hardly wake by itself.
+_TICK_SECONDS = 5
 
 
 def _is_proved_here(session: Session) -> bool:
@@ -43,9 +47,9 @@ def _start(session: Session) -> Start:
     return (profile and session.start_from(profile)) or session.first_launch()
 
 
-def _announce(loop: Loop, running: Running, reused: Profile | None) -> None:
-    console, invocation = loop.console, loop.session.invocation
-    got, setup = saving.served(loop, running), loop.setup_of(running)
+def _announce(session: Session, running: Running, reused: Profile | None) -> None:
+    console, invocation = session.console, session.invocation
+    got, setup = saving.served(running), running.setup
     where = "is up" if running.server.address.protocol == "none" else f"is serving on {running.server.address}"
     console.say(f"attempt {running.number} {where}{messages.capacity(got)}")
     wanted = setup.limits(invocation.asked).length
@@ -54,48 +58,36 @@ def _announce(loop: Loop, running: Running, reused: Profile | None) -> None:
         console.say(
             f"  --max-model-len {wanted} -> {got.max_model_len}   the most that fits; longer requests are rejected"
         )
-    knobs = saving.resolved(loop, running)
+    knobs = saving.resolved(running, session.settings.min_len)
     if reused and invocation.demands_key and API_KEY_VARIABLE not in reused.needs.secrets:
         reused = None  # It was saved before the server had a key.
-    path = reused.path if reused else _save(loop, running, knobs)
+    path = reused.path if reused else _save(session, running, knobs)
     console.say(f"the same without safeserve: {invocation.shown(knobs)}")
     actual = replace(running.knobs, max_model_len=got.max_model_len)
-    changed = saving.chosen(loop, running, actual)
+    changed = saving.chosen(session.invocation.asked, running, actual)
     console.event(
         "ready",
         attempt=running.number,
         address=str(running.server.address),
         degraded=bool(changed),
         changed=changed,
-        requested=_in_effect(loop, running, replace(invocation.asked, max_model_len=wanted)),
-        served=_in_effect(loop, running, actual) | got.model_dump(),
+        requested=vars(in_effect(setup, replace(invocation.asked, max_model_len=wanted))),
+        served=vars(in_effect(setup, actual)) | got.model_dump(),
         profile=str(path) if path else None,
     )
-    loop.save_log(running)
 
 
-def _in_effect(loop: Loop, running: Running, knobs: Knobs) -> dict[str, object]:
-    limits = loop.setup_of(running).limits(knobs)
-    defaults = {
-        "utilization": limits.utilization,
-        "max_num_seqs": limits.seqs,
-        "max_num_batched_tokens": limits.batched_tokens,
-        "max_capture_size": limits.capture_size,
-    }
-    return vars(knobs) | defaults
-
-
-def _save(loop: Loop, running: Running, knobs: Knobs) -> Path | None:
-    session, console = loop.session, loop.console
+def _save(session: Session, running: Running, knobs: Knobs) -> Path | None:
+    console = session.console
     earlier = session.usable_profiles()
-    cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in loop.history)
+    cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in running.history)
     if cut_while_serving and (session.invocation.names_profile or any(profile.stressed for profile in earlier)):
         console.say("  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one")
         return None
-    heading = f"Written by safeserve: these settings booted vLLM {loop.setup.release}. They were not stress-tested."
-    comments = saving.reasons(loop, running, knobs)
-    text = saving.profile_text(loop, session.invocation.command_for(knobs), knobs, heading, comments)
-    record = saving.record_of(loop, running, text, saving.chosen(loop, running, knobs))
+    heading = f"Written by safeserve: these settings booted vLLM {running.setup.release}. They were not stress-tested."
+    comments = saving.reasons(session.invocation.asked, running, knobs)
+    text = saving.profile_text(session.invocation, session.invocation.command_for(knobs), knobs, heading, comments)
+    record = saving.record_of(session, running, text, saving.chosen(session.invocation.asked, running, knobs))
     # A later cut must not renew the earlier ones that it builds on.
     records = [*(profile.record for profile in earlier[:1] if profile.record), record]
     if first_cut := next(filter(None, (each.first_serving_cut for each in records)), None):
@@ -110,24 +102,28 @@ def _save(loop: Loop, running: Running, knobs: Knobs) -> Path | None:
     return path
 
 
-def serve(session: Session) -> NoReturn:
+def serve(session: Session) -> None:
     """Ends with Stopped or SafeserveError."""
-    settings = session.settings
-    start = _start(session)
-    loop, restarts = Loop(session, start), 0
-    with loop.leaving_nothing():
-        while True:
-            running = loop.find(settings.attempts)
-            try:
-                _announce(loop, running, start.profile if running.knobs == start.knobs else None)
-            except Exception as error:  # A fault of ours must not take a working server down.
-                session.console.warn(f"the server is up, but its profile could not be made ({error!r})")
-            since = time.monotonic()
-            try:
-                running.server.run(HealthWatch(running.server), tick=5)
-            except Ended as ended:
-                remedy = loop.remedy(ended, saving.served(loop, running).max_model_len)
-            restarts = 1 if time.monotonic() - since > HEALTHY_SECONDS else restarts + 1
-            if restarts > settings.restarts:
-                loop.give_up(f"no restarts are left (--safe-restarts {settings.restarts})")
-            loop.announce(remedy)
+    settings, start = session.settings, _start(session)
+    launches = sum(not attempt.predicted for attempt in start.history)
+    progress = ProgressFile(session.store, session.fingerprint)
+    launcher = ProcessLauncher(session, launches_so_far=launches, progress=progress)
+
+    def serve_until_failure() -> NoReturn:
+        running = launcher.running
+        try:
+            _announce(session, running, start.profile if running.knobs == start.knobs else None)
+            launcher.save_log()
+        except Exception as error:  # A fault of ours must not take a working server down.
+            session.console.warn(f"the server is up, but its profile could not be made ({error!r})")
+        since = time.monotonic()
+        try:
+            running.server.run(HealthWatch(running.server), tick=_TICK_SECONDS)
+        except Ended as ended:
+            raise launcher.failed(ended, saving.served(running).max_model_len, time.monotonic() - since) from None
+
+    loop = Loop(
+        launcher, session.invocation.asked, settings.policy, start.knobs, start.history, session.ranks_must_agree
+    )
+    with launcher.supervising():
+        loop.run(settings.attempts, serve_until_failure, settings.restarts)

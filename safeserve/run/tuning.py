@@ -2,9 +2,10 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from safeserve.diagnosis.stages import WHAT_HAPPENED, Stage
 from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import FLAGS, Knobs, number
@@ -15,119 +16,114 @@ from safeserve.preflight.config_file import parse_config
 from safeserve.preflight.host import private_port
 from safeserve.probes.stress import Bounds, Stress
 from safeserve.process.descriptors import file_in_memory
-from safeserve.process.server import Ended, Launch, launch_of
+from safeserve.process.server import Launch, launch_of
 from safeserve.profiles.document import Needs, settings_of, yaml_lines
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile, keep_backup, write_profile
-from safeserve.remedies.beliefs import Beliefs
-from safeserve.remedies.costs import describe
-from safeserve.remedies.pinning import pin, win_back
-from safeserve.remedies.types import Remedy
+from safeserve.remedies.acceptance import better_settings
+from safeserve.remedies.changes import describe
+from safeserve.remedies.learn import learn
+from safeserve.remedies.pinning import pin
+from safeserve.remedies.problem import Problem
+from safeserve.remedies.types import Attempt, Remedy
 from safeserve.run import messages, saving
-from safeserve.run.invocation import Invocation
-from safeserve.run.loop import Loop, Running
+from safeserve.run.launcher import ProcessLauncher, Running
+from safeserve.run.loop import Failed, Loop
 from safeserve.run.session import Session, Start
 
 _SMALLEST_VOCABULARY = 1000
-_HELD = WHAT_HAPPENED[Stage.NONE]
+_USUAL_VOCABULARY = 32000  # Above it, some models keep ids that their tokenizer does not have.
+_DEFAULT_LOGPROBS, _MOST_LOGPROBS = 20, 100  # vLLM's default limit, and the most that the probe asks for
+_WORTH_A_SPARE_LAUNCH = 0.15  # in the terms of the price list
 
 
-def _private(command: Command) -> dict[str, Value]:
+def private_address(command: Command) -> dict[str, Value]:
     flags: dict[str, Value] = {"host": "127.0.0.1", "port": str(private_port())}
     return flags | ({"uds": ""} if command.given("uds") else {})
 
 
-class _Tuner:
-    def __init__(self, session: Session, folder: Path) -> None:
-        self.session, self.console = session, session.console
-        self.loop = Loop(session, session.first_launch(), resumable=False)
-        self.loop.launcher, self.loop.prove, self.loop.smoke = self._trial, self._stress, True
-        self._candidate = folder / "candidate.yaml"
-        self._pinned_because: dict[str, str] = {}
-        self._held: Running | None = None
+def _stress(session: Session, running: Running) -> None:
+    setup, got, knobs, command = running.setup, saving.served(running), running.knobs, session.invocation.command
+    limits, settings = setup.limits(knobs), session.settings
+    session.console.say(f"attempt {running.number} is up on a private port{messages.capacity(got)}")
+    length = got.max_model_len or settings.min_len
+    sees = (setup.shape.vision or "encoder_tokens" in running.ready.figures) and not knobs.text_only
+    logprobs = number(command, "max-logprobs", int, -1)
+    bounds = Bounds(
+        length=length,
+        seqs=min(limits.seqs, number(command, "max-num-active-seqs", int) or limits.seqs),
+        batched_tokens=limits.batched_tokens,
+        cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
+        vocab=min(setup.shape.vocab, _USUAL_VOCABULARY) if setup.model else _SMALLEST_VOCABULARY,
+        logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),
+        images=(knobs.media_limit or 1) if sees else 0,
+        prompt_logprobs=settings.stress_prompt_logprobs,
+    )
+    running.stress = running.server.run(Stress(running.ready, bounds, settings.stress_seconds))
+
+
+def _search_under_load(session: Session) -> tuple[Running, list[Attempt], int]:
+    """The best start that held, every attempt, and the number of launches."""
+
+    def trial(knobs: Knobs) -> Launch:
+        invocation = session.invocation
+        command = invocation.command_for(knobs, private_address(invocation.command))
+        return launch_of(session.program, command, invocation.environ_for(knobs))
+
+    asked, policy, attempts = session.invocation.asked, session.settings.policy, session.settings.attempts
+    launcher, start = (
+        ProcessLauncher(session, launch_for=trial, prove=partial(_stress, session)),
+        session.first_launch(),
+    )
+    with launcher.supervising():
+        Loop(launcher, asked, policy, start.knobs, start.history).run(attempts)
+        history = (held := launcher.stop()).attempts
+        # One launch is kept back for the proof. A server that is not wanted at once can afford the others.
+        while launcher.launches < attempts - 1 and held.history:
+            problem = Problem.of(launcher.setup, asked, policy, history)
+            if not (bolder := better_settings(problem, held.attempt, _WORTH_A_SPARE_LAUNCH)):
+                break
+            remedy = Remedy(bolder, "", describe(problem.costs, held.knobs, bolder))
+            messages.say_remedy(session.console, "that held; trying to win some capacity back", remedy)
+            try:
+                launcher.launch(bolder, history)
+                history = (held := launcher.stop()).attempts
+            except Failed as failure:
+                history = [*history, failure.attempt]
+                summary = failure.attempt.diagnosis.summary()
+                session.console.say(f"attempt {launcher.launches} {summary}; keeping what held")
+    return held, history, launcher.launches
+
+
+class _Proof:
+    """Pins settings that held, and launches plain vLLM from the very file that will be saved."""
+
+    def __init__(self, session: Session, held: Running, folder: Path) -> None:
+        self._session, self._held, self._candidate = session, held, folder / "candidate.yaml"
+        got = saving.served(held)
+        whole = got.max_model_len == held.setup.limits(session.invocation.asked).length
+        self.pinned, self._pinned_because = pin(
+            held.machine_setup, session.settings.policy, held.attempts, got.kv_cache_bytes, got.max_model_len, whole
+        )
         self.text = ""
 
-    @property
-    def invocation(self) -> Invocation:
-        return self.session.invocation  # A launch may correct it.
-
-    def _trial(self, knobs: Knobs) -> Launch:
-        command = self.invocation.command_for(knobs, _private(self.invocation.command))
-        return launch_of(self.session.program, command, self.invocation.environ_for(knobs))
-
-    def _stress(self, running: Running) -> None:
-        setup, got = self.loop.setup_of(running), saving.served(self.loop, running)
-        limits, knobs, settings = setup.limits(running.knobs), running.knobs, self.session.settings
-        self.console.say(f"attempt {running.number} is up on a private port{messages.capacity(got)}")
-        length = got.max_model_len or settings.min_len
-        sees = (setup.shape.vision or "encoder_tokens" in running.ready.figures) and not knobs.text_only
-        logprobs = number(self.invocation.command, "max-logprobs", int, -1)
-        bounds = Bounds(
-            length=length,
-            seqs=min(limits.seqs, number(self.invocation.command, "max-num-active-seqs", int) or limits.seqs),
-            batched_tokens=limits.batched_tokens,
-            cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
-            vocab=min(setup.shape.vocab, 32000) if setup.model else _SMALLEST_VOCABULARY,
-            logprobs=20 if logprobs in (None, -1) else min(logprobs or 0, 100),
-            images=(knobs.media_limit or 1) if sees else 0,
-            prompt_logprobs=settings.stress_prompt_logprobs,
-        )
-        running.stress = running.server.run(Stress(running.ready, bounds, settings.stress_seconds))
-
-    def _keep(self, running: Running) -> Running:
-        self.loop.stop(running)
-        self.loop.history.append(running.attempt)
-        return running
-
-    def search_under_load(self) -> Running:
-        loop, attempts = self.loop, self.session.settings.attempts
-        held = self._keep(loop.find(attempts))
-        # One launch is kept back for the proof.
-        while loop.launches < attempts - 1 and (bolder := win_back(loop.setup, loop.history, held.knobs)):
-            changes = describe(Beliefs(loop.setup, loop.history), held.knobs, bolder)
-            messages.say_remedy(
-                self.console, "that held; trying to win some capacity back", Remedy(bolder, "", changes)
-            )
-            try:
-                held = self._keep(loop.launch(bolder))
-            except Ended as ended:
-                loop.note_failure(ended)
-                self.console.say(f"attempt {loop.launches} {ended.diagnosis.summary()}; keeping what held")
-        return held
-
-    def prove(self, held: Running) -> Running:
-        loop, got = self.loop, saving.served(self.loop, held)
-        shortened = got.max_model_len != loop.setup_of(held).limits(self.invocation.asked).length
-        history = [*loop.history, held.attempt]
-        loop.knobs, self._pinned_because = pin(
-            loop.setup, self.session.settings.policy, history, got.kv_cache_bytes, got.max_model_len, not shortened
-        )
-        # From here on the pinned values are the intent that remedies defend.
-        self._held, loop.launcher, loop.asked = held, self._from_file, loop.knobs
-        self.session.machine.read_model(use_hub=False)
-        self.console.say("pinning, and proving the pinned file with plain `vllm serve --config`")
-        proof = loop.find(max(2, self.session.settings.attempts - loop.launches))
-        loop.stop(proof)
-        loop.asked = self.invocation.asked
-        return proof
-
-    def _from_file(self, knobs: Knobs) -> Launch:
-        invocation, loop, commit = self.invocation, self.loop, self.session.machine.files.commit
-        assert self._held
+    def launch(self, knobs: Knobs) -> Launch:
+        invocation, held, commit = self._session.invocation, self._held, self._session.machine.files.commit
         comments = {flag: why for knob, why in self._pinned_because.items() for flag in FLAGS[knob]}
-        cut = invocation.asked.differences(self._held.knobs) + loop.asked.differences(knobs)
+        cut = invocation.asked.differences(held.knobs) + self.pinned.differences(knobs)
         remedied = {flag for knob in cut for flag in FLAGS[knob]}
         remedied -= {"gpu-memory-utilization"} if knobs.kv_cache_bytes else set()
-        comments |= {flag: why for flag, why in saving.reasons(loop, self._held, knobs).items() if flag in remedied}
+        reasons = saving.reasons(invocation.asked, held, knobs)
+        comments |= {flag: why for flag, why in reasons.items() if flag in remedied}
         comments["revision"] = "the commit that was tested"
         command = invocation.command_for(knobs, {"revision": commit} if commit else None)
-        heading = f"Pinned by `safeserve tune` on vLLM {loop.setup.release}. The record beside it says what was tested."
-        self.text = saving.profile_text(loop, command, knobs, heading, comments)
+        heading = f"Pinned by `safeserve tune` on vLLM {held.setup.release}. The record beside it says what was tested."
+        self.text = saving.profile_text(invocation, command, knobs, heading, comments)
         config = parse_config(self._write_candidate(command), self._candidate.name)
         environ = invocation.environ_for(knobs)
         environ |= {variable: value for flag, variable in VARIABLES.items() if (value := command.text(flag))}
         plain = Command.parse(["--config", str(self._candidate)], command.release, config)
-        return launch_of(self.session.program, plain.changed(_private(command)), environ)
+        return launch_of(self._session.program, plain.changed(private_address(command)), environ)
 
     def _write_candidate(self, command: Command) -> str:
         """The proof needs every flag. One with a credential may reach neither a disk nor the argument list."""
@@ -140,14 +136,28 @@ class _Tuner:
         return whole
 
 
-def _summary(loop: Loop, proof: Running, record: Record) -> Iterator[str]:
+def _tune_in(session: Session, folder: Path) -> tuple[Running, str]:
+    """The launch that proved the pinned file, and that file's text."""
+    held, history, launches = _search_under_load(session)
+    proof, settings = _Proof(session, held, folder), session.settings
+    session.machine.read_model(use_hub=False)
+    session.console.say("pinning, and proving the pinned file with plain `vllm serve --config`")
+    stress = partial(_stress, session)
+    launcher = ProcessLauncher(session, launches_so_far=launches, launch_for=proof.launch, prove=stress)
+    with launcher.supervising():
+        # From here on the pinned values are the intent that remedies defend.
+        Loop(launcher, proof.pinned, settings.policy, proof.pinned).run(max(2, settings.attempts - launches))
+        proved = launcher.stop()
+    return replace(proved, history=[*history, *proved.history]), proof.text
+
+
+def _summary(asked: Knobs, proof: Running, record: Record) -> Iterator[str]:
     yield "summary"
-    for number_, attempt in enumerate(record.attempts, 1):
+    for count, attempt in enumerate(record.attempts, 1):
         settings = ", ".join(f"{name} {value}" for name, value in attempt.settings.items()) or "as asked"
-        yield f"  attempt {number_} ({settings}): {'held' if attempt.summary == _HELD else attempt.summary}"
+        yield f"  attempt {count} ({settings}): {attempt.summary}"
     yield "  asked -> got:"
-    beliefs = Beliefs(loop.setup, [*loop.history, proof.attempt])
-    for change in describe(beliefs, loop.asked, proof.knobs):
+    for change in describe(learn(proof.machine_setup, proof.attempts), asked, proof.knobs):
         yield f"    {change.flag} {change.old} -> {change.new}"
     yield f"  capacity{messages.capacity(record.served)}"
     if stress := record.stress:
@@ -164,29 +174,26 @@ def tune(session: Session, output: Path | None) -> Start:
     session.check_machine(invocation.asked, use_hub=True)
     try:
         with tempfile.TemporaryDirectory(prefix="safeserve-", dir=output.parent if output else None) as folder:
-            tuner = _Tuner(session, Path(folder))
-            with tuner.loop.leaving_nothing():
-                proof = tuner.prove(tuner.search_under_load())
+            proof, text = _tune_in(session, Path(folder))
     except OSError as error:
         raise SafeserveError(f"cannot write the file to be proved: {reason(error)}") from None
-    loop = tuner.loop
-    record = saving.record_of(loop, proof, tuner.text, invocation.asked.differences(proof.knobs))
-    console.say("\n".join(_summary(loop, proof, record)))
+    record = saving.record_of(session, proof, text, invocation.asked.differences(proof.knobs))
+    console.say("\n".join(_summary(invocation.asked, proof, record)))
     if record.verified != "stressed":
         console.warn("the server took none of the load, so the profile is recorded as only booted")
-    path = session.store.save(tuner.text, record, invocation.named_files)
+    path = session.store.save(text, record, invocation.named_files)
     if output:
         try:
             if backup := keep_backup(output):
                 console.say(f"kept the earlier {output.name} as {backup}")
-            write_profile(output, tuner.text, record)
+            write_profile(output, text, record)
         except OSError as error:
-            kept = f"It is kept in {path}" if path else f"It would have been:\n{tuner.text}"
+            kept = f"It is kept in {path}" if path else f"It would have been:\n{text}"
             raise SafeserveError(f"cannot write {output}: {reason(error)}. {kept}", Exit.FAILED) from None
     if saved := output or path:
-        console.say("\n".join([f"saved the pinned profile to {saved}", *saving.caveats(tuner.text)]))
+        console.say("\n".join([f"saved the pinned profile to {saved}", *saving.caveats(text)]))
     else:
-        console.say(f"the pinned profile, which could not be saved:\n{tuner.text}")
+        console.say(f"the pinned profile, which could not be saved:\n{text}")
     console.event("tuned", profile=str(saved) if saved else None, served=record.served.model_dump())
-    profile = Profile(path, tuner.text, {}, record) if path else None
+    profile = Profile(path, text, {}, record) if path else None
     return Start(proof.knobs, [], profile)

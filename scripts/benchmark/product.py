@@ -1,10 +1,12 @@
-"""safeserve in one situation: as real processes, or with only its deciding code for quick comparisons."""
+"""safeserve in one situation: as real processes, or with its retry loop launching on the ledger in this process."""
 
-import json
-import re
+import subprocess
+import sys
+import tarfile
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict
+from io import BytesIO
 from pathlib import Path
 
 from safeserve.budget.setup import Card, Model, Setup
@@ -14,18 +16,16 @@ from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
-from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
-from safeserve.remedies.choose import choose
 from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.types import Attempt, DeadEnd
+from safeserve.run.loop import Failed, GaveUp, Loop
 from safeserve.settings import read_settings
-from tests.rigs.harness import Rig, wait_for
+from tests.rigs.harness import ROOT, Rig, wait_for
 from tests.rigs.nvml import StubGpu
 from tests.rigs.standin import arguments, narration
 from tests.rigs.standin.ledger import GIB
 
-from .alternatives import Result
-from .situations import words_of
+from .rivals import Result
 
 
 def drive(rig, run):
@@ -38,69 +38,97 @@ def drive(rig, run):
             return False
         servers += 1
         with suppress(ValueError):
-            if rig.complete([7] * (min(rig.context(), 20000) - 1)) == 200:
+            if rig.complete("x" * (rig.context() - 1)) == 200:
                 run.stop()
                 return True
 
 
-def as_processes(situation, nvml_library):
-    world = situation.world
+def check_out(commit, folder):
+    """The package as it was at a commit, for `as_processes`."""
+    archive = subprocess.run(["git", "archive", commit, "safeserve"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
+    tarfile.open(fileobj=BytesIO(archive.stdout)).extractall(folder)
+    return folder
+
+
+def as_processes(case, nvml_library, source=ROOT):
+    world = case.world
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(Path(folder), nvml_library)
         rig.world(**asdict(world))
-        if nvml_library:
+        rig.patience = 120
+        if case.nvml:
             holders = [(1, world.neighbour_gib, False)] if world.neighbour_gib else []
             rig.gpus(*[StubGpu(world.gib, world.neighbour_gib, holders=holders)] * world.count)
         try:
-            run = rig.serve(rig.model(situation.shape), *words_of(situation.flags), *situation.safe_words)
-            served = drive(rig, run)
-            contexts = re.findall(r"is serving on .* context ([\d,]+)", run.said) or ["0"]
-            launches = rig.launches
+            words = [sys.executable, "-m", "safeserve", rig.model(case.shape), *case.words, *rig.address]
+            served, launches = drive(rig, rig.spawn(*words, env={"PYTHONPATH": str(source)})), rig.launches
         finally:
             rig.close()
-    flags = arguments.flags_of(arguments.parse(launches[-1]["argv"][1:], world)) if served else None
-    return Result(len(launches), flags, int(contexts[0].replace(",", "")))
+    return Result(
+        len(launches), arguments.flags_of(arguments.parse(launches[-1]["argv"][1:], world)) if served else None
+    )
 
 
-def _diagnosed(lines):
-    reader = LogReader()
-    reader.feed("\n".join(lines).replace("\r", "\n"))
-    return reader.diagnosis()
+class Served(Exception):
+    """The server has survived its load, which ends the loop as a stop would."""
 
 
-def in_process(situation, nvml, trace=lambda *_: None):
-    world, (settings, _) = situation.world, read_settings(situation.safe_words)
-    command = Command.parse(["model", *words_of(situation.flags)], Release.parse(world.version))
-    free = int((world.gib - world.neighbour_gib) * GIB)
-    card = Card("GPU", world.gib * GIB, free, not world.neighbour_gib, usable_count=world.count) if nvml else None
-    setup = Setup(command.release, read_fixed_flags(command, {}), card, Model(read_shape(situation.model)))
-    asked, policy = read_knobs(command, {}), settings.policy
-    expected = forecast(setup, asked, policy)
-    history, outcome = [expected.failure] if expected.failure else [], expected.outcome
-    launches, promised, left, restarts = 0, 0, settings.attempts, settings.restarts
-    while not isinstance(outcome, DeadEnd) and left and restarts >= 0:
-        knobs = outcome.knobs if outcome else asked
-        words = command.changed(flag_changes(command, asked, knobs)).words
-        flags = arguments.flags_of(arguments.parse(words, world))
-        start, launches, left = situation.start(flags), launches + 1, left - 1
-        lines, served_length = list(narration.progress(start)), None
-        failure = start.failure or start.step_failure(start.length - 1)
-        seen = _diagnosed(lines)
-        found = shortfall_in_log(policy, asked, knobs, seen)
-        if not found and not start.failure:
-            found = surplus_in_log(setup, asked, policy, [*history, Attempt(knobs, seen, card)], left)
-        if flags.tensor_parallel > world.count:
-            found = _diagnosed([narration.too_few_gpus(world, flags)])
-        elif not found and not failure:
-            trace(json.dumps(words[1:]), f"serves {start.length} tokens from a cache of {start.cache_tokens}")
-            return Result(launches, flags)
-        elif not found:
-            found = _diagnosed([*lines, *narration.failure_lines(start, failure)])
-            if not start.failure:
-                served_length = promised = start.length
-                left, restarts = settings.attempts, restarts - 1
-        trace(json.dumps(words[1:]), found.summary())
-        history.append(Attempt(knobs, found, card, served_length))
-        outcome = choose(setup, asked, policy, history)
-    trace("gave up", outcome.reason if isinstance(outcome, DeadEnd) else "out of attempts")
-    return Result(launches, None, promised)
+class LedgerLauncher:
+    pause_seconds = 0
+
+    def __init__(self, case, command, trace):
+        self.case, self.command, self.trace, self.launches = case, command, trace, 0
+        world, model = case.world, Model(read_shape(case.model))
+        free = int((world.gib - world.neighbour_gib) * GIB)
+        card = Card("GPU", world.gib * GIB, free, not world.neighbour_gib, usable_count=world.count)
+        self.setup = Setup(command.release, read_fixed_flags(command, {}), card if case.nvml else None, model)
+        self.asked = read_knobs(command, {})
+
+    def attempt(self, lines=(), **fields):
+        reader = LogReader()
+        reader.feed("\n".join([*self.lines, *lines]).replace("\r", "\n"))
+        return Attempt(self.knobs, reader.diagnosis(), self.setup.card, **fields)
+
+    def launch(self, knobs, history, objection):
+        words = self.command.changed(flag_changes(self.command, self.asked, knobs)).words
+        self.knobs, self.launches = knobs, self.launches + 1
+        self.trace(f"launch {self.launches}: {' '.join(words[1:])}")
+        start = self.start = self.case.start(arguments.flags_of(arguments.parse(words, self.case.world)), self.launches)
+        if start.flags.tensor_parallel > self.case.world.count:
+            self.lines = [narration.too_few_gpus(self.case.world, start.flags)]
+            raise Failed(self.attempt())
+        self.lines = list(narration.progress(start))
+        if objected := objection(self.attempt(), not start.failure):
+            raise Failed(Attempt(knobs, objected, self.setup.card))
+        if failure := start.failure or start.step_failure(len("Hello")):
+            raise Failed(self.attempt(narration.failure_lines(start, failure)))
+        return self.attempt()
+
+    def serve(self):
+        start = self.start
+        if failure := start.step_failure(start.length - 1):
+            died = self.attempt(narration.failure_lines(start, failure), served_length=start.length, came_up=True)
+            raise Failed(died, served_seconds=0)
+        self.trace(f"  serves {start.length} tokens from a cache of {start.cache_tokens}")
+        raise Served
+
+    def retrying(self, history, remedy):
+        self.trace(f"  {history[-1].diagnosis.summary()}")
+
+
+def in_process(case, trace=lambda _: None):
+    settings, words = read_settings(case.words)
+    launcher = LedgerLauncher(case, Command.parse(["model", *words], Release.parse(case.world.version)), trace)
+    first = forecast(launcher.setup, launcher.asked, settings.policy)
+    if isinstance(first.outcome, DeadEnd):
+        trace(f"refused: {first.outcome.reason}")
+        return Result(0)
+    knobs = first.outcome.knobs if first.outcome else launcher.asked
+    loop = Loop(launcher, launcher.asked, settings.policy, knobs, [first.failure] if first.failure else [])
+    try:
+        loop.run(settings.attempts, launcher.serve, settings.restarts)
+    except GaveUp as end:
+        trace(f"  {end.failure.attempt.diagnosis.summary()}; gave up: {end.because or end.outcome.reason}")
+        return Result(launcher.launches)
+    except Served:
+        return Result(launcher.launches, launcher.start.flags)

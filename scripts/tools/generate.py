@@ -4,34 +4,34 @@ import json
 import re
 
 from safeserve.diagnosis.stages import WHAT_HAPPENED, Stage
+from safeserve.engine.knobs import label_of
 from safeserve.profiles.record import Record
-from safeserve.remedies.steps import STEPS
-from safeserve.remedies.types import PERMISSIONS
+from safeserve.remedies import knob_table
+from safeserve.remedies.cures import CURES
+from safeserve.remedies.knob_table import PERMISSIONS
 from safeserve.settings import describe_options
 from tests.rigs.harness import ROOT
-
-NO_STEPS = {
-    Stage.PROFILING_RACE: "the same launch again once memory is steady, once",
-    Stage.NONE: "",
-}
 
 
 def table(heading, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [heading, ["---"] * len(heading), *rows])
 
 
-def steps(stage):
-    texts = [step.text for step in STEPS.get(stage, ())]
-    if len(texts) > 1:
-        return "<br>".join(f"{number}. {text}" for number, text in enumerate(texts, 1))
-    return texts[0] if texts else NO_STEPS.get(stage, "stop, with the cause and its fix")
+def price_list():
+    prices = [*knob_table.OUTCOME_PRICES, *(knob.price for knob in knob_table.KNOBS if knob.price)]
+    return [(f"{price.amount:g}", price.what) for price in sorted(prices, key=lambda price: -price.amount)]
 
 
 def sections():
-    stages = [(f"`{stage.value}`", WHAT_HAPPENED[stage], steps(stage)) for stage in Stage]
+    stages = [(f"`{stage.value}`", WHAT_HAPPENED[stage]) for stage in Stage]
+    cures = [(cure.when, f"`{label_of(cure.knob.name)}`", cure.knob.cost.format(new="N")) for cure in CURES]
     options = [(f"`{spelling}`", default, meaning) for spelling, default, meaning in describe_options()]
     return {
-        "docs/stages.md": {"stages": table(["Stage", "vLLM...", "Steps, in order"], stages)},
+        "docs/stages.md": {
+            "stages": table(["Stage", "vLLM..."], stages),
+            "prices": table(["Price", "For"], price_list()),
+            "cures": table(["When", "Setting", "Cost"], cures),
+        },
         "docs/options.md": {
             "options": table(["Option", "Default", "Meaning"], options),
             "permissions": table(

@@ -179,8 +179,8 @@ class Rig:
         code = """import sys
 from safeserve.cli.main import main
 from safeserve.probes import health
-from safeserve.run import serving
-health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = serving.HEALTHY_SECONDS = 0.9
+from safeserve.run import loop
+health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = loop.HEALTHY_SECONDS = 0.9
 sys.exit(main())"""
         return self.spawn(sys.executable, "-c", code, *words, *self.address)
 

@@ -104,7 +104,7 @@ def main():
     print(narration.api(f"non-default args: { {key: value for key, value in vars(args).items() if value} }"))
     listener = None if args.headless else bind(args, share=not world.since(26))
     config = Path(behaviour.get("model_folder") or args.model) / "config.json"
-    start = Start(world, json.loads(config.read_text()), arguments.flags_of(args))
+    start = Start(world, json.loads(config.read_text()), arguments.flags_of(args), launch)
     for descriptor, data in behaviour.get("raw", []):
         os.write(descriptor, bytes.fromhex(data))
     if behaviour.get("busy_seconds"):

@@ -1,0 +1,220 @@
+"""The loop's launches as real processes: starting vLLM, proving it, and saying what became of it."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from safeserve.budget.setup import Card, Setup
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Release
+from safeserve.errors import Exit, SafeserveError
+from safeserve.preflight.program import remember_version
+from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
+from safeserve.process.server import Abort, Ended, Launch, Server, launch_of
+from safeserve.profiles.progress import ProgressFile
+from safeserve.profiles.record import StressReport
+from safeserve.remedies.learn import informed
+from safeserve.remedies.types import Attempt, Remedy
+from safeserve.run import messages
+from safeserve.run.loop import Failed, GaveUp, Objection
+from safeserve.run.neighbours import log_accounts_for_the_card, wait_for_memory
+from safeserve.run.session import Session
+
+# Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.
+_BLIND_WAIT_SECONDS = 0.5
+
+
+@dataclass
+class Running:
+    """A launch, and what is known of it."""
+
+    server: Server
+    number: int
+    knobs: Knobs
+    history: Sequence[Attempt]  # the attempts before it
+    machine_setup: Setup  # as it was just before the launch
+    log_name: str
+    ready: Ready = field(default_factory=lambda: Ready({}))
+    came_up: bool = False
+    stress: StressReport | None = None
+
+    @property
+    def card(self) -> Card | None:
+        return self.machine_setup.card
+
+    @property
+    def attempt(self) -> Attempt:
+        seen = Diagnosis(Stage.NONE, self.ready.figures)
+        return Attempt(self.knobs, seen, self.card, came_up=self.came_up, held_load=self.stress is not None)
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [*self.history, self.attempt]
+
+    @property
+    def setup(self) -> Setup:
+        return informed(self.machine_setup, self.attempts)
+
+
+class ProcessLauncher:
+    """`launch_for` spells a launch, by default the user's own; `prove` tests a server beyond its first request."""
+
+    def __init__(
+        self,
+        session: Session,
+        *,
+        launches_so_far: int = 0,
+        launch_for: Callable[[Knobs], Launch] | None = None,
+        prove: Callable[[Running], None] | None = None,
+        progress: ProgressFile | None = None,
+    ) -> None:
+        self._session, self._console, self.launches = session, session.console, launches_so_far
+        self._launch_for, self._prove, self._progress = launch_for or self._public_launch, prove, progress
+        earlier = progress.load(session.machine.setup.card) if progress else None
+        self._failed_before = bool(earlier and earlier.verdict)
+        self._running: Running | None = None
+        self._last_log: Path | None = None
+
+    def _public_launch(self, knobs: Knobs) -> Launch:
+        invocation = self._session.invocation
+        return launch_of(self._session.program, invocation.command_for(knobs), invocation.environ_for(knobs))
+
+    @property
+    def setup(self) -> Setup:
+        return replace(self._session.machine.setup, release=self._session.invocation.command.release)
+
+    @property
+    def pause_seconds(self) -> float:
+        return 0 if self.setup.card else _BLIND_WAIT_SECONDS
+
+    @property
+    def running(self) -> Running:
+        assert self._running
+        return self._running
+
+    @contextmanager
+    def supervising(self) -> Iterator[None]:
+        """Leaves no process behind, and turns the loop's giving up into a message and an exit code."""
+        try:
+            yield
+        except GaveUp as end:
+            raise self._verdict(end) from None
+        finally:
+            if self._running:
+                self._running.server.close()
+                self.save_log()
+
+    def launch(self, knobs: Knobs, history: Sequence[Attempt], objection: Objection = lambda *_: None) -> Attempt:
+        session, settings = self._session, self._session.settings
+        self.launches += 1
+        changed = messages.settings_of(knobs, session.invocation.asked)
+        self._console.event("attempt", attempt=self.launches, settings=changed)
+        stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
+        server = Server(self._launch_for(knobs), self._console, session.signals)
+        name = f"{stamp}-{os.getpid()}-attempt-{self.launches}.log"
+        running = self._running = Running(server, self.launches, knobs, list(history), self.setup, name)
+
+        def while_starting(seen: Diagnosis) -> Diagnosis | None:
+            return objection(Attempt(knobs, seen, running.card), server.transcript.reader.phase >= Phase.ENGINE_READY)
+
+        def start(server: Server) -> Ready:
+            ready = wait_until_ready(server, smoke=settings.verify != "none" or bool(self._prove))
+            if found := objection(Attempt(knobs, Diagnosis(Stage.NONE, ready.figures), running.card), True):
+                raise Abort(diagnosis=found)
+            return ready
+
+        try:
+            running.ready = server.run(start, StartGuard(server, settings.stall_timeout, while_starting))
+            running.came_up = True
+            self._learn_from(running)
+            if self._prove:
+                self._prove(running)
+        except Ended as ended:
+            raise self.failed(ended) from None
+        if self._progress:
+            self._progress.clear()
+        return running.attempt
+
+    def _learn_from(self, running: Running) -> None:
+        """The log overrules a version that was cached or could not be found, and a 401 shows that a key is needed."""
+        session, logged = self._session, Release.parse(running.server.transcript.reader.version)
+        command = session.invocation.command
+        if logged.version and (not command.release.version or logged.number != command.release.number):
+            if command.release.version:
+                remember_version(session.program, session.store.cache, logged.version)
+            session.invocation = replace(session.invocation, command=replace(command, release=logged))
+            running.machine_setup = replace(running.machine_setup, release=logged)
+        if running.ready.demands_key:
+            session.invocation = replace(session.invocation, demands_key=True)
+
+    def save_log(self) -> None:
+        self._last_log = self._session.store.save_log(self.running.log_name, self.running.server.transcript.text())
+
+    def stop(self) -> Running:
+        running = self.running
+        running.server.stop()
+        self._session.signals.release()
+        self._clear_away()
+        return running
+
+    def _clear_away(self) -> None:
+        running = self.running
+        self.save_log()
+        self._running = None
+        wait_for_memory(self._session.machine, running.knobs, running.card, running.server.tree.members.ever)
+
+    def failed(self, ended: Ended, served_length: int | None = None, served_seconds: float | None = None) -> Failed:
+        running = self.running
+        self._learn_from(running)
+        self._clear_away()
+        figures = running.ready.figures | dict(ended.diagnosis.figures)
+        found = replace(ended.diagnosis, cause=self._console.scrub(ended.diagnosis.cause), figures=figures)
+        if running.came_up and found.stage is Stage.UNKNOWN_OOM:
+            found = replace(found, stage=Stage.SERVING)
+        shown = {name: int(value) if value == int(value) else value for name, value in figures.items()}
+        stage = "stall" if ended.stalled else found.stage.value
+        self._console.event("diagnosis", attempt=running.number, stage=stage, evidence=found.evidence, figures=shown)
+        if found.stage in (Stage.FREE_MEMORY, Stage.PROFILING_RACE):
+            self._session.machine.wait_while_memory_is_released(running.knobs)
+        attempt = Attempt(running.knobs, found, running.card, served_length, came_up=running.came_up)
+        return Failed(attempt, ended.exit_code, ended.stalled, served_seconds)
+
+    def retrying(self, history: Sequence[Attempt], remedy: Remedy) -> None:
+        if self._progress:
+            self._progress.save(self.setup.card, list(history), remedy.knobs, None)
+        messages.say_remedy(self._console, f"attempt {self.launches} {history[-1].diagnosis.summary()}", remedy)
+
+    def _verdict(self, end: GaveUp) -> SafeserveError:
+        session, last, card = self._session, end.failure.attempt, self.setup.card
+        found, code = last.diagnosis, Exit.MEMORY.value
+        heading = f"attempt {self.launches} {found.summary()}"
+        if end.failure.stalled:
+            lines = [f"attempt {self.launches} stalled: {found.cause}", "To wait longer, see --safe-stall-timeout."]
+            code = Exit.STALL
+        elif isinstance(end.outcome, Remedy):
+            command = session.invocation.shown(end.outcome.knobs)
+            lines = [heading, f"giving up: {end.because}. The next thing to try:", f"  {command}"]
+            code = code if any(attempt.diagnosis.stage.is_memory for attempt in end.history) else Exit.FAILED
+            if self._progress and not session.ranks_must_agree:
+                self._progress.save(card, list(end.history), end.outcome.knobs, None)
+        elif found.stage in (Stage.NOT_MEMORY, Stage.HOST_MEMORY, Stage.SHM):
+            ways_out = [way.text for way in end.outcome.ways_out]
+            lines = [f"{heading}, so it is not retried:", f"  {found.cause}", *ways_out]
+            code = code if found.stage.is_memory else end.failure.exit_code
+            if self._progress:
+                self._progress.clear()
+        else:
+            advice = messages.dead_end(session.machine, session.invocation, end.outcome, last.knobs)
+            lines = [heading, "giving up:", *advice]
+            if self._progress:
+                # Only a failure to start is known to recur; one under load, or a race, may not.
+                history = list(end.history) if found.stage not in (Stage.SERVING, Stage.PROFILING_RACE) else []
+                confirmed = self._failed_before or log_accounts_for_the_card(last)
+                self._progress.save(card, history, None, self._console.scrub("\n".join(lines)), confirmed)
+        if self._last_log:
+            self._console.say(f"the attempt's log is in {self._last_log}")
+        return SafeserveError("\n".join(lines), code)

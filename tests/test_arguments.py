@@ -168,7 +168,7 @@ def test_options_come_from_flags_before_variables(monkeypatch):
         ("--safe-attempts 0", "greater than or equal to 1"),
         ("--safe-attempts --port 1", "needs a value"),
         ("--safe-lock max-modle-len", "did you mean --max-model-len"),
-        ("--safe-allow fp8", "not one of kv-fp8"),
+        ("--safe-allow fp8", "not one of .*kv-fp8"),
         ("--safe-stall-timeout nan", "finite"),
     ],
 )

@@ -266,9 +266,29 @@ def test_remedies_suit_the_release_and_the_logged_flags(diagnose):
     assert "--enforce-eager" in flags("0.35.0")[-1]
 
 
-def test_a_fragment_gets_a_length_that_any_release_takes(diagnose):
-    option, length = diagnose([TOO_SMALL])["remedies"][0]["flags"][:2]
-    assert option == "--max-model-len" and 14000 <= int(length) <= 14560
+def test_a_length_above_the_one_that_vllm_stated_comes_only_with_a_larger_cache(diagnose):
+    remedies = [
+        dict(zip(one["flags"][::2], one["flags"][1::2], strict=False)) for one in diagnose([TOO_SMALL])["remedies"]
+    ]
+    alone = [int(flags["--max-model-len"]) for flags in remedies if flags.keys() == {"--max-model-len"}]
+    assert "--max-model-len" in remedies[0] and len(alone) == 1 and 11000 <= alone[0] <= 14560
+
+
+def test_eager_mode_is_not_offered_where_it_frees_no_cache(diagnose):
+    def offers_eager(version):
+        log = [
+            *banner(version, max_model_len=40960),
+            *fatal("x", TOO_SMALL.replace("(2.00", "(5.30").replace("14560", "38592")),
+        ]
+        return any("--enforce-eager" in remedy["flags"] for remedy in diagnose(log)["remedies"])
+
+    assert not offers_eager("0.11.0") and offers_eager("0.30.0")
+
+
+def test_more_utilization_is_never_advised_after_an_overrun(diagnose):
+    for remedy in diagnose([*banner(gpu_memory_utilization=0.8), *fatal("capture_model")])["remedies"]:
+        flags = [*remedy["flags"], "--gpu-memory-utilization", "0.8"]
+        assert float(flags[flags.index("--gpu-memory-utilization") + 1]) <= 0.8
 
 
 def test_a_cache_that_shrank_with_graph_accounting_is_explained(diagnose):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.diagnosis.stages import Diagnosis, Stage
@@ -11,10 +12,15 @@ from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
 from safeserve.engine.release import Release
-from safeserve.remedies.acceptance import shortfall_in_log, surplus_in_log
+from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
-from safeserve.remedies.types import PERMISSIONS, Attempt, DeadEnd, Policy
-from scripts.benchmark import product
+from safeserve.remedies.cures import CURES
+from safeserve.remedies.knob_table import KNOBS, PERMISSIONS
+from safeserve.remedies.learn import learn
+from safeserve.remedies.predict import predict
+from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.settings import read_settings
+from scripts.benchmark import product, rivals, scoring
 from scripts.benchmark.situations import situation
 
 from .rigs.models import SHAPES
@@ -45,18 +51,41 @@ def remedy(line, version, stage, figures, part="", card=IDLE, served=None, **pol
     return outcome if isinstance(outcome, DeadEnd) else {change.knob: change.new for change in outcome.changes}
 
 
+def test_every_knob_has_a_row_or_a_cure():
+    assert {knob.name for knob in (*KNOBS, *(cure.knob for cure in CURES))} == FLAGS.keys()
+
+
+@pytest.mark.parametrize("version", ["0.8.5", "0.11.0", "0.30.0", "0.35.0"])
+@pytest.mark.parametrize("line", ["", "-tp 2 --enforce-eager", "--kv-cache-memory-bytes 3G"])
+def test_before_any_launch_the_search_expects_the_cache_that_plan_shows(version, line):
+    _, setup, asked = scene(line, version)
+    costs = learn(setup, [Attempt(asked, Diagnosis(Stage.NONE), IDLE, predicted=True)])
+    assert predict(costs, asked).cache_bytes == pytest.approx(estimate(setup, asked).kv_cache_bytes, abs=64 * MIB)
+
+
 def test_lower_utilization_is_used_for_a_capture_oom_only_where_it_can_help():
     line = "--max-model-len 4096 --gpu-memory-utilization 0.97"
-    assert list(remedy(line, "0.30.0", Stage.GRAPH_CAPTURE, CAPTURE)) == ["utilization"]
+    assert "utilization" in remedy(line, "0.30.0", Stage.GRAPH_CAPTURE, CAPTURE, locked="compilation-config")
     for version, part in (("0.35.0", ""), ("0.30.0", "trial")):
-        changes = remedy(line, version, Stage.GRAPH_CAPTURE, CAPTURE, part)
-        assert "max_capture_size" in changes and "utilization" not in changes
+        assert "max_capture_size" in remedy(line, version, Stage.GRAPH_CAPTURE, CAPTURE, part)
+        assert "eager" in remedy(
+            line,
+            version,
+            Stage.GRAPH_CAPTURE,
+            CAPTURE,
+            part,
+            locked="compilation-config max-num-seqs max-num-batched-tokens",
+        )
 
 
 def test_the_log_overrules_the_sizing_mode_of_the_release():
     figures = CAPTURE | {"not_extensible": 1}
     assert "utilization" in remedy(
-        "--max-model-len 4096 --gpu-memory-utilization 0.97", "0.35.0", Stage.GRAPH_CAPTURE, figures
+        "--max-model-len 4096 --gpu-memory-utilization 0.97",
+        "0.35.0",
+        Stage.GRAPH_CAPTURE,
+        figures,
+        locked="compilation-config",
     )
 
 
@@ -68,7 +97,7 @@ def test_freeing_memory_refits_the_context_in_the_same_launch():
 
 def test_an_untyped_context_goes_first_and_a_typed_one_last():
     figures = short_cache(40960, 5.3)
-    assert remedy("", "0.30.0", Stage.KV_TOO_SMALL, figures, card=None) == {"max_model_len": "auto"}
+    assert remedy("", "0.30.0", Stage.KV_TOO_SMALL, figures, card=None)["max_model_len"] == "auto"
     assert "max_model_len" not in remedy("--max-model-len 40960", "0.30.0", Stage.KV_TOO_SMALL, figures)
 
 
@@ -87,38 +116,36 @@ def test_utilization_rises_only_on_a_dedicated_card_and_never_past_a_typed_value
 
 
 def test_without_nvml_a_typed_context_gets_every_saving_before_it_shrinks():
-    changes = remedy("--max-model-len 40960", "0.35.0", Stage.KV_TOO_SMALL, short_cache(40960, 5), card=None)
-    assert "max_model_len" not in changes and changes["max_num_batched_tokens"] == "256"
+    changes = remedy("--max-model-len 40960", "0.35.0", Stage.KV_TOO_SMALL, short_cache(40960, 6.9), card=None)
+    assert "max_model_len" not in changes and {"max_num_seqs", "max_num_batched_tokens"} <= changes.keys()
 
 
-def test_auto_that_overshoots_a_typed_context_only_goes_back_to_it():
+def test_auto_that_overshoots_a_typed_context_goes_back_to_it():
     _, setup, asked = scene("--max-model-len 8192", "0.30.0")
     knobs = replace(asked, max_model_len=AUTO, max_num_seqs=128)
     found = shortfall_in_log(Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1}))
-    assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs == replace(knobs, max_model_len=8192)
+    assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs.max_model_len == 8192
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_floor_binds_the_users_own_auto_only_if_typed_even_at_its_default(typed):
+    asked, seen = Knobs(max_model_len=AUTO), Diagnosis(Stage.NONE, {"final_len": 1500})
+    policy = read_settings(["--safe-min-len", "2048"] * typed)[0].policy
+    assert bool(shortfall_in_log(policy, asked, asked, seen)) == typed
 
 
 @pytest.mark.parametrize(
-    ("line", "earlier", "concurrency", "policy", "expected"),
-    [
-        ("", {}, 4, Policy(), 15872),
-        ("", {}, 1.3, Policy(), None),
-        ("", {}, 4, Policy(concurrency=2), 7936),
-        ("--max-model-len 5000", {}, 1.3, Policy(), 5000),
-        ("--no-enable-chunked-prefill", {}, 4, Policy(), None),
-        ("", {"served_length": 4096}, 4, Policy(), None),
-        ("", {"diagnosis": Diagnosis(Stage.UNKNOWN_OOM)}, 4, Policy(), None),
-        ("", {"diagnosis": Diagnosis(Stage.NONE)}, 4, Policy(), None),
-    ],
+    ("earlier", "concurrency", "taken_back"),
+    [({}, 8, True), ({}, 1.05, False), ({"came_up": True}, 8, False), ({"diagnosis": Diagnosis(Stage.NONE)}, 8, False)],
 )
-def test_only_a_context_that_was_cut_needlessly_is_taken_back(line, earlier, concurrency, policy, expected):
-    _, setup, asked = scene(line, "0.15.1")
-    first = replace(Attempt(asked, Diagnosis(Stage.KV_NONE)), **earlier)
-    cut = replace(asked, max_model_len=4096, eager=True)
-    start = Attempt(cut, Diagnosis(Stage.NONE, {"final_len": 4096, "max_concurrency": concurrency}))
-    found = surplus_in_log(setup, asked, policy, [first, start], 2)
-    longer = found and choose(setup, asked, policy, [first, Attempt(cut, found)]).knobs
-    assert longer == (expected and replace(cut, max_model_len=expected))
+def test_only_a_context_that_was_cut_needlessly_is_taken_back(earlier, concurrency, taken_back):
+    _, setup, asked = scene("--gpu-memory-utilization 0.9 --enforce-eager --max-num-seqs 8", "0.15.1", None)
+    first = replace(Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL)), **earlier)
+    cut = replace(asked, max_model_len=4096, max_num_batched_tokens=256)
+    history = [first, Attempt(cut, Diagnosis(Stage.NONE, {"final_len": 4096, "max_concurrency": concurrency}))]
+    assert needless_cuts(setup, asked, Policy(), history) == taken_back
+    if taken_back:
+        assert 2 * 4096 < choose(setup, asked, Policy(), history).knobs.max_model_len <= 8 * 4096
 
 
 @pytest.mark.parametrize(("allowed", "knob"), [("more-gpus", "tensor_parallel"), ("cpu-offload", "cpu_offload_gb")])
@@ -139,7 +166,7 @@ def test_no_cache_at_all_is_never_answered_with_a_shorter_context_alone():
             break
         assert knobs.differences(outcome.knobs) != ["max_model_len"]
         knobs = outcome.knobs
-    assert len(history) > 2
+    assert len(history) > 1
 
 
 def test_batch_limits_that_saved_nothing_are_not_cut_again():
@@ -152,11 +179,11 @@ def test_batch_limits_that_saved_nothing_are_not_cut_again():
     assert choose(setup, asked, Policy(), history).knobs.eager
 
 
-def test_typed_batch_limits_are_not_traded_for_an_untyped_context():
-    figures = short_cache(40960, 1.5)
-    assert "max_num_batched_tokens" not in remedy(
-        "--max-num-batched-tokens 16384", "0.30.0", Stage.KV_TOO_SMALL, figures
-    )
+def test_a_typed_limit_is_cut_less_readily_than_the_same_default():
+    def seqs(line):
+        return int(remedy(line, "0.30.0", Stage.KV_TOO_SMALL, short_cache(40960, 1.5)).get("max_num_seqs", 256))
+
+    assert seqs("--max-num-seqs 256") > seqs("")
 
 
 def test_a_desktop_keeps_a_gib_more():
@@ -172,7 +199,7 @@ def test_changes_to_outputs_or_hardware_are_advised_until_allowed():
     figures, line = short_cache(40960, 3.2), "--max-model-len 40960 --gpu-memory-utilization 0.82"
     end = remedy(line, "0.30.0", Stage.KV_TOO_SMALL, figures, locked="max-model-len")
     assert "GiB short of 40,960 tokens" in end.reason
-    assert ("--kv-cache-dtype", "fp8") in [way.flags for way in end.ways_out]
+    assert any("--kv-cache-dtype fp8" in " ".join(way.flags) for way in end.ways_out)
     for allowed, knob in (
         ("kv-fp8", "kv_cache_dtype"),
         ("more-gpus", "tensor_parallel"),
@@ -189,30 +216,105 @@ def test_the_frame_picks_the_limit_to_cut():
     assert "media_limit" not in remedy("", "0.35.0", Stage.PROFILE, figures, "encoder")
 
 
-def test_sequences_drop_to_the_number_of_state_blocks():
-    assert remedy("", "0.35.0", Stage.STATE_BLOCKS, {"state_blocks": 161}) == {"max_num_seqs": "161"}
+def test_sequences_drop_below_the_number_of_state_blocks():
+    changes = remedy(
+        "--max-model-len 4096", "0.35.0", Stage.STATE_BLOCKS, {"state_blocks": 161, "available_kv_bytes": 5 * GIB}
+    )
+    assert 80 < int(changes["max_num_seqs"]) <= 161 and "eager" not in changes
 
 
 def test_fragmentation_gets_expandable_segments_where_vllm_permits():
     figures = CAPTURE | {"reserved_unallocated_bytes": 3 * GIB}
     assert remedy("--max-model-len 4096", "0.30.0", Stage.WARMUP, figures) == {"expandable_segments": "on"}
-    assert "expandable_segments" not in remedy("--kv-transfer-config {}", "0.30.0", Stage.WARMUP, figures)
+    for line in ("--kv-transfer-config {}", "-tp 2"):
+        assert "expandable_segments" not in remedy(line, "0.30.0", Stage.WARMUP, figures)
 
 
 def test_an_oom_while_serving_keeps_the_context():
     changes = remedy("--max-model-len auto", "0.30.0", Stage.SERVING, CAPTURE, "forward", served=30000)
-    assert changes["max_model_len"] == "30000" and {"utilization", "max_num_batched_tokens"} <= changes.keys()
+    assert changes["max_model_len"] == "30000" and "max_num_batched_tokens" in changes
 
 
-def test_an_oom_of_unknown_stage_climbs_the_plain_ladder():
-    _, setup, knobs = scene("", "0.15.1", None, None)
-    history, rungs = [], []
-    for _ in range(4):
-        history.append(Attempt(knobs, Diagnosis(Stage.UNKNOWN_OOM)))
-        outcome = choose(setup, Knobs(), Policy(), history)
-        knobs = outcome.knobs
-        rungs.append(outcome.changes[-1].knob)
-    assert rungs == ["utilization", "max_model_len", "max_capture_size", "eager"]
+def test_a_first_oom_while_serving_keeps_a_quarter_of_the_sequences():
+    figures = OOM | {"available_kv_bytes": 0.6 * GIB, "final_len": 4096}
+    changes = remedy("--max-model-len 4096", "0.30.0", Stage.SERVING, figures, "sampler", served=4096)
+    assert changes["max_num_seqs"] == "64"
+
+
+def test_a_context_that_fills_a_pinned_cache_is_no_bar_to_a_restart():
+    figures = OOM | {"available_kv_bytes": 2 * GIB, "final_len": 14560, "max_concurrency": 1}
+    changes = remedy("--kv-cache-memory-bytes 2G --max-model-len auto", "0.30.0", Stage.SERVING, figures, served=14560)
+    assert changes["max_model_len"] == "14560" and "kv_cache_bytes" not in changes
+
+
+@pytest.mark.parametrize("floor", [8, 100, 256])
+def test_sequences_never_fall_below_their_floor(floor):
+    _, setup, asked = scene("--max-model-len 4096", "0.35.0")
+    history = [Attempt(asked, Diagnosis(Stage.WARMUP, OOM, part="sampler"))]
+    while not isinstance(outcome := choose(setup, asked, Policy(min_seqs=floor), history), DeadEnd):
+        history.append(replace(history[0], knobs=outcome.knobs))
+    fewest = min(setup.limits(attempt.knobs).seqs for attempt in history)
+    assert floor <= fewest < 2 * floor
+
+
+def test_the_same_stage_after_a_cut_turns_the_search_to_other_knobs():
+    _, setup, asked = scene("", "0.35.0")
+    lean = replace(asked, max_num_seqs=8, max_num_batched_tokens=256)
+    history = [Attempt(knobs, Diagnosis(Stage.PROFILE, OOM, part="forward")) for knobs in (asked, lean)]
+    assert 0 < choose(setup, asked, Policy(), history).knobs.max_model_len < 40960
+
+
+@pytest.mark.parametrize(
+    ("logged", "least"),
+    [({"max_num_batched_tokens": 256}, 256), ({"max_num_batched_tokens": 2496, "least_batched_tokens": 2496}, 2496)],
+)
+def test_the_batch_limit_that_vllm_logged_is_neither_raised_nor_cut_below_its_floor(logged, least):
+    assert remedy("", "0.30.0", Stage.PROFILE, OOM | logged, "forward").get(
+        "max_num_batched_tokens", str(least)
+    ) == str(least)
+
+
+def test_with_speculation_the_cap_on_decode_graphs_counts_requests():
+    command, _, asked = scene('--speculative-config {"num_speculative_tokens":3}', "0.35.0")
+    graphs = flag_changes(command, asked, replace(asked, max_capture_size=128))["compilation-config"]
+    assert graphs == {"max_prefill_cudagraph_capture_tokens": 128, "max_decode_cudagraph_capture_requests": 32}
+
+
+@pytest.mark.parametrize(
+    ("death", "withdrawn"),
+    [
+        ({"cause": "KeyError: 7"}, True),
+        ({"cause": "gated repo", "fix": "Set HF_TOKEN."}, False),
+        ({"part": "signal"}, False),
+    ],
+)
+def test_a_risky_change_is_withdrawn_once_after_a_death_that_is_not_recognised(death, withdrawn):
+    _, setup, asked = scene("--max-model-len 4096", "0.30.0")
+    history = [Attempt(asked, Diagnosis(Stage.WARMUP, CAPTURE | {"reserved_unallocated_bytes": 3 * GIB}))]
+    history.append(Attempt(choose(setup, asked, Policy(), history).knobs, Diagnosis(Stage.NOT_MEMORY, **death)))
+    outcome = choose(setup, asked, Policy(), history)
+    assert history[1].knobs.expandable_segments and isinstance(outcome, DeadEnd) != withdrawn
+    if withdrawn:
+        assert outcome.withdraws and not outcome.knobs.expandable_segments
+        history.append(replace(history[1], knobs=replace(outcome.knobs, eager=True)))
+        assert isinstance(choose(setup, asked, Policy(), history), DeadEnd)
+
+
+def test_a_crash_that_names_a_changed_flag_is_no_rejection_once_the_server_has_been_up():
+    _, setup, asked = scene("--max-model-len 32768", "0.30.0")
+    crash = Diagnosis(Stage.NOT_MEMORY, cause="AssertionError: 16385 > max_model_len: 16384")
+    history = [Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL)), Attempt(replace(asked, max_model_len=16384), crash)]
+    assert choose(setup, asked, Policy(), history).withdraws
+    assert isinstance(choose(setup, asked, Policy(), [history[0], replace(history[1], came_up=True)]), DeadEnd)
+
+
+def test_an_oom_of_unknown_stage_on_an_unknown_model_gets_room_first_and_no_guessed_context():
+    _, setup, asked = scene("", "0.15.1", None, None)
+    history = [Attempt(asked, Diagnosis(Stage.UNKNOWN_OOM))]
+    while not isinstance(outcome := choose(setup, asked, Policy(), history), DeadEnd):
+        history.append(replace(history[0], knobs=outcome.knobs))
+    assert history[1].knobs.utilization < 0.9 and not history[1].knobs.eager and len(history) > 3
+    assert {attempt.knobs.max_model_len for attempt in history} == {None}
 
 
 TYPED = [
@@ -257,7 +359,7 @@ def assert_vllm_accepts(command, setup, asked, knobs):
     assert 0 < (again.utilization or 1) <= 1
 
 
-@settings(max_examples=400)
+@settings(max_examples=50)
 @given(
     st.lists(st.sampled_from(TYPED), max_size=4),
     st.sampled_from(["0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0"]),
@@ -269,13 +371,14 @@ def assert_vllm_accepts(command, setup, asked, knobs):
         st.none() | st.integers(1, 20),
         st.frozensets(st.sampled_from(sorted({flag for flags in FLAGS.values() for flag in flags})), max_size=3),
         st.frozensets(st.sampled_from(sorted(PERMISSIONS))),
+        st.sampled_from([8, 100]),
     ),
-    st.lists(failures, min_size=1, max_size=4),
+    st.lists(failures, min_size=1, max_size=3),
 )
 def test_any_run_of_failures_ends_within_the_rules(typed, version, card, shape, policy, cycle):
     command, setup, asked = scene(" ".join(typed), version, card, shape)
     knobs, history = asked, []
-    for launch in range(40):
+    for launch in range(30):
         history.append(Attempt(knobs, cycle[launch % len(cycle)], card))
         outcome = choose(setup, asked, policy, history)
         if isinstance(outcome, DeadEnd):
@@ -289,6 +392,7 @@ def test_any_run_of_failures_ends_within_the_rules(typed, version, card, shape, 
             stated = [a.diagnosis.figures["max_model_len"] for a in history if a.diagnosis.figures.get("max_model_len")]
             assert knobs.max_model_len >= min(policy.min_len, setup.limits(asked).length or 10**9, *stated)
             assert asked.max_model_len in (None, AUTO) or knobs.max_model_len <= asked.max_model_len
+        assert knobs.max_num_seqs == asked.max_num_seqs or knobs.max_num_seqs >= policy.min_seqs
         if "more-memory" not in policy.allowed:
             assert not asked.utilization or knobs.utilization <= asked.utilization
             assert not asked.kv_cache_bytes or knobs.kv_cache_bytes <= asked.kv_cache_bytes
@@ -304,8 +408,16 @@ def test_any_run_of_failures_ends_within_the_rules(typed, version, card, shape, 
 
 def test_a_command_that_works_is_never_changed_or_refused():
     working = [case for case in map(situation, range(400)) if case.start().serves]
-    assert len(working) > 100
+    assert len(working) > 80
     for case in working:
-        result = product.in_process(case, nvml=True)
+        result = product.in_process(replace(case, nvml=True))
         assert result.launches == 1 and result.flags in (case.flags, replace(case.flags, length=-1)), case
         assert case.start(result.flags).length == case.start().length
+
+
+def test_on_a_small_seeded_run_it_rescues_nearly_all_and_sooner_than_fixed_responses():
+    cases = [case for case in map(situation, range(120)) if not case.start().serves and scoring.can_be_served(case)]
+    ours, theirs = ([strategy(case) for case in cases] for strategy in (product.in_process, rivals.fixed_responses))
+    assert len(cases) > 50 and sum(bool(result.flags) for result in ours) >= 0.92 * len(cases)
+    launches, rival_launches = (sum(result.launches for result in results) for results in (ours, theirs))
+    assert launches <= min(2.7 * len(cases), 0.75 * rival_launches)

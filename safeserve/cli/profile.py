@@ -18,7 +18,7 @@ from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.exports import FORMATS, export
 from safeserve.profiles.record import Fingerprint
 from safeserve.profiles.store import Profile, Store
-from safeserve.remedies.first_launch import certain_failure
+from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.run import messages
 from safeserve.settings import Settings, read_settings

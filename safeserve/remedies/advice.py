@@ -43,7 +43,7 @@ def advise(problem: Problem) -> Iterator[Remedy | WayOut]:
     if is_about_gpu_bytes(last):
         # What changes outputs or hardware is worth naming only where it keeps the context that was asked for.
         whole = replace(problem, withdrawn=problem.withdrawn | {"eager", "max_model_len"}) if alternatives else problem
-        for permission, candidate in sorted(with_permission(whole), key=lambda pair: pair[1].score):
+        for permission, candidate in with_permission(whole):
             yield remedy(problem, candidate.knobs, PERMISSIONS[permission])
     if found.fix:
         yield WayOut(found.fix)

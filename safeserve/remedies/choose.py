@@ -86,7 +86,7 @@ def _next(problem: Problem) -> Remedy | DeadEnd:
     for knobs, why in cured(problem):
         return remedy(problem, knobs, why)
     if candidate := searched(problem):
-        return remedy(problem, candidate.knobs)
+        return replace(remedy(problem, candidate.knobs), chance=candidate.chance)
     if found.stage is Stage.PROFILING_RACE:
         way_out = WayOut("start when the other processes on the GPU are steady, or pin --kv-cache-memory-bytes")
         return DeadEnd("another process keeps changing how much GPU memory is free", (way_out,))

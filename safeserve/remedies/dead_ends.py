@@ -9,8 +9,9 @@ from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
-from safeserve.remedies.changes import ROWS, describe, in_effect
-from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, values_of
+from safeserve.remedies.changes import describe
+from safeserve.remedies.knob_table import MORE_MEMORY, PERMISSIONS, permission_of
+from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Candidate, Search
@@ -22,7 +23,7 @@ LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
 _USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
-# Bits for each weight, with the scales, in the checkpoints that most models have.
+# Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
 
 
@@ -46,9 +47,8 @@ def _shortfall(problem: Problem) -> str:
     return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
 
 
-def _likely(problem: Problem) -> Candidate | None:
-    found = Search(problem).best()
-    return found if found and found.chance >= LIKELY else None
+def _likely(problem: Problem) -> bool:
+    return Search(problem).best_chance() >= LIKELY
 
 
 def _flags(problem: Problem, knobs: Knobs) -> tuple[str, ...]:
@@ -61,46 +61,41 @@ def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
             yield WayOut("a quantized checkpoint (FP8, AWQ or GPTQ)")
         return
-    for name, bits in reversed(_CHECKPOINTS.items()):
+    for name, bits in _CHECKPOINTS.items():
         lighter = Model(replace(setup.shape, weight_bits=bits))
         weights = weight_bytes(setup, knobs, lighter)
         if weights < weight_bytes(setup, knobs, setup.model) - GIB:
             lighter_costs = replace(costs, setup=replace(setup, model=lighter), weight_scale=1)
             if _likely(replace(problem, costs=lighter_costs)):
                 yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
-                return
 
 
-def with_permission(problem: Problem) -> Iterator[tuple[str, Candidate]]:
-    """The settings that each permission not yet given would make possible, where they use it."""
-    policy, first = problem.policy, in_effect(problem.setup, problem.first)
-    # Another machine may have more cards than this one.
-    problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, usable_count=_MOST_GPUS)))
+def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
+    if permission != MORE_MEMORY:
+        return any(permission_of(knob) == permission for knob in problem.first.differences(knobs))
+    larger_cache = (knobs.kv_cache_bytes or 0) > (problem.first.kv_cache_bytes or 0)
+    return larger_cache or (knobs.utilization or 0) > highest_utilization(problem, knobs)
+
+
+def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
+    """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
+    card = replace(problem.costs.card, usable_count=_MOST_GPUS)  # Another machine may have more cards than this one.
+    costs, policy, found = replace(problem.costs, card=card), problem.policy, []
     for permission in PERMISSIONS:
-        knobs = [knob for knob in KNOBS if knob.permission and knob.permission[0] == permission]
-        allowed = replace(problem, policy=replace(policy, allowed=policy.allowed | {permission}))
-        if permission == MORE_MEMORY:
-            found = (
-                _likely(allowed)
-                if problem.first.utilization or first.kv_cache_bytes or not problem.costs.card.dedicated
-                else None
-            )
-            used = found and any(
-                (getattr(found.knobs, knob.name) or 0) > (getattr(first, knob.name) or 0) for knob in knobs
-            )
-        else:
-            found = _likely(allowed) if any(values_of(knob, allowed) for knob in knobs) else None
-            used = found and any(knob.name in problem.first.differences(found.knobs) for knob in knobs)
-        if found and used:
-            yield permission, found
+        allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
+        search = Search(allowed)
+        if _uses(problem, search.leanest(), permission) and search.best_chance() >= LIKELY:
+            best = search.best()
+            found += [(permission, best)] if best and _uses(problem, best.knobs, permission) else []
+    return sorted(found, key=lambda pair: pair[1].score)
 
 
 def more_room(problem: Problem) -> Iterator[WayOut]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    for permission, found in sorted(with_permission(problem), key=lambda pair: pair[1].score):
+    for permission, found in with_permission(problem):
         changes = describe(problem.costs, problem.asked, found.knobs)
-        costs = [change.cost for change in changes if (ROWS[change.knob].permission or [""])[0] == permission]
+        costs = [change.cost for change in changes if permission_of(change.knob) == permission]
         text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
         yield WayOut(text, _flags(problem, found.knobs))
 

@@ -196,7 +196,7 @@ KNOBS = (
     Knob(
         "max_num_seqs",
         "at most {new} requests run at once; more wait",
-        Price(1.5, "8 sequences; less for a smaller cut"),
+        Price(2.2, "8 sequences; less for a smaller cut"),
         _seqs,
         share=_cut("seqs", 8),
         risky=False,
@@ -231,6 +231,10 @@ KNOBS = (
     Knob("kv_cache_bytes", "", permission=_MORE_MEMORY, risky=False),
 )
 PERMISSIONS = dict(knob.permission for knob in KNOBS if knob.permission)
+
+
+def permission_of(name: str) -> str | None:
+    return next((knob.permission[0] for knob in KNOBS if knob.name == name and knob.permission), None)
 
 
 def values_of(knob: Knob, problem: Problem) -> list[Any]:

@@ -30,7 +30,7 @@ def _rounded_down(utilization: float) -> float:
     return math.floor(round(utilization * 1000, 3)) / 1000
 
 
-def _highest_utilization(problem: Problem, knobs: Knobs) -> float:
+def highest_utilization(problem: Problem, knobs: Knobs) -> float:
     setup, card, first = problem.setup, problem.costs.card, problem.first_limits.utilization
     granted = MORE_MEMORY in problem.policy.allowed
     may_rise = (card.dedicated and not problem.first.utilization) or (granted and card.dedicated is not False)
@@ -52,7 +52,7 @@ def _highest_utilization(problem: Problem, knobs: Knobs) -> float:
 
 def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]:
     """`knobs` has the first launch's utilization and pinned bytes."""
-    costs, first, highest = problem.costs, problem.first_limits.utilization, _highest_utilization(problem, knobs)
+    costs, first, highest = problem.costs, problem.first_limits.utilization, highest_utilization(problem, knobs)
     if problem.may_change("utilization") and highest != first:
         if _rounded_down(highest) <= 0:
             return
@@ -76,7 +76,8 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]
     seen = predict(costs, top, load)
     overrun = max(0, -seen.spare_bytes[Step.SERVING])
     cuts = [overrun + gib * GIB for gib in _HEADROOMS_GIB]
-    cuts.append(seen.cache_bytes - context - _CONTEXT_MARGIN * seen.spread_bytes - MIB)
+    least_context = request_bytes(costs, load, problem.least_length, problem.requests)
+    cuts += [seen.cache_bytes - need - _CONTEXT_MARGIN * seen.spread_bytes - MIB for need in (context, least_context)]
     for cut in sorted(cut for cut in cuts if 0 < cut < seen.cache_bytes):
         if top.kv_cache_bytes:
             yield replace(top, kv_cache_bytes=max(1, int(top.kv_cache_bytes - cut) // MIB) * MIB)

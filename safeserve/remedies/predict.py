@@ -20,6 +20,8 @@ STEP_SPREAD_BYTES = 150 * MIB
 CUSHION_BYTES = 200 * MIB
 # What graphs, and steps that have failed, take from the cache is an estimate, which may be off by this share.
 ESTIMATE_SPREAD = 0.4
+# A pinned cache is exact, but what a request needs of it may be off by this share.
+_NEED_SPREAD = 0.003
 
 
 class Step(str, Enum):
@@ -209,7 +211,7 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
         abs(estimated - costs.measured_graph_bytes) + peak - max(aside.profile_bytes, aside.warmup_bytes * extensible)
     )
     spread = math.hypot(costs.spread_bytes, aside.spread_bytes, ESTIMATE_SPREAD * guessed)
-    result.spread_bytes = 0 if fixed else spread
+    result.spread_bytes = _NEED_SPREAD * fixed if fixed else spread
     return result
 
 

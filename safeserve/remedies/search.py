@@ -15,16 +15,17 @@ from safeserve.remedies.knob_table import KNOBS, Knob, context_price, values_of
 from safeserve.remedies.memory_share import memory_shares
 from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
 
 # Settings that are less likely than this to work are not worth a launch.
-LEAST_CHANCE = 0.02
+LEAST_CHANCE = 0.01
 # A context is fitted this many spreads below the cache that is expected.
 _CONTEXT_MARGINS = (1.2, 3)
 _CONTEXT_MULTIPLE = 64  # vLLM's block
 _NEAR_CERTAINTY = 0.99
-_STRIDE = 2
+_STRIDE = 2  # how many values up and down from its present one a knob is tried at
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,6 @@ class Candidate:
 
 def _holds(spare_bytes: float, spread_bytes: float) -> float:
     """The chance that a cache is large enough. Its errors have long tails, as in Student's t with 2 degrees of freedom."""
-    if not spread_bytes:
-        return float(spare_bytes >= 0)
     return 0.5 + 0.5 * spare_bytes / math.sqrt(spare_bytes**2 + spread_bytes**2)
 
 
@@ -85,7 +84,18 @@ class Search:
         # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
         starts = (self._leanest_limits(without="eager"), self._leanest_limits(), replace(self._base, **kept))
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
-        return min((one for one in found if one.chance >= LEAST_CHANCE), key=lambda one: one.score, default=None)
+        hopeful = (one for one in found if one.chance >= LEAST_CHANCE and not self._is_doomed(one.knobs))
+        return min(hopeful, key=lambda one: one.score, default=None)
+
+    def _is_doomed(self, knobs: Knobs) -> bool:
+        """The proof rests on the model's files, which a launch that measured the cache has overruled."""
+        problem = self._problem
+        return not self._costs.is_measured and bool(certain_failure(problem.setup, knobs, problem.policy))
+
+    def best_chance(self) -> float:
+        """Roughly, and much sooner than `best`: that of the leanest settings."""
+        leanest = self._complete(self._leanest_limits())
+        return leanest.chance if leanest else 0
 
     def _descend(self, knobs: Knobs) -> Candidate | None:
         best, settled = self._complete(knobs), None

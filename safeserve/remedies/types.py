@@ -53,6 +53,7 @@ class Remedy:
     why: str
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
     withdraws: bool = False  # it takes back a change that vLLM did not accept
+    chance: float = 1  # that it works, as far as the search can tell
 
 
 @dataclass(frozen=True)

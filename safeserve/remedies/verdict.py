@@ -10,12 +10,14 @@ from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.choose import choose
 from safeserve.remedies.dead_ends import more_room
-from safeserve.remedies.first_launch import certain_failure, forecast
+from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
 from safeserve.units import size
 
 Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
+_EVEN_CHANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,4 @@ def _judge(
     if failure and failure.stage not in SHORTAGES:
         sizes = "as given, the command asks for more memory than is free"
     # A remedy that needs less overhead than the estimate expects is a hope, not a fit.
-    after = estimate(setup, outcome.knobs)
-    least = layout(setup, outcome.knobs).request_bytes(min(policy.min_len, setup.limits(outcome.knobs).length or 1))
-    return "fits_with_changes" if after and after.kv_cache_bytes >= least else "uncertain", sizes, outcome
+    return "fits_with_changes" if outcome.chance >= _EVEN_CHANCE else "uncertain", sizes, outcome

@@ -17,7 +17,8 @@ from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
 from safeserve.profiles.record import Fingerprint, Record
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.choose import choose
-from safeserve.remedies.first_launch import certain_failure, forecast
+from safeserve.remedies.first_launch import forecast
+from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.console import Console
 from safeserve.run import messages

@@ -55,6 +55,7 @@ def every_start(case, flags, launch):
             yield start
 
 
-def can_be_served(case):
+def can_be_served(case, length=0):
     """Whether some permitted settings serve on every start, the unluckiest included."""
-    return any(every_start(case, replace(permitted(case, case.flags), eager=True), launch=None))
+    starts = every_start(case, replace(permitted(case, case.flags), eager=True), launch=None)
+    return any(start.length >= length for start in starts)

@@ -1,5 +1,6 @@
 """safeserve in one situation: as real processes, or with its retry loop launching on the ledger in this process."""
 
+import re
 import subprocess
 import sys
 import tarfile
@@ -61,12 +62,13 @@ def as_processes(case, nvml_library, source=ROOT):
             rig.gpus(*[StubGpu(world.gib, world.neighbour_gib, holders=holders)] * world.count)
         try:
             words = [sys.executable, "-m", "safeserve", rig.model(case.shape), *case.words, *rig.address]
-            served, launches = drive(rig, rig.spawn(*words, env={"PYTHONPATH": str(source)})), rig.launches
+            run = rig.spawn(*words, env={"PYTHONPATH": str(source)})
+            served, launches = drive(rig, run), rig.launches
+            promised = re.search(r"is serving on .* context ([\d,]+)", run.said)
         finally:
             rig.close()
-    return Result(
-        len(launches), arguments.flags_of(arguments.parse(launches[-1]["argv"][1:], world)) if served else None
-    )
+    flags = arguments.flags_of(arguments.parse(launches[-1]["argv"][1:], world)) if served else None
+    return Result(len(launches), flags, int(promised[1].replace(",", "")) if promised else 0)
 
 
 class Served(Exception):
@@ -129,6 +131,6 @@ def in_process(case, trace=lambda _: None):
         loop.run(settings.attempts, launcher.serve, settings.restarts)
     except GaveUp as end:
         trace(f"  {end.failure.attempt.diagnosis.summary()}; gave up: {end.because or end.outcome.reason}")
-        return Result(launcher.launches)
+        return Result(launcher.launches, None, max(attempt.served_length or 0 for attempt in end.history))
     except Served:
         return Result(launcher.launches, launcher.start.flags)

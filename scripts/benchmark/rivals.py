@@ -14,6 +14,7 @@ MOST_LAUNCHES = 12  # safeserve has 6 for a start, and more for each restart
 class Result:
     launches: int
     flags: Flags | None = None  # of the launch that served
+    promised: int = 0  # the context of a server that came up and then died
 
 
 def _play(case, respond):

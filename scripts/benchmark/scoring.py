@@ -13,7 +13,7 @@ def judge(case, result):
     row = {"launches": result.launches, "served": bool(result.flags), "nvml": case.nvml}
     row |= {"works": case.start().serves, "possible": can_be_served(case)}
     if not result.flags:
-        return row
+        return row | {"kept_promise": bool(result.promised) and not can_be_served(case, result.promised)}
     start, flags, wanted = case.start(result.flags, result.launches), result.flags, case.wanted_length
     row["as_asked"] = result.launches == 1 and replace(flags, length=start.length) == replace(case.flags, length=wanted)
     if row["works"]:
@@ -56,6 +56,7 @@ def _column(rows):
     with_nvml, without = ([row for row in curable if row["nvml"] == nvml] for nvml in (True, False))
     return {
         "Rescued": _share(curable, lambda row: row["served"]),
+        "Lost because a restart keeps the context": _share(curable, lambda row: row.get("kept_promise", False)),
         "Rescued within 4 launches": _share(curable, lambda row: row["served"] and row["launches"] <= 4),
         "Mean launches": _launches(curable),
         "Mean launches with NVML; without": f"{_launches(with_nvml)}; {_launches(without)}",

@@ -1,0 +1,31 @@
+"""Failures that are certain before any launch. Only these may change or refuse the user's command."""
+
+from safeserve.budget.cache import layout
+from safeserve.budget.estimate import least_weight_bytes, most_cache_bytes, unmodelled
+from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.remedies.types import Policy
+
+
+def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | None = None) -> Diagnosis | None:
+    """How these settings fail even with the least possible overhead."""
+    card, limits = setup.card, setup.limits(knobs)
+    if not card:
+        return None
+    weights, requested = least_weight_bytes(setup, knobs), limits.utilization * card.total_bytes
+    if weights > card.free_bytes:
+        return Diagnosis(Stage.WEIGHTS, {"tried_bytes": weights, "free_bytes": card.free_bytes})
+    if setup.checks_free_memory(knobs) and requested > card.free_bytes:
+        return Diagnosis(Stage.FREE_MEMORY)
+    if not weights or unmodelled(setup, knobs):
+        return None
+    cache = most_cache_bytes(setup, knobs, card)
+    if knobs.kv_cache_bytes and weights + cache > card.free_bytes:
+        return Diagnosis(Stage.KV_ALLOC, {"tried_bytes": cache, "free_bytes": card.free_bytes - weights})
+    length = length or (1 if knobs.max_model_len == AUTO else limits.length)
+    if cache <= 0:
+        return Diagnosis(Stage.KV_NONE)
+    if length and layout(setup, knobs).request_bytes(length) * (policy.concurrency or 1) > cache:
+        return Diagnosis(Stage.KV_TOO_SMALL)
+    return None

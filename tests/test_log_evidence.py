@@ -39,10 +39,11 @@ def read_while_serving(text):
         "\n".join(f"(APIServer pid=100) {engine(line, 'ERROR')}" for line in (FATAL, OOM)),
         f"ERROR 01-02 03:04:05 [serving.py:1] {FATAL}\nERROR 01-02 03:04:05 [serving.py:1] {OOM}",
         json.dumps({"levelname": "ERROR", "filename": "serving.py", "message": f"x\n{engine(FATAL, 'ERROR')}\n{OOM}"}),
+        json.dumps({"levelname": "ERROR", "processName": "APIServer", "process": 100, "message": f"{FATAL}\n{OOM}"}),
         f"{FATAL}\n{OOM}",
         api("Maximum concurrency for 12 tokens per request: 1.00x"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_while_serving_nothing_that_a_client_can_write_is_evidence(text):
     reader = read_while_serving(text)
@@ -53,6 +54,12 @@ def test_while_serving_nothing_that_a_client_can_write_is_evidence(text):
 def test_while_serving_the_engine_is_believed(prefix):
     lines = [line.replace("(EngineCore pid=101) ", prefix) for line in traceback("run_busy_loop", OOM, FATAL)]
     reader = read_while_serving("\n".join(lines))
+    assert reader.declaration and reader.diagnosis().stage == "serving"
+
+
+def test_while_serving_the_engines_json_record_is_believed():
+    record = {"levelname": "ERROR", "name": "vllm.v1.engine.core", "processName": "EngineCore", "process": 101}
+    reader = read_while_serving(json.dumps(record | {"message": FATAL, "exc_info": OOM}))
     assert reader.declaration and reader.diagnosis().stage == "serving"
 
 

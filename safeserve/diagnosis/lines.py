@@ -124,7 +124,8 @@ def _from_json(text: str, live: bool) -> list[Line] | None:
     # A collector's record wraps a line that vLLM has already formatted; vLLM's own record is the format.
     pieces = [piece for part in parts for piece in re.split(r"[\r\n]", part)]
     if live:  # No collector is in between, so the record is vLLM's own, and any prefix inside it is only text.
-        source, outer = str(record.get("filename") or record.get("pathname") or ""), _from_text(text[:start])
+        source = next((str(record[key]) for key in ("filename", "pathname", "name") if key in record), "")
+        outer = _from_text(text[:start] or f"({record.get('processName')} pid={process}) ")
         outer = replace(outer, process=outer.process or process, level=level, source=source, is_record=True)
         return [replace(outer, message=piece, text=piece) for piece in pieces]
     inner = [line for piece in pieces for line in parse(piece)]

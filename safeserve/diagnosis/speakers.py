@@ -4,7 +4,7 @@ import re
 
 from safeserve.diagnosis.lines import Line
 
-_ENGINE_FILE = re.compile(r"core\.py|executor|worker|runner|engine\.py")
+_ENGINE_FILE = re.compile(r"core(\.py)?$|executor|worker|runner|(?<!serving_)engine\.py")
 
 
 def is_engines_own(line: Line, engine_has_prefix: bool) -> bool:

@@ -26,7 +26,8 @@ _MODEL_FLAGS = re.compile(
 )
 # Text for the model to read, which may well speak of passwords.
 _PROSE_FLAGS = ("chat-template", "served-model-name")
-_NOT_VALUES = ("", "true", "false", "none", "null", MASK)
+# What stands where a secret could, and is none: a switch, a mask, or a reference to a variable.
+_NO_SECRET = re.compile(r"|true|false|none|null|\*\*\*|\$\{\w+(:\?)?\}", re.IGNORECASE)
 # Masking every "1" or "key" would ruin the text and protect nothing that could not be guessed.
 _SHORTEST_MASKED = 4
 _SHORTEST_UNUSUAL_WORD = 8
@@ -37,8 +38,9 @@ _URL_TOKEN = re.compile(r"://(?<!ssh://)(?<!abfs://)(?<!abfss://)(?<!wasbs://)([
 _SELF_EVIDENT = re.compile(r"(hf_[A-Za-z0-9]{30,64})\b|Bearer ([\w.~+/=-]{16,4096})|(-----BEGIN [A-Z ]*PRIVATE KEY)")
 # The end of a name and its value, in `name=value`, `"name": "value"` or `'name': ['value']`.
 _PAIR = re.compile(
-    rf"""(?P<ending>{ENDINGS}s?)(?:\\*["']\s*:|\s?=|:(?=\ ?(?:Bearer|Basic)\ ))\s*\[?
-        (?:\\*"([^"\n]{{1,4096}}?)\\*"|'([^'\n]{{1,4096}})'|(?:Bearer\ |Basic\ )?([^\s;&,"'(){{}}\[\]\\]{{1,4096}}))""",
+    rf"""(?P<ending>{ENDINGS}s?)(?:\\{{0,8}}["']\s*:|\s?=|:(?=\ ?(?:Bearer|Basic)\ ))\s*\[?
+        (?:\\{{0,8}}"([^"\n]{{1,4096}}?)\\{{0,8}}" | '([^'\n]{{1,4096}})'
+        | (?:Bearer\ |Basic\ )?([^\s;&,"'(){{}}\[\]\\]{{1,4096}}))""",
     re.IGNORECASE | re.VERBOSE,
 )
 _HEADER = re.compile(r"([\w-]{1,80}): ?(\S+)")
@@ -50,7 +52,7 @@ def _secret_spans(text: str, describes_model: bool = False) -> Iterator[tuple[in
     for match in _PAIR.finditer(text):
         before = text[max(0, match.start() - 60) : match.start()]
         name, value = re.split(r"[^\w.-]", before)[-1] + match["ending"], match.lastindex or 0
-        if is_secret_name(name, describes_model=describes_model) and match[value].lower() not in _NOT_VALUES:
+        if is_secret_name(name, describes_model=describes_model) and not _NO_SECRET.fullmatch(match[value]):
             yield match.span(value)
 
 
@@ -69,7 +71,7 @@ def _in_value(name: str, value: object, describes_model: bool) -> Iterator[str]:
                 pending.append((inner, is_secret or is_secret_name(str(key), describes_model=describes_model)))
         elif isinstance(item, list | tuple):
             pending += [(inner, is_secret) for inner in item]
-        elif is_secret and str(item).lower() not in _NOT_VALUES:
+        elif is_secret and not _NO_SECRET.fullmatch(str(item)):
             yield str(item)
         elif isinstance(item, str):
             yield from _in_text(item, describes_model)

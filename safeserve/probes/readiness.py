@@ -107,8 +107,10 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
         path, reply = Client(server).smoke(_SMOKE_SECONDS)
         if not path:
             server.pause(1 if reply.status in (0, 500, 503) else 0)  # A dying engine needs a moment to show it.
-            gone = isinstance(Client(server).request("/health").error, ConnectionRefusedError)
-            if gone or server.transcript.reader.declaration:
+            health = Client(server).request("/health")
+            # A dead engine gives 500 to the request. A server that sheds load gives 503 to both.
+            is_dead = (reply.status, health.status) == (500, 503) or isinstance(health.error, ConnectionRefusedError)
+            if is_dead or server.transcript.reader.declaration:
                 server.pause(2)
                 raise Abort(f"the engine died on its first request ({reply})")
             server.console.warn(f"the server is up, but did not take the test request ({reply})")

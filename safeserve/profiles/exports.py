@@ -14,6 +14,7 @@ from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import UsageError
+from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, local_paths, settings_of
 from safeserve.profiles.store import Profile
 
@@ -39,7 +40,8 @@ class _Server:
 
     @property
     def paths(self) -> list[str]:
-        return local_paths(self.command)
+        """Those to mount. The container has a root and descriptors of its own."""
+        return [path for path in local_paths(self.command) if path != "/" and not re.match(DESCRIPTOR_PATH, path)]
 
     def in_container(self) -> "tuple[_Server, str, int]":
         """It must listen on the container's own interfaces; the user's host decides where the port is published."""

@@ -26,7 +26,7 @@ def _is_path(name: str, text: str) -> bool:
     if _ALWAYS_A_PATH.fullmatch(name):
         return not text.startswith("~")
     if _MAY_BE_A_PATH.fullmatch(name):
-        return spelled_as_path or os.path.exists(text)
+        return os.path.exists(text) or (spelled_as_path and not (name == "chat-template" and "{" in text))
     return spelled_as_path and text != "/" and os.path.exists(text)
 
 

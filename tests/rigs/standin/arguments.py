@@ -33,11 +33,26 @@ def parse(words, world):
     parser = argparse.ArgumentParser("vllm serve", allow_abbrev=False)
     for flag in ("model", "host", "uds", "ssl-keyfile", "ssl-certfile", "kv-cache-dtype", "runner", "revision"):
         parser.add_argument(f"--{flag}")
-    for flag in ("max-model-len", "max-num-seqs", "max-num-batched-tokens", "kv-cache-memory-bytes", "port", "max-loras", "max-lora-rank"):
+    for flag in (
+        "max-model-len",
+        "max-num-seqs",
+        "max-num-batched-tokens",
+        "kv-cache-memory-bytes",
+        "port",
+        "max-loras",
+        "max-lora-rank",
+    ):
         parser.add_argument(f"--{flag}", type=number)
     for flag in ("gpu-memory-utilization", "cpu-offload-gb", "shutdown-timeout"):
         parser.add_argument(f"--{flag}", type=float)
-    for flag in ("enforce-eager", "headless", "grpc", "no-enable-extensible-kv-cache", "enable-lora", "language-model-only"):
+    for flag in (
+        "enforce-eager",
+        "headless",
+        "grpc",
+        "no-enable-extensible-kv-cache",
+        "enable-lora",
+        "language-model-only",
+    ):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag in ("api-key", "served-model-name"):
         parser.add_argument(f"--{flag}", nargs="+")

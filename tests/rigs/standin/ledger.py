@@ -96,7 +96,9 @@ class Start:
         large = world.gib >= 70
         self.batched = flags.batched or (8192 if large else 2048)
         self.seqs = flags.seqs or min(1024 if large else 256, self.batched if world.since(15) else 1024)
-        largest = min(flags.capture or (min(512, 2 * self.seqs * (1 + flags.drafts)) if world.since(11) else 512), self.batched)
+        largest = min(
+            flags.capture or (min(512, 2 * self.seqs * (1 + flags.drafts)) if world.since(11) else 512), self.batched
+        )
         sizes = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
         if flags.capture and world.since(34):
             prefill = grid(largest, lambda size: min(size, max(8, size / 4)))

@@ -88,7 +88,11 @@ def _planned(start):
     if not start.extensible:
         yield _capacity(start)
     # vLLM 0.8 draws no progress bar.
-    if start.sizes and start.world.since(9, 1) and not (start.failure and start.failure.stage in ("kv_alloc", "state_blocks")):
+    if (
+        start.sizes
+        and start.world.since(9, 1)
+        and not (start.failure and start.failure.stage in ("kv_alloc", "state_blocks"))
+    ):
         yield f"\rCapturing CUDA graphs (FULL):  50%|##   | {start.captured}/{len(start.sizes)} [00:01<00:01, 9.00it/s]"
 
 

@@ -40,9 +40,13 @@ def sized_in_advance(release):
     return ["--no-enable-extensible-kv-cache"] if release == "0.35.0" else []
 
 
-def check_the_recovery(real, configure, words, stage):
-    """The server answers after few launches, and vLLM accepts the first advice for the log of each failed one."""
-    assert real.completion(words[0]) and real.stages[0] == stage
+def check_the_recovery(real, model, stage):
+    assert real.completion(model) and real.stages[0] == stage
+    assert len(real.events("attempt")) <= MOST_LAUNCHES, real.runs[0].said
+
+
+def check_the_advice(real, configure, words):
+    """vLLM accepts the first remedy that `diagnose` prints for the log of each failed launch."""
     failed = sorted(real.store.rglob("*attempt-*.log"))[: len(real.stages)]
     for log, seen in zip(failed, real.stages, strict=True):
         report = real.safeserve("diagnose", log, "--json").json()
@@ -53,7 +57,6 @@ def check_the_recovery(real, configure, words, stage):
         assert config["error"] is None, first
         if PIECEWISE[0] in words and "--enforce-eager" not in first["flags"]:
             assert config["cudagraph_mode"] == "PIECEWISE", first
-    assert len(real.events("attempt")) <= MOST_LAUNCHES, real.runs[0].said
 
 
 def test_the_check_of_a_remedy_refuses_what_vllm_refuses(real, configure):
@@ -66,32 +69,36 @@ def test_the_check_of_a_remedy_refuses_what_vllm_refuses(real, configure):
 def test_a_small_cache_and_then_a_clean_stop(real, configure):
     words = [real.on(gib=20), *PIECEWISE]
     run = real.serve(*words, merged=True).ready()
-    check_the_recovery(real, configure, words, "kv_too_small")
+    check_the_recovery(real, words[0], "kv_too_small")
     failures = real.stages
     assert run.stop() == 0 and real.stages == failures
     assert real.safeserve("diagnose", run.err_path, "--json").json()["stage"] == "none"
+    check_the_advice(real, configure, words)
 
 
 def test_a_neighbour(real, configure, sized_in_advance):
     words = [real.on(neighbour_gib=4), *sized_in_advance]
     real.serve(*words).ready()
-    check_the_recovery(real, configure, words, "free_memory")
+    check_the_recovery(real, words[0], "free_memory")
+    check_the_advice(real, configure, words)
 
 
 def test_an_oom_in_capture_and_then_plain_vllm_boots_the_profile(real, configure):
     words = [real.on(graph_mib=200, graph_estimate_ratio=0.1), *SHORT_CONTEXT, *PIECEWISE]
     run = real.serve(*words).ready()
-    check_the_recovery(real, configure, words, "graph_capture")
+    check_the_recovery(real, words[0], "graph_capture")
     assert run.stop() == 0 and "enforce-eager" not in run.profile
     real.until_healthy(real.spawn(real.vllm, "serve", "--config", run.profile_path))
     assert real.completion(words[0]) and real.context() == run.profile["max-model-len"]
+    check_the_advice(real, configure, words)
 
 
 def test_a_sampler_oom_in_warm_up(real, configure, sized_in_advance):
     words = [real.on(warmup_factor=6), *SHORT_CONTEXT, *sized_in_advance]
     run = real.serve(*words).ready()
     assert 'sampler.py", line' in run.out + run.err
-    check_the_recovery(real, configure, words, "warmup")
+    check_the_recovery(real, words[0], "warmup")
+    check_the_advice(real, configure, words)
 
 
 def test_an_oom_while_serving(real, configure):
@@ -101,4 +108,5 @@ def test_an_oom_while_serving(real, configure):
     while real.complete(LONG_PROMPT) != 200:
         starts += 1
         run.ready(starts)
-    check_the_recovery(real, configure, words, "serving")
+    check_the_recovery(real, words[0], "serving")
+    check_the_advice(real, configure, words)

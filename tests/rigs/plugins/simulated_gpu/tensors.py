@@ -19,6 +19,8 @@ def nothing(*args, **kwargs):
 
 
 def names_cuda(value):
+    if type(value) is int:  # A bare number is the index of a GPU.
+        return True
     return isinstance(value, str | torch.device) and str(value).split(":")[0] == "cuda"
 
 

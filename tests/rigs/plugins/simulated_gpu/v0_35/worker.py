@@ -1,5 +1,5 @@
 import torch
-from vllm.utils import extensible_tensor
+from vllm.utils import extensible_tensor, torch_utils
 from vllm.utils.vmm_driver import VmmDriver
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
@@ -68,6 +68,7 @@ class Worker(SimulatedWorker):
     def init_device(self):
         driver = Driver()
         vars(extensible_tensor).update(get_vmm_driver=lambda: driver, uint8_tensor_from_ptr=unbacked_bytes)
+        torch_utils._aux_stream = object()  # Gated delta net layers ask for a second CUDA stream when they are built.
         gpu_worker.vmm_unavailable_reason = nothing
         super().init_device()
 

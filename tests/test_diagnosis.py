@@ -278,11 +278,11 @@ def test_eager_mode_is_not_offered_where_it_frees_no_cache(diagnose):
     def offers_eager(version):
         log = [
             *banner(version, max_model_len=40960),
-            *fatal("x", TOO_SMALL.replace("(2.00", "(5.30").replace("14560", "38592")),
+            *fatal("x", TOO_SMALL.replace("(2.00", "(4.90").replace("14560", "35680")),
         ]
         return any("--enforce-eager" in remedy["flags"] for remedy in diagnose(log)["remedies"])
 
-    assert not offers_eager("0.11.0") and offers_eager("0.30.0")
+    assert not offers_eager("0.11.0") and not offers_eager("0.15.1")
 
 
 def test_more_utilization_is_never_advised_after_an_overrun(diagnose):

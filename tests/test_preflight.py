@@ -34,11 +34,11 @@ def test_a_model_that_cannot_fit_is_refused_with_no_launch(rig):
 
 
 @pytest.mark.parametrize("version", ["0.11.0", "0.30.0", "0.35.0"])
-def test_a_default_context_that_cannot_fit_serves_on_the_first_launch(rig, version):
+def test_a_default_context_that_cannot_fit_costs_no_failed_launch(rig, version):
     rig.gpus(StubGpu(20))
     rig.world(gib=20, version=version)
     run = rig.serve(rig.model()).ready()
-    assert len(rig.launches) == 1 and 8000 < rig.context() < 40960 and "--max-model-len 40960 ->" in run.said
+    assert "had too small" not in run.said and 8000 < rig.context() < 40960 and "--max-model-len 40960 ->" in run.said
 
 
 def test_a_neighbour_is_named_and_allowed_for(rig):

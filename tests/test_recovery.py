@@ -143,7 +143,9 @@ def test_sustained_preemption_is_reported_once(rig):
 
 def test_events_show_requested_against_served(rig):
     rig.world(gib=20)
-    rig.serve(rig.model(), "--safe-events", "events").ready().stop()
+    rig.serve(
+        rig.model(), "--safe-events", "events", "--safe-lock", "max-num-seqs,max-num-batched-tokens,-cc"
+    ).ready().stop()
     events = [json.loads(line) for line in (rig.folder / "events").read_text().splitlines()]
     assert [event["event"] for event in events] == ["attempt", "diagnosis", "remedy", "attempt", "ready", "stopped"]
     ready = events[4]

@@ -27,7 +27,7 @@ class Price:
 
 
 # The prices of what settings lead to. Those of the settings themselves are in the table below.
-TYPED_CONTEXT = Price(14, "cutting a typed context at all")
+TYPED_CONTEXT = Price(22, "cutting a typed context at all")
 TYPED_CONTEXT_HALVING = Price(4, "each halving of a typed context")
 CONTEXT_HALVING = Price(2.5, "each halving of an untyped context, below 32,768 tokens")
 LONG_CONTEXT, LONG_CONTEXT_HALVING = 32768, Price(2, "each halving of an untyped context, above 32,768 tokens")
@@ -150,7 +150,7 @@ KNOBS = (
     Knob(
         "cpu_offload_gb",
         "{new} GiB of weights cross PCIe on every step, which is much slower",
-        Price(10, "CPU offload, and as much again for each 8 GiB"),
+        Price(16, "CPU offload, and as much again for each 8 GiB"),
         _offloads,
         share=lambda _, knobs, __: 1 + (knobs.cpu_offload_gb or 0) / 8,
         permission=("cpu-offload", "keep part of the weights in host RAM"),
@@ -159,20 +159,20 @@ KNOBS = (
     Knob(
         "eager",
         "no compilation or CUDA graphs: decoding is slower, most of all for small batches",
-        Price(9, "eager mode"),
+        Price(14, "eager mode"),
         lambda problem: [True] * (not problem.setup.cpu),
     ),
     Knob(
         "text_only",
         "images, video and audio are rejected",
-        Price(6, "text only"),
+        Price(13, "text only"),
         lambda problem: [True] * _is_multimodal(problem),
         permission=("text-only", "turn multimodal input off"),
     ),
     Knob(
         "tensor_parallel",
         "uses {new} GPUs for each replica",
-        Price(5, "each doubling of the GPUs"),
+        Price(12, "each doubling of the GPUs"),
         _tensor_parallel_sizes,
         share=lambda problem, knobs, _: math.log2(knobs.tensor_parallel / problem.first.tensor_parallel),
         permission=("more-gpus", "raise the tensor-parallel size onto other free GPUs"),
@@ -181,7 +181,7 @@ KNOBS = (
     Knob(
         "kv_cache_dtype",
         FP8_TRADE_OFF,
-        Price(4, "an fp8 KV cache"),
+        Price(8, "an fp8 KV cache"),
         lambda problem: ["fp8"] * (not (problem.first.kv_cache_dtype or problem.setup.shape.fp8_cache)),
         permission=("kv-fp8", "store the KV cache in fp8"),
         mention="fp8",

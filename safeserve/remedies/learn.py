@@ -47,9 +47,13 @@ SUSPECTS: Mapping[Step, Mapping[str, float]] = {
     Step.SERVING: _IN_A_BATCH,
     Step.UNKNOWN: {"nothing": 4, "tokens": 2, "sequences": 2, "largest graph": 2, "context": 1, "compiling": 1},
 }
-# The place in the traceback makes one suspect likelier, by these odds.
-_ACCUSED = {"sampler": "sequences", "forward": "tokens", "compile": "compiling", "encoder": "media"}
-_ACCUSED_ODDS = 5
+# The place in the traceback adds to the odds of one suspect.
+_ACCUSED = {
+    "sampler": {"sequences": 5},
+    "forward": {"tokens": 5},
+    "compile": {"compiling": 10},
+    "encoder": {"media": 40},
+}
 # How much more a step wanted than it had, as a multiple of what it had (or of a GiB), and the odds of each.
 _SHORTFALLS = {1 / 16: 2, 1 / 8: 2, 1 / 4: 3, 1 / 2: 4, 1: 4, 2: 3, 4: 2, 8: 1, 16: 0.5, 32: 0.25}
 # The odds that a step took no more than its estimate, where the estimate alone did not fit.
@@ -165,9 +169,9 @@ def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
 
 
 def _first_guesses(step: Step, attempt: Attempt, load: Load, spare: float) -> list[Guess]:
-    suspects = dict(SUSPECTS[step])
-    if accused := _ACCUSED.get(attempt.diagnosis.part):
-        suspects[accused] = suspects.get(accused, 0) + _ACCUSED_ODDS
+    suspects: dict[str, float] = dict(SUSPECTS[step])
+    for accused, odds in _ACCUSED.get(attempt.diagnosis.part, {}).items():
+        suspects[accused] = suspects.get(accused, 0) + odds
     suspects = {follows: odds for follows, odds in suspects.items() if load.units[follows]}
     least, scale = max(0, spare + _refused_bytes(attempt)), max(GIB, spare)
     return [Guess(_AS_ESTIMATED_ODDS * sum(suspects.values()), "nothing", 0)] + [

@@ -25,6 +25,7 @@ LEAST_CHANCE = 0.01
 _CONTEXT_MARGINS = (1.2, 3)
 _CONTEXT_MULTIPLE = 64  # vLLM's block
 _NEAR_CERTAINTY = 0.99
+_LEAST_AGREEMENT = 0.99
 _STRIDE = 2  # how many values up and down from its present one a knob is tried at
 
 
@@ -88,9 +89,10 @@ class Search:
         return min(hopeful, key=lambda one: one.score, default=None)
 
     def _is_doomed(self, knobs: Knobs) -> bool:
-        """The proof rests on the model's files, which a launch that measured the cache has overruled."""
-        problem = self._problem
-        return not self._costs.is_measured and bool(certain_failure(problem.setup, knobs, problem.policy))
+        """The proof rests on the model's files, so it is void once a log has shown smaller weights or requests."""
+        problem, costs = self._problem, self._costs
+        files_hold = min(costs.weight_scale, costs.request_scale) > _LEAST_AGREEMENT
+        return files_hold and bool(certain_failure(problem.setup, knobs, problem.policy))
 
     def best_chance(self) -> float:
         """Roughly, and much sooner than `best`: that of the leanest settings."""

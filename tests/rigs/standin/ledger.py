@@ -1,4 +1,4 @@
-"""What a start of vLLM does with a card's memory, in each sizing mode. By default costs are those of the simulated GPU."""
+"""What a start of vLLM does with a card's memory, in each sizing mode. Default costs are the simulated GPU's."""
 
 import random
 from dataclasses import dataclass, field

@@ -66,7 +66,7 @@ def test_concurrency_is_enforced_on_a_start_that_vllm_accepts(rig):
 def test_a_flag_that_vllm_rejects_is_withdrawn(rig):
     rig.world(graph_mib=200, behaviour={"rejects": ["--compilation-config"]})
     run = rig.serve(rig.model()).ready()
-    assert "withdrawn" in run.said and rig.flag("--compilation-config") is None and len(rig.launches) == 3
+    assert "withdrawn" in run.said and rig.flag("--compilation-config") is None and rig.flag("--compilation-config", 1)
 
 
 def test_auto_is_replaced_by_a_number_where_it_is_rejected(rig):

@@ -212,8 +212,13 @@ def test_the_frame_picks_the_limit_to_cut():
     figures = OOM | {"tried_bytes": 9 * GIB, "free_bytes": 8 * GIB}
     assert "max_num_batched_tokens" in remedy("", "0.35.0", Stage.PROFILE, figures, "forward")
     assert "max_num_seqs" in remedy("", "0.35.0", Stage.PROFILE, figures, "sampler")
-    assert "media_limit" in remedy("", "0.35.0", Stage.PROFILE, figures, "encoder", allowed="less-media")
-    assert "media_limit" not in remedy("", "0.35.0", Stage.PROFILE, figures, "encoder")
+
+
+def test_an_encoder_that_runs_out_of_memory_gets_fewer_media_only_if_allowed():
+    def changes(**policy):
+        return remedy("--max-model-len 4096", "0.35.0", Stage.PROFILE, OOM, "encoder", **policy)
+
+    assert "media_limit" in changes(allowed="less-media") and "media_limit" not in changes()
 
 
 def test_sequences_drop_below_the_number_of_state_blocks():

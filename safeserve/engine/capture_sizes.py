@@ -9,7 +9,7 @@ from safeserve.engine.values import draft_tokens, integers
 
 SIZE_FLAGS = ("max-cudagraph-capture-size", "cudagraph-capture-sizes", "cuda-graph-sizes")
 _SHARED_LIST, _SHARED_MAXIMUM = "cudagraph_capture_sizes", "max_cudagraph_capture_size"
-# From 0.34: the list and the maximum for prefill graphs, which count tokens, and for decode graphs, which count requests.
+# From 0.34: a list and a maximum for prefill graphs, which count tokens, and for decode graphs, counting requests.
 _PREFILL_KEYS = ("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens")
 _DECODE_KEYS = ("decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_requests")
 

@@ -13,8 +13,8 @@ from safeserve.remedies.types import Attempt, Policy
 
 # A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
 _CONTEXT_SLACK = 0.03
-# A server that works is given up only for settings with this chance.
-_LIKELY = 0.7
+# What it is counted as when better settings fail: their own launch, one to go back, and the working start thrown away.
+_SETBACK_LAUNCHES = 3
 
 
 def with_slack(length: float) -> int:
@@ -43,12 +43,15 @@ def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis
     return replace(seen, stage=Stage.KV_TOO_SMALL, part="policy", cause=cause)
 
 
-def better_settings(problem: Problem, working: Attempt, least_gain: float) -> Knobs | None:
+def setback_price(launch_price: float) -> float:
+    return _SETBACK_LAUNCHES * launch_price
+
+
+def better_settings(problem: Problem, working: Attempt, launch_price: float) -> Knobs | None:
     """Settings that give back enough of what the remedies took to pay for a launch."""
-    search = Search(problem)
+    search = Search(problem, setback_price(launch_price))
     best = search.best()
-    worth_it = best and best.score + least_gain < search.price_of(working)
-    return best.knobs if best and worth_it and best.chance >= _LIKELY else None
+    return best.knobs if best and best.score + launch_price < search.price_of(working) else None
 
 
 def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> bool:

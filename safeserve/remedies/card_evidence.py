@@ -38,8 +38,9 @@ def free_at_startup(attempt: Attempt) -> float | None:
 
 
 def free_memory(setup: Setup, card: Card, history: Sequence[Attempt]) -> Iterator[FreeMemory]:
-    """During each attempt, and last as the next launch will find it. What a log showed holds until NVML sees a change."""
-    at_start = least = float(card.free_bytes)
+    """During each attempt, and last as the next launch will find it. A log's figure holds until NVML sees a change."""
+    first_logged = None if card.measured else next(filter(None, map(free_at_startup, history)), None)
+    at_start = least = first_logged or float(card.free_bytes)
     by_nvml = card.free_bytes
     for attempt in (*history, None):
         reading = attempt.card if attempt else card

@@ -8,10 +8,12 @@ from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
+from safeserve.remedies.acceptance import setback_price
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import ROWS, describe
 from safeserve.remedies.cures import cured
 from safeserve.remedies.dead_ends import dead_end
+from safeserve.remedies.knob_table import FURTHER_LAUNCH
 from safeserve.remedies.learn import failed_step, learn
 from safeserve.remedies.problem import AUTO_LENGTH, Problem
 from safeserve.remedies.search import Candidate, Search
@@ -71,7 +73,8 @@ def searched(problem: Problem) -> Candidate | None:
         policy = replace(problem.policy, min_seqs=max(kept, problem.policy.min_seqs))
         if found := Search(replace(problem, policy=policy)).best():
             return found
-    return Search(problem).best()
+    # A start that worked was ended for the settings that this price finds.
+    return Search(problem, setback_price(FURTHER_LAUNCH.amount) if stage is Stage.NONE else None).best()
 
 
 def remedy(problem: Problem, knobs: Knobs, why: str = "") -> Remedy:

@@ -7,7 +7,7 @@ from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import AUTO
-from safeserve.remedies.card_evidence import FreeMemory, free_memory, with_free
+from safeserve.remedies.card_evidence import FreeMemory, free_at_startup, free_memory, with_free
 from safeserve.remedies.overheads import explain_overhead
 from safeserve.remedies.predict import Costs, Guess, Load, Step, load_of, predict
 from safeserve.remedies.types import Attempt
@@ -54,10 +54,11 @@ _ACCUSED = {
     "compile": {"compiling": 10},
     "encoder": {"media": 40},
 }
-# How much more a step wanted than it had, as a multiple of what it had (or of a GiB), and the odds of each.
-_SHORTFALLS = {1 / 16: 2, 1 / 8: 2, 1 / 4: 3, 1 / 2: 4, 1: 4, 2: 3, 4: 2, 8: 1, 16: 0.5, 32: 0.25}
+# How much more a step wanted than it had, as a multiple of what it had (or of a GiB), and the odds of each: from a
+# twentieth to 30 times, most often a half.
+_SHORTFALLS = {0.5 * 1.5**power: 1 / (1 + (power / 5) ** 2) ** 2 for power in range(-6, 11)}
 # The odds that a step took no more than its estimate, where the estimate alone did not fit.
-_AS_ESTIMATED_ODDS = 60
+_AS_ESTIMATED_ODDS = 20
 
 
 def failed_step(attempt: Attempt) -> Step | None:
@@ -98,9 +99,10 @@ def _card(setup: Setup, history: Sequence[Attempt]) -> Card | None:
 
 
 def _assumed_card(costs: Costs, history: Sequence[Attempt]) -> Card:
-    """One of the size that gives the cache that was logged."""
+    """One of the size that gives the cache, or the free memory, that was logged."""
     total = max(USUAL_CARD_BYTES, load_of(costs, history[0].knobs).weight_bytes / USUAL_WEIGHT_SHARE if history else 0)
     for attempt in history:
+        total = free_at_startup(attempt) or total
         available = attempt.diagnosis.figures.get("available_kv_bytes")
         if available is not None and not attempt.knobs.kv_cache_bytes:
             missing = available - predict(costs, attempt.knobs).ceiling_bytes

@@ -1,7 +1,7 @@
 """The cheapest untried settings, counting the launches that they are likely to waste.
 
-It changes one knob at a time for as long as that lowers the score, once from the leanest settings and once from the last
-launch's. For each combination it solves for the share of the card and the context.
+It changes one knob at a time for as long as that lowers the score, once from the leanest settings and once from the
+last launch's. For each combination it solves for the share of the card and the context.
 """
 
 import math
@@ -38,15 +38,15 @@ class Candidate:
 
 
 def _holds(spare_bytes: float, spread_bytes: float) -> float:
-    """The chance that a cache is large enough. Its errors have long tails, as in Student's t with 2 degrees of freedom."""
+    """The chance that a cache is large enough, by Student's t with 2 degrees of freedom: its errors have long tails."""
     return 0.5 + 0.5 * spare_bytes / math.sqrt(spare_bytes**2 + spread_bytes**2)
 
 
 class Search:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, launch_price: float | None = None) -> None:
         self._problem, self._costs = problem, problem.costs
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
-        self._launch_price = table.WASTED_LAUNCH.amount * max(1, failures)
+        self._launch_price = launch_price or table.WASTED_LAUNCH.amount * max(1, failures)
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
         self._base = self._unchanged()
         self._tried = {attempt.knobs for attempt in problem.history}

@@ -34,7 +34,7 @@ from safeserve.run.session import Session, Start
 _SMALLEST_VOCABULARY = 1000
 _USUAL_VOCABULARY = 32000  # Above it, some models keep ids that their tokenizer does not have.
 _DEFAULT_LOGPROBS, _MOST_LOGPROBS = 20, 100  # vLLM's default limit, and the most that the probe asks for
-_WORTH_A_SPARE_LAUNCH = 0.15  # in the terms of the price list
+_SPARE_LAUNCH_PRICE = 0.03  # in the terms of the price list
 
 
 def private_address(command: Command) -> dict[str, Value]:
@@ -81,7 +81,7 @@ def _search_under_load(session: Session) -> tuple[Running, list[Attempt], int]:
         # One launch is kept back for the proof. A server that is not wanted at once can afford the others.
         while launcher.launches < attempts - 1 and held.history:
             problem = Problem.of(launcher.setup, asked, policy, history)
-            if not (bolder := better_settings(problem, held.attempt, _WORTH_A_SPARE_LAUNCH)):
+            if not (bolder := better_settings(problem, held.attempt, _SPARE_LAUNCH_PRICE)):
                 break
             remedy = Remedy(bolder, "", describe(problem.costs, held.knobs, bolder))
             messages.say_remedy(session.console, "that held; trying to win some capacity back", remedy)

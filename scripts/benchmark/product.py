@@ -47,7 +47,8 @@ def drive(rig, run):
 def check_out(commit, folder):
     """The package as it was at a commit, for `as_processes`."""
     archive = subprocess.run(["git", "archive", commit, "safeserve"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-    tarfile.open(fileobj=BytesIO(archive.stdout)).extractall(folder)
+    with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+        files.extractall(folder)
     return folder
 
 

@@ -171,7 +171,7 @@ def test_no_cache_at_all_is_never_answered_with_a_shorter_context_alone():
 
 def test_batch_limits_that_saved_nothing_are_not_cut_again():
     _, setup, asked = scene("", "0.11.0", None)
-    cut = replace(asked, max_model_len=2048, max_num_seqs=128, max_num_batched_tokens=1024)
+    cut = replace(asked, max_model_len=2048, max_num_seqs=32, max_num_batched_tokens=512)
     history = [
         Attempt(knobs, Diagnosis(Stage.KV_TOO_SMALL, short_cache(length, 0.05)))
         for knobs, length in ((asked, 40960), (cut, 2048))

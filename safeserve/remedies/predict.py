@@ -22,6 +22,7 @@ CUSHION_BYTES = 200 * MIB
 ESTIMATE_SPREAD = 0.4
 # A pinned cache is exact, but what a request needs of it may be off by this share.
 _NEED_SPREAD = 0.003
+_USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
 
 
 class Step(str, Enum):
@@ -131,7 +132,7 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
         "graphs": usual.graphs,
         "largest graph": limits.capture_size,
         "compiling": not knobs.eager,
-        "media": 0 if knobs.text_only else 1 if knobs.media_limit == 1 else 2,
+        "media": 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS,
     }
     batch = max(usual.forward, usual.sampler, usual.encoder)
     aside = set_aside(costs.overheads, batch, usual.compile, units)

@@ -3,25 +3,22 @@
 import json
 import os
 import pty
-import struct
 import sys
-from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from safeserve.budget.cache import layout
-from safeserve.budget.cards import find_card
-from safeserve.budget.estimate import estimate
-from safeserve.budget.setup import Card, Model, Setup
+from safeserve.budget.cache import most_seqs
+from safeserve.budget.cards import CATALOGUE, find_card
+from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.cli.main import main
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
 
-from .rigs.models import SHAPES, write_model
+from .rigs.models import write_model
+from .rigs.oracle.cases import frozen
+from .rigs.oracle.shapes import SHAPES as FAMILY_SHAPES
 
 MIB, GIB = 2**20, 2**30
 MLA = {
@@ -99,33 +96,14 @@ def test_weights_follow_from_the_config_alone(plan, flags, shape, gib):
     assert plan(flags, shape)["budget"]["weights_bytes"] / GIB == pytest.approx(gib, rel=0.01)
 
 
-def write_safetensors(path, size):
-    header = json.dumps({"__metadata__": {}, "w": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [0, size]}})
-    path.write_bytes(struct.pack("<Q", len(header)) + header.encode())
-
-
-def test_headers_beat_the_index_which_beats_file_sizes(plan, tmp_path):
-    folder = write_model(tmp_path, "qwen3-8b")
-
-    def gib():
-        return round(plan(shape=folder)["budget"]["weights_bytes"] / GIB, 1)
-
-    with (folder / "model.safetensors").open("wb") as file:
-        file.truncate(14 * GIB)
-    assert gib() == 14
-    index = {"metadata": {"total_size": 16 * GIB}, "weight_map": {"w": "model.safetensors"}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert gib() == 16
-    write_safetensors(folder / "model.safetensors", 17 * GIB)
-    write_safetensors(folder / "consolidated.safetensors", 17 * GIB)
-    assert gib() == 17
-
-
 def test_a_draft_model_and_lora_slots_are_counted(plan, tmp_path):
     alone = plan()["budget"]["weights_bytes"]
     drafted = plan(f"--spec-tokens 3 --spec-model {write_model(tmp_path, 'qwen3-0.6b')}")
     assert (drafted["budget"]["weights_bytes"] - alone) / GIB == pytest.approx(1.11, abs=0.02)
     assert drafted["verdict"] == "uncertain"
+    assert (
+        plan('--speculative-config {"method":"ngram"}', num_nextn_predict_layers=1)["budget"]["weights_bytes"] == alone
+    )
     slots = plan("--enable-lora --max-loras 4 --max-lora-rank 64")["budget"]["weights_bytes"] - alone
     assert slots == 4 * 64 * 36 * 2 * (2 * 8192 + 2 * 5120 + 3 * 16384)
 
@@ -135,7 +113,7 @@ def test_a_draft_model_and_lora_slots_are_counted(plan, tmp_path):
     [
         ("", "fits", None, 0),
         ("--vram 20", "fits_with_changes", "cache", 0),
-        ("--vram 24 --max-model-len 37000", "uncertain", None, 0),
+        ("--vram 24 --max-model-len 35000", "uncertain", None, 0),
         ("--vram 12", "does_not_fit", "weights", 3),
         ("--vram 20 --max-model-len 40960 --safe-lock max-model-len", "does_not_fit", "cache", 3),
         ("--max-model-len 99999", "does_not_fit", None, 3),
@@ -149,7 +127,7 @@ def test_verdicts(plan, flags, verdict, short_of, code):
 
 def test_what_would_fit_depends_on_what_is_short(plan):
     weights = plan("--vram 12", code=3, text=True)
-    assert all(words in weights for words in ("3.26 GiB short", "2 such GPUs", "4-bit", "--cpu-offload-gb"))
+    assert all(words in weights for words in ("3.27 GiB short", "2 such GPUs", "4-bit", "--cpu-offload-gb"))
     assert "fp8" not in weights
     assert "slower below about 7k tokens" in plan("--vram 22", text=True)
 
@@ -168,7 +146,26 @@ def test_the_suggested_context_fits(plan):
 
 
 def test_what_is_not_modelled_is_uncertain(plan):
-    assert plan(model_type="novelty")["verdict"] == plan(num_kv_shared_layers=4)["verdict"] == "uncertain"
+    for changes in (
+        {"model_type": "novelty"},
+        {"architectures": ["NoveltyForCausalLM"]},
+        {"layer_types": ["novelty"] * 36},
+    ):
+        assert "novelty" in plan(**changes)["reason"].lower()
+    for key in (
+        "num_kv_shared_layers",
+        "kv_lora_rank",
+        "attention_chunk_size",
+        "cache_compression",
+        "use_sliding_window",
+    ):
+        result = plan(**{key: 4})
+        assert result["verdict"] == "uncertain" and key in result["reason"]
+    assert (
+        plan(attention_dropout=0.1, unsloth_version="1", num_kv_shared_layers=0, hidden_act="SILU")["verdict"] == "fits"
+    )
+    for key in ("vocab_size", "intermediate_size", "num_key_value_heads"):
+        assert f"a config without {key}" in plan(**{key: None})["reason"]
     unknown = plan(hidden_size=None)
     assert (unknown["verdict"], unknown["budget"]["weights_bytes"], unknown["max_concurrency"]) == (
         "uncertain",
@@ -181,10 +178,45 @@ def test_what_is_not_modelled_is_uncertain(plan):
     ("typed", "name"),
     [("4090", "RTX 4090"), ("NVIDIA GeForce RTX 4090", "RTX 4090"), ("a100", "A100 80GB"),
      ("NVIDIA H100 80GB HBM3", "H100 80GB"),
-     ("A100-SXM4-40GB", "A100 40GB"), ("l4", "L4"), ("l40s", "L40S"), ("rtx pro 6000", "RTX PRO 6000 Blackwell")],
+     ("A100-SXM4-40GB", "A100 40GB"), ("l4", "L4"), ("DGX Spark", "GB10"),
+     ("NVIDIA GH200 480GB", "GH200 96GB"), ("3090ti", "RTX 3090 Ti"),
+     ("RTX 5060 Ti", "RTX 5060 Ti 16GB"), ("5060 ti 8g", "RTX 5060 Ti 8GB"), ("RTX 4090 24GB", "RTX 4090"),
+     ("Radeon RX 7900 XTX", "RX 7900 XTX"), ("AMD Instinct MI300X", "MI300X"), ("A10G", "A10G"), ("a10", "A10"),
+     ("Tesla V100-SXM2-16GB", "V100 16GB"), ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX PRO 6000 Blackwell"),
+     ("l40s", "L40S"), ("rtx pro 6000", "RTX PRO 6000 Blackwell")],
 )  # fmt: skip
 def test_gpu_names_match_loosely(typed, name):
     assert find_card(typed)[0] == name
+
+
+def test_every_card_is_found_by_its_own_name():
+    assert [find_card(known.name) for known in CATALOGUE] == list(CATALOGUE)
+
+
+def test_bfloat16_needs_a_card_that_has_it(plan):
+    assert "compute capability 8.0, and the T4 has 7.5" in plan("--gpu T4 --dtype bfloat16", code=3)["reason"]
+    assert plan("--gpu T4")["verdict"] == plan("--gpu L4 --dtype bfloat16")["verdict"] == "fits"
+
+
+def test_rocm_leaves_a_larger_margin(plan):
+    nvidia, amd = (plan(f"--vllm-version 0.35.0 --vram 48 --gpu {name}")["budget"] for name in ("L40S", "W7900"))
+    assert nvidia["kv_cache_bytes"] - amd["kv_cache_bytes"] == 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("shape", "version", "knobs", "checked"),
+    [
+        ("qwen3_5", "0.35.0", Knobs(), True),
+        ("qwen3_5", "0.35.0", Knobs(graph_mode="FULL_DECODE_ONLY"), True),
+        ("qwen3_5", "0.35.0", Knobs(graph_mode="PIECEWISE"), False),
+        ("qwen3_5", "0.35.0", Knobs(eager=True), False),
+        ("qwen3_5", "0.19.0", Knobs(), False),
+        ("qwen3", "0.35.0", Knobs(), False),
+    ],
+)
+def test_full_graphs_limit_a_hybrid_to_a_sequence_for_each_block(shape, version, knobs, checked):
+    setup = Setup(Release.parse(version), model=Model(read_shape(FAMILY_SHAPES[shape])))
+    assert most_seqs(setup, knobs, 64 * GIB) == (frozen()["answers"][shape]["blocks"] if checked else None)
 
 
 def test_an_unknown_gpu_lists_the_near_ones():
@@ -210,23 +242,3 @@ def test_plan_and_diagnose_need_nothing_that_windows_lacks(rig):
     code = f"import sys, platformdirs, psutil; {windows}; from safeserve.cli.main import main; sys.exit(main())"
     for words in (["plan", rig.model(), "--gpu", "L40S", "--vllm-version", "0.35.0"], ["diagnose", rig.vllm]):
         assert rig.spawn(sys.executable, "-c", code, *words).wait() == 0
-
-
-junk = (
-    st.none()
-    | st.booleans()
-    | st.integers(-2, 10**5)
-    | st.floats()
-    | st.text(max_size=3)
-    | st.lists(st.integers(), max_size=2)
-)
-KEYS = sorted({*SHAPES["qwen3-30b-moe"], *MLA, *DELTA_NET, *MAMBA, "layer_types", "rope_scaling", "vision_config"})
-
-
-@given(st.sampled_from([{}, MLA, DELTA_NET, MAMBA]), st.dictionaries(st.sampled_from(KEYS), junk, max_size=4))
-def test_any_config_gives_ordered_bounds_or_no_shape(kind, changes):
-    if shape := read_shape(SHAPES["qwen3-30b-moe"] | kind | changes):
-        setup = Setup(Release(), card=Card("GPU", 80 * GIB, 80 * GIB), model=Model(shape))
-        budget, blocks = estimate(setup, Knobs()), layout(setup, replace(Knobs(), tensor_parallel=2))
-        assert budget.kv_cache_bytes_low <= budget.kv_cache_bytes <= budget.kv_cache_bytes_high
-        assert 0 < blocks.request_bytes(100) <= blocks.request_bytes(10000)

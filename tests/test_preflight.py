@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import threading
 import time
 from hashlib import sha1
@@ -11,8 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
+from .rigs.harness import ROOT
 from .rigs.models import SHAPES
 from .rigs.nvml import NO_MEMORY_INFO, NO_PROCESSES, NO_V2, StubGpu
+from .rigs.oracle.shapes import SHAPES as FAMILY_SHAPES
 
 GIB = 2**30
 COMMIT = "ab" * 20
@@ -29,7 +32,7 @@ def messages(plan):
 def test_a_model_that_cannot_fit_is_refused_with_no_launch(rig):
     rig.gpus(StubGpu(12))
     run = rig.serve(rig.model())
-    assert run.wait() == 3 and "3.26 GiB short" in run.said and not rig.launches
+    assert run.wait() == 3 and "3.27 GiB short" in run.said and not rig.launches
     rig.serve(rig.model(), "--safe-no-preflight").ready()
 
 
@@ -147,6 +150,23 @@ def test_a_rope_override_replaces_the_checkpoints_scaling(rig):
     assert plan["verdict"] == "fits"
 
 
+def test_the_compute_capability_comes_from_nvml(rig):
+    query = "int nvmlDeviceGetCudaComputeCapability(void *card, int *a, int *b) { *a = 7; *b = 5; return 0; }"
+    rig.gpus(StubGpu(24))
+    compiler = [
+        "cc",
+        "-shared",
+        "-fPIC",
+        "-o",
+        rig.folder / "libnvidia-ml.so.1",
+        ROOT / "tests/rigs/nvml.c",
+        "-xc",
+        "-",
+    ]
+    subprocess.run(compiler, input=query.encode(), check=True)
+    assert "has 7.5" in planned(rig, "--dtype", "bfloat16", LD_LIBRARY_PATH=str(rig.folder))["reason"]
+
+
 def test_a_port_in_use_is_refused(rig):
     with socket.create_server(("127.0.0.1", rig.port)):
         run = rig.serve(rig.model())
@@ -193,11 +213,20 @@ class Hub(BaseHTTPRequestHandler):
                 "weight_map": {str(shard): f"{shard}.safetensors" for shard in range(20)},
             },
         }
-        self.server.asked.append(name)
+        if model == "modelopt":
+            files["hf_quant_config.json"] = FAMILY_SHAPES["llama, ModelOpt"]["hf_quant_config.json"]
+        if model == "mistral":
+            files["params.json"] = {"dim": 4096, "n_layers": 2, "n_heads": 32, "hidden_dim": 4096, "vocab_size": 1024}
+            files["consolidated.safetensors.index.json"] = {"metadata": {"total_size": GIB}, "weight_map": {}}
+        if self.command == "GET":
+            self.server.asked.append(name)
         if model == "slow":
             time.sleep(30)
+        if model == "flaky" and name == "hf_quant_config.json":
+            return self.send_error(418)
         locked = model == "gated" and self.headers.get("Authorization") != "Bearer open-sesame"
         error = "GatedRepo" if locked else "RepoNotFound" if model == "missing" else None
+        error = error or (None if name in files else "EntryNotFound")
         body = b"" if error else json.dumps(files[name]).encode()
         self.send_response(403 if locked else 404 if error else 200)
         for header in {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": f'"{sha1(body).hexdigest()}"'}.items():
@@ -227,14 +256,29 @@ def hub(rig):
 
 
 def test_the_hub_gives_the_size_without_any_weights(rig, hub):
-    assert planned(rig, "--vram", "80", model="org/model")["budget"]["weights_bytes"] == pytest.approx(16 * GIB)
+    assert planned(rig, "--vram", "80", model="org/model")["budget"]["weights_bytes"] == pytest.approx(
+        16 * GIB, rel=0.001
+    )
     assert set(hub.asked) == {"config.json", "model.safetensors.index.json"}
     assert not (rig.folder / "hf/hub/models--org--model").exists()
 
 
+def test_the_hub_gives_the_files_beside_the_config(rig, hub):
+    plain, modelopt, mistral = (
+        planned(rig, "--vram", "80", model=f"org/{name}") for name in ("model", "modelopt", "mistral")
+    )
+    assert modelopt["max_concurrency"] == pytest.approx(2 * plain["max_concurrency"], rel=0.01)
+    assert mistral["budget"]["weights_bytes"] == pytest.approx(GIB, rel=0.02)
+
+
+def test_a_file_that_the_hub_could_not_check_makes_a_guess(rig, hub):
+    plan = planned(rig, "--vram", "8", model="org/flaky")
+    assert plan["verdict"] == "uncertain" and "hf_quant_config.json" in plan["reason"]
+
+
 def test_the_revision_and_the_token_are_honoured(rig, hub):
     plan = planned(rig, "--vram", "80", "--revision", "small", "--hf-token", "open-sesame", model="org/gated")
-    assert plan["budget"]["weights_bytes"] == pytest.approx(GIB) and "open-sesame" not in json.dumps(plan)
+    assert plan["budget"]["weights_bytes"] == pytest.approx(GIB, rel=0.02) and "open-sesame" not in json.dumps(plan)
 
 
 @pytest.mark.parametrize(

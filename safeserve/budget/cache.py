@@ -1,94 +1,184 @@
-"""How vLLM's KV cache is laid out, and so what a request needs and how many fit.
-
-Layers of one kind form groups of equal size that share a pool of blocks. A request takes blocks from every group.
-"""
+"""How vLLM's KV cache is laid out, and so what a request needs and how many fit."""
 
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 
-from safeserve.budget.setup import Setup
-from safeserve.budget.shape import Layer, Shape
+from safeserve.budget.groups import Bucket, Grouping, with_equal_pages, with_packed_pages
+from safeserve.budget.parts import Cache, Kind, Pages, State, Tokens
+from safeserve.budget.setup import Model, Setup
 from safeserve.budget.weights import activation_dtype_bytes
+from safeserve.engine.fixed_flags import FixedFlags
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Release
-from safeserve.units import ceil_div
+from safeserve.units import ceil_div, round_up
+
+_NO_LIMIT = 2**62
+_FP4_BYTES = 0.5625  # with an 8-bit scale for each 16 elements
+_HYBRID_MLA_ALIGNMENT = 128  # MLA kernels need a hybrid's blocks to be a multiple of this.
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     block_tokens: int
     block_bytes: int
-    full_groups: int
-    sliding_groups: int
-    window_tokens: int  # the window and the tokens in flight
+    # For each kind of group: how many there are, the tokens in a block, and the most tokens that a request keeps.
+    growing: tuple[tuple[int, int, int], ...]
     state_blocks: int  # for each request, whatever its length
-    context_parallel: int
+    fixed_blocks: int  # likewise, in groups of other kinds
+    seqs: int  # what limits the requests of a model that has no cache
 
     def request_blocks(self, length: int) -> int:
-        full = ceil_div(ceil_div(length, self.context_parallel), self.block_tokens)
-        sliding = ceil_div(min(length, self.window_tokens), self.block_tokens) + 1
-        return self.full_groups * full + self.sliding_groups * sliding + self.state_blocks
+        blocks = self.state_blocks + self.fixed_blocks
+        for groups, block_tokens, most_tokens in self.growing:
+            blocks += groups * ceil_div(min(length, most_tokens), block_tokens)
+        return blocks
 
     def request_bytes(self, length: int) -> int:
         return self.request_blocks(length) * self.block_bytes
 
     def concurrency(self, cache_bytes: float, length: int) -> float:
-        return max(0, cache_bytes // self.block_bytes) / self.request_blocks(length)
+        blocks = self.request_blocks(length)
+        return max(0, cache_bytes // self.block_bytes) / blocks if blocks else self.seqs
 
     def longest(self, cache_bytes: float, most: int, requests: int = 1) -> int:
         """The longest context, up to `most`, at which `requests` fit; zero if none does. One block is reserved."""
-        blocks = (cache_bytes // self.block_bytes - 1) // requests
-        return bisect_right(range(1, most + 1), blocks, key=self.request_blocks)
+        blocks = max(0, cache_bytes // self.block_bytes - 1) // requests
+        return bisect_right(range(1, min(most, _NO_LIMIT) + 1), blocks, key=self.request_blocks)
 
 
-def _token_bytes(setup: Setup, knobs: Knobs, shape: Shape) -> int:
-    """For one token in one attention layer on one GPU."""
-    dtype = knobs.kv_cache_dtype or ("fp8" if shape.fp8_cache else "")
-    element = 1 if "8" in dtype else 0.5625 if "fp4" in dtype else activation_dtype_bytes(setup)
-    # MLA's latent is not split. Beyond one KV head for each rank, heads are copied and nothing more is saved.
-    elements = shape.latent or 2 * shape.head_dim * max(1, shape.kv_heads // knobs.tensor_parallel)
-    return max(1, int(elements * element))
+@dataclass(frozen=True)
+class _Settings:
+    """All that the size of a page depends on, besides the model."""
+
+    options: FixedFlags
+    release: Release
+    tensor: int
+    dtype: str | None
+    packs_fp8: bool  # Blackwell's kernel for sparse MLA takes plain fp8.
 
 
-def _group_size(counts: list[int], release: Release) -> int:
-    padded = 1.5 if release.has(Feature.WIDER_PADDING) else 1.25 if release.has(Feature.PADDED_GROUPS) else 1
-    return max(counts) if max(counts) < min(counts) * padded else min(counts)
+def _token_bytes(cache: Tokens, settings: _Settings) -> int:
+    """In one layer on one GPU. Beyond one KV head for each rank, heads are copied and nothing more is saved."""
+    dtype = settings.dtype or ""
+    if "fp8" in dtype and cache.packed_fp8_bytes and (settings.packs_fp8 or dtype == "fp8_ds_mla"):
+        return cache.packed_fp8_bytes
+    element = 1 if "8" in dtype else _FP4_BYTES if "fp4" in dtype else activation_dtype_bytes(settings.options)
+    return max(1, int(max(1, cache.heads // settings.tensor) * cache.elements * element) + cache.fixed_bytes)
+
+
+def _state_bytes(state: State, settings: _Settings) -> int:
+    options, tensor = settings.options, settings.tensor
+    element = activation_dtype_bytes(options)
+    float32 = state.float32 if options.state_dtype in (None, "auto") else options.state_dtype == "float32"
+    channels = state.channels + max(state.groups, tensor) * state.group_channels
+    convolution = channels * (state.kernel - 1 + options.speculative_tokens) * element
+    return max(1, (convolution + state.recurrent * (4 if float32 else element)) // tensor)
+
+
+def _caches(model: Model, options: FixedFlags) -> Counter[Cache]:
+    caches = Counter(dict(model.shape.caches))
+    if model.draft:
+        caches.update(dict(model.draft.shape.caches))
+    elif options.own_draft_layers:
+        caches.update(dict(model.shape.draft_caches))
+    return caches
+
+
+def _block_tokens(caches: Counter[Cache], settings: _Settings) -> int:
+    """In a hybrid, blocks grow until a page of attention can hold a state."""
+    block = settings.options.block_size or (64 if settings.release.has(Feature.EXTENSIBLE_CACHE) else 16)
+    tokens = [cache for cache in caches if isinstance(cache, Tokens)]
+    states = [_state_bytes(cache, settings) for cache in caches if isinstance(cache, State)]
+    if not (tokens and states):
+        return block
+    step = max(block, _HYBRID_MLA_ALIGNMENT) if tokens[0].latent else block
+    return round_up(ceil_div(max(states), _token_bytes(tokens[0], settings)), step)
+
+
+def _keeps_everything(cache: Tokens, caches: Counter[Cache], settings: _Settings) -> bool:
+    """Without the hybrid cache manager, local layers beside global ones keep the whole context too."""
+    options, release = settings.options, settings.release
+    if cache.kind is Kind.CROSS:
+        return False
+    mixed = any(isinstance(other, Tokens) and other.kind is Kind.FULL for other in caches)
+    managed = release.has(Feature.CHUNKED_HYBRID_CACHE if cache.kind is Kind.CHUNKED else Feature.HYBRID_CACHE)
+    return (cache.kind is Kind.SLIDING and not options.sliding_window) or (
+        mixed and not (options.hybrid_cache and managed)
+    )
+
+
+def _states_for_a_request(caches: Counter[Cache], settings: _Settings) -> int:
+    options, release = settings.options, settings.release
+    hybrid = any(isinstance(cache, Tokens) for cache in caches)
+    by_default = hybrid and release.has(Feature.HYBRID_PREFIX_CACHING)
+    caching = by_default if options.prefix_caching is None else options.prefix_caching
+    checkpoint = all(release.has(cache.checkpoint_from) for cache in caches if isinstance(cache, State))
+    return 1 + options.speculative_tokens + (1 + checkpoint if caching else 0)
+
+
+@lru_cache(maxsize=64)
+def _grouping(model: Model, settings: _Settings) -> tuple[Grouping, int, int]:
+    """The groups, the tokens in a block, and the states that a request holds in each group of them."""
+    caches = _caches(model, settings.options)
+    block = _block_tokens(caches, settings)
+    layers: Counter[tuple[Bucket, int]] = Counter()
+    for cache, count in caches.items():
+        if isinstance(cache, Pages):
+            bucket = Bucket(Kind.SLIDING if cache.window else Kind.FULL, cache.window, cache.block_tokens)
+            layers[bucket, cache.page_bytes] += count
+        elif isinstance(cache, State):
+            layers[Bucket(Kind.STATE, 0, block), _state_bytes(cache, settings)] += count
+        else:
+            kind, window = (Kind.FULL, 0) if _keeps_everything(cache, caches, settings) else (cache.kind, cache.window)
+            layers[Bucket(kind, window, block), block * _token_bytes(cache, settings)] += count
+    packed = any(isinstance(cache, Pages) for cache in caches)
+    grouping = with_packed_pages(layers) if packed else with_equal_pages(layers, settings.release)
+    return grouping, block, _states_for_a_request(caches, settings)
+
+
+def _batches_in_flight(setup: Setup) -> int:
+    if not setup.release.has(Feature.IN_FLIGHT_BATCHES):
+        return 1
+    asynchronous = setup.options.async_scheduling
+    return setup.options.pipeline_parallel + (not setup.shape.pooling if asynchronous is None else asynchronous)
 
 
 def layout(setup: Setup, knobs: Knobs) -> CacheLayout:
-    shape, options, release = setup.shape, setup.options, setup.release
-    full, sliding, state = (shape.count(kind) for kind in (Layer.FULL, Layer.SLIDING, Layer.STATE))
-    draft = setup.model.draft.shape if setup.model and setup.model.draft else None
-    if options.speculative_tokens and not draft:
-        full += shape.draft_layers
-    if not options.sliding_window or (full and not (options.hybrid_cache and release.has(Feature.HYBRID_CACHE))):
-        full, sliding = full + sliding, 0
-    group = _group_size([count for count in (full, sliding, state) if count] or [1], release)
-
-    token_bytes = _token_bytes(setup, knobs, shape)
-    block = options.block_size or (64 if release.has(Feature.EXTENSIBLE_CACHE) else 16)
-    page = block * token_bytes
-    if state:
-        element = activation_dtype_bytes(setup)
-        wide = options.state_dtype == "float32" or (options.state_dtype in (None, "auto") and shape.state_in_float32)
-        page = (shape.conv_state * element + shape.recurrent_state * (4 if wide else element)) // knobs.tensor_parallel
-        if full or sliding:  # Attention pages grow until they hold a state, and states are padded to match.
-            block *= max(1, ceil_div(page, block * token_bytes))
-            page = block * token_bytes
-    block_bytes = page * ceil_div(group, options.pipeline_parallel)
-    if draft:
-        block_bytes += block * len(draft.layers) * _token_bytes(setup, knobs, draft) // max(1, ceil_div(full, group))
-
-    caching = release.has(Feature.HYBRID_PREFIX_CACHING) if options.prefix_caching is None else options.prefix_caching
-    batches = 1
-    if release.has(Feature.IN_FLIGHT_BATCHES):
-        batches = options.pipeline_parallel + (options.async_scheduling is not False)
-    return CacheLayout(
-        block_tokens=block,
-        block_bytes=max(1, block_bytes),
-        full_groups=ceil_div(full, group) if full or sliding or state else 1,
-        sliding_groups=ceil_div(sliding, group),
-        window_tokens=(shape.window or 1) - 1 + batches * setup.limits(knobs).batched_tokens,
-        state_blocks=ceil_div(state, group) * (1 + caching + options.speculative_tokens),
-        context_parallel=options.context_parallel,
+    model, options, limits = setup.model or Model(setup.shape), setup.options, setup.limits(knobs)
+    declared = "fp8" if model.shape.fp8_cache and setup.release.has(Feature.DECLARED_CACHE_DTYPE) else None
+    settings = _Settings(
+        options, setup.release, knobs.tensor_parallel, knobs.kv_cache_dtype or declared, setup.generation != 10
     )
+    grouping, block_tokens, states = _grouping(model, settings)
+    in_flight = _batches_in_flight(setup) * limits.batched_tokens
+    growing, state_blocks, fixed = [], 0, 0
+    for bucket, groups in grouping.groups.items():
+        if bucket.kind is Kind.STATE:
+            state_blocks += groups * states
+        elif bucket.kind is Kind.CROSS:  # It is sized for the most that the encoder may be given in one step.
+            fixed += groups * ceil_div(max(bucket.window, limits.batched_tokens), bucket.block_tokens)
+        elif bucket.kind is Kind.SLIDING:  # A window need not begin where a block does, so it takes one more.
+            growing.append((groups, bucket.block_tokens, bucket.window - 1 + in_flight))
+            fixed += groups
+        elif bucket.kind is Kind.CHUNKED:
+            growing.append((groups, bucket.block_tokens, bucket.window + in_flight))
+        else:
+            growing.append((groups, bucket.block_tokens * options.context_parallel, _NO_LIMIT))
+    layers = model.shape.layers
+    block_bytes = grouping.block_bytes * ceil_div(layers, options.pipeline_parallel) // layers
+    return CacheLayout(block_tokens, max(1, block_bytes), tuple(growing), state_blocks, fixed, limits.seqs)
+
+
+def most_seqs(setup: Setup, knobs: Knobs, cache_bytes: float) -> int | None:
+    """The largest --max-num-seqs that passes vLLM's check for Mamba blocks, or None where there is no such check.
+
+    A full CUDA graph needs a block for each sequence. An extensible cache is checked before it shrinks, at the size
+    that vLLM logs as available, so its final size gives a limit that is a little lower than it need be.
+    """
+    full_graphs = "FULL" in knobs.graph_mode if knobs.graph_mode else setup.options.optimization_level >= 2
+    checked = setup.release.has(Feature.STATE_BLOCK_CHECK) and full_graphs and setup.limits(knobs).capture_size
+    if not (checked and any(isinstance(cache, State) for cache, _ in setup.shape.caches)):
+        return None
+    return max(0, int(cache_bytes // layout(setup, knobs).block_bytes))

@@ -2,73 +2,102 @@
 
 import re
 from difflib import get_close_matches
+from typing import NamedTuple
 
+from safeserve.budget.setup import Card
 from safeserve.errors import UsageError
 from safeserve.units import GIB, MIB
 
-# GiB as CUDA reports it in public vLLM logs, which is less than the size on the box.
-_LOGGED_GIB = {
-    "T4": 14.56,
-    "L4": 22.03,
-    "A10G": 22.06,
-    "RTX 3090": 23.56,
-    "RTX 4090": 23.52,
-    "RTX 5080": 15.92,
-    "RTX 5090": 31.36,
-    "RTX A5000": 23.56,
-    "RTX A6000": 47.4,
-    "RTX PRO 6000 Blackwell": 94.97,
-    "V100 32GB": 31.74,
-    "L40S": 44.39,
-    "A100 80GB": 79.25,
-    "H100 80GB": 79.19,
-    "B200": 178.35,
-    "GB10": 121.7,
-    "MI350X": 287.98,
+_CARDS_IN_A_NODE = 8
+
+
+class KnownCard(NamedTuple):
+    name: str
+    total_bytes: int  # as CUDA or HIP reports it, which is less than the size on the box
+    capability: tuple[int, int] | None = None  # CUDA's compute capability
+    unified: bool = False  # it shares the host's memory
+    vendor: str = "NVIDIA"
+
+    def idle(self) -> Card:
+        """As many of it as the flags need, with nothing else on them."""
+        facts = {"unified": self.unified, "rocm": self.vendor == "AMD"}
+        total = self.total_bytes
+        return Card(self.name, total, total, True, usable_count=_CARDS_IN_A_NODE, capability=self.capability, **facts)
+
+
+# GiB, by compute capability. Sizes with two decimals come from public vLLM logs. The others are the maker's size less
+# the driver's usual share. Where a name has variants, the more common one is first.
+_NVIDIA = {
+    (7, 0): {"V100 32GB": 31.74, "V100 16GB": 15.7},
+    (7, 5): {"T4": 14.56, "RTX 2060": 5.7, "RTX 2080 Ti": 10.6, "Titan RTX": 23.5, "Quadro RTX 8000": 47.3},
+    (8, 0): {"A100 80GB": 79.25, "A100 40GB": 39.4, "A800": 79.2, "A30": 23.6},
+    (8, 6): {
+        "RTX 3060": 11.6, "RTX 3060 Ti": 7.7, "RTX 3070": 7.7, "RTX 3070 Ti": 7.7, "RTX 3080": 9.7, "RTX 3080 Ti": 11.6,
+        "RTX 3090": 23.56, "RTX 3090 Ti": 23.5, "RTX A4000": 15.6, "RTX A4500": 19.6, "RTX A5000": 23.56,
+        "RTX A6000": 47.40, "A10": 22.0, "A10G": 22.06, "A40": 44.4,
+    },
+    (8, 9): {
+        "RTX 4060": 7.7, "RTX 4060 Ti 16GB": 15.6, "RTX 4060 Ti 8GB": 7.7, "RTX 4070": 11.6, "RTX 4070 Super": 11.6,
+        "RTX 4070 Ti": 11.6, "RTX 4070 Ti Super": 15.6, "RTX 4080": 15.6, "RTX 4080 Super": 15.6, "RTX 4090": 23.52,
+        "RTX 4090 D": 23.5, "RTX 2000 Ada": 15.6, "RTX 4000 Ada": 19.6, "RTX 5000 Ada": 31.5, "RTX 6000 Ada": 47.4,
+        "L4": 22.03, "L20": 44.4, "L40": 44.4, "L40S": 44.39,
+    },
+    (9, 0): {
+        "H100 80GB": 79.19, "H100 NVL": 93.0, "H800": 79.1, "H20": 95.0, "H200": 139.80, "H200 NVL": 139.8,
+        "GH200 96GB": 94.5, "GH200 144GB": 142.5,
+    },
+    (10, 0): {"B200": 178.35, "GB200": 184.0},
+    (10, 3): {"B300": 267.7, "GB300": 276.5},
+    (12, 0): {
+        "RTX 5060": 7.5, "RTX 5060 Ti 16GB": 15.5, "RTX 5060 Ti 8GB": 7.5, "RTX 5070": 11.6, "RTX 5070 Ti": 15.5,
+        "RTX 5080": 15.5, "RTX 5090": 31.36, "RTX 5090 D": 31.3, "RTX PRO 4000 Blackwell": 23.4,
+        "RTX PRO 4500 Blackwell": 31.3, "RTX PRO 5000 Blackwell": 47.2, "RTX PRO 6000 Blackwell": 94.97,
+    },
+}  # fmt: skip
+_AMD = {
+    "RX 7900 XT": 19.9, "RX 7900 XTX": 23.9, "RX 9070 XT": 15.9, "PRO W7900": 44.9, "AI PRO R9700": 31.8, "MI210": 63.9,
+    "MI300X": 191.9, "MI325X": 255.9, "MI350X": 287.98, "MI355X": 287.9,
+}  # fmt: skip
+CATALOGUE = (
+    *(KnownCard(name, int(gib * GIB), capability) for capability, row in _NVIDIA.items() for name, gib in row.items()),
+    KnownCard("Jetson AGX Thor", int(122.8 * GIB), (11, 0), unified=True),
+    KnownCard("GB10", int(121.70 * GIB), (12, 1), unified=True),
+    *(KnownCard(name, int(gib * GIB), vendor="AMD") for name, gib in _AMD.items()),
+)
+# The last is how NVML names a GH200, by the memory of its CPU.
+_OTHER_NAMES = {
+    "dgxspark": "gb10",
+    "spark": "gb10",
+    "thor": "jetsonagxthor",
+    "r9700": "aipror9700",
+    "w7900": "prow7900",
 }
-# The maker's size less the driver's usual share; `--vram` gives an exact figure.
-_APPROXIMATE_GIB = {
-    "RTX 3060": 11.6,
-    "RTX 3070": 7.7,
-    "RTX 3080": 9.7,
-    "RTX 4060": 7.7,
-    "RTX 4060 Ti 16GB": 15.6,
-    "RTX 4070": 11.6,
-    "RTX 4080": 15.6,
-    "RTX 5070": 11.6,
-    "RTX 5070 Ti": 15.5,
-    "RTX A4000": 15.6,
-    "RTX 6000 Ada": 47.4,
-    "V100 16GB": 15.7,
-    "A10": 22.0,
-    "A40": 44.4,
-    "L40": 44.4,
-    "A100 40GB": 39.4,
-    "H100 NVL": 93.0,
-    "H20": 95.0,
-    "H200": 139.8,
-    "B300": 267.7,
-    "MI300X": 191.9,
-}
-_CARDS = _LOGGED_GIB | _APPROXIMATE_GIB
-_FILLER = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|pcie|hbm\de?|generation|(?<=\d)gi?b\b|[^a-z0-9]")
+_OTHER_NAMES |= {"gh200480": "gh20096"}
+_FILLER = re.compile(
+    r"nvidia|geforce|tesla|amd|radeon|instinct|rtx|\brx|sxm\d?|pcie|hbm\de?|generation|max-q|workstation|server|edition"
+    r"|(?<=\d) ?g(i?b)?\b(?<!a10g)|[^a-z0-9]"
+)
 
 
 def _key(name: str) -> str:
-    return _FILLER.sub("", name.lower())
+    key = _FILLER.sub("", name.lower())
+    return _OTHER_NAMES.get(key, key)
 
 
-def find_card(name: str) -> tuple[str, int]:
-    """The catalogue's name and total bytes for a loosely spelled GPU."""
-    wanted = _key(name)
-    matches = [known for known in _CARDS if _key(known) == wanted]
-    # A name may leave out whole words at its end; the more common variant is listed first.
-    matches += [known for known in _CARDS if wanted and wanted == _key(known.rpartition(" ")[0])]
+def find_card(name: str) -> KnownCard:
+    """The catalogue's entry for a loosely spelled GPU."""
+    wanted, by_key = _key(name), {_key(known.name): known for known in CATALOGUE}
+    # A name may leave out the last word, or add the size that is on the box.
+    matches = [known for key, known in by_key.items() if key == wanted]
+    matches += [known for known in CATALOGUE if wanted and wanted == _key(known.name.rpartition(" ")[0])]
+    for key, known in by_key.items():
+        size = re.fullmatch(re.escape(key) + r"(\d{1,3})", wanted)
+        matches += [known] if size and 0.9 < known.total_bytes / GIB / max(1, int(size[1])) <= 1 else []
     if matches:
-        return matches[0], int(_CARDS[matches[0]] * GIB)
-    by_key = {_key(known): known for known in _CARDS}
-    near = [by_key[key] for key in get_close_matches(wanted, by_key, n=5, cutoff=0.4)] or list(_LOGGED_GIB)
-    raise UsageError(f"unknown GPU {name!r}. Near ones: {', '.join(near)}. For any other, give its size: --vram 24GiB")
+        return matches[0]
+    near = [by_key[key].name for key in get_close_matches(wanted, by_key, n=5, cutoff=0.4)]
+    hint = f" Near ones: {', '.join(near)}." if near else ""
+    raise UsageError(f"unknown GPU {name!r}.{hint} For any other, give its size: --vram 24GiB")
 
 
 def parse_vram(text: str) -> int:

@@ -1,32 +1,59 @@
 """vLLM's memory budget for one GPU: what everything else takes, and the KV cache as the remainder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from safeserve.budget.cache import layout
-from safeserve.budget.setup import Card, Model, Setup
-from safeserve.budget.weights import activation_dtype_bytes, weight_bytes
+from safeserve.budget.setup import Card, Limits, Setup
+from safeserve.budget.weights import activation_dtype_bytes, certain_weight_bytes, weight_bytes
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.release import Feature, Sizing
+from safeserve.engine.release import Feature, Release, Sizing
 from safeserve.units import GIB, MIB, ceil_div
 
 # The CUDA context exists before vLLM takes its snapshot of free memory, so it lies outside the utilization.
 CONTEXT_BYTES = 450 * MIB
-# cuBLAS workspaces and kernels loaded on first use.
-NON_TORCH_BYTES = 240 * MIB
-# NCCL's buffers, for each rank. Over NVLink they can take 2 GiB.
-COMMUNICATION_BYTES = 350 * MIB
-# Inductor benchmarks kernels inside the profile run, unless the compile cache is warm.
-COMPILE_BYTES = 900 * MIB
-# A graph holds a few kernel launches for each layer.
-GRAPH_BYTES_PER_LAYER = MIB // 4
-# What vLLM leaves free beyond the transient peak when it sizes an extensible cache.
-MARGIN_BYTES = GIB
-# The most tokens that one image or video becomes, in models that keep its resolution.
-MEDIA_TOKENS = 16384
+# What vLLM leaves free beyond the transient peak when it sizes an extensible cache: a floor, and a share of that peak.
+MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
 # Starts of one command differ by about this much, mostly with the state of the compile cache.
 VARIATION_BYTES = GIB
-# The share of the computed weights that is certain. They were within 1.4% of real starts.
-WEIGHTS_CERTAINTY = 0.97
+# The most tokens that one image or video becomes, in models that keep its resolution.
+_MEDIA_TOKENS = 16384
+# MLA expands up to this many cached tokens at once during prefill, and the profile run allocates for them.
+_LATENT_CHUNK_TOKENS = 65536
+# How far weights may be from their estimate, when the model is not modelled and when only its config is known.
+_UNMODELLED_DOUBT, _CONFIG_DOUBT = 0.25, 0.01
+# On unified memory vLLM charges itself whatever the host takes or frees while it starts: up to this share of the total.
+_HOST_SHARE = 0.08
+# FlashInfer's sampler, where it is installed, does not sort and takes this share of the memory.
+_FUSED_SAMPLER_SHARE = 0.3
+_MODELLED_CACHE_DTYPES = (None, "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The figures that vLLM's source does not give. `scripts/score` fits them to logs of real starts."""
+
+    # cuBLAS workspaces, and kernels loaded on first use.
+    libraries_bytes: float = 280 * MIB
+    # From Hopper on, the new model runner's attention kernels keep larger buffers.
+    hopper_bytes: float = 650 * MIB
+    # NCCL's and the fused all-reduce's buffers over NVLink. Later releases take them before vLLM's snapshot.
+    nvlink_bytes: float = 1900 * MIB
+    # The share of starts in which a small allocation keeps the compile's copy of the embedding from being released.
+    pinned_share: float = 0.5
+    # Sparse attention's buffers, which the experts reuse. vLLM logs them as activations.
+    indexer_bytes: float = 2800 * MIB
+    # A graph holds a few kernel launches for each layer. An extensible cache measures them after warm-up...
+    measured_graph_bytes: float = 0.34 * MIB
+    # ...and otherwise vLLM estimates them from a trial capture, which finds more with experts and on Hopper.
+    trial_graph_bytes: float = 0.26 * MIB
+    hopper_trial_graph_bytes: float = 0.5 * MIB
+    expert_graph_factor: float = 1.6
+    # The range reaches this far on either side, and further by a share of the overhead.
+    spread_bytes: float = 300 * MIB
+    spread_share: float = 0.3
+
+
+FITTED = Terms()
 
 
 @dataclass(frozen=True)
@@ -46,27 +73,79 @@ class Overhead:
         return max(self.forward, self.sampler, self.encoder, self.compile)
 
 
-def overhead(setup: Setup, knobs: Knobs) -> Overhead:
+def _logit_copies(release: Release) -> float:
+    """How many copies of the float32 logits the profile run's sampler holds at once. Sorting for top-p takes most."""
+    if release.has(Feature.NEW_RUNNER) and not release.has(Feature.SAMPLING_PROFILE):
+        return 1.5  # Greedy: the logits, and their 16-bit original.
+    return 3.85 if release.has(Feature.TRITON_SAMPLER) else 9.6
+
+
+def _encoder_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+    tower = setup.shape.audio or (None if knobs.text_only else setup.shape.vision)
+    if not tower:
+        return 0
+    patches = max(limits.batched_tokens, tower.fixed_tokens or _MEDIA_TOKENS) * tower.patches_per_token
+    return patches * (tower.mlp_width / knobs.tensor_parallel + 5 * tower.hidden)
+
+
+def _graph_bytes(setup: Setup, knobs: Knobs, limits: Limits, terms: Terms) -> float:
+    each = terms.measured_graph_bytes
+    if setup.sizing(knobs) is not Sizing.EXTENSIBLE:
+        each = terms.hopper_trial_graph_bytes if setup.generation in (9, 10) else terms.trial_graph_bytes
+        each *= terms.expert_graph_factor if setup.shape.active_experts else 1
+    size = each * limits.graph_count * setup.shape.mixing_layers / setup.options.pipeline_parallel
+    return size / 2 if knobs.graph_mode in ("PIECEWISE", "FULL_DECODE_ONLY") else size
+
+
+def _resident_bytes(setup: Setup, knobs: Knobs, terms: Terms) -> float:
+    """What libraries keep, whatever the batch."""
+    release = setup.release
+    if release.has(Feature.NEW_RUNNER):
+        return terms.libraries_bytes + (terms.hopper_bytes if (setup.generation or 0) >= 9 else 0)
+    nvlink = setup.ranks(knobs) > 1 and setup.generation in (9, 10) and release.has(Feature.TRITON_SAMPLER)
+    return terms.libraries_bytes + (terms.nvlink_bytes if nvlink else 0)
+
+
+def _compile_bytes(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+    """With a cold cache, Inductor benchmarks kernels on random copies of their inputs. The embedding is the largest."""
+    shape = setup.shape
+    if knobs.eager or setup.cpu or setup.options.optimization_level == 0:
+        return 0
+    # A multimodal model embeds its tokens outside the compiled graph.
+    copies_embedding = setup.release.has(Feature.COMBO_KERNELS) and not shape.vision
+    rows = 2 * limits.batched_tokens + (shape.vocab / knobs.tensor_parallel if copies_embedding else 0)
+    return rows * shape.hidden * activation_dtype_bytes(setup.options)
+
+
+def _may_pin(release: Release) -> bool:
+    return release.has(Feature.NEW_RUNNER) and not release.has(Feature.UNSPLIT_PROFILE)
+
+
+def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     shape, limits, release = setup.shape, setup.limits(knobs), setup.release
-    element, tensor = activation_dtype_bytes(setup), knobs.tensor_parallel
+    element, tensor, tokens = activation_dtype_bytes(setup.options), knobs.tensor_parallel, limits.batched_tokens
     # The peak of a layer: gate, up and their product, beside the residual, the input and the output.
-    width = shape.active_experts * (3 * shape.expert_mlp / tensor + shape.hidden) or 3 * shape.mlp / tensor
-    # Copies of the float32 logits that sampling holds at once: sorting for top-p takes the most.
-    copies = 2.5 if release.has(Feature.NEW_RUNNER) else 3.85 if release.has(Feature.TRITON_SAMPLER) else 9.6
-    encoder = 0.0
-    if (tower := shape.vision) and not knobs.text_only:
-        tokens = max(limits.batched_tokens, tower.fixed_tokens or MEDIA_TOKENS)
-        encoder = tokens * tower.patches_per_token * element * (tower.mlp_width / tensor + 5 * tower.hidden)
-    graphs = limits.graph_count * len(shape.layers) * GRAPH_BYTES_PER_LAYER / setup.options.pipeline_parallel
-    compiles = not knobs.eager and setup.options.optimization_level > 0 and not setup.cpu
+    forward = element * tokens * (3 * shape.mlp / tensor + 3 * shape.hidden)
+    forward += element * _LATENT_CHUNK_TOKENS * shape.latent_expansion / tensor
+    # Two buffers hold each token once for each expert that it goes to.
+    workspace = 2 * element * tokens * shape.active_experts * max(2 * shape.expert_mlp / tensor, shape.expert_hidden)
+    workspace = max(workspace, terms.indexer_bytes if shape.indexed else 0)
+    kept = workspace if release.has(Feature.EXPERT_WORKSPACE) and not shape.indexed else 0
+    compile_bytes = _compile_bytes(setup, knobs, limits)
+    pinned = terms.pinned_share * compile_bytes if _may_pin(release) else 0
     return Overhead(
-        forward=limits.batched_tokens * element * (width + 3 * shape.hidden),
-        sampler=0 if setup.options.pooling else copies * limits.seqs * shape.vocab * 4,
-        encoder=encoder,
-        compile=COMPILE_BYTES if compiles else 0,
-        non_torch=NON_TORCH_BYTES + (COMMUNICATION_BYTES if setup.ranks(knobs) > 1 else 0),
-        graphs=graphs / 2 if knobs.graph_mode in ("PIECEWISE", "FULL_DECODE_ONLY") else graphs,
+        forward=forward + workspace - kept,
+        sampler=0 if shape.pooling else _logit_copies(release) * limits.seqs * shape.vocab * 4,
+        encoder=element * _encoder_elements(setup, knobs, limits),
+        compile=compile_bytes,
+        non_torch=_resident_bytes(setup, knobs, terms) + pinned + kept,
+        graphs=_graph_bytes(setup, knobs, limits, terms),
     )
+
+
+def margin_bytes(setup: Setup) -> int:
+    """The least that vLLM leaves free when it sizes an extensible cache."""
+    return _ROCM_MARGIN_BYTES if setup.card and setup.card.rocm else MARGIN_BYTES
 
 
 def graphs_are_budgeted(setup: Setup, knobs: Knobs) -> bool:
@@ -79,7 +158,7 @@ def allowance(setup: Setup, knobs: Knobs, card: Card, activation: float, context
     """The memory that vLLM shares out between the weights, its overhead and the cache."""
     requested = setup.limits(knobs).utilization * card.total_bytes
     if setup.sizing(knobs) is Sizing.EXTENSIBLE:
-        return min(requested, card.free_bytes - context - max(MARGIN_BYTES, 0.75 * activation))
+        return min(requested, card.free_bytes - context - max(margin_bytes(setup), _MARGIN_SHARE * activation))
     if not setup.release.has(Feature.FREE_MEMORY_CHECK):
         return requested - context - card.neighbour_bytes  # These releases charge all that is in use to themselves.
     return requested
@@ -97,23 +176,36 @@ class Budget:
     kv_cache_bytes_high: int
 
 
-def estimate(setup: Setup, knobs: Knobs) -> Budget | None:
+def _spread(setup: Setup, costs: Overhead, taken: float, terms: Terms) -> tuple[float, float]:
+    """How much more and how much less overhead a start may have. Known causes widen the usual spread."""
+    pinned = costs.compile if _may_pin(setup.release) else 0
+    # The sizes of the logits and of the embedding are known.
+    known = terms.pinned_share * pinned + (
+        costs.activation if costs.activation in (costs.sampler, costs.compile) else 0
+    )
+    usual = terms.spread_bytes + terms.spread_share * (taken - known)
+    host = _HOST_SHARE * setup.card.total_bytes if setup.card and setup.card.unified else 0
+    sampler = costs.sampler * (1 if setup.release.has(Feature.TRITON_SAMPLER) else _FUSED_SAMPLER_SHARE)
+    warm = costs.activation - max(costs.forward, sampler, costs.encoder) + terms.pinned_share * pinned
+    more = max(usual, (1 - terms.pinned_share) * pinned + terms.spread_bytes, host)
+    return more, min(taken, max(usual, warm + terms.spread_bytes))
+
+
+def estimate(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Budget | None:
+    """A first start, with nothing in the compile cache."""
     if not (setup.card and setup.model):
         return None
-    costs, weights = overhead(setup, knobs), weight_bytes(setup, knobs, setup.model)
-    graphs = costs.graphs if graphs_are_budgeted(setup, knobs) else 0
-    cache = (
-        allowance(setup, knobs, setup.card, costs.activation) - weights - costs.activation - costs.non_torch - graphs
-    )
-    doubt = weights * (0.25 if unmodelled(setup, knobs) else 0 if setup.model.checkpoint_bytes else 0.01)
-    low = cache - VARIATION_BYTES - 0.1 * costs.activation - doubt
-    low -= 3 * COMMUNICATION_BYTES if setup.ranks(knobs) > 1 else 0
-    # At best nothing is compiled, a fused kernel samples, and graphs and libraries take little.
-    leanest = max(costs.forward, costs.encoder, costs.sampler * 0.3)
-    high = cache + max(costs.activation - leanest, 0.2 * leanest) + 0.7 * (graphs + costs.non_torch) + doubt
+    costs, weights = overhead(setup, knobs, terms), weight_bytes(setup, knobs, setup.model)
+    taken = costs.activation + costs.non_torch + (costs.graphs if graphs_are_budgeted(setup, knobs) else 0)
+    cache = allowance(setup, knobs, setup.card, costs.activation) - weights - taken
+    below, above = _spread(setup, costs, taken, terms)
+    doubt = weights * (0 if setup.model.stored else _UNMODELLED_DOUBT if setup.shape.unmodelled else _CONFIG_DOUBT)
+    sizes = cache, cache - below - doubt, cache + above + doubt
     if fixed := fixed_cache_bytes(setup, knobs):
-        cache = low = high = fixed
-    parts = (weights, costs.activation, costs.non_torch, costs.graphs, cache, low, high)
+        sizes = fixed, fixed, fixed
+    if not setup.shape.caches:
+        sizes = min(0, sizes[0]), min(0, sizes[1]), min(0, sizes[2])
+    parts = (weights, costs.activation, costs.non_torch, costs.graphs, *sizes)
     return Budget(setup.card.total_bytes, *map(int, parts))
 
 
@@ -125,42 +217,32 @@ def fixed_cache_bytes(setup: Setup, knobs: Knobs) -> int | None:
 
 def least_weight_bytes(setup: Setup, knobs: Knobs) -> float:
     """A bound that the weights on any one GPU do not go under; zero when any input to it is a guess."""
-    if not setup.model or unmodelled(setup, knobs):
-        return 0
-    # A checkpoint may hold parts that vLLM leaves out, and a config may not show how small quantization made it.
-    shape = replace(setup.shape, vision=None)
-    checkpoints = (None, setup.model.checkpoint_bytes)
-    bare = replace(setup, options=replace(setup.options, lora_slots=0, speculative_tokens=0))
-    least = min(weight_bytes(bare, knobs, Model(shape, checkpoint)) for checkpoint in checkpoints)
-    if setup.options.pipeline_parallel > 1:  # The tightest card may hold the stage with no embedding and fewest layers.
-        least -= shape.vocab * shape.hidden * activation_dtype_bytes(setup) // knobs.tensor_parallel
-    return max(0, least * _smallest_stage_share(setup) * WEIGHTS_CERTAINTY)
-
-
-def _smallest_stage_share(setup: Setup) -> float:
-    """The layers of the smallest pipeline stage, as a share of the largest's."""
-    layers, stages = len(setup.shape.layers), setup.options.pipeline_parallel
-    return max(1, layers // stages) / ceil_div(layers, stages)
+    return certain_weight_bytes(setup, knobs, setup.model) if setup.model and not unmodelled(setup, knobs) else 0
 
 
 def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card) -> float:
     """The cache with the least possible overhead. What does not fit in this is certain to fail."""
-    least = overhead(setup, knobs).forward / 2
+    shape, stages = setup.shape, setup.options.pipeline_parallel
+    # Whatever the kernels, a layer holds its input and the residual.
+    least = 2 * setup.limits(knobs).batched_tokens * shape.hidden * activation_dtype_bytes(setup.options)
     room = allowance(setup, knobs, card, 0, context=0) - least_weight_bytes(setup, knobs) - least
-    return fixed_cache_bytes(setup, knobs) or (room / _smallest_stage_share(setup) if room > 0 else room)
+    if not shape.caches:
+        return max(1, room)  # vLLM does not check that anything is left.
+    # The layout is that of the largest pipeline stage, and the tightest card may hold the smallest.
+    room *= ceil_div(shape.layers, stages) / max(1, shape.layers // stages)
+    return fixed_cache_bytes(setup, knobs) or room
 
 
 def unmodelled(setup: Setup, knobs: Knobs) -> list[str]:
     """What makes the budget a guess."""
-    reasons = [*setup.shape.unmodelled, *setup.options.unmodelled]
-    if setup.options.quantization and not setup.shape.weight_bits:
-        reasons.append(f"{setup.options.quantization} quantization at load time")
-    if knobs.kv_cache_dtype not in (None, "fp8", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16"):
+    shape, options = setup.shape, setup.options
+    reasons = [*shape.unmodelled, *options.unmodelled]
+    if knobs.kv_cache_dtype not in _MODELLED_CACHE_DTYPES:
         reasons.append(f"a {knobs.kv_cache_dtype} cache")
-    if setup.model and setup.model.draft:
-        reasons.append("what a draft model shares with its target")
     if setup.card and setup.card.mixed:
         reasons.append("cards of different sizes")
-    if setup.options.pooling:
-        reasons.append("pooling")
+    if options.own_draft_layers and not shape.draft_caches:
+        reasons.append("speculation with draft layers that the config does not describe")
+    if options.pipeline_parallel > 1 and len(shape.caches) > 1:
+        reasons.append("how pipeline stages divide layers of different kinds")
     return reasons

@@ -1,17 +1,34 @@
 """Everything that is fixed while knobs turn, and the values that vLLM gives to the knobs left unset."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 
-from safeserve.budget.shape import Layer, Shape
+from safeserve.budget.parts import Weights
+from safeserve.budget.shape import Shape, read_shape
 from safeserve.engine.fixed_flags import FixedFlags
 from safeserve.engine.knobs import AUTO, Knobs, default_capture_sizes
 from safeserve.engine.release import Feature, Release, Sizing
 from safeserve.units import GIB
 
+_TYPICAL = read_shape(
+    {
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 131072,
+    }
+)
+assert _TYPICAL
 # Stands in where the model is unknown: a remedy then needs only the proportions between settings.
-TYPICAL_SHAPE = Shape((Layer.FULL,) * 32, hidden=4096, mlp=14336, heads=32, kv_heads=8, head_dim=128, vocab=131072)
+TYPICAL_SHAPE: Shape = _TYPICAL
+# On compute capability 10, prefill graphs go up to this many tokens, whatever the sequences.
+_BLACKWELL_CAPTURE_TOKENS = 8192
 # vLLM logs its default for batched tokens but not for sequences. It picks the two together, by the size of the card.
 _SEQS_FOR_BATCH = {2048: 256, 8192: 1024, 16384: 1024}
+_CAPTURE_SIZES = default_capture_sizes(1024)
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,8 @@ class Card:
     usable_count: int = 1  # the visible cards that have at least as much free
     measured: bool = True  # False when the figures come from a log
     mixed: bool = False  # the ranks' cards differ in size, so these figures describe none of them exactly
+    capability: tuple[int, int] | None = None  # CUDA's compute capability
+    rocm: bool = False
 
     @property
     def neighbour_bytes(self) -> int:
@@ -36,7 +55,7 @@ class Card:
 @dataclass(frozen=True)
 class Model:
     shape: Shape
-    checkpoint_bytes: int | None = None
+    stored: Weights | None = None  # as the checkpoint shows them; None when only the config is known
     draft: "Model | None" = None
 
 
@@ -61,21 +80,27 @@ class Setup:
     def length_limit(self) -> int | None:
         """The longest context that vLLM allows for this model."""
         shape = self.shape
-        limit = shape.max_length
-        if shape.yarn_length and not self.release.has(Feature.YARN_PRESCALED):
-            limit = shape.yarn_length
+        limit = shape.lengths.limit
+        if shape.lengths.yarn_limit and not self.release.has(Feature.YARN_PRESCALED):
+            limit = shape.lengths.yarn_limit
         if limit and shape.window and not self.options.sliding_window:
             limit = min(limit, shape.window)
         return limit
 
     @property
     def default_length(self) -> int | None:
-        return self.logged_length or self.shape.default_length or self.length_limit
+        return self.logged_length or self.shape.lengths.default or self.length_limit
+
+    @property
+    def generation(self) -> int | None:
+        """The major compute capability: 9 is Hopper, and 10 is Blackwell for data centres."""
+        return self.card.capability[0] if self.card and self.card.capability else None
 
     def sizing(self, knobs: Knobs) -> Sizing:
         if knobs.kv_cache_bytes:
             return Sizing.FIXED
         possible = self.release.has(Feature.EXTENSIBLE_CACHE) and not self.options.fixed_blocks and not self.cpu
+        possible = possible and bool(self.shape.caches)
         return Sizing.EXTENSIBLE if possible and self.options.extensible is not False else Sizing.ESTIMATE
 
     def ranks(self, knobs: Knobs) -> int:
@@ -93,11 +118,12 @@ class Setup:
         batched, seqs = self._default_batch(knobs)
         seqs = knobs.max_num_seqs or seqs
         if length and not knobs.max_num_batched_tokens:
-            batched = min(max(batched, length) if self.options.chunked_prefill is False else batched, seqs * length)
+            whole_prompts = self.options.chunked_prefill is False or not self.shape.caches
+            batched = min(max(batched, length) if whole_prompts else batched, seqs * length)
         batched = knobs.max_num_batched_tokens or batched
         seqs = knobs.max_num_seqs or min(seqs, batched)
         largest = self._capture_size(knobs, seqs, batched)
-        graphs = len(default_capture_sizes(min(largest, 1024)))
+        graphs = bisect_right(_CAPTURE_SIZES, largest)
         if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
             graphs = round(
                 2.5 * min(largest, 380) ** 0.5
@@ -129,7 +155,8 @@ class Setup:
     def _capture_size(self, knobs: Knobs, seqs: int, batched: int) -> int:
         if knobs.eager or knobs.graph_mode == "NONE" or self.options.optimization_level == 0 or self.cpu:
             return 0
-        default = max(512, self.logged_capture_size or 0)
+        large = self.generation == 10 and self.release.has(Feature.SPLIT_CAPTURE_SIZES)
+        default = max(_BLACKWELL_CAPTURE_TOKENS if large else 512, self.logged_capture_size or 0)
         if self.release.has(Feature.SIZES_FOLLOW_SEQS) and default <= 1024:
             default = min(default, 2 * seqs * (1 + self.options.speculative_tokens))
         return min(knobs.max_capture_size or default, batched)

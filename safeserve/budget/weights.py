@@ -1,90 +1,95 @@
-"""The bytes of weights on the fullest GPU."""
+"""The bytes of weights on one GPU."""
 
-from dataclasses import dataclass
+from functools import lru_cache
 
+from safeserve.budget.parts import PLAIN_BYTES, Part, Weights
 from safeserve.budget.setup import Model, Setup
-from safeserve.budget.shape import Layer, Shape, bits_for
+from safeserve.budget.shape import Shape
+from safeserve.engine.fixed_flags import FixedFlags
 from safeserve.engine.knobs import Knobs
-from safeserve.units import GIB, ceil_div
+from safeserve.engine.release import Feature
+from safeserve.units import GIB, ceil_div, round_up
+
+# The share of computed weights that is certain. What real starts logged was at most 1.4% lower.
+_CERTAIN_SHARE = 0.97
 
 
-@dataclass(frozen=True)
-class _Parts:
-    """A checkpoint's bytes, by how vLLM spreads them over GPUs."""
-
-    embedding: float  # one table; an untied model has two
-    dense: float
-    key_value: float  # the share of `dense` that is copied when ranks outnumber KV heads
-    experts: float
-    vision: float
-
-    def total(self, shape: Shape) -> float:
-        return self.embedding * (1 if shape.tied else 2) + self.dense + self.experts + self.vision
-
-
-def _parts(shape: Shape, bits: float | None, dtype_bytes: int) -> _Parts:
-    quantized = bits / 8 if bits else dtype_bytes
-    dense_bytes = dtype_bytes if shape.only_experts_quantized else quantized
-    attention_layers = shape.count(Layer.FULL) + shape.count(Layer.SLIDING)
-    mlp_layers, matrices = shape.count(Layer.NO_CACHE) or len(shape.layers), 3 if shape.gated else 2
-    dense = attention_layers * shape.attention_parameters + shape.count(Layer.STATE) * shape.state_parameters
-    dense += matrices * shape.hidden * (mlp_layers - shape.expert_layers) * shape.mlp
-    dense += shape.expert_layers * shape.hidden * (matrices * shape.shared_mlp + shape.experts)
-    key_value = 0 if shape.latent else attention_layers * 2 * shape.hidden * shape.kv_heads * shape.head_dim
-    tower = shape.vision
-    return _Parts(
-        embedding=shape.vocab * shape.hidden * dtype_bytes,
-        dense=dense * dense_bytes,
-        key_value=key_value * dense_bytes,
-        experts=shape.expert_layers * shape.experts * matrices * shape.hidden * shape.expert_mlp * quantized,
-        vision=tower.layers * tower.hidden * (4 * tower.hidden + tower.mlp_width) * dtype_bytes if tower else 0,
-    )
-
-
-def _checkpoint_scale(model: Model) -> float:
-    """How the checkpoint's real size corrects the size that the config implies."""
-    shape = model.shape
-    if not model.checkpoint_bytes:
-        return 1
-    stored = _parts(shape, shape.weight_bits, shape.dtype_bytes)
-    implied = stored.total(shape)
-    # A checkpoint may also hold a copy of a tied embedding, and draft layers, which are not loaded.
-    layer = (stored.dense + stored.experts) / len(shape.layers)
-    extras = (0, stored.embedding if shape.tied else 0, shape.draft_layers * layer)
-    unloaded = min(extras, key=lambda extra: abs((model.checkpoint_bytes or 0) - extra - implied))
-    scale = (model.checkpoint_bytes - unloaded) / implied
-    # Twice the expected size is float32 under a config that does not say so; vLLM halves it again.
-    return scale / 2 if 1.9 < scale < 2.1 and not shape.weight_bits else scale
-
-
-def activation_dtype_bytes(setup: Setup) -> int:
+def activation_dtype_bytes(options: FixedFlags) -> int:
     """vLLM runs float32 checkpoints in 16 bits unless told otherwise."""
-    return 4 if setup.options.dtype in ("float", "float32") else 2
+    return 4 if options.dtype in ("float", "float32") else PLAIN_BYTES
 
 
-def weight_bytes(setup: Setup, knobs: Knobs, model: Model, is_draft: bool = False) -> int:
-    shape, options, tensor = model.shape, setup.options, knobs.tensor_parallel
-    bits = shape.weight_bits or bits_for(options.quantization or "", {})
-    parts = _parts(shape, bits, activation_dtype_bytes(setup))
-    stages, layers = options.pipeline_parallel, len(shape.layers)
-    in_layers = parts.dense / tensor + parts.key_value * max(0, 1 / shape.kv_heads - 1 / tensor)
-    # Experts are spread over the data-parallel ranks too, with or without expert parallelism.
-    in_layers += parts.experts / (tensor * options.data_parallel)
-    total = in_layers * ceil_div(layers, stages) / layers
-    total += parts.embedding * (1 if shape.tied or stages > 1 else 2) / tensor
-    total += 0 if knobs.text_only else parts.vision / tensor
-    total *= _checkpoint_scale(model)
-    if not is_draft:
-        total += _extras(setup, knobs, model, in_layers / layers)
-        total -= min(in_layers / stages, (knobs.cpu_offload_gb or 0) * GIB)
-    return int(total)
+def _on_one_rank(weights: Weights, options: FixedFlags, tensor: int) -> dict[Part, float]:
+    sizes = dict.fromkeys(Part, 0.0)
+    for share in weights:
+        ranks = min(tensor, share.most_ranks)
+        # Experts are spread over the data-parallel ranks too, with or without expert parallelism.
+        of_experts = share.part in (Part.EXPERTS, Part.EXPERT_LORA)
+        if of_experts and (options.expert_parallel or share.most_ranks > 1):
+            ranks = tensor * options.data_parallel
+        sizes[share.part] += share.size_bytes / ranks
+    return sizes
 
 
-def _extras(setup: Setup, knobs: Knobs, model: Model, layer_bytes: float) -> float:
-    shape, options = model.shape, setup.options
-    # A LoRA slot is a pair of thin matrices for each of a layer's seven projections.
-    widths = 9 * shape.hidden + 3 * shape.mlp + 2 * shape.kv_heads * shape.head_dim
-    extras: float = options.lora_slots * options.lora_rank * widths * len(shape.layers) * 2 / knobs.tensor_parallel
+def _expert_padding(setup: Setup, shape: Shape, tensor: int) -> float:
+    """The kernels for MXFP4 experts need both sides of a rank's matrices rounded up."""
+    if "mxfp4" not in shape.quantization or not shape.expert_mlp:
+        return 1
+    on_hopper = setup.generation == 9
+    hidden_step, mlp_step = (1, 64) if on_hopper and setup.release.has(Feature.TRITON_SAMPLER) else (256, 128)
+    mlp = (
+        shape.expert_mlp
+        if setup.options.expert_parallel
+        else ceil_div(shape.expert_mlp, tensor * setup.options.data_parallel)
+    )
+    return round_up(shape.expert_hidden, hidden_step) / shape.expert_hidden * round_up(mlp, mlp_step) / mlp
+
+
+@lru_cache(maxsize=64)
+def _fullest_rank(
+    model: Model, options: FixedFlags, tensor: int, text_only: bool, padding: float
+) -> tuple[float, float]:
+    """All its bytes, and those in layers, which can be offloaded."""
+    shape, stages = model.shape, options.pipeline_parallel
+    sizes = _on_one_rank(model.stored or shape.weights, options, tensor)
+    stage_share = ceil_div(shape.layers, stages) / shape.layers
+    layers = (sizes[Part.LAYERS] + sizes[Part.EXPERTS] * padding) * stage_share
+    total = layers + sizes[Part.EMBEDDING] + sizes[Part.COMPUTED]
+    total += 0 if stages > 1 else sizes[Part.HEAD]
+    total += 0 if text_only else sizes[Part.VISION]
+    total += sizes[Part.DRAFT] if options.own_draft_layers else 0
+    total += (sizes[Part.LORA] + sizes[Part.EXPERT_LORA]) * options.lora_slots * options.lora_rank * stage_share
     if model.draft:
-        return extras + weight_bytes(setup, knobs, model.draft, is_draft=True)
-    return extras + (shape.draft_layers * layer_bytes if options.speculative_tokens else 0)
+        drafted = _on_one_rank(model.draft.stored or model.draft.shape.weights, options, tensor)
+        total += sum(drafted[part] for part in (Part.EMBEDDING, Part.HEAD, Part.LAYERS, Part.EXPERTS))
+    width = 1 if shape.weight_bits else activation_dtype_bytes(options) / PLAIN_BYTES
+    return total * width, layers * width
+
+
+def weight_bytes(setup: Setup, knobs: Knobs, model: Model) -> int:
+    """On the fullest GPU."""
+    padding = _expert_padding(setup, model.shape, knobs.tensor_parallel)
+    total, layers = _fullest_rank(model, setup.options, knobs.tensor_parallel, knobs.text_only, padding)
+    return int(total - min(layers, (knobs.cpu_offload_gb or 0) * GIB))
+
+
+@lru_cache(maxsize=64)
+def _emptiest_rank(model: Model, options: FixedFlags, tensor: int) -> tuple[float, float]:
+    """The least bytes in layers, and outside them."""
+    shape, stages = model.shape, options.pipeline_parallel
+    # A checkpoint may hold parts that vLLM leaves out, and a config may not show all that is quantized.
+    sources = (model.stored, shape.weights) if model.stored else (shape.least_weights,)
+    bounds = []
+    for sizes in (_on_one_rank(weights, options, tensor) for weights in sources):
+        layers = (sizes[Part.LAYERS] + sizes[Part.EXPERTS]) * (shape.layers // stages) / shape.layers
+        ends = sizes[Part.EMBEDDING] + sizes[Part.HEAD]
+        bounds.append((layers, ends if stages == 1 else 0))
+    return min(bounds, key=sum)
+
+
+def certain_weight_bytes(setup: Setup, knobs: Knobs, model: Model) -> float:
+    """What every GPU holds at least, if the model is as its description says."""
+    layers, ends = _emptiest_rank(model, setup.options, knobs.tensor_parallel)
+    # vLLM stops offloading after the layer that reaches the limit.
+    offloaded = knobs.cpu_offload_gb * GIB + layers / model.shape.layers if knobs.cpu_offload_gb else 0
+    return (max(0, layers - offloaded) + ends) * _CERTAIN_SHARE

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 
-from safeserve.budget.cards import find_card, parse_vram
+from safeserve.budget.cards import KnownCard, find_card, parse_vram
 from safeserve.budget.estimate import Budget
 from safeserve.budget.setup import Card
 from safeserve.cli.help import help_text, wants_help
@@ -24,14 +24,16 @@ from safeserve.settings import Settings, read_settings
 def _card(options: dict[str, str]) -> Card | None:
     if not options.keys() & {"--gpu", "--vram"}:
         return None
-    name, total = options.get("--gpu", "GPU"), 0
+    name = options.get("--gpu", "GPU")
     try:
-        name, total = find_card(name)
+        known = find_card(name)
     except UsageError:
         if "--vram" not in options:
             raise
-    total = parse_vram(options["--vram"]) if "--vram" in options else total
-    return Card(name, total, total, dedicated=True, unified=name == "GB10", usable_count=8)
+        known = KnownCard(name, 0)
+    if "--vram" in options:
+        known = known._replace(total_bytes=parse_vram(options["--vram"]))
+    return known.idle()
 
 
 def _release(version: str | None, settings: Settings) -> Release:

@@ -45,8 +45,12 @@ class FixedFlags:
     unmodelled: tuple[str, ...] = ()  # the flags and variables that make the budget a guess
     api_servers: int = 1
     weights_held_elsewhere: bool = False  # by a process that looks like a neighbour
+    expert_parallel: bool = False
+    own_draft_layers: bool = False  # speculation uses the checkpoint's multi-token prediction layers
 
 
+# Speculation that looks tokens up, and loads no weights.
+_LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu", "suffix")
 _EXTERNAL_RANKS = """headless data-parallel-rank data-parallel-start-rank data-parallel-external-lb
     data-parallel-hybrid-lb"""
 
@@ -55,6 +59,17 @@ def speculation(command: Command) -> dict[str, Any]:
     shorthand = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
     typed = {key: command.text(flag) for key, flag in shorthand.items() if command.text(flag)}
     return command.mapping("speculative-config") | typed
+
+
+def draft_model(command: Command) -> str | None:
+    """The name of a separate model that speculation loads."""
+    name = speculation(command).get("model")
+    return name if isinstance(name, str) and name not in (*_LOOKUP_METHODS, command.model) else None
+
+
+def wants_pooling(command: Command) -> bool:
+    converted = command.text("convert") in ("embed", "classify")
+    return converted or command.text("runner") == "pooling" or command.text("task") in ("embed", "classify", "score")
 
 
 def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags:
@@ -66,6 +81,7 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
     ranks_elsewhere = not ray and local_ranks is not None and local_ranks < count("data-parallel-size")
     external = any(command.switch(name) for name in _EXTERNAL_RANKS.split())
     drafts = str(speculation(command).get("num_speculative_tokens", ""))
+    looks_up = any(speculation(command).get(key) in _LOOKUP_METHODS for key in ("method", "model"))
     level = command.text("optimization-level") or ""
     offloading = bool(command.given("kv-transfer-config") or command.given("kv-offloading-size"))
     return FixedFlags(
@@ -88,10 +104,10 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         state_dtype=command.text("mamba-ssm-cache-dtype"),
         throughput_mode=command.text("performance-mode") == "throughput",
         optimization_level=int(level) if level.isdecimal() else 2,
-        speculative_tokens=int(drafts) if drafts.isdecimal() else 0,
+        speculative_tokens=int(drafts) if drafts.isdecimal() and len(drafts) < 10 else 0,
         lora_slots=count("max-loras") if command.switch("enable-lora") else 0,
         lora_rank=count("max-lora-rank", 16),
-        pooling=command.text("runner") == "pooling" or command.text("task") in ("embed", "classify", "score"),
+        pooling=wants_pooling(command),
         whole_media_items=bool(command.switch("disable-chunked-mm-input")),
         least_seqs=count("max-num-active-seqs"),
         least_length=count("long-prefill-token-threshold"),
@@ -104,6 +120,8 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         unmodelled=tuple(unmodelled_inputs(command, environ)),
         api_servers=count("api-server-count", count("data-parallel-size")),
         weights_held_elsewhere=command.text("load-format") == "ipc_cache",
+        expert_parallel=bool(command.switch("enable-expert-parallel")),
+        own_draft_layers=bool(speculation(command)) and not (looks_up or draft_model(command)),
     )
 
 

@@ -52,9 +52,9 @@ uvicorn-log-level watchdog-config
 
 # Flags that are modelled for some values only. Other loaders quantize, or map weights that another process holds.
 _MODELLED_VALUES = {
-    "load-format": "auto hf safetensors pt dummy fastsafetensors runai_streamer",
-    "config-format": "auto hf",
-    "convert": "auto none",
+    "load-format": "auto hf safetensors pt dummy fastsafetensors runai_streamer mistral",
+    "config-format": "auto hf mistral",
+    "convert": "auto none embed classify",
     "distributed-executor-backend": "mp uni ray",
     "mamba-cache-dtype": "auto",
     "model-impl": "auto vllm",

@@ -20,6 +20,7 @@ from safeserve.units import GIB, counted, size
 # One rank's Python, PyTorch and CUDA libraries, before any weights pass through.
 _RAM_PER_RANK = 2 * GIB
 _SHM_FOR_SEVERAL_RANKS = GIB // 2
+_BFLOAT16_CAPABILITY = (8, 0)
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,19 @@ def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping
         yield Check("heads", level, message, f"Use one of {sizes}, or --pipeline-parallel-size.")
     limit = setup.length_limit
     if limit and (knobs.max_model_len or 0) > limit and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in environ:
-        # Releases read RoPE scaling differently, and Mistral's own config format may state another limit.
-        doubtful = shape.rope_scaled or setup.options.pooling or "istral" in str((files.config or {}).get("model_type"))
+        # Releases read RoPE scaling differently, and other files of a pooling or Mistral model may state a limit.
+        doubtful = shape.lengths.scaled or shape.pooling or "istral" in str((files.config or {}).get("model_type"))
         message = f"--max-model-len {knobs.max_model_len} is above the model's own limit of {limit}"
         yield Check("length", "warning" if doubtful else level, message, f"Use {limit} or less, or leave it out.")
+
+
+def dtype_checks(setup: Setup) -> Iterator[Check]:
+    """Left to itself, vLLM falls back to float16 on such a card."""
+    card = setup.card
+    if setup.options.dtype == "bfloat16" and card and card.capability and card.capability < _BFLOAT16_CAPABILITY:
+        has, needs = (".".join(map(str, capability)) for capability in (card.capability, _BFLOAT16_CAPABILITY))
+        message = f"--dtype bfloat16 needs compute capability {needs}, and the {card.name} has {has}"
+        yield Check("dtype", _level(setup), message, "Use --dtype float16, or leave it out.")
 
 
 def gpu_checks(setup: Setup, knobs: Knobs, gpus: Sequence[Gpu]) -> Iterator[Check]:

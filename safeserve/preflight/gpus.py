@@ -52,6 +52,7 @@ class Gpu:
     free_bytes: int
     holders: tuple[Holder, ...] | None  # None when NVML will not list them
     unified: bool
+    capability: tuple[int, int] | None = None
 
     @property
     def dedicated(self) -> bool | None:
@@ -80,16 +81,17 @@ def _holders(handle: Any) -> tuple[Holder, ...] | None:
 
 def _read(handle: Any) -> Gpu:
     name = str(_ask(pynvml.nvmlDeviceGetName, handle) or "GPU")
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     # CUDA's total leaves out what the driver reserves, which only the second version of the query shows.
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     if memory and memory.total:
         total = memory.total - getattr(memory, "reserved", 0)
-        return Gpu(name, total, min(total, memory.free), _holders(handle), bool(_UNIFIED.search(name)))
+        return Gpu(name, total, min(total, memory.free), _holders(handle), bool(_UNIFIED.search(name)), capability)
     if not _UNIFIED.search(name):
         raise NoGpuInfo(f"NVML does not report the memory of the {name}")
     host = psutil.virtual_memory()
-    return Gpu(name, host.total, host.available, _holders(handle), unified=True)
+    return Gpu(name, host.total, host.available, _holders(handle), True, capability)
 
 
 def _mig_slices(handle: Any) -> list[Any]:
@@ -153,5 +155,6 @@ def binding_card(gpus: Sequence[Gpu], ranks: int) -> Card:
         desktop=any(holder.graphics for gpu in used for holder in gpu.holders or ()),
         unified=tightest.unified,
         usable_count=min(too_full, default=len(gpus)),
+        capability=min((gpu.capability for gpu in used if gpu.capability), default=None),
         mixed=max(gpu.total_bytes for gpu in used) - total > _IDLE_BYTES,
     )

@@ -10,13 +10,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from safeserve.files import read_json
+from safeserve.preflight.weight_files import Checkpoint, byte_count, from_headers
 
 SECONDS = 6
+# Beside the config: ModelOpt's quantization, and the mark and the length limit of a sentence-transformers model.
+SIDE_FILES = ("hf_quant_config.json", "modules.json", "sentence_bert_config.json")
+_CONSOLIDATED = "consolidated.safetensors"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin", _CONSOLIDATED)
 # Headers take a request for each file; beyond this many, the index's total is as good and much quicker.
 _MOST_SHARDS = 8
 _REFUSALS = {
@@ -26,12 +32,12 @@ _REFUSALS = {
 }
 
 
-def ask_hub(model: str, revision: str | None, token: str | None) -> dict[str, Any]:
-    """Any of `commit`, `config`, `bytes`, `source`, and `refusal` or `problem`."""
+def ask_hub(model: str, revision: str | None, token: str | None, mistral_first: bool) -> dict[str, Any]:
+    """Any of `commit`, `documents`, `unchecked`, `checkpoint`, and `refusal` or `problem`."""
     try:
         # A folder of its own: a download into the real cache would move `main` to a snapshot without weights.
         with tempfile.TemporaryDirectory(prefix="safeserve-") as folder:
-            question = json.dumps({"model": model, "revision": revision, "token": token, "folder": folder})
+            question = json.dumps([mistral_first, model, revision, token, folder])
             environ = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
             argv = [sys.executable, "-m", __name__]
             options: dict[str, Any] = {"capture_output": True, "timeout": SECONDS, "env": environ, "cwd": folder}
@@ -47,37 +53,69 @@ def ask_hub(model: str, revision: str | None, token: str | None) -> dict[str, An
     return answer
 
 
-def _answers(model: str, revision: str | None, token: str | None, folder: str) -> Iterator[dict[str, Any]]:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
+class _Repository:
+    def __init__(self, model: str, revision: str | None, token: str | None, folder: str) -> None:
+        import huggingface_hub
 
-    def metadata(name: str) -> Any:
-        return hub.get_hf_file_metadata(hub.hf_hub_url(model, name, revision=revision), token=token)
+        self.hub, self.model, self.folder = huggingface_hub, model, folder
+        self.access: dict[str, Any] = {"revision": revision, "token": token}
+        self.unchecked: list[str] = []
 
-    def document(name: str) -> dict[str, Any]:
-        return read_json(Path(hub.hf_hub_download(model, name, revision=revision, token=token, cache_dir=folder)))
+    def metadata(self, name: str) -> Any:
+        """None for a file that the model does not have. Only `config.json` can show that the model is not to be had."""
+        url = self.hub.hf_hub_url(self.model, name, revision=self.access["revision"])
+        try:
+            return self.hub.get_hf_file_metadata(url, token=self.access["token"])
+        except Exception as error:
+            if name == "config.json" and "EntryNotFound" not in type(error).__name__:
+                raise
+            # Some mirrors answer 403 for what they lack.
+            if getattr(getattr(error, "response", None), "status_code", None) not in (403, 404):
+                self.unchecked.append(name)
+            return None
 
-    yield {"commit": metadata("config.json").commit_hash}
-    yield {"config": document("config.json")}
-    shards = 1
-    for weights in ("model.safetensors", "pytorch_model.bin"):
-        with suppress(EntryNotFoundError):
-            index = document(f"{weights}.index.json")
-            shards = len(set(index["weight_map"].values()))
-            yield {"bytes": index["metadata"]["total_size"], "source": "the index"}
-            break
-        with suppress(EntryNotFoundError):
-            yield {"bytes": metadata(weights).size, "source": "file sizes"}
-            break
-    if shards <= _MOST_SHARDS:
-        files = hub.get_safetensors_metadata(model, revision=revision, token=token).files_metadata.values()
-        spans = [tensor.data_offsets for file in files for tensor in file.tensors.values()]
-        yield {"bytes": sum(end - start for start, end in spans), "source": "safetensors headers"}
+    def document(self, name: str) -> dict[str, Any]:
+        if name == "modules.json":  # Only that it exists matters.
+            return {}
+        return read_json(Path(self.hub.hf_hub_download(self.model, name, cache_dir=self.folder, **self.access)))
+
+    def headers(self) -> Checkpoint:
+        files = self.hub.get_safetensors_metadata(self.model, **self.access).files_metadata.values()
+        return from_headers((name, t.dtype, t.data_offsets) for file in files for name, t in file.tensors.items())
+
+
+def _answers(repository: _Repository, mistral_first: bool) -> Iterator[dict[str, Any]]:
+    found = {"config.json": repository.metadata("config.json")}
+    names = ["params.json", *SIDE_FILES, *_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS)]
+    with ThreadPoolExecutor(len(names)) as pool:
+        found.update(zip(names, pool.map(repository.metadata, names), strict=True))
+        stored = [name for name in _WEIGHTS if found[name] or found[f"{name}.index.json"]]
+        if found["config.json"] and not (mistral_first and _CONSOLIDATED in stored):
+            found["params.json"] = None
+        configs = [name for name in ("config.json", "params.json") if found[name]]
+        if not configs:
+            yield {"problem": "it has no config.json"}
+            return
+        wanted = configs + [name for name in SIDE_FILES if found[name]]
+        documents = dict(zip(wanted, pool.map(repository.document, wanted), strict=True))
+    yield {"commit": found[configs[0]].commit_hash, "documents": documents, "unchecked": sorted(repository.unchecked)}
+    if not stored:
+        return
+    weights, shards = _CONSOLIDATED if found["params.json"] and _CONSOLIDATED in stored else stored[0], 1
+    if found[f"{weights}.index.json"]:
+        index = repository.document(f"{weights}.index.json")
+        shards = len(set(index["weight_map"].values()))
+        yield {"checkpoint": vars(Checkpoint(byte_count(index["metadata"]["total_size"]), "the index"))}
+    else:
+        yield {"checkpoint": vars(Checkpoint(found[weights].size, "file sizes"))}
+    if weights == "model.safetensors" and shards <= _MOST_SHARDS:
+        yield {"checkpoint": vars(repository.headers())}
 
 
 def _main() -> None:
     try:
-        for answer in _answers(**json.load(sys.stdin)):
+        mistral_first, *repository = json.load(sys.stdin)
+        for answer in _answers(_Repository(*repository), mistral_first):
             print(json.dumps(answer), flush=True)
     except Exception as error:  # The client's exceptions differ between its versions, and none may stop a launch.
         kind = type(error).__name__

@@ -10,8 +10,9 @@ from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import Knobs
 from safeserve.preflight import checks
 from safeserve.preflight.checks import Check
+from safeserve.preflight.description import describe_model
 from safeserve.preflight.gpus import Gpu, NoGpuInfo, binding_card, visible_gpus
-from safeserve.preflight.model_files import ModelFiles, describe_model, find_model
+from safeserve.preflight.model_files import ModelFiles, find_model
 
 
 def model_name(command: Command) -> str | None:
@@ -76,6 +77,7 @@ class Machine:
 
     def checks(self, knobs: Knobs, *, this_machine: bool = True) -> Iterator[Check]:
         yield from checks.model_checks(self.setup, knobs, self.files, self.environ)
+        yield from checks.dtype_checks(self.setup)
         if not this_machine:
             return
         if self.gpus:

@@ -19,6 +19,7 @@ from safeserve.engine.release import Feature, Release
 
 USUAL = ("0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0")
 PLATFORMS = ["manylinux1_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 45))]
+CHECKPOINTS = "num_prefill_checkpoint_blocks|checkpoint_alignment"
 # Source text that is present exactly when the release has the feature: (files, pattern). `!` inverts it.
 EVIDENCE = {
     Feature.FREE_MEMORY_CHECK: ("v1/worker/", "is less than desired|less than desired GPU memory"),
@@ -40,6 +41,18 @@ EVIDENCE = {
     Feature.YARN_PRESCALED: ("config", '!== "yarn"'),
     Feature.EXTENSIBLE_CACHE: ("engine/arg_utils", "--enable-extensible-kv-cache"),
     Feature.SPLIT_CAPTURE_SIZES: ("config", "max_prefill_cudagraph_capture_tokens"),
+    Feature.MISTRAL_FORMAT_FIRST: ("model_executor/model_loader/default", "list_filtered_repo_files"),
+    Feature.EXPERT_WORKSPACE: ("v1/worker/", "class WorkspaceManager"),
+    Feature.DECLARED_CACHE_DTYPE: ("utils/", "def resolve_kv_cache_dtype_string"),
+    Feature.COMBO_KERNELS: ("config", "benchmark_combo_kernel"),
+    Feature.CHUNKED_HYBRID_CACHE: ("envs", "CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE: bool = True"),
+    Feature.STATE_BLOCK_CHECK: ("config", "exceeds available Mamba cache"),
+    Feature.KIMI_CHECKPOINTS: ("models/kimi_k3/nvidia/kda", CHECKPOINTS),
+    Feature.UNSPLIT_PROFILE: ("v1/worker/gpu_worker", r"(?s)allocator_max_split\([^\n]*\n.{0,150}profile_run"),
+    Feature.MAMBA_CHECKPOINTS: ("model_executor/layers/mamba/mamba_mixer2", CHECKPOINTS),
+    Feature.DELTA_NET_CHECKPOINTS: ("model_executor/layers/mamba/gdn/qwen", CHECKPOINTS),
+    Feature.SAMPLING_PROFILE: ("v1/worker/gpu/model_runner", "for_sampler_warmup"),
+    Feature.CONVOLUTION_CHECKPOINTS: ("model_executor/layers/mamba/short_conv", CHECKPOINTS),
 }
 
 

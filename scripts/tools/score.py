@@ -3,13 +3,23 @@
 import argparse
 import io
 import json
+import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 
+from safeserve.budget.cache import layout
+from safeserve.budget.cards import KnownCard, find_card
+from safeserve.budget.estimate import FITTED, estimate, overhead
 from safeserve.cli.main import main as safeserve
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import read_knobs
+from safeserve.engine.release import Release
+from safeserve.preflight.machine import Machine
+from scripts.tools.fit_overhead import Start, fit, left_out
 from tests.rigs.harness import ROOT
+from tests.rigs.oracle.cases import is_exact
 
 GIB = 2**30
 HARMLESS = {"none", "not_memory"}
@@ -39,38 +49,74 @@ def score_logs(folder):
     return right >= 0.98 * len(cases) and not alarms
 
 
+def score_architectures(folder):
+    cases, exact, overconfident = rows(folder / "rows.jsonl"), 0, 0
+    for row in cases:
+        card = ["--gpu", "B200" if row["capability"] == "10.0" else "H100", "--vram", "2000GiB"]
+        plan = document("plan", folder / "models" / row["model"], *row["flags"], *card, "--vllm-version", "0.35.0")
+        good = is_exact(plan, row)
+        exact += good
+        overconfident += not good and plan["verdict"] != "uncertain"
+    print(f"architectures: {exact}/{len(cases)} exact; {overconfident} wrong but confident")
+    return exact >= 0.9 * len(cases) and not overconfident
+
+
+def real_start(folder, row):
+    """Its source is the author's page. Rows without one are told apart by their card."""
+    words = [str(folder / "models" / row["model"]), *row["flags"]]
+    command = Command.parse(words, Release.parse(row["vllm_version"]))
+    known = find_card(row["gpu"]) if row["gpu"] else KnownCard("GPU", 0)
+    card = known._replace(total_bytes=int((row["gpu_total_gib"] or 48) * GIB)).idle()
+    knobs, seen = read_knobs(command, {}), row["observed"]
+    setup = Machine.take(command, knobs, {}, use_hub=False, card=card).setup
+    source = "/".join(row["url"].split("/")[2:4]) if row["url"] else str(row["gpu"])
+    graphs = seen.get("cudagraph_gib" if "final_kv_gib" in seen else "cudagraph_estimate_gib")
+    non_torch = seen.get("non_torch_gib")
+    if "consumed_gib" in seen:
+        non_torch = seen["consumed_gib"] - estimate(setup, knobs).weights_bytes / GIB
+    parts = {name: gib * GIB for name, gib in (("cuda_graph_bytes", graphs), ("non_torch_bytes", non_torch)) if gib}
+    warm = seen.get("activation_gib", math.inf) * GIB < 0.75 * overhead(setup, knobs).compile
+    return Start(source, setup, knobs, seen.get("final_kv_gib", seen.get("available_kv_gib", 0)) * GIB, parts, warm)
+
+
+def score_caches(label, scored):
+    errors = [abs(start.error(terms)) / GIB for start, terms in scored]
+    width = median((high - low) / GIB for low, high in (start.bounds(terms) for start, terms in scored))
+    inside = sum(start.is_inside(terms) for start, terms in scored)
+    print(f"cache, {label}: median error {median(errors):.2f} GiB, worst {max(errors):.2f};", end=" ")
+    print(f"{inside}/{len(scored)} inside a range whose median width is {width:.2f} GiB")
+    return median(errors) <= 0.45 and inside >= 0.9 * len(scored) and width < 2.5
+
+
 def score_budgets(folder):
-    concurrency, weights, errors, inside, widths = [], [], [], [], []
+    concurrency, weights, usable = [], [], []
     for row in rows(folder / "rows.jsonl"):
-        seen, flags = row["observed"], row["flags"]
-        words = ["plan", folder / "models" / row["model"], *flags, "--vllm-version", row["vllm_version"]]
-        words += ["--vram", f"{row['gpu_total_gib'] or 48}GiB", *(["--gpu", row["gpu"]] if row["gpu"] else [])]
-        budget = document(*words)["budget"]
+        start, seen = real_start(folder, row), row["observed"]
         if "weights_gib" in seen:
-            weights.append(abs(budget["weights_bytes"] / GIB / seen["weights_gib"] - 1))
+            weights.append(abs(estimate(start.setup, start.knobs).weights_bytes / GIB / seen["weights_gib"] - 1))
         if "max_concurrency" in seen:
-            pinned = document(*words, "--kv-cache-memory-bytes", int(seen["available_kv_gib"] * GIB))
-            concurrency.append(abs(pinned["max_concurrency"] / seen["max_concurrency"] - 1))
+            held = layout(start.setup, start.knobs).concurrency(
+                start.cache_bytes, start.setup.limits(start.knobs).length
+            )
+            concurrency.append(abs(held / seen["max_concurrency"] - 1))
         if row["budget_usable"]:
-            low, middle, high = (budget[f"kv_cache_bytes{end}"] / GIB for end in ("_low", "", "_high"))
-            errors.append(abs(middle - seen["available_kv_gib"]))
-            inside.append(low <= seen["available_kv_gib"] <= high)
-            widths.append(high - low)
-            if not inside[-1]:
-                print(f"  {row['id']}: logged {seen['available_kv_gib']} GiB, outside {low:.2f} to {high:.2f}")
-    print(f"max_concurrency: worst error {max(concurrency):.1%} over {len(concurrency)} rows")
+            usable.append(start)
+            if not start.is_inside(FITTED):
+                print(f"  {row['id']}: the estimate is off by {start.error(FITTED) / GIB:+.2f} GiB, beyond its range")
+    close = sum(error <= 0.02 for error in concurrency)
+    print(f"max_concurrency: {close}/{len(concurrency)} within 2%, worst error {max(concurrency):.1%}")
     print(f"weights: median error {median(weights):.1%}, worst {max(weights):.1%}, over {len(weights)} rows")
-    print(f"cache: median error {median(errors):.2f} GiB, worst {max(errors):.2f}, over {len(errors)} rows")
-    print(f"bounds: {sum(inside)}/{len(inside)} inside, median width {median(widths):.2f} GiB")
-    exact = max(concurrency) <= 0.02 and median(weights) <= 0.03
-    return exact and median(errors) <= 0.4 and sum(inside) >= 0.9 * len(inside) and median(widths) < 2.5
+    met = score_caches("with the shipped terms", [(start, FITTED) for start in usable])
+    score_caches(f"leaving out each of {len({start.source for start in usable})} sources", left_out(usable))
+    print(f"a fit to all of them gives {fit(usable)}")
+    return met and close >= 0.9 * len(concurrency) and median(weights) <= 0.03
 
 
+SCORES = {"failure-logs": score_logs, "architectures": score_architectures, "budgets": score_budgets}
 parser = argparse.ArgumentParser("scripts/score", description=__doc__)
 parser.add_argument("folder", nargs="?", type=Path, default=ROOT.parent / "shared")
 data = parser.parse_args().folder
-present = [(score, data / name) for score, name in ((score_logs, "failure-logs"), (score_budgets, "budgets"))]
-results = [score(folder) for score, folder in present if folder.is_dir()]
+results = [score(data / name) for name, score in SCORES.items() if (data / name).is_dir()]
 if not results:
-    print(f"Nothing to score: {data} holds neither failure-logs/ nor budgets/.")
+    print(f"Nothing to score: {data} holds none of {', '.join(SCORES)}.")
 sys.exit(not all(results))

@@ -10,7 +10,8 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import describe
-from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.knob_table import MORE_MEMORY, PERMISSIONS, permission_of
+from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Candidate, Search
@@ -18,11 +19,11 @@ from safeserve.remedies.types import DeadEnd, WayOut
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.
-_LEAST_CHANCE = 0.4
+LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
 _USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
-# Bits for each weight, with the scales, in the checkpoints that most models have.
+# Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
 
 
@@ -46,9 +47,8 @@ def _shortfall(problem: Problem) -> str:
     return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
 
 
-def _likely(problem: Problem) -> Candidate | None:
-    found = Search(problem).best()
-    return found if found and found.chance >= _LEAST_CHANCE else None
+def _likely(problem: Problem) -> bool:
+    return Search(problem).best_chance() >= LIKELY
 
 
 def _flags(problem: Problem, knobs: Knobs) -> tuple[str, ...]:
@@ -61,50 +61,43 @@ def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
             yield WayOut("a quantized checkpoint (FP8, AWQ or GPTQ)")
         return
-    for name, bits in reversed(_CHECKPOINTS.items()):
+    for name, bits in _CHECKPOINTS.items():
         lighter = Model(replace(setup.shape, weight_bits=bits))
         weights = weight_bytes(setup, knobs, lighter)
         if weights < weight_bytes(setup, knobs, setup.model) - GIB:
             lighter_costs = replace(costs, setup=replace(setup, model=lighter), weight_scale=1)
             if _likely(replace(problem, costs=lighter_costs)):
                 yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
-                return
+
+
+def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
+    if permission != MORE_MEMORY:
+        return any(permission_of(knob) == permission for knob in problem.first.differences(knobs))
+    larger_cache = (knobs.kv_cache_bytes or 0) > (problem.first.kv_cache_bytes or 0)
+    return larger_cache or (knobs.utilization or 0) > highest_utilization(problem, knobs)
 
 
 def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
-    """The cheapest settings that each permission not yet given would make possible, cheapest first."""
-    policy, found = problem.policy, []
-    if problem.costs.card.measured:  # Other machines have more cards than this one.
-        problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, usable_count=_MOST_GPUS)))
+    """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
+    card = replace(problem.costs.card, usable_count=_MOST_GPUS)  # Another machine may have more cards than this one.
+    costs, policy, found = replace(problem.costs, card=card), problem.policy, []
     for permission in PERMISSIONS:
-        candidate = _likely(replace(problem, policy=replace(policy, allowed=policy.allowed | {permission})))
-        if candidate and permission in needed_permissions(problem, candidate.knobs):
-            found.append((permission, candidate))
+        allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
+        search = Search(allowed)
+        if _uses(problem, search.leanest(), permission) and search.best_chance() >= LIKELY:
+            best = search.best()
+            found += [(permission, best)] if best and _uses(problem, best.knobs, permission) else []
     return sorted(found, key=lambda pair: pair[1].score)
-
-
-def needed_permissions(problem: Problem, knobs: Knobs) -> set[str]:
-    from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY
-
-    first, changed = problem.first, problem.first.differences(knobs)
-    needed = {knob.permission[0] for knob in KNOBS if knob.permission and knob.name in changed}
-    larger = (knobs.utilization or 0) > problem.first_limits.utilization and not (problem.costs.card.dedicated and not first.utilization)
-    return needed | ({MORE_MEMORY} if larger or (knobs.kv_cache_bytes or 0) > (first.kv_cache_bytes or 0) else set())
 
 
 def more_room(problem: Problem) -> Iterator[WayOut]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    for permission, candidate in with_permission(problem):
-        changes = describe(problem.costs, problem.asked, candidate.knobs)
-        costs = "; ".join(change.cost for change in changes if change.knob in _knobs_of(permission))
-        yield WayOut(f"{PERMISSIONS[permission]}: {costs} (--safe-allow {permission})", _flags(problem, candidate.knobs))
-
-
-def _knobs_of(permission: str) -> list[str]:
-    from safeserve.remedies.knob_table import KNOBS
-
-    return [k.name for k in KNOBS if k.permission and k.permission[0] == permission] or ["utilization", "kv_cache_bytes"]
+    for permission, found in with_permission(problem):
+        changes = describe(problem.costs, problem.asked, found.knobs)
+        costs = [change.cost for change in changes if permission_of(change.knob) == permission]
+        text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
+        yield WayOut(text, _flags(problem, found.knobs))
 
 
 def _relaxations(problem: Problem) -> Iterator[WayOut]:
@@ -117,15 +110,23 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
     if problem.last.diagnosis.stage in SHORTAGES:
         knobs = problem.last.knobs
         cache = predict(costs, knobs).cache_bytes
-        if 0 < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests)) < problem.least_length:
-            yield WayOut(f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length)))
+        if (
+            0
+            < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests))
+            < problem.least_length
+        ):
+            yield WayOut(
+                f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
+            )
     locks = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
     looser = {
         "lower --safe-concurrency": replace(policy, concurrency=None),
         "lower --safe-min-seqs": replace(policy, min_seqs=1),
         f"unlock {locks} (held by --safe-lock, or the context by --safe-profile)": replace(policy, locked=frozenset()),
     }
-    yield from (WayOut(text) for text, other in looser.items() if other != policy and _likely(replace(problem, policy=other)))
+    yield from (
+        WayOut(text) for text, other in looser.items() if other != policy and _likely(replace(problem, policy=other))
+    )
 
 
 def dead_end(problem: Problem) -> DeadEnd:

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import AUTO
 from safeserve.remedies.card_evidence import FreeMemory, free_memory, with_free
-from safeserve.remedies.predict import Costs, Guess, Load, Prediction, Step, load_of, predict, request_bytes
 from safeserve.remedies.overheads import explain_overhead
+from safeserve.remedies.predict import Costs, Guess, Load, Step, load_of, predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -48,9 +47,13 @@ SUSPECTS: Mapping[Step, Mapping[str, float]] = {
     Step.SERVING: _IN_A_BATCH,
     Step.UNKNOWN: {"nothing": 4, "tokens": 2, "sequences": 2, "largest graph": 2, "context": 1, "compiling": 1},
 }
-# The place in the traceback makes one suspect likelier, by these odds.
-_ACCUSED = {"sampler": "sequences", "forward": "tokens", "compile": "compiling", "encoder": "media"}
-_ACCUSED_ODDS = 5
+# The place in the traceback adds to the odds of one suspect.
+_ACCUSED = {
+    "sampler": {"sequences": 5},
+    "forward": {"tokens": 5},
+    "compile": {"compiling": 10},
+    "encoder": {"media": 40},
+}
 # How much more a step wanted than it had, as a multiple of what it had (or of a GiB), and the odds of each.
 _SHORTFALLS = {1 / 16: 2, 1 / 8: 2, 1 / 4: 3, 1 / 2: 4, 1: 4, 2: 3, 4: 2, 8: 1, 16: 0.5, 32: 0.25}
 # The odds that a step took no more than its estimate, where the estimate alone did not fit.
@@ -166,9 +169,9 @@ def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
 
 
 def _first_guesses(step: Step, attempt: Attempt, load: Load, spare: float) -> list[Guess]:
-    suspects = dict(SUSPECTS[step])
-    if accused := _ACCUSED.get(attempt.diagnosis.part):
-        suspects[accused] = suspects.get(accused, 0) + _ACCUSED_ODDS
+    suspects: dict[str, float] = dict(SUSPECTS[step])
+    for accused, odds in _ACCUSED.get(attempt.diagnosis.part, {}).items():
+        suspects[accused] = suspects.get(accused, 0) + odds
     suspects = {follows: odds for follows, odds in suspects.items() if load.units[follows]}
     least, scale = max(0, spare + _refused_bytes(attempt)), max(GIB, spare)
     return [Guess(_AS_ESTIMATED_ODDS * sum(suspects.values()), "nothing", 0)] + [
@@ -209,7 +212,9 @@ def _step(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], C
             guesses = [guess for guess in guesses if guess.bytes_each * load.units[guess.follows] >= least]
         elif step in _passed(attempt, list(spares)):
             passed_with[step] = min(spare, passed_with.get(step, spare))
-            guesses = guesses and ([one for one in guesses if one.bytes_each * load.units[one.follows] <= spare] or None)
+            guesses = guesses and (
+                [one for one in guesses if one.bytes_each * load.units[one.follows] <= spare] or None
+            )
     if guesses is None:
         return replace(costs, passed_with=passed_with)
     total = sum(guess.share for guess in guesses)

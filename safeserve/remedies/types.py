@@ -6,6 +6,7 @@ from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
 
+
 @dataclass(frozen=True)
 class Policy:
     """The user's limits on what a remedy may do."""
@@ -52,6 +53,7 @@ class Remedy:
     why: str
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
     withdraws: bool = False  # it takes back a change that vLLM did not accept
+    chance: float = 1  # that it works, as far as the search can tell
 
 
 @dataclass(frozen=True)

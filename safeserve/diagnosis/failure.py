@@ -1,10 +1,10 @@
 """One error seen in a log, and the stage that it shows."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from safeserve.diagnosis import patterns
-from safeserve.diagnosis.frames import FAINT_FRAMES, FRAMES, STAGE_IN_PHASE, by_frames
+from safeserve.diagnosis import fixes, patterns, platforms
+from safeserve.diagnosis.frames import FAINT_FRAMES, FRAMES, NARROWER_FRAMES, PINNING_FRAMES, STAGE_IN_PHASE, by_frames
 from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.templates import Signature
@@ -13,8 +13,9 @@ LONGEST_TEXT = 4000
 
 
 def recognise(text: str) -> Signature | None:
-    if text.strip() == patterns.KILLED.template:
-        return patterns.KILLED
+    text = " ".join(text.split())
+    if text == platforms.KILLED.template:
+        return platforms.KILLED
     return next((signature for signature in patterns.SIGNATURES if signature.read(text) is not None), None)
 
 
@@ -74,12 +75,20 @@ class Failure:
     def diagnose(self, other_frames: dict[str, str]) -> Diagnosis:
         signature = self.signature or Signature("", Stage.NOT_MEMORY)
         stage, part, frames = signature.stage, signature.part, list[str]()
-        if stage in (Stage.UNKNOWN_OOM, Stage.WARMUP):
-            stage, part, frames = self._place(stage, part, other_frames)
+        if narrower := by_frames(NARROWER_FRAMES.get(stage, ()), self.frames) or self._pinning():
+            stage, part, frames = narrower
+        elif stage in (Stage.UNKNOWN_OOM, Stage.WARMUP):
+            stage, placed_part, frames = self._place(stage, part, other_frames)
+            part = part or placed_part
         evidence = tuple(shorten(line) for line in dict.fromkeys(frames + self.lines[:3]))
-        fix = "Lower --swap-space or --cpu-offload-gb, which pin host RAM." if part == "pinned" else signature.fix
         cause = shorten(" ".join(piece.strip() for piece in self.pieces[:3]))
-        return Diagnosis(stage, self.figures | self.stated_figures(), evidence, part, cause, fix)
+        figures, fix = self.figures | self.stated_figures(), fixes.BY_PART.get(part, signature.fix)
+        return Diagnosis(stage, figures, evidence, part, cause, fix, self.phase)
+
+    def _pinning(self) -> tuple[Stage, str, list[str]] | None:
+        is_bare_oom = self.signature and self.signature.stage is Stage.UNKNOWN_OOM and not self.signature.part
+        from_allocator = "OutOfMemoryError" in self.frames or "tried_bytes" in self.stated_figures()
+        return by_frames(PINNING_FRAMES, self.frames) if is_bare_oom and not from_allocator else None
 
     def _place(self, stage: Stage, part: str, other_frames: dict[str, str]) -> tuple[Stage, str, list[str]]:
         """Frames decide first, then the timeline, then what other processes and wrappers show."""
@@ -99,6 +108,19 @@ class Failure:
             or by_frames(FAINT_FRAMES, other_frames | self.frames)
             or (by_time or Stage.UNKNOWN_OOM, "", [])
         )
+
+
+def in_circumstances(found: Diagnosis, signs: dict[str, float]) -> Diagnosis:
+    """The diagnosis with what the rest of the log, or the machine itself, shows."""
+    figures, part = {**found.figures, **signs}, found.part
+    least, most = platforms.UNIFIED_TOTAL_BYTES
+    if least < figures.get("total_bytes", 0) < most:
+        figures["unified"] = 1
+    if found.stage is Stage.HOST_MEMORY and part in ("", "killed") and "building" in figures:
+        part = "build"
+    elif found.stage is Stage.WEIGHTS and part in ("", "repack") and "draft_model" in figures:
+        part = "draft"
+    return replace(found, figures=figures, part=part, fix=fixes.BY_PART.get(part, found.fix))
 
 
 def root_cause(failures: list[Failure]) -> Failure | None:

@@ -27,11 +27,26 @@ _KERNEL_WARMUP = "kernel_warmup deep_gemm_warmup warmup_kernels run_kv_cache_siz
 _SERVING = """run_busy_loop _process_engine_step step_with_batch_queue run_engine_loop engine_step step_async
     output_handler sample_tokens _bookkeeping_sync _execute_mm_encoder create_chat_completion create_completion
     serving_chat.py serving_completion.py"""
+_LOAD = "load_model load_weights create_weights process_weights_after_loading initialize_model"
+_AUTOTUNE = "flashinfer_autotune autotuner.py"
+_REPACK = """process_weights_after_loading gptq_marlin_repack awq_marlin_repack gptq_marlin_moe_repack
+    awq_marlin_moe_repack prepare_fp4_layer_for_marlin prepare_moe_fp4_layer_for_marlin prepare_fp8_layer_for_marlin"""
+_DRAFTER = """speculator.py eagle.py llm_base_proposer.py draft_model.py medusa.py dflash.py load_eagle_model
+    spec_decode_worker.py"""
+# Stands for the innermost frame of a traceback when its source line pins memory.
+PINNING_LINE = "pin_memory"
 # Tested from the top: an outer frame such as `execute_model` also appears under warm-up and capture.
 FRAMES = [
-    _frames(Stage.HOST_MEMORY, "pinned", "allocate_cpu_cache pin_memory"),
+    _frames(Stage.SERVING, "wake", "wake_up wake_up_async"),
     _frames(Stage.FREE_MEMORY, "context", "init_device init_worker_distributed_environment"),
-    _frames(Stage.WEIGHTS, "", "load_model load_weights create_weights process_weights_after_loading initialize_model"),
+    # All of these are inside `load_model`, but come after the model's own weights.
+    _frames(Stage.WEIGHTS, "lora", "load_lora_model create_lora_manager create_lora_weights _create_lora_modules"),
+    _frames(Stage.WEIGHTS, "draft", _LOAD, _DRAFTER),
+    _frames(Stage.PROFILE, "sampler", "load_model", "sampler.py penalties.py rejection_sampler.py"),
+    _frames(Stage.WEIGHTS, "repack", _REPACK),
+    _frames(Stage.WEIGHTS, "", _LOAD),
+    _frames(Stage.PROFILE, "autotune", _PROFILE, _AUTOTUNE),
+    _frames(Stage.WARMUP, "autotune", "flashinfer_autotune"),
     _frames(Stage.GRAPH_CAPTURE, "trial", "profile_cudagraph_memory _init_minimal_kv_cache_for_profiling"),
     _frames(Stage.PROFILE, "encoder", _PROFILE, _ENCODER),
     _frames(Stage.PROFILE, "sampler", _PROFILE, _SAMPLER),
@@ -57,18 +72,41 @@ FRAMES = [
     _frames(Stage.SERVING, "sampler", _SERVING, _SAMPLER),
     _frames(Stage.SERVING, "forward", _SERVING),
 ]
+# For an OOM that PyTorch's GPU allocator did not raise: CUDA has the same error for host RAM that it cannot pin.
+PINNING_FRAMES = [
+    _frames(Stage.HOST_MEMORY, "swap", "allocate_cpu_cache"),
+    _frames(Stage.HOST_MEMORY, "swap", "cache_engine.py", PINNING_LINE),
+    _frames(Stage.HOST_MEMORY, "pinned", "_maybe_offload_to_cpu maybe_offload_to_cpu _offload_to_cpu_internal"),
+    _frames(Stage.HOST_MEMORY, "sleep", "cumem.py", "sleep _create_cpu_backup"),
+    _frames(Stage.HOST_MEMORY, "kv_offload", "offloading_connector.py simple_cpu_offload_connector.py", PINNING_LINE),
+    _frames(Stage.HOST_MEMORY, "buffers", "buffer_utils.py", "init_device states.py"),
+    _frames(Stage.HOST_MEMORY, "buffers", "init_device", PINNING_LINE),
+    _frames(Stage.HOST_MEMORY, "pinned", _LOAD, PINNING_LINE),
+]
+_KV_OFFLOAD = "shared_offload_region.py offloading_connector.py simple_cpu_offload_connector.py"
+# What an error of each stage turns out to be, where it has these frames.
+NARROWER_FRAMES = {
+    Stage.HOST_MEMORY: [
+        _frames(Stage.HOST_MEMORY, "build", "run_ninja _run_ninja_build"),
+        _frames(Stage.HOST_MEMORY, "kv_offload", _KV_OFFLOAD),
+    ],
+    Stage.SHM: [_frames(Stage.SHM, "kv_offload", _KV_OFFLOAD)],
+    # A full /dev/shm shows there only as "Bad address" or "No space left on device".
+    Stage.NOT_MEMORY: [_frames(Stage.SHM, "kv_offload", "shared_offload_region.py", "OSError")],
+}
 # Weaker signs, for a fragment of a log that has no timeline.
 FAINT_FRAMES = [
     _frames(Stage.KV_ALLOC, "", "initialize_from_config initialize_cache"),
+    _frames(Stage.PROFILE, "sampler", "penalties.py", "__init__"),
     _frames(
         Stage.SERVING, "", "traffic execute_model _run_engine EngineDeadError AsyncEngineDeadError MQEngineDeadError"
     ),
     _frames(
         Stage.WEIGHTS,
         "",
-        "make_layers get_model create_lora_manager "
-        "loader.py base_loader.py bitsandbytes_loader.py weight_utils.py _device.py",
+        "make_layers get_model loader.py base_loader.py bitsandbytes_loader.py weight_utils.py _device.py",
     ),
+    _frames(Stage.WARMUP, "autotune", _AUTOTUNE),
 ]
 # After capture the stage could be a second capture, the last warm-up or a first request, so it is left unknown.
 STAGE_IN_PHASE = {

@@ -2,6 +2,8 @@
 
 import re
 
+from safeserve.diagnosis import platforms
+from safeserve.diagnosis.fixes import ACCESS, KERNEL, MORE_RAM
 from safeserve.diagnosis.stages import Phase, Stage
 from safeserve.diagnosis.templates import Declaration, Marker, Row, Signature
 
@@ -27,6 +29,7 @@ MARKERS = [
     Marker("Disabling the extensible KV cache", sets="not_extensible", releases="0.34-"),
     Marker("Starting to load model", Phase.LOADING, releases="0.8-0.33"),
     Marker("Loading model from scratch", Phase.LOADING, releases="0.11-"),
+    Marker("Loading drafter model", sets="draft_model", releases="0.11-0.33"),
     Marker("checkpoint shards", Phase.LOADING, releases="0.8-"),
     Marker("Loading model weights took {weights_bytes}", Phase.PROFILING),
     Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
@@ -63,6 +66,7 @@ MARKERS = [
     Marker("the final length is set after CUDA graph capture", sets="extensible", releases="0.34-"),
     Marker("Setting attention block size to {block_tokens} tokens", releases="0.11-"),
     Marker("blocks: {}, # CPU blocks", Phase.PROFILED),
+    Marker("blocks: 0, # CPU blocks", sets="no_blocks"),
     Marker("KV cache size: {kv_tokens} tokens", Phase.PROFILED, releases="0.8-"),
     Marker("Maximum concurrency for {final_len} tokens per request: {max_concurrency}x", releases="0.8-"),
     Marker("Capturing cudagraphs", Phase.CAPTURING, releases="0.8-0.10"),
@@ -96,10 +100,8 @@ TYPED_LIMITS = [
     Marker("'disable_chunked_mm_input': True", sets="whole_media_items"),
 ]
 
-_MORE_RAM = "Give the container or machine more RAM, or lower --cpu-offload-gb and other host-side caches."
-_MORE_SHM = "Enlarge /dev/shm: `--shm-size 8g` or `--ipc=host` in Docker, a memory-backed emptyDir in Kubernetes."
-_ACCESS = "Check the model's name. If it is gated or private, accept its licence on the hub and set HF_TOKEN."
-_KERNEL = "A kernel failed. Memory settings will not help; try another attention backend or vLLM release."
+_DRIVER = "Update the GPU's driver, or install a vLLM that was built for an older CUDA."
+_NO_GPU = "vLLM sees no GPU. Check CUDA_VISIBLE_DEVICES, and in Docker add `--gpus all`."
 
 # The first row that matches names the failure. UNKNOWN_OOM leaves the stage to the frames and the timeline.
 SIGNATURES = [
@@ -120,44 +122,26 @@ SIGNATURES = [
     Signature("Error in memory profiling", Stage.PROFILING_RACE, releases="0.8-"),
     Signature("on kv cache allocation is less than requested memory", Stage.KV_ALLOC, "cpu", releases="0.21-"),
     Signature("GPU driver error {}: out of memory", Stage.KV_ALLOC, "driver"),
-    Signature("Insufficient space in ...required", Stage.SHM, fix=_MORE_SHM, releases="0.30-"),
-    Signature("exceeds memory available in /dev/shm", Stage.SHM, fix=_MORE_SHM),
-    Signature("while creating shared memory segment", Stage.SHM, fix=_MORE_SHM),
-    Signature("/dev/shm...No space left", Stage.SHM, fix=_MORE_SHM),
-    Signature("No space left on device.../dev/shm", Stage.SHM, fix=_MORE_SHM),
-    Signature("unable to ...shared memory", Stage.SHM, fix=_MORE_SHM),
-    Signature("insufficient shared memory", Stage.SHM, fix=_MORE_SHM),
-    Signature("failed to extend /dev/shm", Stage.SHM, fix=_MORE_SHM),
-    Signature("unable to write to file </torch_", Stage.SHM, fix=_MORE_SHM),
-    Signature("Bus error", Stage.SHM, fix=_MORE_SHM),
-    Signature("died unexpectedly (exit code: -7)", Stage.SHM, fix=_MORE_SHM),
-    Signature("Too large swap space", Stage.HOST_MEMORY, fix="Lower --swap-space.", releases="0.8-0.15"),
-    Signature("DefaultCPUAllocator: ", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("Cannot allocate memory", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("std::bad_alloc", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("ut of memory: Kill", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("oom-kill", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("oom_kill event", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("OOMKilled", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("killed by the OOM killer", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("killed due to memory pressure", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("node running low on memory", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("died unexpectedly (exit code: -9)", Stage.HOST_MEMORY, "killed", _MORE_RAM),
+    *platforms.SHM_SIGNATURES,
+    *platforms.HOST_SIGNATURES,
+    *platforms.HIDDEN_OOMS,
+    Signature("Buffer overflow when allocating memory for", part="workspace"),
+    Signature("Failed to allocate memory for ...in AlignedAllocator", part="workspace"),
+    Signature("Increase the workspace buffer size", part="workspace"),
+    Signature("ut of workspace memory", Stage.NOT_MEMORY, "workspace", is_fatal=True),
+    Signature("UVA is not available", Stage.NOT_MEMORY, "uva", releases="0.14-"),
+    Signature("custom_all_reduce.cuh:...invalid argument", Stage.NOT_MEMORY, "all_reduce", is_fatal=True),
+    Signature("Chunked MM input disabled but", Stage.NOT_MEMORY, "batch", releases="0.11-"),
+    Signature("must be <= max_num_batched_tokens", Stage.NOT_MEMORY, "batch"),
+    Signature("max_num_batched_tokens ({}) is smaller than max_model_len", Stage.NOT_MEMORY, "batch"),
+    Signature("must be greater than or equal to max_num_seqs", Stage.NOT_MEMORY, "batch", releases="0.8-"),
     Signature(
-        "Killed signal terminated program", Stage.HOST_MEMORY, fix="Set MAX_JOBS=2 for kernel builds, or add RAM."
+        "out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + KERNEL, is_fatal=True
     ),
-    Signature("{} Killed ", Stage.HOST_MEMORY, "killed", _MORE_RAM),
-    Signature("exited with code 137", Stage.HOST_MEMORY, "killed", _MORE_RAM),
-    Signature("died, exit code: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
-    Signature("Failed core proc(s): ...: -9", Stage.HOST_MEMORY, "killed", _MORE_RAM),
-    Signature(
-        "out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + _KERNEL, is_fatal=True
-    ),
-    Signature("Memory access fault by GPU", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
-    Signature("illegal memory access", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
-    Signature("device-side assert triggered", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
-    Signature("ut of workspace memory", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True),
-    Signature("Workspace is locked but allocation", Stage.NOT_MEMORY, fix=_KERNEL, is_fatal=True, releases="0.15-"),
+    Signature("Memory access fault by GPU", Stage.NOT_MEMORY, fix=KERNEL, is_fatal=True),
+    Signature("illegal memory access", Stage.NOT_MEMORY, fix=KERNEL, is_fatal=True),
+    Signature("device-side assert triggered", Stage.NOT_MEMORY, fix=KERNEL, is_fatal=True),
+    Signature("Workspace is locked but allocation", Stage.NOT_MEMORY, fix=KERNEL, is_fatal=True, releases="0.15-"),
     *(
         Signature(words)
         for words in (
@@ -176,17 +160,19 @@ SIGNATURES = [
             "_STATUS_ALLOC_FAILED",
             "_ERROR_OUT_OF_MEMORY",
             "_OUT_OF_DEVICE_MEMORY",
+            "out of memory at ...cumem_allocator",
             "_ERROR_OUT_OF_RESOURCES",
             "Failed to CUDA calloc",
             "RESOURCE_EXHAUSTED: ...memory",
         )
     ),
-    Signature("MemoryError", Stage.HOST_MEMORY, fix=_MORE_RAM),
-    Signature("gated repo", Stage.NOT_MEMORY, fix=_ACCESS),
-    Signature("401 Client Error", Stage.NOT_MEMORY, fix=_ACCESS),
-    Signature("RepositoryNotFoundError", Stage.NOT_MEMORY, fix=_ACCESS),
-    Signature("is not a local folder and is not a valid model identifier", Stage.NOT_MEMORY, fix=_ACCESS),
-    Signature("Invalid repository ID or local directory", Stage.NOT_MEMORY, fix=_ACCESS, releases="0.11-"),
+    Signature("_OUT_OF_HOST_MEMORY", Stage.HOST_MEMORY, fix=MORE_RAM),
+    Signature("MemoryError", Stage.HOST_MEMORY, fix=MORE_RAM),
+    Signature("gated repo", Stage.NOT_MEMORY, fix=ACCESS),
+    Signature("401 Client Error", Stage.NOT_MEMORY, fix=ACCESS),
+    Signature("RepositoryNotFoundError", Stage.NOT_MEMORY, fix=ACCESS),
+    Signature("is not a local folder and is not a valid model identifier", Stage.NOT_MEMORY, fix=ACCESS),
+    Signature("Invalid repository ID or local directory", Stage.NOT_MEMORY, fix=ACCESS, releases="0.11-"),
     Signature("are not supported for now", Stage.NOT_MEMORY, fix="Try a newer vLLM.", releases="0.8-"),
     Signature("does not recognize this architecture", Stage.NOT_MEMORY, fix="Try a newer vLLM and transformers."),
     Signature("ddress already in use", Stage.NOT_MEMORY, fix="Stop what holds the port, or give another --port."),
@@ -202,6 +188,14 @@ SIGNATURES = [
         fix="Choose a --tensor-parallel-size that divides the heads, or use --pipeline-parallel-size.",
         releases="0.8-",
     ),
+    Signature(
+        "`trust_remote_code=True`", Stage.NOT_MEMORY, fix="If you trust the model's code, add --trust-remote-code."
+    ),
+    Signature("Bfloat16 is only supported on", Stage.NOT_MEMORY, fix="Add --dtype half.", releases="0.8-"),
+    Signature("driver on your system is too old", Stage.NOT_MEMORY, fix=_DRIVER),
+    Signature("CUDA driver version is insufficient", Stage.NOT_MEMORY, fix=_DRIVER),
+    Signature("Failed to infer device type", Stage.NOT_MEMORY, fix=_NO_GPU, releases="0.11-"),
+    Signature("No CUDA GPUs are available", Stage.NOT_MEMORY, fix=_NO_GPU),
     Signature("error: unrecognized arguments", Stage.NOT_MEMORY, "usage", "See `vllm serve --help=all`."),
     Signature("error: argument ", Stage.NOT_MEMORY, "usage", "See `vllm serve --help=all`."),
     Signature("error: ambiguous option", Stage.NOT_MEMORY, "usage", "Spell the flag out."),
@@ -213,8 +207,6 @@ SIGNATURES = [
     Signature("Segfault encountered", Stage.NOT_MEMORY),
     Signature("Value error, ", Stage.NOT_MEMORY),
 ]
-# All that a shell says of a process that got SIGKILL.
-KILLED = Signature("Killed", Stage.HOST_MEMORY, "killed", _MORE_RAM)
 
 # Read from the text of a failure.
 FIGURES = [
@@ -241,6 +233,8 @@ FIGURES = [
     Row("is larger than max_num_batched_tokens ({max_num_batched_tokens})"),
     Row("block_size ({least_batched_tokens}) must be <= max_num_batched_tokens ({max_num_batched_tokens})"),
     Row("max_num_batched_tokens ({max_num_batched_tokens}) is smaller than max_model_len ({least_batched_tokens})"),
+    Row("({max_num_batched_tokens}) must be greater than or equal to max_num_seqs ({least_batched_tokens})"),
+    Row("with size {workspace_size} and alignment"),
     Row("GPU driver error {driver_error}:", releases="0.34-"),
     Row("with {dummy_requests} dummy requests", releases="0.8-"),
     Row("Initial free memory {initial_free_bytes}, current free memory {current_free_bytes}", releases="0.11-"),

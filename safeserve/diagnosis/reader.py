@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from safeserve.diagnosis import patterns
-from safeserve.diagnosis.failure import Failure, recognise, root_cause
+from safeserve.diagnosis import patterns, platforms
+from safeserve.diagnosis.failure import Failure, in_circumstances, recognise, root_cause
+from safeserve.diagnosis.frames import PINNING_LINE
 from safeserve.diagnosis.lines import Line, parse, shorten
 from safeserve.diagnosis.speakers import is_engines_own
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
@@ -22,15 +23,17 @@ _COMMON_WORDS = (
     "args: ", "version", "tokens per", "max_num_", "shards", "blocks: ", "block size", "Encoder cache", "Dynamo",
     "Model load", "Starting vLLM", "startup complete", "is ready to", "oom", "OOM", "ALLOC", "alloc", "OUT_OF", "shm",
     "fault", "Worker", "reempt", "in use", "gated", "peak", "died", "Killed", "supported", "Ignoring",
-    "shutdown", "Shutting",
+    "shutdown", "Shutting", "Exit Code", "Invocation of",
 )  # fmt: skip
 _TELLTALES = _COMMON_WORDS + tuple(
     max(row.literals, key=len)
-    for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.DECLARATIONS)
+    for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.DECLARATIONS, *platforms.CIRCUMSTANCES)
     if not any(word in row.template for word in _COMMON_WORDS)
 )
 _FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:(?:, line |:)\d{1,7})?(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
-_METHOD = re.compile(r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$")
+_METHOD = re.compile(
+    r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$|(?:Invocation of|Call to) (\w{1,80}) method"
+)
 _EXCEPTION = re.compile(
     r"\s{0,8}(?:\| )?(?:[\w.]{0,120}\.)?"
     r"([A-Za-z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?:\(\w{1,60}\))?(?:[:(]|$)"
@@ -67,6 +70,8 @@ class LogReader:
         self._processes: dict[tuple[str, str], _Process] = {}
         self._failures: list[Failure] = []
         self._all_frames: dict[str, str] = {}
+        self._signs: dict[str, float] = {}
+        self._empty_cache_line = ""  # the one that logged a cache of nothing, unless the start went on
         self._alert = 0
 
     @property
@@ -92,7 +97,14 @@ class LogReader:
         self._failures, self._all_frames, self._processes, self.declaration = [], {}, {}, None
 
     def diagnosis(self) -> Diagnosis:
+        return in_circumstances(self._root_diagnosis(), self._signs)
+
+    def _root_diagnosis(self) -> Diagnosis:
         failure = root_cause(self._failures)
+        if failure and not failure.signature and "building" in self._signs:
+            # A failed build quotes the compilers' output, where the kill may be far down and without a prefix.
+            kills = (one for one in self._failures if one.signature and one.signature.stage is Stage.HOST_MEMORY)
+            failure = next(kills, failure)
         if failure and not failure.is_wrapper:
             found = failure.diagnose(self._all_frames)
             # A chained error, or the same one on another rank, may give the figures that this one lacks.
@@ -100,12 +112,11 @@ class LogReader:
             figures = {name: value for echo in reversed(echoes) for name, value in echo.items()}
             return replace(found, figures=figures | dict(found.figures))
         last_word = shorten(failure.lines[0]) if failure else self.declaration
-        if last_word is None:
-            return Diagnosis(Stage.NONE, dict(self.figures))
-        # A log cut off before the error may still show the cause.
-        starved = self.figures.get("available_kv_bytes", 1) <= 0
-        found = Diagnosis(Stage.KV_NONE, dict(self.figures), (last_word,))
-        return found if starved else replace(found, stage=Stage.NOT_MEMORY, cause=last_word)
+        evidence = tuple(filter(None, (self._empty_cache_line, last_word)))
+        found = Diagnosis(Stage.NONE, dict(self.figures), evidence, phase=self.phase)
+        if self._empty_cache_line:  # A log cut off before the error may still show the cause.
+            return replace(found, stage=Stage.KV_NONE)
+        return replace(found, stage=Stage.NOT_MEMORY, cause=last_word) if last_word else found
 
     def read(self, line: Line, stream: str = "") -> None:
         message = line.message
@@ -115,6 +126,7 @@ class LogReader:
             self.preemptions += int(preempted[1] or 1)
         if self.is_serving and not is_engines_own(line, self._engine_has_prefix):
             return
+        self._signs |= {sign.sets: 1 for sign in platforms.CIRCUMSTANCES if sign.read(message) is not None}
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process = self._processes.setdefault((stream, line.process), _Process())
@@ -141,6 +153,9 @@ class LogReader:
         arguments = find(patterns.ARGUMENTS, message)
         if arguments and self.phase < Phase.ENGINE_READY:
             self.arguments = arguments[1]
+            # `LLM(...)` turns the statistics off by itself, and has no positional model.
+            if "'disable_log_stats': True" in message and not ("'model_tag'" in message or line.from_api_server):
+                self._signs["offline"] = 1
         for marker in patterns.TYPED_LIMITS if arguments else patterns.MARKERS:
             if (figures := marker.read(message)) is None:
                 continue
@@ -150,6 +165,10 @@ class LogReader:
             if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
                 figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
             self.figures |= figures | ({marker.sets: 1} if marker.sets else {})
+            if figures.get("available_kv_bytes", 1) <= 0 or marker.sets == "no_blocks":
+                self._empty_cache_line = self._empty_cache_line or shorten(line.text)
+            elif figures.get("kv_tokens") or marker.phase >= Phase.CAPTURED:  # --num-gpu-blocks-override goes on.
+                self._empty_cache_line = ""
             # Ray holds repeated lines back, so they say nothing of where the start is now.
             if marker.phase and (marker.phase > self.phase or not message.endswith("across cluster]")):
                 self._advance(line.process, process, marker.phase)
@@ -202,9 +221,12 @@ class LogReader:
                     frames.setdefault(name, shorten(line.text))
         if frame and not exception and message.startswith(("File ", frame[1])):
             process.in_traceback, process.open_failure = True, None
+            process.frames.pop(PINNING_LINE, None)
             return True
         # Inside a traceback an indented line is source code, which may well hold the words of an error.
         if process.in_traceback and line.message.startswith("    ") and not exception:
+            if PINNING_LINE in message:
+                process.frames[PINNING_LINE] = shorten(line.text)
             return True
         return self._read_failure(line, process, stream, bool(exception)) or declares
 

@@ -77,7 +77,8 @@ class Diagnosis:
     evidence: tuple[str, ...] = ()
     part: str = ""  # within the stage, such as "sampler" or "trial"
     cause: str = ""  # the error's own words
-    fix: str = ""  # for a failure that no flag of ours cures
+    fix: str = ""  # what the user can do, in words
+    phase: Phase = Phase.UNKNOWN  # how far the start had come
 
     def summary(self) -> str:
         """What happened, with figures, to follow a subject such as "attempt 1"."""
@@ -90,14 +91,29 @@ class Diagnosis:
             return f"came out at {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
+        happened = _IN_PART.get(self.part, WHAT_HAPPENED[self.stage])
         for template in _DETAILS.get(self.stage, ("needed {tried_bytes}, {free_bytes} free", "needed {tried_bytes}")):
             try:
-                return f"{WHAT_HAPPENED[self.stage]} ({template.format_map(known)})"
+                return f"{happened} ({template.format_map(known)})"
             except KeyError:
                 continue
-        return WHAT_HAPPENED[self.stage]
+        return happened
 
 
+_IN_PART = {
+    "build": "ran out of host memory (RAM) building a kernel",
+    "pinned": "ran out of host memory (RAM) pinning offloaded weights",
+    "buffers": "ran out of host memory (RAM) pinning its buffers",
+    "ray": "ran out of host memory (RAM), and Ray ended a worker",
+    "wake": "ran out of memory waking from sleep",
+    "repack": "ran out of memory repacking quantized weights",
+    "lora": "ran out of memory making its LoRA slots",
+    "draft": "ran out of memory loading the draft model",
+    "autotune": "ran out of memory in FlashInfer's autotuning",
+    "workspace": "overflowed FlashInfer's workspace",
+    "uva": "needs pinned memory, which is turned off",
+    "batch": "needs a larger batch limit",
+}
 _DETAILS = {
     Stage.FREE_MEMORY: ("asked for {requested_bytes}, {free_bytes} of {total_bytes} free", "{free_bytes} free"),
     Stage.KV_NONE: ("{available_kv_bytes} left",),

@@ -1,0 +1,142 @@
+"""Wordings that depend on the machine: host RAM, /dev/shm, Ray, kernel builds, WSL2, MIG and unified memory."""
+
+from safeserve.diagnosis.fixes import MORE_RAM, MORE_SHM
+from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.templates import Marker, Signature
+from safeserve.units import GIB
+
+
+def _host(part: str, *templates: str) -> list[Signature]:
+    return [Signature(template, Stage.HOST_MEMORY, part, MORE_RAM) for template in templates]
+
+
+SHM_SIGNATURES = [
+    Signature("Pre-faulting the mapping failed with EFAULT", Stage.SHM, "kv_offload", MORE_SHM, releases="0.35-"),
+    Signature("Insufficient space in ...required", Stage.SHM, fix=MORE_SHM, releases="0.30-"),
+    *(
+        Signature(template, Stage.SHM, fix=MORE_SHM)
+        for template in (
+            "exceeds memory available in /dev/shm",
+            "while creating shared memory segment",
+            "/dev/shm...No space left",
+            "No space left on device.../dev/shm",
+            "unable to ...shared memory",
+            "insufficient shared memory",
+            "failed to extend /dev/shm",
+            "unable to write to file </torch_",
+            "Bus error",
+            "died unexpectedly (exit code: -7)",
+        )
+    ),
+]
+HOST_SIGNATURES = [
+    Signature("Too large swap space", Stage.HOST_MEMORY, "swap", MORE_RAM, releases="0.8-0.15"),
+    *_host("pinned", "cudaHostAlloc failed: out of memory", "hipHostMalloc failed: out of memory"),
+    # Ninja, GCC, nvcc and Clang, in that order.
+    *_host(
+        "build",
+        "FAILED: [code=137]",
+        "Killed signal terminated program",
+        "internal compiler error: Killed",
+        "cc1plus: out of memory",
+        "virtual memory exhausted",
+        "' died due to signal 9",
+        "catastrophic error: out of memory",
+        "unable to execute command: Killed",
+        "LLVM ERROR: out of memory",
+    ),
+    # Ray's message is long, and reports often wrap it or keep only a piece, so each of its sentences is here.
+    *_host(
+        "ray",
+        "ray.exceptions.OutOfMemoryError",
+        "RayOutOfMemoryError",
+        "Task was killed due to",
+        "worker(s) were killed due to",
+        "running low on memory",
+        "Workers (tasks / actors) killed",
+        "killed due to memory pressure",
+        "pressure (OOM)",
+        "Memory on the node (IP",
+        "exceeds the memory usage threshold",
+        "Ray killed this worker",
+        "Ray killed {} worker",
+        "To adjust the kill threshold",
+        "To disable worker killing",
+    ),
+    *_host(
+        "",
+        "DefaultCPUAllocator: ",
+        "Cannot allocate memory",
+        "std::bad_alloc",
+        "ut of memory: Kill",
+        "oom-kill",
+        "oom_kill event",
+        "OOMKilled",
+        "killed by the OOM killer",
+        "sending SIGTERM to process...badness",  # earlyoom
+        "sending SIGKILL to process...badness",
+    ),
+    # SIGKILL, as vLLM, shells, Docker, Kubernetes, Python, torchrun and systemd report it.
+    *_host(
+        "killed",
+        "died unexpectedly (exit code: -9)",
+        "died, exit code: -9",
+        "died with exit code -9",
+        "Failed core proc(s): ...: -9",
+        "{} Killed ",
+        "xited with code 137",
+        "xited (137)",
+        "xit code 137",
+        "xit code: 137",
+        "Exit Code: 137",
+        "exitCode: 137",
+        "xit status 137",
+        "died with <Signals.SIGKILL: 9>",
+        "Signal 9 (SIGKILL) received",
+        "status=137",
+    ),
+]
+# All that a shell says of a process that got SIGKILL.
+KILLED = Signature("Killed", Stage.HOST_MEMORY, "killed", MORE_RAM)
+
+# Running out of GPU memory, in words that do not say so.
+HIDDEN_OOMS = [
+    # On a MIG slice or a Jetson, PyTorch's own report of an OOM fails when it asks NVML who holds the memory.
+    Signature("NVML_SUCCESS == r INTERNAL ASSERT FAILED"),
+    Signature("NVML_SUCCESS == ...CachingAllocator.cpp"),
+    # Under WSL2, Windows declines to make more memory resident.
+    Signature("CUDA driver error: device not ready"),
+    Signature("dxgkio_make_resident: Ioctl failed: -12"),
+    Signature("!handles_.at(i) INTERNAL ASSERT FAILED"),
+]
+
+
+def _signs(figure: str, *templates: str) -> list[Marker]:
+    return [Marker(template, sets=figure) for template in templates]
+
+
+# Signs of the circumstances, which may be on any line, before or after the error.
+CIRCUMSTANCES = [
+    *_signs("virtualized", "as WSL is detected", "microsoft-standard", "dxgkio_", "driver error: device not ready"),
+    *_signs("unified", "GB10", "DGX Spark", "sm_121", "/121a/", "cuda capability 12.1", "Jetson", "-tegra"),
+    *_signs("unified", "gfx1150", "gfx1151", "Strix Halo", "[NV_ERR_NO_MEMORY]..._memdescAllocInternal"),
+    # PyTorch calls the driver directly to map expandable segments, and only then words an error in this way.
+    *_signs(
+        "segments_failed",
+        "CUDA driver error: device not ready",
+        "CUDA driver error: unknown error",
+        "CUDA driver error: operation not supported",
+        "!handles_.at(i) INTERNAL ASSERT FAILED",
+        "custom_all_reduce.cuh:...invalid argument",
+        "incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments",
+        "Expandable segments are not compatible",
+    ),
+    *_signs("building", "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"),
+    *_signs("building", "(nvcc)", "(ptxas)", "Command '['ninja'"),
+    *_signs("prefetching", "Prefetching checkpoint files"),
+    *_signs("autotune_started", "Autotuning process starts"),
+    *_signs("autotune_ended", "Autotuning process ends"),
+    *_signs("offline", "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
+]
+# CUDA's total on a machine with 128 GB of unified memory. No card of its own has a size in this range.
+UNIFIED_TOTAL_BYTES = (115 * GIB, 125 * GIB)

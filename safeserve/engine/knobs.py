@@ -1,7 +1,7 @@
 """The settings that safeserve may change: reading them from a command, and spelling them for a release."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,13 +9,16 @@ from safeserve.engine.capture_sizes import SIZE_FLAGS, cap_capture_sizes, larges
 from safeserve.engine.capture_sizes import default_capture_sizes as default_capture_sizes
 from safeserve.engine.command import Command, Value, spell
 from safeserve.engine.flags import human_int
-from safeserve.engine.release import Feature
+from safeserve.engine.release import Feature, Release
 from safeserve.engine.values import AUTO as AUTO
-from safeserve.engine.values import integers, length_or_auto
+from safeserve.engine.values import SPECULATION_SHORTHAND, draft_tokens, integers, length_or_auto
 from safeserve.engine.values import number as number
 
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+_ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _EXPANDABLE = "expandable_segments:True"
+# With smaller media, a video keeps half of vLLM's default of 32 frames.
+VIDEO_FRAMES = 16
 _MODALITIES = ("image", "video", "audio")
 Changes = dict[str, Value]
 
@@ -27,6 +30,7 @@ class Spelling:
     read: Callable[[Command], Any] | None = None  # for flags
     write: Callable[[Command, Changes, Any], None] | None = None  # where that is more than the first flag and a value
     detail: str = ""  # for messages: which part of the flag or variable it is
+    needs: Feature | None = None  # where not every release has it
 
 
 def _knob(default: Any, *flags: str, **spelling: Any) -> Any:
@@ -39,6 +43,11 @@ def _number(flag: str, kind: Callable[[str], Any], *limits: float, default: int 
 
 def _switch(flag: str) -> Any:
     return _knob(False, flag, read=lambda command: bool(command.switch(flag)))
+
+
+def _variable(name: str, needs: Feature | None = None) -> Any:
+    """One that holds a whole number."""
+    return _knob(None, variable=name, needs=needs)
 
 
 def _mapping(command: Command, changes: Changes, flag: str) -> dict[str, Any]:
@@ -94,6 +103,46 @@ def _write_text_only(command: Command, changes: Changes, on: bool) -> None:
         _write_media_limit(command, changes, 0)
 
 
+def _read_pixels(command: Command) -> int | None:
+    options = command.mapping("mm-processor-kwargs")
+    edges = options["size"] if isinstance(options.get("size"), dict) else {}
+    return next(iter(integers([options.get("max_pixels"), edges.get("longest_edge")])), None)
+
+
+def _write_pixels(command: Command, changes: Changes, most: int) -> None:
+    """These bound real inputs. The sizes in --limit-mm-per-prompt shrink only the profile run's."""
+    options = _mapping(command, changes, "mm-processor-kwargs")
+    options["max_pixels"] = most
+    if any(least > most for least in integers(options.get("min_pixels"))):
+        options["min_pixels"] = most
+    if command.release.has(Feature.MEDIA_OPTIONS):
+        loading = _mapping(command, changes, "media-io-kwargs")
+        video = loading["video"] if isinstance(loading.get("video"), dict) else {}
+        loading["video"] = video | {"num_frames": min([VIDEO_FRAMES, *integers(video.get("num_frames"))])}
+
+
+def _write_draft_tokens(command: Command, changes: Changes, count: int) -> None:
+    if command.given("spec-tokens"):  # vLLM refuses the count in both places.
+        changes["spec-tokens"] = str(count)
+    else:
+        _mapping(command, changes, "speculative-config")["num_speculative_tokens"] = count
+
+
+def _read_speculation(command: Command) -> bool | None:
+    """None also where --spec-tokens or its like asks for it, since no later flag can turn those off."""
+    count = draft_tokens(command)
+    return None if count is None or any(map(command.given, SPECULATION_SHORTHAND.values())) else count > 0
+
+
+def _write_speculation(command: Command, changes: Changes, on: bool) -> None:
+    if not on:
+        changes["speculative-config"] = "null"
+
+
+def _write_processor_cache(command: Command, changes: Changes, gib: float) -> None:
+    changes["mm-processor-cache-gb"] = f"{gib:g}"  # At first vLLM took only whole numbers.
+
+
 @dataclass(frozen=True)
 class Knobs:
     """None leaves a setting to vLLM. Saved progress holds these fields, so they are only ever added to."""
@@ -123,6 +172,43 @@ class Knobs:
     )
     media_limit: int | None = _knob(None, "limit-mm-per-prompt", read=_read_media_limit, write=_write_media_limit)
     expandable_segments: bool = _knob(False, variable=ALLOCATOR_VARIABLE, detail="expandable_segments")
+    max_pixels: int | None = _knob(
+        None, "mm-processor-kwargs", "media-io-kwargs", read=_read_pixels, write=_write_pixels, detail="max_pixels"
+    )
+    max_loras: int | None = _number("max-loras", int, 0)
+    draft_tokens: int | None = _knob(
+        None,
+        "speculative-config",
+        "spec-tokens",
+        read=lambda command: draft_tokens(command) or None,
+        write=_write_draft_tokens,
+        detail="num_speculative_tokens",
+    )
+    speculation: bool | None = _knob(None, "speculative-config", read=_read_speculation, write=_write_speculation)
+    build_jobs: int | None = _variable("MAX_JOBS")
+    processor_cache_gb: float | None = _knob(
+        None,
+        "mm-processor-cache-gb",
+        read=lambda command: number(command, "mm-processor-cache-gb", float, 0, 10**6),
+        write=_write_processor_cache,
+        needs=Feature.MEDIA_OPTIONS,
+    )
+    load_strategy: str | None = _knob(
+        None,
+        "safetensors-load-strategy",
+        read=lambda command: command.text("safetensors-load-strategy"),
+        needs=Feature.LOAD_STRATEGY,
+    )
+    unpinned_offload: int | None = _variable("VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY", Feature.UNPINNED_OFFLOAD)
+    unmapped_offload: int | None = _variable("VLLM_WEIGHT_OFFLOADING_DISABLE_UVA", Feature.UNPINNED_OFFLOAD)
+    wsl_pinned_memory: int | None = _variable("VLLM_WSL2_ENABLE_PIN_MEMORY", Feature.WSL_PINNED_MEMORY)
+    workspace_bytes: int | None = _variable("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", Feature.WORKSPACE_SIZE)
+    autotune: bool | None = _knob(
+        None,
+        "enable-flashinfer-autotune",
+        read=lambda command: command.switch("enable-flashinfer-autotune"),
+        needs=Feature.AUTOTUNE_SWITCH,
+    )
 
     def differences(self, other: "Knobs") -> list[str]:
         theirs = vars(other)
@@ -131,6 +217,13 @@ class Knobs:
 
 SPELLINGS: dict[str, Spelling] = {knob.name: knob.metadata["spelling"] for knob in fields(Knobs)}
 FLAGS = {knob: spelling.flags for knob, spelling in SPELLINGS.items()}
+VARIABLES = frozenset(spelling.variable for spelling in SPELLINGS.values() if spelling.variable)
+
+
+def exists_in(release: Release, knob: str) -> bool:
+    """A release that is not known is taken to have it."""
+    needs = SPELLINGS[knob].needs
+    return not (needs and release.version) or release.has(needs)
 
 
 def label_of(knob: str) -> str:
@@ -138,15 +231,22 @@ def label_of(knob: str) -> str:
     return f"{spelling.variable or '--' + spelling.flags[0]} {spelling.detail}".strip()
 
 
-def _read_variable(name: str, text: str) -> int | None:
+def _read_variable(name: str, environ: Mapping[str, str]) -> int | None:
     if name == ALLOCATOR_VARIABLE:
-        return _EXPANDABLE in text
-    return next(iter(integers(text)), None)
+        return any(_EXPANDABLE in environ.get(alias, "") for alias in _ALLOCATOR_VARIABLES)
+    return next(iter(integers(environ.get(name))), None)
+
+
+def _allocator_changes(environ: Mapping[str, str], expandable: bool) -> Iterator[tuple[str, str]]:
+    """In each variable that turns them on, or else in the usual one. Its other settings stay."""
+    for name in [name for name in _ALLOCATOR_VARIABLES if _EXPANDABLE in environ.get(name, "")] or [ALLOCATOR_VARIABLE]:
+        others = [part for part in environ.get(name, "").split(",") if part and "expandable_segments" not in part]
+        yield name, ",".join([*others, f"expandable_segments:{expandable}"])
 
 
 def read_knobs(command: Command, environ: Mapping[str, str]) -> Knobs:
     values: dict[str, Any] = {
-        knob: how.read(command) if how.read else _read_variable(how.variable, environ.get(how.variable, ""))
+        knob: how.read(command) if how.read else _read_variable(how.variable, environ)
         for knob, how in SPELLINGS.items()
     }
     return Knobs(**values)
@@ -171,13 +271,9 @@ def changed_words(command: Command, asked: Knobs, knobs: Knobs) -> list[str]:
 
 
 def variable_changes(environ: Mapping[str, str], knobs: Knobs) -> dict[str, str]:
-    changes = {}
+    changes: dict[str, str] = {}
     for knob, spelling in SPELLINGS.items():
         name, value = spelling.variable, getattr(knobs, knob)
-        if not name or value is None or value == _read_variable(name, environ.get(name, "")):
-            continue
-        changes[name] = str(value)
-        if name == ALLOCATOR_VARIABLE:  # Its other settings stay.
-            others = [part for part in environ.get(name, "").split(",") if part and "expandable_segments" not in part]
-            changes[name] = ",".join([*others, f"expandable_segments:{value}"])
+        if name and value is not None and value != _read_variable(name, environ):
+            changes.update(_allocator_changes(environ, value) if name == ALLOCATOR_VARIABLE else {name: str(value)})
     return changes

@@ -44,6 +44,12 @@ class Feature(Enum):
     EXTENSIBLE_CACHE = "0.34.0", "the cache is sized after graph capture, in blocks of 64 tokens"
     SPLIT_CAPTURE_SIZES = "0.34.0", "prefill and decode graphs have their own limits"
     CONVOLUTION_CHECKPOINTS = "0.35.0", "with prefix caching, a short convolution holds a third state"
+    MEDIA_OPTIONS = "0.10.1", "--media-io-kwargs and --mm-processor-cache-gb"
+    LOAD_STRATEGY = "0.10.2", "--safetensors-load-strategy"
+    WORKSPACE_SIZE = "0.11.1", "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"
+    AUTOTUNE_SWITCH = "0.16.0", "--no-enable-flashinfer-autotune"
+    UNPINNED_OFFLOAD = "0.17.0", "variables keep offloaded weights out of pinned memory"
+    WSL_PINNED_MEMORY = "0.24.0", "VLLM_WSL2_ENABLE_PIN_MEMORY"
 
     def __init__(self, since: str, meaning: str) -> None:
         self.since = tuple(map(int, since.split(".")))

@@ -1,5 +1,6 @@
 """Reading the values of vLLM's flags as vLLM does."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ def length_or_auto(text: str) -> int:
 
 def integers(value: object) -> list[int]:
     items = value if isinstance(value, list | tuple) else [value]
-    return [int(item) for item in items if isinstance(item, int | str) and str(item).isdecimal()]
+    return [int(item) for item in items if isinstance(item, int | str) and re.fullmatch(r"\d{1,18}", str(item))]
 
 
 def speculation(command: Command) -> dict[str, Any]:

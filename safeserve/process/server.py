@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from safeserve.diagnosis import fixes
+from safeserve.diagnosis.failure import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address
@@ -21,6 +23,8 @@ from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.files import reason
 from safeserve.preflight import host
 from safeserve.preflight.program import Program
+from safeserve.preflight.virtualization import gpu_is_virtualized
+from safeserve.process.last_note import LastNote
 from safeserve.process.signals import STOPS, SUSPENDS, Signals
 from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
@@ -29,6 +33,8 @@ from safeserve.report.console import Console
 T = TypeVar("T")
 # Beyond `--shutdown-timeout`, vLLM takes up to 15 s to end its workers.
 _SHUTDOWN_SECONDS = 20
+# The status after SIGKILL: of vLLM itself, and of a shell or `docker run` around it.
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 @dataclass
@@ -75,9 +81,17 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
     )
 
 
+def _signs_of_the_host(found: Diagnosis) -> dict[str, float]:
+    """What the cures need to know, and a log need not show."""
+    if found.stage is Stage.HOST_MEMORY:
+        return {"host_limit_bytes": host.memory_limit_bytes()}
+    return {"virtualized": 1} if found.stage.is_memory and gpu_is_virtualized() else {}
+
+
 class Server:
-    def __init__(self, launch: Launch, console: Console, signals: Signals) -> None:
+    def __init__(self, launch: Launch, console: Console, signals: Signals, note: LastNote) -> None:
         self.console, self._signals, self.launch = console, signals, launch
+        self._note = note
         self.address = launch.address
         self.api_key = launch.api_key
         self.connections: set[socket.socket] = set()  # of the probes' requests in flight
@@ -137,6 +151,7 @@ class Server:
                 if results:
                     return results[0]
                 guard()
+                self._note.update(self.transcript.reader.phase, self.tree.members)
                 self.console.report_drops()
                 self._signals.sleep(tick)
         except Abort as abort:
@@ -163,6 +178,7 @@ class Server:
 
     def stop(self, number: int = signal.SIGTERM, later: Sequence[int] = ()) -> None:
         """Let vLLM shut down in its own way, which drains requests, and then end whatever is left."""
+        self._note.remove()  # At once: Kubernetes follows SIGTERM with SIGKILL if the drain takes too long.
         self.closing.set()
         self.hang_up()
         self.tree.members.alive()  # Note who belongs while their parents still show it.
@@ -177,6 +193,7 @@ class Server:
             raise Stopped
 
     def close(self, politely: bool = True) -> None:
+        self._note.remove()
         if self.tree.ended:
             return
         self.closing.set()
@@ -199,21 +216,19 @@ class Server:
             return Ended(abort.diagnosis, code)
         if abort and abort.stalled:
             return Ended(replace(found, cause=str(abort)), Exit.STALL, stalled=True)
-        if not found.stage.is_memory and host.oom_kills() > self._oom_kills and (status == -9 or not found.fix):
-            fix = "Give the container or machine more RAM."
-            found = Diagnosis(
-                Stage.HOST_MEMORY, found.figures, cause="the kernel's OOM killer ended a process", fix=fix
-            )
+        if not found.stage.is_memory and host.oom_kills() > self._oom_kills and (status in _KILLED or not found.fix):
+            cause = "the kernel's OOM killer ended a process"
+            found = Diagnosis(Stage.HOST_MEMORY, found.figures, cause=cause, fix=fixes.MORE_RAM, phase=found.phase)
         elif status == -signal.SIGBUS and not found.stage.is_memory:
-            found = Diagnosis(Stage.SHM, found.figures, cause="vLLM died of SIGBUS", fix="Enlarge /dev/shm.")
+            found = Diagnosis(Stage.SHM, found.figures, cause="vLLM died of SIGBUS", fix=fixes.MORE_SHM)
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
             found = replace(found, part="signal") if status and status < 0 else found
-        return Ended(found, code)
+        return Ended(in_circumstances(found, _signs_of_the_host(found)), code)
 
     def _exit_in_words(self, status: int) -> str:
+        hint = ". If nobody sent SIGKILL, host RAM may have run out: see `dmesg`" if status in _KILLED else ""
         if status < 0:
-            hint = ". If nobody sent it, host RAM may have run out: see `dmesg`" if status == -signal.SIGKILL else ""
             return f"vLLM got signal {-status} ({signal.strsignal(-status)}){hint}"
         last = f"; its last line was: {self.transcript.last_line}" if self.transcript.last_line else ""
-        return f"vLLM exited with status {status} although nothing asked it to stop{last}"
+        return f"vLLM exited with status {status} although nothing asked it to stop{last}{hint}"

@@ -10,13 +10,14 @@ from typing import Any
 import yaml
 
 from safeserve.engine.command import Command, Entry
+from safeserve.engine.knobs import VARIABLES as KNOB_VARIABLES
 from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, has_api_key, secrets_in, without_credentials
 from safeserve.profiles.paths import LocalPaths
 
 # Variables that change what vLLM allocates or accepts, as opposed to where it runs.
 _BEHAVIOUR = re.compile(
     r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|VLLM_(USE_\w+|MEMORY_\w+|ROCM_\w+|\w+_BACKEND|ALLOW_LONG_MAX_MODEL_LEN"
-    r"|CPU_KVCACHE_SPACE|PP_LAYER_PARTITION|BATCH_INVARIANT)"
+    r"|CPU_KVCACHE_SPACE|PP_LAYER_PARTITION|BATCH_INVARIANT)|" + "|".join(sorted(KNOB_VARIABLES))
 )
 # YAML allows 1,024 characters in a key that is not marked with "?".
 _LONGEST_PLAIN_KEY = 1000

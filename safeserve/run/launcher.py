@@ -14,6 +14,7 @@ from safeserve.engine.release import Release
 from safeserve.errors import Exit, SafeserveError
 from safeserve.preflight.program import remember_version
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
+from safeserve.process.last_note import LastNote
 from safeserve.process.server import Abort, Ended, Launch, Server, launch_of
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
@@ -114,7 +115,8 @@ class ProcessLauncher:
         changed = messages.settings_of(knobs, session.invocation.asked)
         self._console.event("attempt", attempt=self.launches, settings=changed)
         stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
-        server = Server(self._launch_for(knobs), self._console, session.signals)
+        note = LastNote(session.store, session.fingerprint)
+        server = Server(self._launch_for(knobs), self._console, session.signals, note)
         name = f"{stamp}-{os.getpid()}-attempt-{self.launches}.log"
         running = self._running = Running(server, self.launches, knobs, list(history), self.setup, name)
 

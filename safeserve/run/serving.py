@@ -14,6 +14,7 @@ from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.store import Profile
 from safeserve.remedies.changes import in_effect
 from safeserve.run import messages, saving
+from safeserve.run.killed import start_after_a_kill
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.loop import Loop
 from safeserve.run.session import Session, Start
@@ -104,7 +105,7 @@ def _save(session: Session, running: Running, knobs: Knobs) -> Path | None:
 
 def serve(session: Session) -> None:
     """Ends with Stopped or SafeserveError."""
-    settings, start = session.settings, _start(session)
+    settings, start = session.settings, start_after_a_kill(session, _start)
     launches = sum(not attempt.predicted for attempt in start.history)
     progress = ProgressFile(session.store, session.fingerprint)
     launcher = ProcessLauncher(session, launches_so_far=launches, progress=progress)

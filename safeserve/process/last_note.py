@@ -1,0 +1,134 @@
+"""A note from which the next container can tell that this one ran out of host memory.
+
+Kubernetes kills a whole container at its memory limit, so safeserve cannot see it happen. During an attempt it keeps a
+note of the memory in use, and removes it on any orderly end. Only a note that is left behind near the limit counts. A
+failed liveness probe sends SIGTERM first, a node's restart changes the boot id, and a live server locks its note.
+"""
+
+import fcntl
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from safeserve.diagnosis import fixes
+from safeserve.diagnosis.failure import in_circumstances
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.preflight import cgroup
+from safeserve.process.tree import Members
+from safeserve.profiles.record import Fingerprint, digest
+from safeserve.profiles.store import Store, prune
+from safeserve.units import size
+
+_FOLDER = "notes"
+# Every note is padded to one page, so that a single write replaces it whole.
+_NOTE_BYTES = 4096
+# Pods that are gone leave theirs for ever. A steady server may not write its own again for weeks.
+_KEPT_SECONDS = 90 * 24 * 3600
+_SAMPLE_SECONDS = 0.5
+# The note is written again when the memory in use has moved by this share of the limit.
+_NOTABLE_SHARE = 0.01
+# A kill is put down to memory from this share of the limit, or from half of it if the last sample's growth, twice
+# more, would have filled it.
+_NEAR_LIMIT_SHARE, _LEAST_SHARE, _SAMPLES_AHEAD = 0.9, 0.5, 2
+_COMPILERS = ("ninja", "nvcc", "cicc", "ptxas", "cc1plus", "hipcc")
+
+
+class _Note(BaseModel):
+    boot_id: str
+    phase: Phase
+    held_bytes: int
+    growth_bytes: int  # since the sample before
+    limit_bytes: int
+    building: bool
+
+    @property
+    def is_near_limit(self) -> bool:
+        filling = self.held_bytes + _SAMPLES_AHEAD * self.growth_bytes >= self.limit_bytes
+        return self.held_bytes >= (_LEAST_SHARE if filling else _NEAR_LIMIT_SHARE) * self.limit_bytes
+
+
+def _boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _is_building(members: Members) -> bool:
+    for process in members.alive():
+        with suppress(psutil.Error):
+            if process.name() in _COMPILERS:
+                return True
+    return False
+
+
+class LastNote:
+    def __init__(self, store: Store, fingerprint: Fingerprint) -> None:
+        # Replicas may share a store. A container that is restarted keeps its host name.
+        name = f"{store.progress_path(fingerprint).stem}-{digest(socket.gethostname())[-12:]}.json"
+        self._path = store.folder / _FOLDER / name
+        self._descriptor: int | None = None
+        self._written: _Note | None = None
+        self._sampled_at, self._held_bytes, self._has_ended = 0.0, 0, False
+
+    def _lock(self, flags: int = 0) -> int:
+        """Raises OSError, also if a live server holds the note."""
+        if self._descriptor is None:
+            descriptor = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | flags, 0o644)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                os.close(descriptor)
+                raise
+            self._descriptor = descriptor
+        return self._descriptor
+
+    def update(self, phase: Phase, members: Members) -> None:
+        if self._has_ended or time.monotonic() - self._sampled_at < _SAMPLE_SECONDS:
+            return
+        self._sampled_at = time.monotonic()
+        if not (use := cgroup.memory_use()):
+            return
+        growth, self._held_bytes = use.held_bytes - (self._held_bytes or use.held_bytes), use.held_bytes
+        building = use.share >= _LEAST_SHARE and phase < Phase.SERVING and _is_building(members)
+        note = _Note(boot_id=_boot_id(), phase=phase, growth_bytes=growth, building=building, **use._asdict())
+        if self._is_news(note):
+            with suppress(OSError):  # The store's other writers warn of a folder that cannot be written.
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                os.pwrite(self._lock(os.O_CREAT), note.model_dump_json().encode().ljust(_NOTE_BYTES), 0)
+                self._written = note
+
+    def _is_news(self, note: _Note) -> bool:
+        if not (old := self._written):
+            return True
+        moved = abs(note.held_bytes - old.held_bytes) >= _NOTABLE_SHARE * note.limit_bytes
+        return moved or (old.phase, old.building, old.is_near_limit) != (note.phase, note.building, note.is_near_limit)
+
+    def remove(self) -> None:
+        self._has_ended = True
+        if self._descriptor is not None:
+            with suppress(OSError):
+                self._path.unlink()
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def take(self) -> Diagnosis | None:
+        """What the last container's note shows, once."""
+        try:
+            note = _Note.model_validate_json(os.pread(self._lock(), _NOTE_BYTES, 0))
+        except (OSError, ValueError):
+            return None
+        finally:
+            self.remove()
+            prune(self._path.parent, "*", _KEPT_SECONDS)
+        if note.boot_id != _boot_id() or not note.is_near_limit:
+            return None
+        cause = f"{size(note.held_bytes)} of the container's {size(note.limit_bytes)} were in use"
+        found = Diagnosis(Stage.HOST_MEMORY, part="killed", cause=cause, fix=fixes.MORE_RAM, phase=note.phase)
+        return in_circumstances(
+            found, {"host_limit_bytes": note.limit_bytes} | ({"building": 1} if note.building else {})
+        )

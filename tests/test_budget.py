@@ -113,7 +113,7 @@ def test_a_draft_model_and_lora_slots_are_counted(plan, tmp_path):
     [
         ("", "fits", None, 0),
         ("--vram 20", "fits_with_changes", "cache", 0),
-        ("--vram 24 --max-model-len 35000", "uncertain", None, 0),
+        ("--vram 24 --max-model-len 28000", "uncertain", None, 0),
         ("--vram 12", "does_not_fit", "weights", 3),
         ("--vram 20 --max-model-len 40960 --safe-lock max-model-len", "does_not_fit", "cache", 3),
         ("--max-model-len 99999", "does_not_fit", None, 3),

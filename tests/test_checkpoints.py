@@ -119,6 +119,14 @@ def test_a_sentence_transformers_model_has_no_head_and_its_own_length(plan, tmp_
     assert whole - pooled["budget"]["weights_bytes"] >= 65536 * 2048 * 2 and pooled["max_model_len_that_fits"] == 512
 
 
+def test_an_override_outside_the_text_config_proves_no_limit(plan, tmp_path):
+    write_config(tmp_path, SHAPES["qwen3_5"])
+    longer = '{"max_position_embeddings":131072}'
+    assert plan("--max-model-len 128K", code=3)["verdict"] == "does_not_fit"
+    assert plan(f"--max-model-len 128K --hf-overrides {longer}")["verdict"] == "uncertain"
+    assert plan(f'--max-model-len 128K --hf-overrides {{"text_config":{longer}}}')["verdict"] == "fits"
+
+
 def test_a_quantization_file_that_cannot_be_read_gives_no_estimate(plan, tmp_path):
     write_config(tmp_path, SHAPES["qwen3"] | {"hf_quant_config.json": "{broken"})
     result = plan("--vram 1")

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from hashlib import sha1
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 from .rigs.harness import ROOT
-from .rigs.models import SHAPES
+from .rigs.models import SHAPES, write_model
 from .rigs.nvml import NO_MEMORY_INFO, NO_PROCESSES, NO_V2, StubGpu
 from .rigs.oracle.shapes import SHAPES as FAMILY_SHAPES
 
@@ -302,3 +303,23 @@ def test_a_cached_model_needs_no_hub(rig, hub):
     rig.model().rename(repository / "snapshots" / COMMIT)
     plan = planned(rig, "--vram", "80", "--download-dir", "downloads", model="org/model", HF_HUB_OFFLINE="1")
     assert plan["verdict"] == "fits" and hub.asked == []
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"XDG_CACHE_HOME": "~/x"},
+        {"HF_HOME": "$HOME/h"},
+        {"HUGGINGFACE_HUB_CACHE": "~/old", "HF_HUB_CACHE": "~/new"},
+    ],
+)
+def test_the_cache_is_where_the_hubs_client_keeps_it(rig, variables):
+    rig.environ = {
+        name: value for name, value in rig.environ.items() if not name.startswith(("HF_", "XDG_CACHE", "HUGGING"))
+    }
+    rig.environ |= variables | {"HOME": str(rig.folder), "HF_HUB_OFFLINE": "1"}
+    where = "from huggingface_hub.constants import HF_HUB_CACHE; print(HF_HUB_CACHE, end='')"
+    cache = subprocess.check_output([sys.executable, "-c", where], env=rig.environ, text=True)
+    write_model(f"{cache}/models--org--model/snapshots", "qwen3-8b", name=COMMIT)
+    assert planned(rig, "--vram", "80", "--revision", COMMIT, model="org/model")["verdict"] == "fits"

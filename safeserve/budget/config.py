@@ -16,7 +16,7 @@ _BEARS_ON_MEMORY = re.compile(
 # ...unless it is one of these, which hold scalars, biases, norms, routing rules or settings for training.
 _HARMLESS = re.compile(
     r"bias|drop|_eps|epsilon|norm|theta|_act$|activation|init|loss|soft_?cap|scal(e|ing|ar)|multiplier|temperature"
-    r"|token_i(d|ndex)|time_step|interleave$|implementation|checkpointing|overlap$|_dtype$|output_(attentions|hidden_states)$"
+    r"|token_i(d|ndex)|time_step|reranker|interleave$|implementation|checkpointing|overlap$|_dtype$|output_(attentions|hidden_states)$"
     r"|^(tie_word_embeddings|ignore_index|use_cache|use_mamba_kernels|max_window_layers|ep_size|(mamba_)?chunk_size|position_embedding_type|conv_dim"
     r"|block_dim|block_use_swiglu|qk_head_dim|type_vocab_size|no_rope_layers?(_interval)?|num_expert_group"
     r"|index_topk|index_share_for_mtp_iteration|num_hash_layers|attn_res_block_size|attn_type_list|rotary_dim"

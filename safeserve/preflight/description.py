@@ -27,6 +27,8 @@ _MISTRAL_KEYS = {
     "quantization": "quantization_config",
 }
 _MISTRAL_DEFAULT_LENGTH = 128_000
+_NESTED_CONFIGS = ("text_config", "vision_config")
+_WRAPPER_KEYS = {*_NESTED_CONFIGS, "architectures", "quantization_config"}
 
 
 def _from_mistral_params(params: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,9 +64,7 @@ def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     replaces_rope = any(key in overrides for key in ROPE_KEYS)
     result = {key: value for key, value in config.items() if not (replaces_rope and key in ROPE_KEYS)}
     for key, value in overrides.items():
-        nested = (
-            isinstance(value, dict) and isinstance(config.get(key), dict) and key in ("text_config", "vision_config")
-        )
+        nested = isinstance(value, dict) and isinstance(config.get(key), dict) and key in _NESTED_CONFIGS
         result[key] = _overridden(config[key], value) if nested else value
     return result
 
@@ -97,6 +97,8 @@ def describe_model(files: ModelFiles, command: Command, environ: Mapping[str, st
         return None
     if method:
         shape = _guessing(shape, f"{method} quantization at load time")
+    if "text_config" in config and (outer := sorted(map(str, overrides.keys() - _WRAPPER_KEYS))):
+        shape = _guessing(shape, f"whether an override of {outer[0]} reaches the text model")
     if files.unchecked:
         shape = _guessing(shape, f"what {files.unchecked[0]} may hold, since the hub gave no answer for it")
     if not (name := draft_model(command)):

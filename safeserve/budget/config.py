@@ -10,7 +10,7 @@ _LARGEST_DIMENSION = 2**32
 # A key with one of these words in its name may bear on memory...
 _BEARS_ON_MEMORY = re.compile(
     r"layer|head|kv|key_value|window|expert|moe|rank|size|dim|width|attn|attention|cache|compress|spars|index|gram"
-    r"|embed|conv|state|mamba|ssm|shar|block|latent|mlp|ffn|quant|encoder|recurr|loop|memory"
+    r"|embed|conv|state|mamba|ssm|shar|block|latent|mlp|ffn|quant|encoder|recurr|loop|memory|modal"
     r"|(audio|speech|sound|talker|dsa)_config"
 )
 # ...unless it is one of these, which hold scalars, biases, norms, routing rules or settings for training.

@@ -13,8 +13,6 @@ from safeserve.units import GIB, MIB, ceil_div
 CONTEXT_BYTES = 450 * MIB
 # What vLLM leaves free beyond the transient peak when it sizes an extensible cache: a floor, and a share of that peak.
 MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
-# Starts of one command differ by about this much, mostly with the state of the compile cache.
-VARIATION_BYTES = GIB
 # The most tokens that one image or video becomes, in models that keep its resolution.
 _MEDIA_TOKENS = 16384
 # MLA expands up to this many cached tokens at once during prefill, and the profile run allocates for them.

@@ -33,6 +33,7 @@ def _with_defaults(family: Family, **defaults: Any) -> Family:
 
 _DENSE = Family("Full or sliding-window attention")
 _TIED = _with_defaults(_DENSE, tie_word_embeddings=True)
+_MISTRAL = replace(_DENSE, aliases=("mistral3", "pixtral"))
 _QWEN = _with_defaults(_DENSE, use_sliding_window=False)
 _MOE = Family("Full or sliding-window attention, with experts", feed_forward=feed_forward.experts)
 _QWEN_MOE = replace(_MOE, defaults=_QWEN.defaults, renames={"shared_experts": "shared_expert"})
@@ -62,16 +63,18 @@ _ENCODER = Family("An encoder, which has no cache", attention.bidirectional, fee
 # By the `model_type` of the config, or of its `text_config`.
 FAMILIES = {
     **dict.fromkeys(["llama", "phi3", "granite", "glm4", "seed_oss", "olmo2", "olmo3"], _DENSE),
-    **dict.fromkeys(["mistral", "ministral3"], replace(_DENSE, aliases=("mistral3", "pixtral"))),
+    "mistral": _with_defaults(_MISTRAL, sliding_window=4096),
+    "ministral3": _MISTRAL,
     **dict.fromkeys(["qwen2", "qwen2_vl", "qwen2_5_vl"], _QWEN),
     **dict.fromkeys(["qwen3", "qwen3_vl"], _with_defaults(_QWEN, head_dim=128)),
     **dict.fromkeys(["cohere", "smollm3"], _TIED),
     "gemma": _with_defaults(_TIED, head_dim=256),
-    "cohere2": _with_defaults(_TIED, sliding_window_pattern=4),
-    "gemma2": _with_defaults(_TIED, sliding_window_pattern=2, head_dim=256),
+    "cohere2": _with_defaults(_TIED, sliding_window_pattern=4, sliding_window=4096),
+    "gemma2": _with_defaults(_TIED, sliding_window_pattern=2, sliding_window=4096, head_dim=256),
     "gemma3": _with_defaults(
         _TIED,
         sliding_window_pattern=6,
+        sliding_window=4096,
         vocab_size=262208,
         max_position_embeddings=131072,
         head_dim=256,
@@ -85,7 +88,12 @@ FAMILIES = {
         "Sliding and global layers with different heads; shared caches; per-layer embeddings",
         attention.gemma4,
         feed_forward.gemma4,
-        defaults={"tie_word_embeddings": True, "sliding_window_pattern": 6, "global_head_dim": 512},
+        defaults={
+            "tie_word_embeddings": True,
+            "sliding_window_pattern": 6,
+            "sliding_window": 512,
+            "global_head_dim": 512,
+        },
         renames={"mlp.experts": "experts"},
     ),
     **dict.fromkeys(["mimo_v2_flash", "mimo_v2"], _MIMO),

@@ -20,7 +20,6 @@ class FixedFlags:
     ray: bool = False
     one_of_several_launchers: bool = False
     dtype: str | None = None
-    quantization: str | None = None
     block_size: int | None = None
     fixed_blocks: int | None = None
     extensible: bool | None = None
@@ -36,7 +35,6 @@ class FixedFlags:
     speculative_tokens: int = 0
     lora_slots: int = 0
     lora_rank: int = 16
-    pooling: bool = False
     whole_media_items: bool = False
     least_seqs: int = 1
     least_length: int = 1
@@ -91,7 +89,6 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         ray=ray,
         one_of_several_launchers=count("nnodes") > 1 or ranks_elsewhere or external,
         dtype=command.text("dtype"),
-        quantization=command.text("quantization"),
         block_size=count("block-size", 0) or None,
         fixed_blocks=count("num-gpu-blocks-override", 0) or None,
         extensible=command.switch("enable-extensible-kv-cache"),
@@ -107,7 +104,6 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         speculative_tokens=int(drafts) if drafts.isdecimal() and len(drafts) < 10 else 0,
         lora_slots=count("max-loras") if command.switch("enable-lora") else 0,
         lora_rank=count("max-lora-rank", 16),
-        pooling=wants_pooling(command),
         whole_media_items=bool(command.switch("disable-chunked-mm-input")),
         least_seqs=count("max-num-active-seqs"),
         least_length=count("long-prefill-token-threshold"),

@@ -41,7 +41,9 @@ def _from_mistral_params(params: Mapping[str, Any], usual: Mapping[str, Any]) ->
     config.setdefault("max_position_embeddings", fallback or _MISTRAL_DEFAULT_LENGTH)
     if stated.section("quantization").get("qformat_weight") == "fp8_e4m3":
         config["quantization_config"] = {"quant_method": "fp8"}
-    if isinstance(windows := config.get("sliding_window"), list):  # A pattern that repeats; null is a global layer.
+    if isinstance(
+        windows := config.setdefault("sliding_window", None), list
+    ):  # A pattern that repeats; null is a global layer.
         kinds = ["sliding_attention" if window else "full_attention" for window in windows]
         config["layer_types"] = kinds * (min(stated.number("n_layers"), MOST_LAYERS) // max(1, len(kinds)))
         config["sliding_window"] = next(filter(None, windows), None)

@@ -32,9 +32,9 @@ class Terms:
 
     # cuBLAS workspaces, and kernels loaded on first use.
     libraries_bytes: float = 280 * MIB
-    # From Hopper on, the new model runner's attention kernels keep larger buffers.
+    # What the new model runner keeps besides, on Hopper and later cards.
     hopper_bytes: float = 650 * MIB
-    # NCCL's and the fused all-reduce's buffers over NVLink. Later releases take them before vLLM's snapshot.
+    # NCCL's and the fused all-reduce's buffers over NVLink. Logs from the new runner do not show them.
     nvlink_bytes: float = 1900 * MIB
     # The share of starts in which a small allocation keeps the compile's copy of the embedding from being released.
     pinned_share: float = 0.5
@@ -74,7 +74,7 @@ class Overhead:
 def _logit_copies(release: Release) -> float:
     """How many copies of the float32 logits the profile run's sampler holds at once. Sorting for top-p takes most."""
     if release.has(Feature.NEW_RUNNER) and not release.has(Feature.SAMPLING_PROFILE):
-        return 1.5  # Greedy: the logits, and their 16-bit original.
+        return 1.5  # The logits and their 16-bit original, with no top-k or top-p.
     return 3.85 if release.has(Feature.TRITON_SAMPLER) else 9.6
 
 
@@ -116,6 +116,7 @@ def _compile_bytes(setup: Setup, knobs: Knobs, limits: Limits) -> float:
 
 
 def _may_pin(release: Release) -> bool:
+    """Whether what a cold compile frees can stay reserved, so that vLLM counts it twice."""
     return release.has(Feature.NEW_RUNNER) and not release.has(Feature.UNSPLIT_PROFILE)
 
 
@@ -178,9 +179,8 @@ def _spread(setup: Setup, costs: Overhead, taken: float, terms: Terms) -> tuple[
     """How much more and how much less overhead a start may have. Known causes widen the usual spread."""
     pinned = costs.compile if _may_pin(setup.release) else 0
     # The sizes of the logits and of the embedding are known.
-    known = terms.pinned_share * pinned + (
-        costs.activation if costs.activation in (costs.sampler, costs.compile) else 0
-    )
+    known = costs.activation if costs.activation in (costs.sampler, costs.compile) else 0
+    known += terms.pinned_share * pinned
     usual = terms.spread_bytes + terms.spread_share * (taken - known)
     host = _HOST_SHARE * setup.card.total_bytes if setup.card and setup.card.unified else 0
     sampler = costs.sampler * (1 if setup.release.has(Feature.TRITON_SAMPLER) else _FUSED_SAMPLER_SHARE)

@@ -10,7 +10,7 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.units import GIB, ceil_div, round_up
 
-# The share of computed weights that is certain. What real starts logged was at most 1.4% lower.
+# The share of computed weights that is certain. The rest allows for matrices that vLLM fuses, drops or repacks.
 _CERTAIN_SHARE = 0.97
 
 

@@ -98,8 +98,13 @@ def _next(problem: Problem) -> Remedy | DeadEnd:
     return DeadEnd(found.cause, (WayOut(found.fix),) if found.fix else ())
 
 
-def choose(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> Remedy | DeadEnd:
-    """`setup.card` is the card as it is now; `history` ends with the attempt that has just failed."""
+def choose(
+    setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
+) -> Remedy | DeadEnd:
+    """`setup.card` is the card as it is now; `history` ends with the attempt that has just failed.
+
+    `earlier` holds starts of other runs, which teach costs but limit nothing.
+    """
     accepted: list[Attempt] = []
     withdrawn: set[str] = set()
     for attempt in history:
@@ -107,7 +112,7 @@ def choose(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt
             withdrawn.add(blamed)
         else:
             accepted.append(attempt)
-    costs = learn(setup, accepted)
+    costs = learn(setup, [*earlier, *accepted])
     problem = Problem(costs, asked, policy, accepted, frozenset(withdrawn))
     if not blamed:
         why = transient(problem)

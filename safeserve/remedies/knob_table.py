@@ -126,7 +126,8 @@ def _tensor_parallel_sizes(problem: Problem) -> Iterable[int]:
 def _offloads(problem: Problem) -> Iterable[float]:
     now = problem.first.cpu_offload_gb or 0
     weights = load_of(problem.costs, problem.first).weight_bytes / GIB
-    return [now + float(gib) for gib in (1, *reversed(_COUNTS)) if gib < weights and not problem.setup.cpu]
+    separate_ram = not (problem.setup.cpu or problem.costs.card.unified)
+    return [now + float(gib) for gib in (1, *reversed(_COUNTS)) if gib < weights and separate_ram]
 
 
 def _is_multimodal(problem: Problem) -> bool:

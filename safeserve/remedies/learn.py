@@ -149,7 +149,7 @@ def _stated_need(figures: Mapping[str, float]) -> tuple[float, float] | None:
 
 
 def _requests(costs: Costs, history: Sequence[Attempt]) -> Costs:
-    for attempt in reversed(history):
+    for attempt in reversed(history) if costs.setup.shape.caches else ():
         if stated := _stated_need(attempt.diagnosis.figures):
             load = load_of(costs, attempt.knobs)
             expected = load.blocks.request_bytes(int(stated[0]))

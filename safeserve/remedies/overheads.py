@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from safeserve.budget.estimate import overhead as estimated_overhead
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
-from safeserve.remedies.predict import Costs, Load, Overhead, Step, load_of, predict, request_bytes, set_aside
+from safeserve.remedies.predict import Costs, Load, Overhead, SetAside, Step, load_of, predict, request_bytes, set_aside
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -110,10 +111,14 @@ def explain_overhead(costs: Costs, history: Sequence[Attempt], at: Callable[[Cos
         if not (attempt.predicted or attempt.knobs.kv_cache_bytes or costs.setup.options.fixed_blocks)
         for size in _sizes(replace(at(costs, number), is_measured=True), attempt)
     ]
+    if not costs.setup.shape.caches:
+        return costs
     if not sizes:  # Until then each explanation is fitted to the estimate.
         first = replace(history[0].knobs, kv_cache_bytes=None)
         usual = replace(at(costs, 0), overheads=Costs.overheads, is_measured=True)
-        estimate = _Size(usual, first, load_of(usual, first), predict(usual, first).cache_bytes)
+        load, peak = load_of(usual, first), estimated_overhead(usual.setup, first).activation
+        as_estimated = replace(load, set_aside=SetAside(0, peak, 0, 0))
+        estimate = _Size(usual, first, load, predict(usual, first, as_estimated).cache_bytes)
         return replace(costs, overheads=_likeliest([estimate]))
     newest = sizes[-1]
     seen = predict(newest.costs, newest.knobs, newest.load)

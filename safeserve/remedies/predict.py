@@ -22,6 +22,8 @@ CUSHION_BYTES = 200 * MIB
 ESTIMATE_SPREAD = 0.4
 # A pinned cache is exact, but what a request needs of it may be off by this share.
 _NEED_SPREAD = 0.003
+# The estimate knows only part of what compiling takes. Starts of one command differ by up to 0.9 GiB through it.
+_LEAST_COMPILE_BYTES = 700 * MIB
 _USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
 
 
@@ -135,10 +137,9 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
         "media": 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS,
     }
     batch = max(usual.forward, usual.sampler, usual.encoder)
-    aside = set_aside(costs.overheads, batch, usual.compile, units)
-    return Load(
-        limits, layout(setup, knobs), weights, usual.non_torch, batch, usual.compile, usual.graphs, units, aside
-    )
+    compiling = usual.compile and max(usual.compile, _LEAST_COMPILE_BYTES)
+    aside = set_aside(costs.overheads, batch, compiling, units)
+    return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, compiling, usual.graphs, units, aside)
 
 
 @dataclass

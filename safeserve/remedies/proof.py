@@ -1,6 +1,6 @@
 """Failures that are certain before any launch. Only these may change or refuse the user's command."""
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import layout, most_seqs
 from safeserve.budget.estimate import least_weight_bytes, most_cache_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
@@ -28,4 +28,6 @@ def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | No
         return Diagnosis(Stage.KV_NONE)
     if length and layout(setup, knobs).request_bytes(length) * (policy.concurrency or 1) > cache:
         return Diagnosis(Stage.KV_TOO_SMALL)
+    if (blocks := most_seqs(setup, knobs, cache)) is not None and limits.seqs > blocks:
+        return Diagnosis(Stage.STATE_BLOCKS)
     return None

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from safeserve.budget.cache import most_seqs
 from safeserve.diagnosis.stages import SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import knob_table as table
@@ -176,6 +177,8 @@ class Search:
 
     def _cache_price(self, load: Load, seen: Prediction) -> float:
         costs, problem = self._costs, self._problem
+        if not costs.setup.shape.caches:
+            return table.REQUESTS_HALVING.amount * math.log2(problem.first_limits.seqs / load.limits.seqs)
         request = request_bytes(costs, load, min(table.REQUEST_TOKENS, problem.wanted_length))
         cache = max(seen.cache_bytes, request)
         halvings = math.log2(problem.first_limits.seqs / min(cache / request, load.limits.seqs))
@@ -189,6 +192,8 @@ class Search:
         most, for_states = self._most_length(load), self._state_bytes(knobs, load)
 
         def fits(length: int) -> float:
+            if not costs.setup.shape.caches:
+                return 1
             spare = seen.cache_bytes - max(for_states, request_bytes(costs, load, length, problem.requests))
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
             no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
@@ -210,6 +215,7 @@ class Search:
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:
         """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""
-        full_graphs = load.limits.capture_size and knobs.graph_mode != "PIECEWISE"
-        each = self._costs.state_bytes or (load.blocks.block_bytes if load.blocks.state_blocks else 0)
-        return load.limits.seqs * each if full_graphs else 0
+        each = self._costs.state_bytes * bool(load.limits.capture_size and knobs.graph_mode != "PIECEWISE")
+        if not each and load.blocks.state_blocks and most_seqs(self._costs.setup, knobs, 0) is not None:
+            each = load.blocks.block_bytes
+        return load.limits.seqs * each

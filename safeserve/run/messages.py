@@ -22,6 +22,7 @@ _CERTAIN = {
     Stage.WEIGHTS: "cannot fit the weights",
     Stage.KV_NONE: "would leave no memory for the KV cache",
     Stage.KV_TOO_SMALL: "would leave too small a KV cache for its context",
+    Stage.STATE_BLOCKS: "would leave fewer Mamba state blocks than --max-num-seqs",
     Stage.KV_ALLOC: "asks for a larger KV cache than fits beside the weights",
 }
 

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from safeserve.budget.setup import Setup
 from safeserve.cli.log_file import read_log
@@ -14,7 +15,7 @@ from safeserve.diagnosis.starts import Starts
 from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
-from safeserve.engine.knobs import AUTO, Knobs, changed_words, read_knobs, variable_changes
+from safeserve.engine.knobs import AUTO, Knobs, changed_keywords, changed_words, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Exit, UsageError
@@ -44,6 +45,7 @@ class _Advice:
     why: str
     cost: str
     variables: Mapping[str, str]
+    keywords: Mapping[str, Any]  # the flags as arguments of `LLM(...)`, where the log is from that
 
 
 def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
@@ -60,20 +62,29 @@ def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Fixed
         seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
         utilization = figures.get("utilization", 0)
         knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
+        # Its frames show others to be on. The least value that they can have leaves only advice that is below it.
+        if found.part == "lora":
+            knobs, options = replace(knobs, max_loras=2), replace(options, lora_slots=2)
+        if found.part == "draft":
+            knobs = replace(knobs, speculation=True)
+    knobs = replace(knobs, expandable_segments="segments_failed" in found.figures)  # No log shows the variables.
     return command, knobs, options
 
 
-def _advice(command: Command, asked: Knobs, options: FixedFlags, found: Diagnosis) -> Iterator[_Advice]:
+def _advice(
+    command: Command, asked: Knobs, options: FixedFlags, found: Diagnosis, knows_settings: bool
+) -> Iterator[_Advice]:
     length = found.figures.get("final_len") or asked.max_model_len if found.stage is Stage.SERVING else None
     served_length = int(length) if length and length != AUTO else None
     attempt = Attempt(asked, found, served_length=served_length)
-    for item in advise(Problem.of(Setup(command.release, options), asked, Policy(), [attempt])):
+    for item in advise(Problem.of(Setup(command.release, options), asked, Policy(), [attempt]), knows_settings):
         if isinstance(item, WayOut):
-            yield _Advice([], item.text, "", {})
+            yield _Advice([], item.text, "", {}, {})
             continue
         cost = "; ".join(change.cost for change in item.changes) or "one more start"
         variables = variable_changes(variable_changes({}, asked), item.knobs)
-        yield _Advice(changed_words(command, asked, item.knobs), item.why, cost, variables)
+        keywords = changed_keywords(command, asked, item.knobs) if "offline" in found.figures else {}
+        yield _Advice(changed_words(command, asked, item.knobs), item.why, cost, variables, keywords)
 
 
 def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:
@@ -83,6 +94,8 @@ def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:
         yield f"The log holds {starts.count} starts; this is the last that failed or came up. Earlier: {earlier}."
     if found.stage is Stage.NONE and reader.phase < Phase.ENGINE_READY:
         yield "The log ends before the server was up. If vLLM vanished, look for the OOM killer in `dmesg`."
+    if reader.arguments is None and found.stage.is_memory:
+        yield "The log lacks the line with vLLM's arguments. If a value of yours is lower than one advised, keep yours."
     if {"equivalent_utilization", "restoring_utilization"} <= figures.keys():
         yield (
             f"Since 0.21 vLLM takes CUDA graph memory out of the budget, so the cache is smaller after an upgrade: "
@@ -116,6 +129,8 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str]) -> Iterat
     for number, item in enumerate(advice, 1):
         setting = shell.join([*(f"{name}={value}" for name, value in item.variables.items()), *item.flags])
         yield f"  {number}. {setting or item.why}"
+        if item.keywords:
+            yield f"     LLM(..., {', '.join(f'{name}={value!r}' for name, value in item.keywords.items())})"
         if setting:
             yield f"     {item.cost}"
     yield from (f"\n{note}" for note in notes)
@@ -136,7 +151,7 @@ def run(words: list[str]) -> int:
     found = replace(found, evidence=tuple(map(scrub, found.evidence)))
     notes = list(_notes(starts, found))
     try:
-        advice = list(_advice(command, asked, options, found))
+        advice = list(_advice(command, asked, options, found, reader.arguments is not None))
     except (ArithmeticError, ValueError):
         advice, notes = [], [*notes, "The figures in the log contradict each other, so no remedy can be sized."]
     if arguments.json:

@@ -65,7 +65,7 @@ MARKERS = [
     Marker("Auto-fit max_model_len: using max_model_len={final_len}", releases="0.34-"),
     Marker("the final length is set after CUDA graph capture", sets="extensible", releases="0.34-"),
     Marker("Setting attention block size to {block_tokens} tokens", releases="0.11-"),
-    Marker("blocks: {}, # CPU blocks", Phase.PROFILED),
+    Marker("blocks: {}, # CPU blocks", Phase.PROFILED, sets="old_engine"),
     Marker("blocks: 0, # CPU blocks", sets="no_blocks"),
     Marker("KV cache size: {kv_tokens} tokens", Phase.PROFILED, releases="0.8-"),
     Marker("Maximum concurrency for {final_len} tokens per request: {max_concurrency}x", releases="0.8-"),

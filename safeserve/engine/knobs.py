@@ -1,7 +1,9 @@
 """The settings that safeserve may change: reading them from a command, and spelling them for a release."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -10,6 +12,7 @@ from safeserve.engine.capture_sizes import default_capture_sizes as default_capt
 from safeserve.engine.command import Command, Value, spell
 from safeserve.engine.flags import human_int
 from safeserve.engine.release import Feature, Release
+from safeserve.engine.secrets import secrets_in
 from safeserve.engine.values import AUTO as AUTO
 from safeserve.engine.values import SPECULATION_SHORTHAND, draft_tokens, integers, length_or_auto
 from safeserve.engine.values import number as number
@@ -252,6 +255,12 @@ def read_knobs(command: Command, environ: Mapping[str, str]) -> Knobs:
     return Knobs(**values)
 
 
+def _is_edit(command: Command, flag: str, new: dict[str, Any]) -> bool:
+    """An edited JSON value goes into the arguments whole, so one that holds a secret in a file is left alone."""
+    in_file = (entry for entry in command.from_file if entry.name == flag)
+    return new != command.mapping(flag) and not any(map(secrets_in, in_file))
+
+
 def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> Changes:
     """The flags that turn `command`, which means `asked`, into one that means `knobs`."""
     changes: Changes = {}
@@ -263,11 +272,24 @@ def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> Changes:
             changes[spelling.flags[0]] = value if isinstance(value, bool) else "auto" if value == AUTO else str(value)
     if "kv-cache-memory-bytes" in changes and command.switch("enable-extensible-kv-cache"):
         changes["enable-extensible-kv-cache"] = False  # vLLM refuses the two together.
-    return {flag: new for flag, new in changes.items() if not isinstance(new, dict) or new != command.mapping(flag)}
+    return {flag: new for flag, new in changes.items() if not isinstance(new, dict) or _is_edit(command, flag, new)}
 
 
 def changed_words(command: Command, asked: Knobs, knobs: Knobs) -> list[str]:
     return [word for name, value in flag_changes(command, asked, knobs).items() for word in spell(name, value)]
+
+
+def _python_value(value: Value) -> Any:
+    if isinstance(value, list):
+        return [_python_value(item) for item in value]
+    with suppress(ValueError, TypeError):
+        return AUTO if value == "auto" else json.loads(value)  # type: ignore[arg-type]
+    return value
+
+
+def changed_keywords(command: Command, asked: Knobs, knobs: Knobs) -> dict[str, Any]:
+    """The same changes, as arguments of `LLM(...)`."""
+    return {name.replace("-", "_"): _python_value(new) for name, new in flag_changes(command, asked, knobs).items()}
 
 
 def variable_changes(environ: Mapping[str, str], knobs: Knobs) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Each change in words: flag, old value, new value, and what it costs."""
 
 from dataclasses import replace
+from typing import Any
 
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import AUTO, Knobs, label_of
@@ -10,7 +11,9 @@ from safeserve.remedies.predict import Costs, predict
 from safeserve.remedies.types import Change
 from safeserve.units import size
 
-ROWS = {knob.name: knob for knob in (*KNOBS, *(cure.knob for cure in CURES))}
+_CURE_ROWS = {cure.knob.name: cure.knob for cure in CURES}
+ROWS = {knob.name: knob for knob in KNOBS}
+ROWS |= {name: knob for name, knob in _CURE_ROWS.items() if name not in ROWS}
 
 
 def in_effect(setup: Setup, knobs: Knobs) -> Knobs:
@@ -23,6 +26,9 @@ def in_effect(setup: Setup, knobs: Knobs) -> Knobs:
         max_num_seqs=limits.seqs,
         max_num_batched_tokens=limits.batched_tokens,
         max_capture_size=limits.capture_size,
+        max_loras=knobs.max_loras or setup.options.lora_slots or None,
+        draft_tokens=knobs.draft_tokens or setup.options.speculative_tokens or None,
+        speculation=bool(setup.options.speculative_tokens) if knobs.speculation is None else knobs.speculation,
     )
 
 
@@ -39,13 +45,22 @@ def _cache_cost(costs: Costs, before: Knobs, knob: str, after: Knobs) -> str:
     if bool(before.kv_cache_bytes) != bool(alone.kv_cache_bytes):
         return "fixes the size of the KV cache"
     old, new = (predict(costs, knobs).cache_bytes for knobs in (before, alone))
-    if not (costs.setup.card or costs.is_measured or before.kv_cache_bytes):
+    # Where the size of the card is only assumed, so is what a share of it holds.
+    if not (costs.setup.card or before.kv_cache_bytes or (costs.is_measured and old > 0)):
         return "more KV cache and less headroom" if new > old else "costs some of the KV cache"
     if new > old:
         return f"{size(new - old)} more cache and less headroom"
     if new > 0 and (costs.setup.model or costs.is_measured or before.kv_cache_bytes):
         return f"costs about {1 - new / old:.0%} of the KV cache ({size(old - new)})"
     return f"costs {size(old - new)} of KV cache"
+
+
+def _gives_back(knob: str, old: Any, new: Any, after: Knobs) -> bool:
+    if knob == "expandable_segments":  # Either value may be the cure.
+        return False
+    if getattr(after, knob) == getattr(Knobs, knob) or (knob, new) == ("speculation", True):
+        return True
+    return knob.startswith(("max_", "draft_")) and bool(0 < (old or 0) < new)
 
 
 def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
@@ -58,7 +73,9 @@ def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
             cost = _cache_cost(costs, before, knob, after)
         elif new == AUTO:
             cost = "vLLM keeps the longest context that fits, and rejects longer requests"
-        elif getattr(after, knob) == getattr(Knobs, knob) or (knob.startswith("max_") and 0 < (old or 0) < new):
+        elif knob == "max_num_batched_tokens" and (after.max_num_batched_tokens or 0) > old:
+            cost = _CURE_ROWS[knob].cost
+        elif _gives_back(knob, old, new, after):
             cost = "taken back"
         else:
             cost = ROWS[knob].cost.format(new=f"{new:,}" if isinstance(new, int) else new)

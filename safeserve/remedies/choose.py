@@ -11,10 +11,10 @@ from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.remedies.acceptance import setback_price
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import ROWS, describe
-from safeserve.remedies.cures import cured
+from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
 from safeserve.remedies.knob_table import FURTHER_LAUNCH
-from safeserve.remedies.learn import failed_step, learn
+from safeserve.remedies.learn import is_about_gpu_bytes, learn
 from safeserve.remedies.problem import AUTO_LENGTH, Problem
 from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
@@ -28,9 +28,13 @@ KEPT_SEQS_SHARE = 0.25
 def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | None:
     """The knob that safeserve changed and vLLM then died of: the one that its error names, or else a risky one."""
     found = attempt.diagnosis
-    if found.stage is not Stage.NOT_MEMORY or attempt.came_up or attempt.served_length:
-        return None
     changed, mentions = accepted.differences(attempt.knobs), []
+    if attempt.came_up or attempt.served_length:
+        return None
+    if "segments_failed" in found.figures and attempt.knobs.expandable_segments:
+        return "expandable_segments" if "expandable_segments" in changed else None
+    if found.stage is not Stage.NOT_MEMORY or (found.part == "batch" and "least_batched_tokens" in found.figures):
+        return None  # For a batch limit that is too low, a cure knows how far to raise it.
     for knob in changed:
         names = [*(flag.replace("-", "[-_]") for flag in FLAGS[knob]), ROWS[knob].mention or knob]
         if named := re.search("|".join(names), found.cause, re.IGNORECASE):
@@ -54,13 +58,6 @@ def transient(problem: Problem) -> str | None:
         if enough and now.free_bytes > last.card.free_bytes + NEIGHBOUR_BYTES:
             return "the same settings again, since another process has released its memory"
     return None
-
-
-def is_about_gpu_bytes(attempt: Attempt) -> bool:
-    found = attempt.diagnosis
-    if found.stage is Stage.FREE_MEMORY:
-        return found.part != "context"  # No flag makes the CUDA context smaller.
-    return bool(failed_step(attempt)) or found.stage in (*SHORTAGES, Stage.STATE_BLOCKS, Stage.NONE)
 
 
 def searched(problem: Problem) -> Candidate | None:
@@ -95,7 +92,7 @@ def _next(problem: Problem) -> Remedy | DeadEnd:
         return DeadEnd("another process keeps changing how much GPU memory is free", (way_out,))
     if is_about_gpu_bytes(problem.last) or found.stage is Stage.FREE_MEMORY:
         return dead_end(problem)
-    return DeadEnd(found.cause, (WayOut(found.fix),) if found.fix else ())
+    return DeadEnd(found.cause, (WayOut(fix_in_words(problem)),) if found.fix else ())
 
 
 def choose(

@@ -1,49 +1,217 @@
-"""Failures that one known setting cures, whatever the bytes. These come before the search."""
+"""Failures that one known setting cures, whatever the bytes on the GPU. These come before the search.
+
+A row gives a value or None, from the part, the phase and the figures of the last failure. Where several apply, each
+launch takes the first that has not been tried.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from safeserve.diagnosis.stages import OVERRUNS, Stage
-from safeserve.engine.knobs import Knobs
-from safeserve.remedies.knob_table import Knob
+from safeserve.diagnosis import fixes
+from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Phase, Stage
+from safeserve.engine.knobs import AUTO, Knobs, exists_in
+from safeserve.remedies.knob_table import KNOBS, Knob, fewest_seqs, is_multimodal, is_unified, values_of
 from safeserve.remedies.problem import Problem
-from safeserve.units import GIB
+from safeserve.units import GIB, MIB, round_up
 
 # Less than this, reserved by PyTorch but unallocated, is ordinary.
 _FRAGMENTED_BYTES = GIB
+# A compiler takes up to 8 GiB, and vLLM needs the rest. Four have been reported to fit in 61 GB.
+_RAM_FOR_A_JOB_BYTES, _MOST_JOBS, _JOBS_FOR_UNKNOWN_RAM = 14 * GIB, 4, 2
+# vLLM's defaults, and the sizes that are tried in their place.
+_PROCESSOR_CACHE_GIB, _SMALLER_PROCESSOR_CACHES_GIB = 4, (1, 0)
+_WORKSPACE_BYTES, _MOST_WORKSPACE_BYTES = 394 * MIB, 8 * GIB
+# Recipes for unified memory use a utilization of 0.82 to 0.87, so each cut starts from no more than that.
+_USUAL_UNIFIED_UTILIZATION, _UTILIZATION_STEP, _LEAST_UTILIZATION = 0.87, 0.07, 0.3
 
 
 @dataclass(frozen=True)
 class Cure:
     when: str  # for the manual, and for `diagnose`
     knob: Knob
-    value: Callable[[Problem], Any]  # None where it does not apply
+    value: Callable[[Problem, Knobs, Diagnosis], Any]  # given the last launch's knobs and failure
 
 
-def _if_fragmented(problem: Problem) -> bool | None:
-    setup, knobs, found = problem.setup, problem.last.knobs, problem.last.diagnosis
-    refused = found.figures.get("tried_bytes", 0) - found.figures.get("free_bytes", 0)
-    fragmented = found.figures.get("reserved_unallocated_bytes", 0) >= max(_FRAGMENTED_BYTES, refused)
+def _is_unexplained(found: Diagnosis, first: Phase = Phase.UNKNOWN, last: Phase = Phase.SERVING) -> bool:
+    """Host memory ran out between these phases, and nothing shows what took it."""
+    return found.stage is Stage.HOST_MEMORY and found.part in ("", "killed", "ray") and first <= found.phase <= last
+
+
+def _segments_on(problem: Problem, knobs: Knobs, found: Diagnosis) -> bool | None:
+    setup, figures = problem.setup, found.figures
+    refused = figures.get("tried_bytes", 0) - figures.get("free_bytes", 0)
+    # Repacking frees each layer's weights as it makes larger ones, so a small gap there is no accident.
+    least = max(1 if found.part == "repack" else _FRAGMENTED_BYTES, refused)
+    fragmented = figures.get("reserved_unallocated_bytes", 0) >= least
     # They crash custom all-reduce, and need the driver's virtual memory calls, which WSL2 and vGPU lack.
-    usable = setup.ranks(knobs) == 1 and not (setup.options.allocator_is_fixed or problem.logged("virtualized"))
+    unusable = setup.options.allocator_is_fixed or problem.logged("virtualized") or problem.logged("segments_failed")
+    usable = setup.ranks(knobs) == 1 and not unusable and found.part != "wake"
     return True if fragmented and usable and found.stage in (Stage.WEIGHTS, Stage.PROFILE, *OVERRUNS) else None
 
 
+def _segments_off(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
+    return False if "segments_failed" in found.figures else None
+
+
+def _larger_batch(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    return int(found.figures.get("least_batched_tokens", 0)) or None if found.part == "batch" else None
+
+
+def _larger_workspace(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    # The buffer that did not fit is not the only one in the workspace.
+    doubled = 2 * max(knobs.workspace_bytes or _WORKSPACE_BYTES, int(found.figures.get("workspace_size", 0)))
+    overflowed = found.part == "workspace" and found.stage.is_memory
+    return round_up(doubled, MIB) if overflowed and doubled <= _MOST_WORKSPACE_BYTES else None
+
+
+def _half_the_seqs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    seqs = problem.setup.limits(knobs).seqs
+    half = max(seqs // 2, fewest_seqs(problem))
+    return half if found.part in ("workspace", "buffers") and found.stage.is_memory and half < seqs else None
+
+
+def _no_autotune(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
+    cut_short = "autotune_started" in found.figures and "autotune_ended" not in found.figures
+    return False if found.part == "autotune" or (cut_short and _is_unexplained(found)) else None
+
+
+def _fewer_jobs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    limit = int(found.figures.get("host_limit_bytes", 0))
+    jobs = min(_MOST_JOBS, limit // _RAM_FOR_A_JOB_BYTES) if limit else _JOBS_FOR_UNKNOWN_RAM
+    if found.part == "build":
+        return max(1, min(jobs, knobs.build_jobs // 2) if knobs.build_jobs else jobs)
+    # Kernels are built on first use, without a word in the log. That is only a guess, so it gets one launch.
+    may_be_building = _is_unexplained(found, Phase.PROFILING, Phase.EXTENDING) and not problem.setup.cpu
+    return max(1, jobs) if may_be_building and (knobs.build_jobs or _MOST_JOBS + 1) > _MOST_JOBS else None
+
+
+def _unpinned(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    offloading = knobs.cpu_offload_gb and _is_unexplained(found, last=Phase.LOADING)
+    return 1 if found.part == "pinned" or offloading else None
+
+
+def _unmapped(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    """To map unpinned weights for the GPU, vLLM pins a copy itself, though without PyTorch's rounding up."""
+    return _unpinned(problem, knobs, found) if knobs.unpinned_offload else None
+
+
+def _lazy_loading(_: Problem, knobs: Knobs, found: Diagnosis) -> str | None:
+    reads_ahead = knobs.load_strategy in ("eager", "prefetch") or "prefetching" in found.figures
+    return "lazy" if reads_ahead and _is_unexplained(found, last=Phase.LOADING) else None
+
+
+def _smaller_processor_cache(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+    now = _PROCESSOR_CACHE_GIB if knobs.processor_cache_gb is None else knobs.processor_cache_gb
+    may_be_full = _is_unexplained(found, Phase.ENGINE_READY) or _is_unexplained(found, last=Phase.UNKNOWN)
+    smaller = (gib for gib in _SMALLER_PROCESSOR_CACHES_GIB if gib < now)
+    return next(smaller, None) if may_be_full and is_multimodal(problem) else None
+
+
+def _less_unified_memory(problem: Problem, knobs: Knobs, found: Diagnosis) -> float | None:
+    lower = round(min(problem.setup.limits(knobs).utilization, _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
+    # Until the weights are in, the utilization has taken nothing. Beside a pinned cache it never does.
+    has_effect = not knobs.kv_cache_bytes and found.phase not in (Phase.STARTING, Phase.LOADING)
+    return (
+        lower if is_unified(problem) and _is_unexplained(found) and has_effect and lower >= _LEAST_UTILIZATION else None
+    )
+
+
+def _leanest_on_unified_memory(knob: Knob) -> Cure:
+    def value(problem: Problem, _: Knobs, found: Diagnosis) -> Any:
+        values = values_of(knob, problem) if is_unified(problem) and _is_unexplained(found) else []
+        return values[-1] if values else None
+
+    assert knob.permission
+    return Cure(f"unified memory ran out with a multimodal model, and `{knob.permission[0]}` is allowed", knob, value)
+
+
+def _fix(name: str, cost: str = "costs nothing noticeable") -> Knob:
+    return Knob(name, cost, risky=False)
+
+
+_SEARCHED = {knob.name: knob for knob in KNOBS}
+_SEGMENTS = Knob("expandable_segments", "costs nothing noticeable", mention="expandable.segments")
 CURES = (
+    Cure("expandable segments fail, as under WSL2, on a vGPU and with custom all-reduce", _SEGMENTS, _segments_off),
     Cure(
         "much memory is reserved by PyTorch but unallocated, on one GPU that is not virtualized",
-        Knob("expandable_segments", "costs nothing noticeable", mention="expandable.segments"),
-        _if_fragmented,
+        _SEGMENTS,
+        _segments_on,
     ),
+    Cure(
+        "UVA is not available, as under WSL2",
+        _fix("wsl_pinned_memory"),
+        lambda _, __, found: 1 if found.part == "uva" else None,
+    ),
+    Cure(
+        "the batch limit is below one media item, block or prompt",
+        replace(_SEARCHED["max_num_batched_tokens"], cost="larger steps leave a little less for the KV cache"),
+        _larger_batch,
+    ),
+    Cure(
+        "FlashInfer's workspace overflowed",
+        _fix("workspace_bytes", "the larger workspace comes out of the KV cache"),
+        _larger_workspace,
+    ),
+    Cure(
+        "FlashInfer's workspace overflowed, or buffers could not be pinned", _SEARCHED["max_num_seqs"], _half_the_seqs
+    ),
+    Cure(
+        "memory ran out in FlashInfer's autotuning",
+        Knob("autotune", "FlashInfer picks its kernels by rule, which may be slower"),
+        _no_autotune,
+    ),
+    Cure(
+        "host RAM ran out while kernels were being built, or may have been",
+        _fix("build_jobs", "kernels are built {new} at a time, so the first start takes longer"),
+        _fewer_jobs,
+    ),
+    Cure(
+        "host RAM ran out while weights were being offloaded",
+        Knob("unpinned_offload", "offloaded weights may reach the GPU more slowly"),
+        _unpinned,
+    ),
+    Cure(
+        "it did so again without pinning",
+        Knob("unmapped_offload", "offloaded weights are copied to the GPU for each step, which is slower"),
+        _unmapped,
+    ),
+    Cure(
+        "host RAM ran out while weights were being read ahead",
+        _fix("load_strategy", "weights load more slowly from a network filesystem"),
+        _lazy_loading,
+    ),
+    Cure(
+        "host RAM ran out while a multimodal model was serving",
+        _fix("processor_cache_gb", "media that are sent again are more often processed again"),
+        _smaller_processor_cache,
+    ),
+    Cure(
+        "unified memory ran out, so the host needs more of it",
+        replace(_SEARCHED["utilization"], cost="costs some of the KV cache"),
+        _less_unified_memory,
+    ),
+    _leanest_on_unified_memory(_SEARCHED["media_limit"]),
+    _leanest_on_unified_memory(_SEARCHED["max_pixels"]),
 )
 
 
 def cured(problem: Problem) -> Iterator[tuple[Knobs, str]]:
     """The last launch's knobs under each cure that applies and has not been tried, with the reason."""
-    knobs = problem.last.knobs
+    knobs, found = problem.last.knobs, problem.last.diagnosis
+    # A restart keeps the context that clients were given.
+    length = problem.promised_length if knobs.max_model_len == AUTO else None
     for cure in CURES:
-        if problem.may_change(cure.knob.name) and (value := cure.value(problem)) is not None:
-            changed = replace(knobs, **{cure.knob.name: value})
+        name = cure.knob.name
+        value = cure.value(problem, knobs, found) if problem.may_change(name) else None
+        if value not in (None, getattr(knobs, name)) and exists_in(problem.setup.release, name):
+            changed = replace(knobs, max_model_len=length or knobs.max_model_len, **{name: value})
             if all(changed != attempt.knobs for attempt in problem.history):
                 yield changed, cure.when
+
+
+def fix_in_words(problem: Problem) -> str:
+    """On unified memory, more RAM cannot be bought and less offload frees none."""
+    fix = problem.last.diagnosis.fix
+    return fixes.LESS_UNIFIED_MEMORY if fix == fixes.MORE_RAM and is_unified(problem) else fix

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from safeserve.budget.setup import Limits
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.diagnosis.stages import Stage
+from safeserve.engine.knobs import AUTO, VIDEO_FRAMES, Knobs, exists_in
 from safeserve.remedies.predict import load_of
 from safeserve.remedies.problem import Problem
 from safeserve.units import GIB
@@ -17,6 +18,7 @@ SMALLEST_CAPTURE = 8
 # The values worth trying for a count: each power of two, and the number halfway to the next.
 _COUNTS = sorted((base << shift for base in (2, 3) for shift in range(16)), reverse=True)
 _POWERS_OF_TWO = [count for count in _COUNTS if count % 3]
+_PIXELS = (2048**2, 1024**2, 512**2)
 _MOST_GPUS_UNSEEN = 8  # in one machine; without NVML, vLLM is left to count them
 
 
@@ -77,12 +79,12 @@ def _lengths(problem: Problem) -> Iterable[int]:
             yield (length := max(length // 2, problem.least_length))
 
 
-def _fewest_seqs(problem: Problem) -> int:
+def fewest_seqs(problem: Problem) -> int:
     return max(problem.policy.min_seqs, problem.requests, problem.setup.options.least_seqs)
 
 
 def _seqs(problem: Problem) -> Iterable[int]:
-    fewest = _fewest_seqs(problem)
+    fewest = fewest_seqs(problem)
     counts = sorted({*_COUNTS, fewest}, reverse=True)
     return [count for count in counts if fewest <= count < problem.first_limits.seqs]
 
@@ -126,13 +128,28 @@ def _tensor_parallel_sizes(problem: Problem) -> Iterable[int]:
 def _offloads(problem: Problem) -> Iterable[float]:
     now = problem.first.cpu_offload_gb or 0
     weights = load_of(problem.costs, problem.first).weight_bytes / GIB
-    separate_ram = not (problem.setup.cpu or problem.costs.card.unified)
-    return [now + float(gib) for gib in (1, *reversed(_COUNTS)) if gib < weights and separate_ram]
+    host_is_full = any(attempt.diagnosis.stage is Stage.HOST_MEMORY for attempt in problem.history)
+    spare_ram = not (problem.setup.cpu or is_unified(problem) or host_is_full)
+    return [now + float(gib) for gib in (1, *reversed(_COUNTS)) if gib < weights and spare_ram]
 
 
-def _is_multimodal(problem: Problem) -> bool:
+def is_unified(problem: Problem) -> bool:
+    card = problem.costs.card
+    return card.unified or (not card.measured and bool(problem.logged("unified")))
+
+
+def is_multimodal(problem: Problem) -> bool:
     failed_there = any(attempt.diagnosis.part == "encoder" for attempt in problem.history)
     return bool(problem.setup.shape.vision or problem.logged("encoder_tokens") or failed_there)
+
+
+def _pixels(problem: Problem) -> Iterable[int]:
+    return [most for most in _PIXELS if is_multimodal(problem) and most < (problem.first.max_pixels or math.inf)]
+
+
+def _halvings(count: int | None) -> Iterable[int]:
+    while count and (count := count // 2):
+        yield count
 
 
 def _cut(limit: str, floor: int) -> Callable[[Problem, Knobs, Limits], float]:
@@ -145,6 +162,7 @@ def _cut(limit: str, floor: int) -> Callable[[Problem, Knobs, Limits], float]:
 
 MORE_MEMORY = "more-memory"
 _MORE_MEMORY = (MORE_MEMORY, "raise a typed utilization or cache size")
+_LESS_SPECULATION = ("less-speculation", "draft fewer tokens, or turn speculative decoding off")
 # Dearest first, which is the order in which the search tries to do without them.
 KNOBS = (
     Knob("max_model_len", "requests longer than {new} tokens are rejected", values=_lengths, risky=False),
@@ -167,7 +185,7 @@ KNOBS = (
         "text_only",
         "images, video and audio are rejected",
         Price(13, "text only"),
-        lambda problem: [True] * _is_multimodal(problem),
+        lambda problem: [True] * is_multimodal(problem),
         permission=("text-only", "turn multimodal input off"),
     ),
     Knob(
@@ -188,10 +206,46 @@ KNOBS = (
         mention="fp8",
     ),
     Knob(
+        "speculation",
+        "no speculative decoding: the same answers, more slowly",
+        Price(7, "no speculative decoding"),
+        lambda problem: [False] * bool(problem.first.speculation),
+        permission=_LESS_SPECULATION,
+        risky=False,
+    ),
+    Knob(
+        "max_pixels",
+        f"images are scaled to {{new}} pixels and videos cut to {VIDEO_FRAMES} frames, which changes answers",
+        Price(4, "images of 2048 x 2048 pixels, and a quarter more for each halving of a side"),
+        _pixels,
+        share=lambda _, knobs, __: 1 + math.log2(_PIXELS[0] / (knobs.max_pixels or 1)) / 8,
+        permission=("smaller-media", "scale images down, and keep fewer frames of a video"),
+        mention="_pixels|num_frames",
+    ),
+    Knob(
+        "max_loras",
+        "at most {new} LoRA adapters run at once; requests for others wait",
+        Price(3, "each halving of the LoRA slots"),
+        lambda problem: _halvings(problem.setup.options.lora_slots and problem.first.max_loras),
+        share=lambda problem, knobs, _: math.log2((problem.first.max_loras or 1) / (knobs.max_loras or 1)),
+        permission=("fewer-loras", "keep fewer LoRA adapters on the GPU"),
+        risky=False,
+    ),
+    Knob(
+        "draft_tokens",
+        "speculation drafts {new} tokens a step, so decoding may be slower",
+        Price(3, "each halving of the draft tokens"),
+        lambda problem: _halvings(problem.first.draft_tokens),
+        share=lambda problem, knobs, _: math.log2((problem.first.draft_tokens or 1) / (knobs.draft_tokens or 1)),
+        allows=lambda _, knobs, __: knobs.speculation is not False,
+        permission=_LESS_SPECULATION,
+        mention="speculative.tokens",
+    ),
+    Knob(
         "media_limit",
         "a prompt may hold at most {new} of each kind of media",
         Price(3, "one image, video or sound in a prompt"),
-        lambda problem: [1] * (_is_multimodal(problem) and problem.first.media_limit not in (0, 1)),
+        lambda problem: [1] * (is_multimodal(problem) and problem.first.media_limit not in (0, 1)),
         permission=("less-media", "accept fewer images, videos and sounds in a prompt"),
     ),
     Knob(
@@ -240,7 +294,8 @@ def permission_of(name: str) -> str | None:
 
 def values_of(knob: Knob, problem: Problem) -> list[Any]:
     permitted = not knob.permission or knob.permission[0] in problem.policy.allowed
-    return list(knob.values(problem)) if permitted and problem.may_change(knob.name) else []
+    usable = permitted and problem.may_change(knob.name) and exists_in(problem.setup.release, knob.name)
+    return list(knob.values(problem)) if usable else []
 
 
 def context_price(problem: Problem, length: int) -> float:

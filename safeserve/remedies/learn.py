@@ -53,6 +53,10 @@ _ACCUSED = {
     "forward": {"tokens": 5},
     "compile": {"compiling": 10},
     "encoder": {"media": 40},
+    "autotune": {"tokens": 5},
+    "lora": {"adapters": 20},
+    "draft": {"draft model": 20},
+    "wake": {"nothing": 200},  # Waking takes back the weights and the cache, whatever the batch.
 }
 # How much more a step wanted than it had, as a multiple of what it had (or of a GiB), and the odds of each: from a
 # twentieth to 30 times, most often a half.
@@ -62,7 +66,17 @@ _AS_ESTIMATED_ODDS = 20
 
 
 def failed_step(attempt: Attempt) -> Step | None:
-    return Step.TRIAL if attempt.diagnosis.part == "trial" else _STEPS.get(attempt.diagnosis.stage)
+    found = attempt.diagnosis
+    if found.part == "workspace":  # It has a fixed size, so the card may well have had room.
+        return None
+    return Step.TRIAL if found.part == "trial" else _STEPS.get(found.stage)
+
+
+def is_about_gpu_bytes(attempt: Attempt) -> bool:
+    found = attempt.diagnosis
+    if found.stage is Stage.FREE_MEMORY:
+        return found.part != "context"  # No flag makes the CUDA context smaller.
+    return bool(failed_step(attempt)) or found.stage in (*SHORTAGES, Stage.STATE_BLOCKS, Stage.NONE)
 
 
 def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
@@ -72,11 +86,14 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
         failed_check = attempt.diagnosis.stage is Stage.FREE_MEMORY and "requested_bytes" in figures
         if (failed_check or "not_extensible" in figures) and "extensible" not in figures and not knobs.kv_cache_bytes:
             setup = replace(setup, options=replace(setup.options, extensible=False))
-        if "no_chunked_prefill" in figures:
+        # The engine before V1 reads prompts whole, unless it logs a batch limit for their chunks.
+        whole_prompts = "old_engine" in figures and "max_num_batched_tokens" not in figures
+        if "no_chunked_prefill" in figures or (whole_prompts and not setup.options.chunked_prefill):
             setup = replace(setup, options=replace(setup.options, chunked_prefill=False))
         if "cpu" in figures or attempt.diagnosis.part == "cpu":
             setup = replace(setup, cpu=True, card=None)
         length = figures.get("model_max_len", figures.get("max_model_len"))
+        length = length or (None if knobs.max_model_len else figures.get("final_len"))
         if length and knobs.max_model_len in (None, AUTO):
             setup = replace(setup, logged_length=int(length))
         if not (knobs.max_num_batched_tokens or knobs.max_num_seqs) and figures.get("max_num_batched_tokens"):
@@ -115,7 +132,9 @@ def _weights(costs: Costs, history: Sequence[Attempt]) -> Costs:
     if logged is None and costs.setup.model:
         return costs
     if logged is None:
-        share = 1 if attempt.diagnosis.stage is Stage.WEIGHTS else USUAL_WEIGHT_SHARE
+        # LoRA slots and a draft model come after the model's own weights, which therefore fitted.
+        too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in ("lora", "draft")
+        share = 1 if too_large else USUAL_WEIGHT_SHARE
         logged = share * costs.card.total_bytes * costs.setup.limits(attempt.knobs).utilization
     offloaded = (attempt.knobs.cpu_offload_gb or 0) * GIB
     scale = (logged + offloaded) / max(1, load_of(costs, attempt.knobs).weight_bytes + offloaded)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -24,6 +24,10 @@ ESTIMATE_SPREAD = 0.4
 _NEED_SPREAD = 0.003
 # The estimate knows only part of what compiling takes. Starts of one command differ by up to 0.9 GiB through it.
 _LEAST_COMPILE_BYTES = 700 * MIB
+# In Qwen's models, the commonest that keep an image's resolution.
+_PIXELS_PER_TOKEN, _USUAL_MOST_PIXELS = 32**2, 4096**2
+# Where the model is unknown: a draft model's weights, as a share of its target's.
+_USUAL_DRAFT_SHARE = 0.1
 _USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
 
 
@@ -119,24 +123,49 @@ class Load:
     set_aside: SetAside
 
 
+def _with_extras(setup: Setup, knobs: Knobs) -> Setup:
+    """The budget reads LoRA and speculation from the command as it was typed, so a remedy's values are put in there."""
+    options, model = setup.options, setup.model
+    slots = min(options.lora_slots, knobs.max_loras or options.lora_slots)
+    drafts = min(options.speculative_tokens, knobs.draft_tokens or options.speculative_tokens)
+    if knobs.speculation is False:
+        options = replace(options, lora_slots=slots, speculative_tokens=0, own_draft_layers=False)
+        return replace(setup, options=options, model=model and replace(model, draft=None))
+    if (slots, drafts) == (options.lora_slots, options.speculative_tokens):
+        return setup
+    return replace(setup, options=replace(options, lora_slots=slots, speculative_tokens=drafts))
+
+
+def _encoder_share(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+    """What --mm-processor-kwargs leaves of the encoder's peak. It is given a full batch, however small the items."""
+    if not knobs.max_pixels or (setup.shape.vision and setup.shape.vision.fixed_tokens):
+        return 1
+    return min(1, max(limits.batched_tokens * _PIXELS_PER_TOKEN, knobs.max_pixels) / _USUAL_MOST_PIXELS)
+
+
 def load_of(costs: Costs, knobs: Knobs) -> Load:
-    setup = costs.setup
+    setup = _with_extras(costs.setup, knobs)
     limits, usual = setup.limits(knobs), overhead(setup, knobs)
     offloaded = (knobs.cpu_offload_gb or 0) * GIB
     weights: float = weight_bytes(setup, knobs, setup.model or Model(TYPICAL_SHAPE))
+    if knobs.speculation and not setup.model:
+        weights *= 1 + _USUAL_DRAFT_SHARE
     weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)
+    items = 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS
     units = {
         "nothing": 1,
         "weights": weights,
         "tokens": limits.batched_tokens,
-        "sequences": limits.seqs,
+        "sequences": limits.seqs * (1 + setup.options.speculative_tokens),
         "context": limits.length or 1,
         "graphs": usual.graphs,
         "largest graph": limits.capture_size,
         "compiling": not knobs.eager,
-        "media": 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS,
+        "media": items * min(1, (knobs.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
+        "adapters": setup.options.lora_slots,
+        "draft model": bool(knobs.speculation),
     }
-    batch = max(usual.forward, usual.sampler, usual.encoder)
+    batch = max(usual.forward, usual.sampler, usual.encoder * _encoder_share(setup, knobs, limits))
     compiling = usual.compile and max(usual.compile, _LEAST_COMPILE_BYTES)
     aside = set_aside(costs.overheads, batch, compiling, units)
     return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, compiling, usual.graphs, units, aside)

@@ -1,13 +1,14 @@
 """One decision: what was asked, what may change, what has happened, and the limits that follow from those."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from safeserve.budget.setup import Limits, Setup
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Feature
-from safeserve.remedies.learn import USUAL_LENGTH, learn
+from safeserve.remedies.learn import USUAL_LENGTH, is_about_gpu_bytes, learn
 from safeserve.remedies.predict import Costs
 from safeserve.remedies.types import Attempt, Policy
 
@@ -34,10 +35,19 @@ class Problem:
     def last(self) -> Attempt:
         return self.history[-1]
 
-    @property
+    @cached_property
     def first(self) -> Knobs:
-        """No remedy goes above the first launch's settings: a saved profile's cuts had their reasons."""
-        return self.history[0].knobs
+        """No remedy goes above the first launch's settings: a saved profile's cuts had their reasons.
+
+        They count as mended by the fixed cures since, which a search must not undo.
+        """
+        first = self.history[0].knobs
+        for before, after in pairwise(self.history):
+            if not is_about_gpu_bytes(before):
+                first = replace(
+                    first, **{knob: getattr(after.knobs, knob) for knob in before.knobs.differences(after.knobs)}
+                )
+        return first
 
     @cached_property
     def first_limits(self) -> Limits:

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -82,6 +83,22 @@ def chatter(lines):
     print("chatter done", file=sys.stderr, flush=True)
 
 
+def is_cured(cure):
+    """`cure` is a flag or `VARIABLE=value`."""
+    return cure in [*sys.argv, *(f"{name}={value}" for name, value in os.environ.items())]
+
+
+def build_kernels(most_jobs):
+    """Like Ninja on eight cores. Returns the error, if the kernel's OOM killer would end a compiler."""
+    if int(os.environ.get("MAX_JOBS", 10)) <= most_jobs:
+        return None
+    compiler = subprocess.Popen(["sleep", "60"])
+    compiler.kill()
+    failed = f"FAILED: [code={128 - compiler.wait()}] moe_gemm.cuda.o"
+    error = ["RuntimeError: Ninja build failed. Ninja output:", failed, "ninja: build stopped: subcommand failed."]
+    return [*narration.traceback("profile_run run_ninja", error[0]), *error[1:]]
+
+
 def main():
     world = World(**json.loads(os.environ.get("STANDIN", "{}")))
     if sys.argv[1:2] != ["serve"]:
@@ -119,7 +136,9 @@ def main():
     if behaviour.get("stalls"):
         print(narration.engine("Loading model from scratch..."))
         forever()
-    lines = behaviour.get("fails_with")
+    lines = None if is_cured(behaviour.get("cured_by")) else behaviour.get("fails_with")
+    if "compilers_that_fit" in behaviour:
+        lines = build_kernels(behaviour["compilers_that_fit"]) or lines
     if start.flags.tensor_parallel > world.count:
         lines = [narration.too_few_gpus(world, start.flags)]
     if not lines and not behaviour.get("quiet"):

@@ -89,6 +89,8 @@ KNOWN = {
         "shm",
         "--kv-offloading-size",
     ),
+    "kv offload, typed": ([*banner(kv_offloading_size=90.0), KERNEL_KILL], "host_memory", "Lower --kv-offloading-size"),
+    "wsl, vague": (["5.15-microsoft-standard", "RuntimeError: CUDA error: unknown error"], "not_memory", "ts:False"),
     "wsl": (fatal("profile_run", "RuntimeError: CUDA driver error: device not ready"), "profile", "segments:False"),
     "vgpu": (["RuntimeError: CUDA driver error: operation not supported"], "not_memory", "segments:False"),
     "all-reduce": (["Failed: Cuda error custom_all_reduce.cuh:9 'invalid argument'"], "not_memory", "segments:False"),
@@ -114,6 +116,7 @@ KNOWN = {
         "weights",
         "--speculative-config null",
     ),
+    "weights and a draft": ([*banner(speculative_config=DRAFTING), *fatal("load_model")], "weights", "-config null"),
     "cut short": (logged("Available KV cache memory: -0.40 GiB"), "kv_none", "--"),
     "media item": ([ITEM_TOO_LARGE], "not_memory", "--max-num-batched-tokens 3000"),
 }  # fmt: skip

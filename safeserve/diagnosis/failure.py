@@ -116,10 +116,17 @@ def in_circumstances(found: Diagnosis, signs: dict[str, float]) -> Diagnosis:
     least, most = platforms.UNIFIED_TOTAL_BYTES
     if least < figures.get("total_bytes", 0) < most:
         figures["unified"] = 1
-    if found.stage is Stage.HOST_MEMORY and part in ("", "killed") and "building" in figures:
+    unexplained = found.stage is Stage.HOST_MEMORY and part in ("", "killed")
+    # The offloaded cache is allocated after the profile run, and filled with zeros at once.
+    sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING
+    if unexplained and "building" in figures:
         part = "build"
+    elif "offloads_cache" in figures and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
+        part = "kv_offload"
     elif found.stage is Stage.WEIGHTS and part in ("", "repack") and "draft_model" in figures:
         part = "draft"
+    elif part == "unknown_error" and figures.keys() & {"virtualized", "segments_failed"}:
+        part, figures["segments_failed"] = "wsl", 1
     return replace(found, figures=figures, part=part, fix=fixes.BY_PART.get(part, found.fix))
 
 

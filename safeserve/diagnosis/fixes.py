@@ -32,7 +32,8 @@ BY_PART = {
     "wake": "Waking takes back all the memory that vLLM had, without measuring. Stop what took it meanwhile, wake with "
     "tags=weights before tags=kv_cache, or start with a lower --gpu-memory-utilization.",
     "repack": "The weights fitted, but repacking them for the quantized kernels needs a second copy of a layer. Free "
-    "the card, raise --tensor-parallel-size, or choose kernels that do not repack (--moe-backend, --quantization).",
+    "the card, raise --tensor-parallel-size, or choose kernels that do not repack (--moe-backend, --quantization). On "
+    "one GPU that is not virtualized, expandable_segments in PYTORCH_CUDA_ALLOC_CONF may be enough.",
     "lora": "The weights fitted, but the LoRA slots did not. They take --max-loras x --max-lora-rank, so set the rank "
     "to that of the largest adapter.",
     "draft": "The weights fitted, but the draft model did not. Leave out --speculative-config, or use a smaller draft "
@@ -42,7 +43,9 @@ BY_PART = {
     "--max-num-batched-tokens, or use another attention backend.",
     "uva": "The new model runner needs pinned memory, which is off under WSL2. Set VLLM_WSL2_ENABLE_PIN_MEMORY=1 "
     "(vLLM 0.24 and later) or VLLM_USE_V2_MODEL_RUNNER=0, or use vLLM 0.30 or later.",
-    "all_reduce": "vLLM's own all-reduce cannot share this memory between GPUs. Leave expandable_segments off, or add "
+    "all_reduce": "vLLM's own all-reduce failed. Leave expandable_segments off, or add "
     "--disable-custom-all-reduce, which is a little slower.",
+    "wsl": "Under WSL2 this can come from expandable segments, or from a full card. Leave expandable_segments off, and "
+    "lower --gpu-memory-utilization.",
     "batch": "Raise --max-num-batched-tokens to at least the size that the error names.",
 }

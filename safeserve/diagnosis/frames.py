@@ -33,6 +33,7 @@ _REPACK = """process_weights_after_loading gptq_marlin_repack awq_marlin_repack 
     awq_marlin_moe_repack prepare_fp4_layer_for_marlin prepare_moe_fp4_layer_for_marlin prepare_fp8_layer_for_marlin"""
 _DRAFTER = """speculator.py eagle.py llm_base_proposer.py draft_model.py medusa.py dflash.py load_eagle_model
     spec_decode_worker.py"""
+_KV_OFFLOAD = "shared_offload_region.py offloading_connector.py simple_cpu_offload_connector.py"
 # Stands for the innermost frame of a traceback when its source line pins memory.
 PINNING_LINE = "pin_memory"
 # Tested from the top: an outer frame such as `execute_model` also appears under warm-up and capture.
@@ -69,6 +70,7 @@ FRAMES = [
     ),
     _frames(Stage.WARMUP, "sampler", "_dummy_sampler_run _dummy_pooler_run"),
     _frames(Stage.SERVING, "forward", "_get_prompt_logprobs_dict compute_prompt_logprobs"),
+    _frames(Stage.SERVING, "encoder", _SERVING, _ENCODER),
     _frames(Stage.SERVING, "sampler", _SERVING, _SAMPLER),
     _frames(Stage.SERVING, "forward", _SERVING),
 ]
@@ -78,12 +80,11 @@ PINNING_FRAMES = [
     _frames(Stage.HOST_MEMORY, "swap", "cache_engine.py", PINNING_LINE),
     _frames(Stage.HOST_MEMORY, "pinned", "_maybe_offload_to_cpu maybe_offload_to_cpu _offload_to_cpu_internal"),
     _frames(Stage.HOST_MEMORY, "sleep", "cumem.py", "sleep _create_cpu_backup"),
-    _frames(Stage.HOST_MEMORY, "kv_offload", "offloading_connector.py simple_cpu_offload_connector.py", PINNING_LINE),
+    _frames(Stage.HOST_MEMORY, "kv_offload", _KV_OFFLOAD, "register_kv_caches __init__"),
     _frames(Stage.HOST_MEMORY, "buffers", "buffer_utils.py", "init_device states.py"),
     _frames(Stage.HOST_MEMORY, "buffers", "init_device", PINNING_LINE),
     _frames(Stage.HOST_MEMORY, "pinned", _LOAD, PINNING_LINE),
 ]
-_KV_OFFLOAD = "shared_offload_region.py offloading_connector.py simple_cpu_offload_connector.py"
 # What an error of each stage turns out to be, where it has these frames.
 NARROWER_FRAMES = {
     Stage.HOST_MEMORY: [

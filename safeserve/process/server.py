@@ -85,7 +85,7 @@ def _signs_of_the_host(found: Diagnosis) -> dict[str, float]:
     """What the cures need to know, and a log need not show."""
     if found.stage is Stage.HOST_MEMORY:
         return {"host_limit_bytes": host.memory_limit_bytes()}
-    return {"virtualized": 1} if found.stage.is_memory and gpu_is_virtualized() else {}
+    return {"virtualized": 1} if gpu_is_virtualized() else {}
 
 
 class Server:

@@ -8,10 +8,11 @@ from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
+from safeserve.remedies.changes import ROWS
 from safeserve.remedies.choose import remedy, searched, transient
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import LIKELY, dead_end, with_permission
-from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, fewest_seqs, is_unified
+from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, is_unified
 from safeserve.remedies.learn import USUAL_CARD_BYTES, is_about_gpu_bytes
 from safeserve.remedies.memory_share import HIGHEST_UTILIZATION
 from safeserve.remedies.problem import Problem
@@ -27,6 +28,14 @@ _HIGHEST_UNIFIED_UTILIZATION = 0.85
 # People who report an OOM have often lowered these already. Where the log does not show their values, a cut goes at
 # least this far, which is below most.
 _BELOW_MOST_SETTINGS = {"utilization": 0.8, "max_num_seqs": 32, "max_num_batched_tokens": 2048}
+# The knobs that a traceback accuses, by its part or else its stage. They are advised whatever the estimates say.
+_ACCUSED_KNOBS = {
+    "sampler": ("max_num_seqs",),
+    "encoder": ("max_pixels", "media_limit"),
+    "lora": ("max_loras",),
+    "draft": ("speculation",),
+    Stage.WEIGHTS: ("speculation", "max_loras"),
+}
 _GRAPHS = {"max_capture_size", "graph_mode"}
 _AROUND_THE_WEIGHTS = (
     "Load less: a quantized checkpoint (FP8, AWQ or GPTQ). If the command has --speculative-config or --max-loras, "
@@ -85,28 +94,43 @@ def _below_most_settings(problem: Problem, knobs: Knobs) -> Knobs:
     return knobs
 
 
+def _accused(problem: Problem, candidates: list[Remedy]) -> Iterator[Remedy]:
+    """For each knob that the traceback accuses: the first candidate that changes it, or else its leanest value."""
+    knobs, found = problem.last.knobs, problem.last.diagnosis
+    for name in _ACCUSED_KNOBS.get(found.part or found.stage, ()):
+        if using := [one for one in candidates if name in knobs.differences(one.knobs)]:
+            yield using[0]
+        elif values := list(ROWS[name].values(problem)):
+            yield remedy(problem, replace(knobs, **{name: values[-1]}))
+
+
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
     last, found = problem.last, problem.last.diagnosis
     is_short = found.stage in (*SHORTAGES, Stage.STATE_BLOCKS)
     is_small = (last.knobs.utilization or 1) <= _SMALL_UTILIZATION
     is_unseen = not (knows_settings or last.knobs.utilization)
+    may_take_all = is_short and not (is_small or is_unseen or is_unified(problem))
+    blind_weights = found.stage is Stage.WEIGHTS and not (knows_settings or found.part)
     # A cut that the user has made already frees nothing, so neither the context nor a way out may count on one.
     uncut = problem if knows_settings else replace(problem, withdrawn=problem.withdrawn | _unseen(problem) | _GRAPHS)
-    alternatives = list(_alternatives(uncut if "estimated_max_model_len" in found.figures else problem))
-    if found.part == "sampler" and not alternatives and problem.first_limits.seqs > fewest_seqs(problem):
-        alternatives = [replace(last.knobs, max_num_seqs=fewest_seqs(problem))]  # The traceback outweighs the estimate.
-    yield from _modest_rise(problem) if is_short and is_small else ()
-    yield from (remedy(problem, knobs) for knobs in alternatives)
-    yield from _modest_rise(problem) if is_short and is_unseen else ()
-    blind_weights = found.stage is Stage.WEIGHTS and not (knows_settings or found.part)
-    if blind_weights:
-        yield WayOut(_AROUND_THE_WEIGHTS)
+    stated_length = "estimated_max_model_len" in found.figures
+    alternatives = [remedy(problem, knobs) for knobs in _alternatives(uncut if stated_length else problem)]
     # What changes outputs or hardware is worth naming only where it keeps the context that was asked for.
     whole = replace(uncut, withdrawn=uncut.withdrawn | {"eager", "max_model_len"}) if alternatives else uncut
-    may_take_all = is_short and not (is_small or is_unseen or is_unified(problem))
-    for permission, candidate in with_permission(whole):
-        if permission != MORE_MEMORY or may_take_all:
-            yield remedy(problem, candidate.knobs, PERMISSIONS[permission])
+    permitted = [
+        remedy(problem, candidate.knobs, PERMISSIONS[permission])
+        for permission, candidate in with_permission(whole)
+        if permission != MORE_MEMORY or may_take_all
+    ]
+    if is_short and is_small:
+        yield from _modest_rise(problem)
+    yield from alternatives[:1]
+    yield from _accused(problem, alternatives + permitted)
+    if found.fix or blind_weights:
+        yield WayOut(found.fix or _AROUND_THE_WEIGHTS)
+    if is_short and is_unseen:
+        yield from _modest_rise(problem)
+    yield from alternatives[1:] + permitted
     if not (alternatives or blind_weights):
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
     if (restoring := found.figures.get("restoring_utilization")) and found.stage in SHORTAGES and restoring < 1:
@@ -118,18 +142,18 @@ def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Way
     last, found = problem.last, problem.last.diagnosis
     if why := transient(problem):
         yield Remedy(last.knobs, why)
-    fix = [WayOut(fix_in_words(problem))] if found.fix else []
     if found.part == "ray":  # The cures are guesses at what took the memory; what ended the worker is certain.
-        yield fix.pop()
+        yield WayOut(found.fix)
     allowed = replace(problem, policy=replace(problem.policy, allowed=frozenset(PERMISSIONS)))
     yield from (remedy(problem, knobs, why) for knobs, why in cured(allowed))
     if is_about_gpu_bytes(last):
         yield from _for_gpu_bytes(problem, knows_settings)
-    elif found.stage.is_memory and not found.fix:
+    elif found.fix:
+        yield WayOut(fix_in_words(problem))
+    elif found.stage.is_memory:
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
-    elif "building" in found.figures and not found.fix:
+    elif "building" in found.figures:
         yield WayOut(f"If the build's output says Killed or code=137, host RAM ran out. {fixes.BY_PART['build']}")
-    yield from fix
 
 
 def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | WayOut]:
@@ -140,10 +164,10 @@ def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | W
     if found.stage in SHORTAGES and not graphs_are_budgeted(problem.setup, last.knobs):
         # The graphs took nothing from this cache. The loop may still hope that compiling did; advice must be surer.
         problem = replace(problem, withdrawn=frozenset({"eager"}))
-    given: set[Knobs] = set()
+    given: set[Knobs | WayOut] = set()
     for item in _everything(problem, knows_settings):
-        if isinstance(item, WayOut):
+        if isinstance(item, Remedy) and not knows_settings:
+            item = remedy(problem, _below_most_settings(problem, item.knobs), item.why)
+        if (key := item.knobs if isinstance(item, Remedy) else item) not in given:
+            given.add(key)
             yield item
-        elif (knobs := item.knobs if knows_settings else _below_most_settings(problem, item.knobs)) not in given:
-            given.add(knobs)
-            yield remedy(problem, knobs, item.why)

@@ -224,7 +224,7 @@ KNOBS = (
     ),
     Knob(
         "max_loras",
-        "at most {new} LoRA adapters run at once; requests for others wait",
+        "the GPU holds {new} of the LoRA adapters at once; requests for others wait",
         Price(3, "each halving of the LoRA slots"),
         lambda problem: _halvings(problem.setup.options.lora_slots and problem.first.max_loras),
         share=lambda problem, knobs, _: math.log2((problem.first.max_loras or 1) / (knobs.max_loras or 1)),

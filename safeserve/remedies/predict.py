@@ -163,7 +163,7 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
         "compiling": not knobs.eager,
         "media": items * min(1, (knobs.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
         "adapters": setup.options.lora_slots,
-        "draft model": bool(knobs.speculation),
+        "draft model": bool(knobs.speculation) / knobs.tensor_parallel,
     }
     batch = max(usual.forward, usual.sampler, usual.encoder * _encoder_share(setup, knobs, limits))
     compiling = usual.compile and max(usual.compile, _LEAST_COMPILE_BYTES)

@@ -4,7 +4,15 @@ import re
 from dataclasses import dataclass, field, replace
 
 from safeserve.diagnosis import fixes, patterns, platforms
-from safeserve.diagnosis.frames import FAINT_FRAMES, FRAMES, NARROWER_FRAMES, PINNING_FRAMES, STAGE_IN_PHASE, by_frames
+from safeserve.diagnosis.frames import (
+    FAINT_FRAMES,
+    FRAMES,
+    INNER_FRAMES,
+    NARROWER_FRAMES,
+    PINNING_FRAMES,
+    STAGE_IN_PHASE,
+    by_frames,
+)
 from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.templates import Signature
@@ -95,7 +103,7 @@ class Failure:
         if stage is Stage.WARMUP:  # vLLM words the sampler's failure alike in the profile run and in the last warm-up.
             profiling = "profile_run" in self.frames or self.phase is Phase.PROFILING
             return Stage.PROFILE if profiling else stage, part, []
-        if found := by_frames(FRAMES, self.frames):
+        if found := by_frames(INNER_FRAMES + FRAMES, self.frames):
             return found
         by_time = STAGE_IN_PHASE.get(self.phase)
         if self.phase in (Phase.PROFILED, Phase.CAPTURED) and self.frames.keys() & {"_dummy_run", "sampler.py"}:
@@ -104,7 +112,7 @@ class Failure:
             trial = by_time is Stage.GRAPH_CAPTURE and not self.figures.keys() & {"available_kv_bytes", "kv_tokens"}
             return by_time, "trial" if trial else "", []
         return (
-            by_frames(FRAMES, other_frames)
+            by_frames(INNER_FRAMES + FRAMES, other_frames)
             or by_frames(FAINT_FRAMES, other_frames | self.frames)
             or (by_time or Stage.UNKNOWN_OOM, "", [])
         )

@@ -40,14 +40,10 @@ PINNING_LINE = "pin_memory"
 FRAMES = [
     _frames(Stage.SERVING, "wake", "wake_up wake_up_async"),
     _frames(Stage.FREE_MEMORY, "context", "init_device init_worker_distributed_environment"),
-    # All of these are inside `load_model`, but come after the model's own weights.
+    # These two are inside `load_model`, but come after the model's own weights.
     _frames(Stage.WEIGHTS, "lora", "load_lora_model create_lora_manager create_lora_weights _create_lora_modules"),
-    _frames(Stage.WEIGHTS, "draft", _LOAD, _DRAFTER),
-    _frames(Stage.PROFILE, "sampler", "load_model", "sampler.py penalties.py rejection_sampler.py"),
     _frames(Stage.WEIGHTS, "repack", _REPACK),
     _frames(Stage.WEIGHTS, "", _LOAD),
-    _frames(Stage.PROFILE, "autotune", _PROFILE, _AUTOTUNE),
-    _frames(Stage.WARMUP, "autotune", "flashinfer_autotune"),
     _frames(Stage.GRAPH_CAPTURE, "trial", "profile_cudagraph_memory _init_minimal_kv_cache_for_profiling"),
     _frames(Stage.PROFILE, "encoder", _PROFILE, _ENCODER),
     _frames(Stage.PROFILE, "sampler", _PROFILE, _SAMPLER),
@@ -73,6 +69,13 @@ FRAMES = [
     _frames(Stage.SERVING, "encoder", _SERVING, _ENCODER),
     _frames(Stage.SERVING, "sampler", _SERVING, _SAMPLER),
     _frames(Stage.SERVING, "forward", _SERVING),
+]
+# Steps inside those above, which only some releases have. They are tested first.
+INNER_FRAMES = [
+    _frames(Stage.WEIGHTS, "draft", _LOAD, _DRAFTER),
+    _frames(Stage.PROFILE, "sampler", "load_model", "sampler.py penalties.py rejection_sampler.py"),
+    _frames(Stage.PROFILE, "autotune", _PROFILE, _AUTOTUNE),
+    _frames(Stage.WARMUP, "autotune", "flashinfer_autotune"),
 ]
 # For an OOM that PyTorch's GPU allocator did not raise: CUDA has the same error for host RAM that it cannot pin.
 PINNING_FRAMES = [

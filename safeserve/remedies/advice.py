@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.stages import SHORTAGES, Stage
+from safeserve.diagnosis.stages import OVERRUNS, SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Sizing
 from safeserve.remedies.changes import ROWS
 from safeserve.remedies.choose import remedy, searched, transient
 from safeserve.remedies.cures import cured, fix_in_words
@@ -24,7 +25,8 @@ _DEAREST_FIRST = [knob.name for knob in KNOBS]
 _SMALL_UTILIZATION = 0.75
 # The cache to aim for where vLLM did not say what it needs, and what is added for the variation between starts.
 _SMALL_CACHE_BYTES, _RISE_MARGIN_BYTES = GIB, GIB / 2
-_HIGHEST_UNIFIED_UTILIZATION = 0.85
+_HIGHEST_UNIFIED_UTILIZATION = 0.85  # as in the recipes for such machines
+_UTILIZATION_CUT = 0.05
 # People who report an OOM have often lowered these already. Where the log does not show their values, a cut goes at
 # least this far, which is below most.
 _BELOW_MOST_SETTINGS = {"utilization": 0.8, "max_num_seqs": 32, "max_num_batched_tokens": 2048}
@@ -104,6 +106,15 @@ def _accused(problem: Problem, candidates: list[Remedy]) -> Iterator[Remedy]:
             yield remedy(problem, replace(knobs, **{name: values[-1]}))
 
 
+def _less_cache(problem: Problem, candidates: list[Remedy]) -> Iterator[Remedy]:
+    """Where the cache is allocated before the step that failed, a lower utilization is always worth naming."""
+    knobs, found = problem.last.knobs, problem.last.diagnosis
+    follows_cache = found.stage in OVERRUNS and found.part != "trial" and problem.setup.sizing(knobs) is Sizing.ESTIMATE
+    lower = round(problem.first_limits.utilization - _UTILIZATION_CUT, 3)
+    if follows_cache and lower > 0 and all(one.knobs.utilization == knobs.utilization for one in candidates):
+        yield remedy(problem, replace(knobs, utilization=lower))
+
+
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
     last, found = problem.last, problem.last.diagnosis
     is_short = found.stage in (*SHORTAGES, Stage.STATE_BLOCKS)
@@ -126,6 +137,7 @@ def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | 
         yield from _modest_rise(problem)
     yield from alternatives[:1]
     yield from _accused(problem, alternatives + permitted)
+    yield from _less_cache(problem, alternatives)
     if found.fix or blind_weights:
         yield WayOut(found.fix or _AROUND_THE_WEIGHTS)
     if is_short and is_unseen:

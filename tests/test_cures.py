@@ -19,6 +19,7 @@ from .rigs.harness import wait_for
 from .rigs.standin import narration
 from .test_diagnosis import OOM, SERVING, TOO_SMALL, banner, fatal, logged, traceback
 from .test_diagnosis import diagnose as diagnose
+from .test_official_parser import ask as ask
 from .test_remedies import GIB, IDLE, remedy, scene, short_cache
 
 BARE_OOM = "torch.AcceleratorError: CUDA error: out of memory"
@@ -157,7 +158,7 @@ def test_on_unified_memory_the_advice_is_never_offload_or_more_ram(diagnose):
     killed = diagnose([*banner(gpu_memory_utilization=0.85), *encoder, *SERVING, KERNEL_KILL])
     for cure in ("--mm-processor-cache-gb 1", "--gpu-memory-utilization 0.78", "--limit-mm-per-prompt", "max_pixels"):
         assert any(cure in one for one in settings(killed))
-    assert "limit." not in killed["remedies"][-1]["why"] and "offload" not in json.dumps(killed["remedies"])
+    assert "more RAM" not in killed["remedies"][-1]["why"] and "offload" not in json.dumps(killed["remedies"])
 
 
 def test_a_small_share_rises_by_about_the_shortfall(diagnose):
@@ -259,6 +260,31 @@ def test_a_new_value_keeps_the_rest_of_its_flag_and_is_read_back(line, change, f
     assert change.items() <= vars(read_knobs(command.changed(flags), {})).items()
 
 
+@pytest.mark.vllm
+def test_vllms_parser_takes_each_new_flag(ask):
+    command, _, asked = scene('--enable-lora --max-loras 4 -sc {"method":"mtp","num_speculative_tokens":4}', "0.35.0")
+
+    def parsed(**change):
+        return ask(
+            {"ask": "parse", "words": command.changed(flag_changes(command, asked, replace(asked, **change))).words}
+        )
+
+    got = parsed(
+        max_pixels=512, max_loras=2, draft_tokens=2, processor_cache_gb=0, load_strategy="lazy", autotune=False
+    )
+    expected = {
+        "mm_processor_kwargs": {"max_pixels": 512},
+        "media_io_kwargs": {"video": {"num_frames": 16}},
+        "max_loras": 2,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": 2},
+        "mm_processor_cache_gb": 0,
+        "safetensors_load_strategy": "lazy",
+        "enable_flashinfer_autotune": False,
+    }
+    assert {name: got[name] for name in expected} == expected
+    assert parsed(speculation=False)["speculative_config"] is None
+
+
 def test_a_secret_in_a_file_does_not_follow_its_flag_into_the_arguments():
     config = {"speculative-config": DRAFTING | {"model": "https://me:hush-1234@example.org/d"}}
     command = Command.parse(["m"], Release(), config)
@@ -288,6 +314,15 @@ def test_a_fix_that_gives_nothing_up_is_applied_and_reused(rig, error, cure):
     model = rig.model()
     for launches in (2, 3):
         assert rig.serve(model).ready().stop() == 0 and len(rig.launches) == launches
+
+
+def test_speculation_that_was_turned_off_stays_off_in_the_profile(rig):
+    drafting = narration.traceback("load_model load_eagle_model", OOM)
+    rig.world(behaviour={"fails_with": drafting, "cured_by": "null"})
+    words = [rig.model(), "--speculative-config", json.dumps(DRAFTING), "--safe-allow", "less-speculation"]
+    for launches in (2, 3):
+        run = rig.serve(*words).ready()
+        assert "--speculative-config on -> off" in run.said and run.stop() == 0 and len(rig.launches) == launches
 
 
 def test_page_cache_does_not_count_towards_a_cgroups_limit(monkeypatch):

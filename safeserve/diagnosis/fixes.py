@@ -3,7 +3,7 @@
 MORE_RAM = (
     "Use less host RAM: --mm-processor-cache-gb 0 for a multimodal model, MAX_JOBS=2 while kernels are built, "
     "--safetensors-load-strategy lazy, and less --cpu-offload-gb or --kv-offloading-size. Where the GPU shares the "
-    "host's memory, lower --gpu-memory-utilization; elsewhere, raise the container's or the machine's memory limit."
+    "host's memory, lower --gpu-memory-utilization; elsewhere, give the container or machine more RAM."
 )
 LESS_UNIFIED_MEMORY = (
     "The GPU and the host share this memory, so leave the host more of it: lower --gpu-memory-utilization or "

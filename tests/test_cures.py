@@ -161,6 +161,10 @@ def test_on_unified_memory_the_advice_is_never_offload_or_more_ram(diagnose):
     assert "more RAM" not in killed["remedies"][-1]["why"] and "offload" not in json.dumps(killed["remedies"])
 
 
+def test_a_clients_words_are_no_sign_of_the_machine(diagnose):
+    assert "unified" not in diagnose([*SERVING, *logged("Aborted request GB10"), KERNEL_KILL])["figures"]
+
+
 def test_a_small_share_rises_by_about_the_shortfall(diagnose):
     sizes = logged("Free memory on device (70.0/80.0 GiB) on startup. Desired GPU memory utilization is (0.3, 24 GiB)")
     found = settings(diagnose([*banner(gpu_memory_utilization=0.3), *sizes, TOO_SMALL]))

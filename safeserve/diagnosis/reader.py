@@ -126,12 +126,14 @@ class LogReader:
             self.preemptions += int(preempted[1] or 1)
         if self.is_serving and not is_engines_own(line, self._engine_has_prefix):
             return
-        self._signs |= {sign.sets: 1 for sign in platforms.CIRCUMSTANCES if sign.read(message) is not None}
+        is_routine = line.level in ("DEBUG", "INFO", "WARNING")
+        if not (is_routine and self.phase is Phase.SERVING):  # Those lines may name a request, in its client's words.
+            self._signs |= {sign.sets: 1 for sign in platforms.CIRCUMSTANCES if sign.read(message) is not None}
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process = self._processes.setdefault((stream, line.process), _Process())
         # Advice, and errors that were caught, are logged below ERROR. Ray's own warnings carry no such level.
-        if line.level in ("DEBUG", "INFO", "WARNING"):
+        if is_routine:
             process.open_failure = None
             self._read_progress(line, process)
         elif self._read_error(line, process, stream):

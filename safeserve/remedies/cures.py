@@ -54,8 +54,9 @@ def _segments_off(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
     return False if "segments_failed" in found.figures else None
 
 
-def _larger_batch(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
-    return int(found.figures.get("least_batched_tokens", 0)) or None if found.part == "batch" else None
+def _larger_batch(_: Problem, __: Knobs, found: Diagnosis) -> int | None:
+    least = int(found.figures.get("least_batched_tokens", 0))
+    return least if least > 0 and found.part == "batch" else None
 
 
 def _larger_workspace(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
@@ -173,7 +174,7 @@ CURES = (
         _unpinned,
     ),
     Cure(
-        "it did so again without pinning",
+        "host RAM ran out while weights were being offloaded without pinning",
         Knob("unmapped_offload", "offloaded weights are copied to the GPU for each step, which is slower"),
         _unmapped,
     ),

@@ -20,12 +20,13 @@ def start_after_a_kill(session: Session, usual_start: Callable[[Session], Start]
     setup = session.machine.setup
     history = [*start.history, Attempt(start.knobs, found, setup.card)]
     outcome = choose(setup, session.invocation.asked, session.settings.policy, history)
-    # The note is no proof, so without a cure the launch goes ahead as it is.
-    if isinstance(outcome, DeadEnd) or session.settings.fresh or session.ranks_must_agree:
-        for text in (
-            [way.text for way in outcome.ways_out] if isinstance(outcome, DeadEnd) else map(str, outcome.changes)
-        ):
-            session.console.say(f"  what would help: {text}")
+    if isinstance(outcome, DeadEnd):  # The note is no proof, so the launch goes ahead as it is.
+        for way in outcome.ways_out:
+            session.console.say(f"  {way.text}")
+        return start
+    if session.settings.fresh or session.ranks_must_agree:
+        for change in outcome.changes:
+            session.console.say(f"  not applied: {change}")
         return start
     messages.say_remedy(session.console, None, outcome)
     ProgressFile(session.store, session.fingerprint).save(setup.card, history, outcome.knobs, None)

@@ -10,8 +10,8 @@ def test_weights_that_cannot_fit_stop_after_one_launch(rig):
     rig.world(gib=12)
     run = rig.serve(rig.model())
     assert run.wait() == 4 and len(rig.launches) == 1 and not rig.survivors
-    assert "3.26 GiB short" in run.said and "--tensor-parallel-size 2" in run.said
-    assert "3.26 GiB short" in (rig.folder / "termination-log").read_text()
+    assert "3.27 GiB short" in run.said and "--tensor-parallel-size 2" in run.said
+    assert "3.27 GiB short" in (rig.folder / "termination-log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ class Gpu:
     holders: tuple[Holder, ...] | None  # None when NVML will not list them
     unified: bool
     capability: tuple[int, int] | None = None
+    uuid: str = ""  # starts on one GPU take turns by it
 
     @property
     def dedicated(self) -> bool | None:
@@ -82,16 +83,18 @@ def _holders(handle: Any) -> tuple[Holder, ...] | None:
 def _read(handle: Any) -> Gpu:
     name = str(_ask(pynvml.nvmlDeviceGetName, handle) or "GPU")
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    uuid = str(_ask(pynvml.nvmlDeviceGetUUID, handle) or "")
     # CUDA's total leaves out what the driver reserves, which only the second version of the query shows.
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     if memory and memory.total:
         total = memory.total - getattr(memory, "reserved", 0)
-        return Gpu(name, total, min(total, memory.free), _holders(handle), bool(_UNIFIED.search(name)), capability)
+        unified = bool(_UNIFIED.search(name))
+        return Gpu(name, total, min(total, memory.free), _holders(handle), unified, capability, uuid)
     if not _UNIFIED.search(name):
         raise NoGpuInfo(f"NVML does not report the memory of the {name}")
     host = psutil.virtual_memory()
-    return Gpu(name, host.total, host.available, _holders(handle), True, capability)
+    return Gpu(name, host.total, host.available, _holders(handle), True, capability, uuid)
 
 
 def _mig_slices(handle: Any) -> list[Any]:

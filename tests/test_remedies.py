@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from safeserve.budget.cache import layout
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
@@ -23,6 +24,7 @@ from safeserve.settings import read_settings
 from scripts.benchmark import product, rivals, scoring
 from scripts.benchmark.situations import situation
 
+from .rigs import hybrid
 from .rigs.models import SHAPES
 
 MIB, GIB = 2**20, 2**30
@@ -229,6 +231,14 @@ def test_sequences_drop_below_the_number_of_state_blocks():
     assert 80 < int(changes["max_num_seqs"]) <= 161 and "eager" not in changes
 
 
+def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
+    _, setup, asked = scene("--max-model-len 8192", "0.35.0", Card("GPU", 21 * GIB, 21 * GIB), hybrid.CONFIG)
+    # What the official vLLM logged on the simulated GPU. With 64 sequences its cache then shrank to 139 blocks.
+    figures = {"state_blocks": 190, "available_kv_bytes": 3.34 * GIB, "weights_bytes": 16.71 * GIB}
+    costs = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
+    assert costs.state_bytes == pytest.approx(layout(setup, asked).block_bytes, rel=0.01)
+
+
 def test_fragmentation_gets_expandable_segments_where_vllm_permits():
     figures = CAPTURE | {"reserved_unallocated_bytes": 3 * GIB}
     assert remedy("--max-model-len 4096", "0.30.0", Stage.WARMUP, figures) == {"expandable_segments": "on"}
@@ -278,6 +288,12 @@ def test_the_batch_limit_that_vllm_logged_is_neither_raised_nor_cut_below_its_fl
     assert remedy("", "0.30.0", Stage.PROFILE, OOM | logged, "forward").get(
         "max_num_batched_tokens", str(least)
     ) == str(least)
+
+
+def test_the_default_for_sequences_is_the_one_that_vllm_logged():
+    _, setup, asked = scene("", "0.30.0")
+    failure = Attempt(asked, Diagnosis(Stage.PROFILE, OOM | {"max_num_batched_tokens": 2048, "max_num_seqs": 32}), IDLE)
+    assert learn(setup, [failure]).setup.limits(asked).seqs == 32
 
 
 def test_with_speculation_the_cap_on_decode_graphs_counts_requests():

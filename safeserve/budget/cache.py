@@ -175,7 +175,7 @@ def most_seqs(setup: Setup, knobs: Knobs, cache_bytes: float) -> int | None:
     """The largest --max-num-seqs that passes vLLM's check for Mamba blocks, or None where there is no such check.
 
     A full CUDA graph needs a block for each sequence. An extensible cache is checked before it shrinks, at the size
-    that vLLM logs as available, so its final size gives a limit that is a little lower than it need be.
+    that vLLM logs as available.
     """
     full_graphs = "FULL" in knobs.graph_mode if knobs.graph_mode else setup.options.optimization_level >= 2
     checked = setup.release.has(Feature.STATE_BLOCK_CHECK) and full_graphs and setup.limits(knobs).capture_size

@@ -96,8 +96,11 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
         length = length or (None if knobs.max_model_len else figures.get("final_len"))
         if length and knobs.max_model_len in (None, AUTO):
             setup = replace(setup, logged_length=int(length))
-        if not (knobs.max_num_batched_tokens or knobs.max_num_seqs) and figures.get("max_num_batched_tokens"):
+        default_batch = not (knobs.max_num_batched_tokens or knobs.max_num_seqs)
+        if default_batch and figures.get("max_num_batched_tokens"):
             setup = replace(setup, logged_batched_tokens=int(figures["max_num_batched_tokens"]))
+        if default_batch and figures.get("max_num_seqs"):
+            setup = replace(setup, logged_seqs=int(figures["max_num_seqs"]))
         if not knobs.max_capture_size and figures.get("max_capture_size"):
             setup = replace(setup, logged_capture_size=int(figures["max_capture_size"]))
     return setup
@@ -185,7 +188,7 @@ def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
     for attempt in history:
         if attempt.diagnosis.stage is Stage.STATE_BLOCKS and not attempt.predicted:
             blocks = attempt.diagnosis.figures.get("state_blocks", costs.setup.limits(attempt.knobs).seqs / 2)
-            costs = replace(costs, state_bytes=max(1, predict(costs, attempt.knobs).cache_bytes) / max(1, blocks))
+            costs = replace(costs, state_bytes=max(1, predict(costs, attempt.knobs).ceiling_bytes) / max(1, blocks))
     return costs
 
 

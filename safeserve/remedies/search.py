@@ -194,7 +194,9 @@ class Search:
         def fits(length: int) -> float:
             if not costs.setup.shape.caches:
                 return 1
-            spare = seen.cache_bytes - max(for_states, request_bytes(costs, load, length, problem.requests))
+            spare = seen.cache_bytes - request_bytes(costs, load, length, problem.requests)
+            # vLLM counts the blocks for states before an extensible cache shrinks.
+            spare = min(spare, seen.ceiling_bytes - for_states) if for_states else spare
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
             no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
             return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)

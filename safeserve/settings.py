@@ -1,5 +1,6 @@
 """The `--safe-*` options and their `SAFESERVE_*` variables."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
@@ -10,8 +11,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
+from safeserve.remedies.ceilings import HOST_RESERVE_SHARE
 from safeserve.remedies.knob_table import PERMISSIONS
-from safeserve.remedies.types import Policy
+from safeserve.remedies.types import MemoryLimit, Policy
+from safeserve.units import parse_size
 
 PREFIX = "--safe-"
 _MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
@@ -34,6 +37,12 @@ class Settings(BaseSettings):
     )
     lock: Names = _option(frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed")
     allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
+    memory: Annotated[MemoryLimit, NoDecode] = _option(
+        MemoryLimit(), "HOW_MUCH", "How much of each card to take: all, needed, a size (6GiB) or a share (25%)", "all"
+    )
+    host_reserve: int | None = _option(
+        None, "SIZE", "On unified memory, what is left for the host; 0 is off", f"{HOST_RESERVE_SHARE:.0%} of the RAM"
+    )
     verify: Literal["none", "smoke", "stress"] = _option(
         "smoke", "HOW", "What proves a launch: none (/health), smoke (one request) or stress (tune first)"
     )
@@ -57,6 +66,28 @@ class Settings(BaseSettings):
             return human_int(value) if isinstance(value, str) else value
         except ValueError:
             raise ValueError("give a number of tokens, such as 8192 or 8K") from None
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _read_memory(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        text = value.strip().lower()
+        if text in ("all", "needed"):
+            return MemoryLimit(text, is_needed=text == "needed")
+        if re.fullmatch(r"\d{1,3}(\.\d{1,9})?%", text) and 0 < (share := float(text[:-1]) / 100) <= 1:
+            return MemoryLimit(text, share=share)
+        # A bare number could be meant as a size, a percentage or a utilization.
+        if text[-1:].isalpha() and (amount := parse_size(text)):
+            return MemoryLimit(value.strip(), size_bytes=amount)
+        raise ValueError("give all, needed, a size such as 6GiB, or a share such as 25%")
+
+    @field_validator("host_reserve", mode="before")
+    @classmethod
+    def _read_reserve(cls, value: Any) -> Any:
+        if isinstance(value, str) and (value := parse_size(value)) is None:
+            raise ValueError("give a size such as 12GiB, or 0")
+        return value
 
     @field_validator("lock", mode="before")
     @classmethod
@@ -83,7 +114,14 @@ class Settings(BaseSettings):
     def policy(self) -> Policy:
         locked = self.lock | {"max-model-len"} if self.profile else self.lock
         return Policy(
-            self.min_len, self.concurrency, locked, self.allow, self.min_seqs, "min_len" in self.model_fields_set
+            min_len=self.min_len,
+            concurrency=self.concurrency,
+            locked=locked,
+            allowed=self.allow,
+            min_seqs=self.min_seqs,
+            min_len_is_typed="min_len" in self.model_fields_set,
+            memory=self.memory,
+            host_reserve_bytes=self.host_reserve,
         )
 
 
@@ -118,8 +156,7 @@ def describe_options() -> list[tuple[str, str, str]]:
     return rows
 
 
-def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
-    """Take safeserve's own options out of a command line; the rest is vLLM's."""
+def _take_options(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     typed: dict[str, Any] = {}
     rest: list[str] = []
     remaining = iter(words)
@@ -138,6 +175,17 @@ def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
         if swallowed_flag or not (value or name in ("lock", "allow")) or not (value or equals):
             raise UsageError(f"{option} needs a value")
         typed[name] = f"{typed[name]},{value}" if name in typed and name in ("lock", "allow") else value
+    return typed, rest
+
+
+def safe_words(words: Sequence[str]) -> list[str]:
+    """safeserve's own options in a command line."""
+    return [f"{flag_of(name)}={value}" for name, value in _take_options(words)[0].items()]
+
+
+def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
+    """Take safeserve's own options out of a command line; the rest is vLLM's."""
+    typed, rest = _take_options(words)
     try:
         return Settings(**typed), rest
     except ValidationError as error:

@@ -1,5 +1,7 @@
 """Sizes and counts, as they are read and shown."""
 
+import re
+
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
@@ -7,6 +9,12 @@ def size(amount: float) -> str:
     if abs(amount) >= GIB:
         return f"{amount / GIB:.2f} GiB"
     return f"{amount / MIB:.0f} MiB" if abs(amount) >= MIB or not amount else f"{amount / KIB:.0f} KiB"
+
+
+def parse_size(text: str) -> int | None:
+    """GPU memory is sold in binary units whatever the label, so GB is read as GiB, as is a bare number."""
+    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:([mg])(?:i?b)?)?\s*", text.lower())
+    return int(float(match[1]) * (MIB if match[2] == "m" else GIB)) if match else None
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from safeserve.budget.setup import Card
 from safeserve.errors import UsageError
-from safeserve.units import GIB, MIB
+from safeserve.units import GIB, MIB, parse_size
 
 _CARDS_IN_A_NODE = 8
 
@@ -101,9 +101,7 @@ def find_card(name: str) -> KnownCard:
 
 
 def parse_vram(text: str) -> int:
-    """GPU memory is sold in binary units whatever the label, so GB is read as GiB."""
-    match = re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?)\s*(?:([mg])(?:i?b)?)?\s*", text.lower())
-    amount = int(float(match[1]) * (MIB if match[2] == "m" else GIB)) if match else 0
+    amount = parse_size(text) or 0
     if not 256 * MIB <= amount <= 4096 * GIB:
         raise UsageError(f"--vram {text!r}: give one card's memory, such as 24GiB or 24564MiB")
     return amount

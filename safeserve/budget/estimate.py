@@ -17,6 +17,7 @@ MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
 _MEDIA_TOKENS = 16384
 # MLA expands up to this many cached tokens at once during prefill, and the profile run allocates for them.
 _LATENT_CHUNK_TOKENS = 65536
+VARIATION_BYTES = 900 * MIB  # Two starts of one command differ by up to this, mostly through the compile cache.
 # How far weights may be from their estimate, when the model is not modelled and when only its config is known.
 _UNMODELLED_DOUBT, _CONFIG_DOUBT = 0.25, 0.01
 # On unified memory vLLM charges itself whatever the host takes or frees while it starts: up to this share of the total.

@@ -8,6 +8,8 @@ safeserve is `vllm serve` that recovers from running out of memory, and saves wh
 usage:
   safeserve [serve] MODEL [vLLM flags] [--safe-* options]    serve, recover, save what worked
   safeserve plan MODEL [vLLM flags] [--gpu NAME] [--vram SIZE] [--vllm-version X] [--json]
+  safeserve plan MODEL [vLLM flags] --measure                boot with dummy weights, for the real budget
+  safeserve plan MODEL [flags] + MODEL [flags] ...           split the cards between servers
   safeserve tune MODEL [vLLM flags] [--output FILE.yaml]     search, load-test, pin, exit
   safeserve diagnose LOG|- [--json]                          explain any vLLM log
   safeserve profile list|show|check|export|remove

@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from safeserve.budget.cache import layout
 from safeserve.budget.estimate import Budget
+from safeserve.cli.planned_server import PlannedServer
 from safeserve.engine import shell
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
-from safeserve.preflight.checks import Check
-from safeserve.preflight.machine import Machine
 from safeserve.remedies.knob_table import FP8_TRADE_OFF
 from safeserve.remedies.verdict import Plan
 from safeserve.units import size
@@ -47,25 +44,22 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
         yield Text.assemble("  ", (letter, colour), f" {label:<16}{size(amount):>11}   {note}".rstrip())
 
 
-def _capacity(plan: Plan, machine: Machine, knobs: Knobs) -> Iterator[Text]:
-    if not (plan.budget and plan.length and plan.longest):
-        return
-    blocks = layout(machine.setup, knobs)
-    usual = [length for length in (2048, 8192, 32768, 131072) if length < plan.longest]
-    yield Text("\n    context   full requests at once", "bold")
-    for length in sorted({*usual, plan.longest, plan.length}):
-        requests = blocks.concurrency(plan.budget.kv_cache_bytes, length)
+def _capacity(plan: Plan) -> Iterator[Text]:
+    if plan.capacity:
+        yield Text("\n    context   full requests at once", "bold")
+    for length, requests in plan.capacity:
         yield Text(f"  {length:>9,}   {requests:.1f}" if requests >= 1 else f"  {length:>9,}   does not fit")
 
 
-def _lines(plan: Plan, machine: Machine, knobs: Knobs, checks: Sequence[Check], command: str | None) -> Iterator[Text]:
+def _lines(server: PlannedServer) -> Iterator[Text]:
+    plan, machine, knobs, checks = server.plan, server.machine, server.invocation.asked, server.checks()
     setup, model = machine.setup, without_credentials(machine.command.model or "")
     if card := setup.card:
         cards = f"{setup.ranks(knobs):,} x {card.name} ({size(card.total_bytes)})"
         yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
     if plan.budget:
-        yield from _bar(plan.budget, machine.files.source)
-        yield from _capacity(plan, machine, knobs)
+        yield from _bar(plan.budget, "a start on this machine" if plan.measured else machine.files.source)
+        yield from _capacity(plan)
         yield Text()
     title, colour = _VERDICTS[plan.verdict]
     title = "Cannot start" if any(check.level == "error" for check in checks) else title
@@ -76,21 +70,28 @@ def _lines(plan: Plan, machine: Machine, knobs: Knobs, checks: Sequence[Check], 
         yield Text(f"\nWhat would make {goal}:")
     for way in plan.ways_out:
         yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
-    mentioned = any("fp8 KV" in way.text for way in plan.ways_out)
+    mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
     if plan.longest and not (knobs.kv_cache_dtype or mentioned):
         yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")
     if checks:
         yield Text()
     for check in checks:
         yield Text.assemble((f"{check.level}: ", "red" if check.level == "error" else "yellow"), str(check))
-    if command:
-        yield Text(f"\n{command}")
 
 
-def show_plan(plan: Plan, machine: Machine, knobs: Knobs, checks: Sequence[Check], command: str | None) -> None:
+def _all_lines(servers: Sequence[PlannedServer], note: str) -> Iterator[Text]:
+    for server in servers:
+        yield from _lines(server)
+        yield Text()
+    if note:
+        yield Text(f"{note}\n")
+    yield from (Text(command) for server in servers if (command := server.command))
+
+
+def show_plan(servers: Sequence[PlannedServer], note: str = "") -> None:
     console = Console(soft_wrap=True, highlight=False)
     if console.no_color:
         console = Console(soft_wrap=True, highlight=False, color_system=None)
-    for line in _lines(plan, machine, knobs, checks, command):
+    for line in _all_lines(servers, note):
         line.plain = line.plain.encode(console.encoding, "replace").decode(console.encoding)
         console.print(line)

@@ -125,10 +125,10 @@ class Server:
         if self.closing.wait(seconds):
             raise Abort
 
-    def run(self, task: Callable[["Server"], T], guard: Callable[[], None] = lambda: None, tick: float = 0.2) -> T:
+    def run(self, task: Callable[["Server"], T], *guards: Callable[[], None], tick: float = 0.2) -> T:
         """Run a task, which may block on the network, while this thread minds signals and the processes.
 
-        Raises Ended if the server fails meanwhile, or Stopped. `guard` is called on every tick and may raise Abort.
+        Raises Ended if the server fails meanwhile, or Stopped. Guards are called on every tick and may raise Abort.
         """
         results: list[T] = []
         errors: list[Exception] = []
@@ -150,7 +150,8 @@ class Server:
                     raise errors[0]
                 if results:
                     return results[0]
-                guard()
+                for guard in guards:
+                    guard()
                 self._note.update(self.transcript.reader.phase, self.tree.members)
                 self.console.report_drops()
                 self._signals.sleep(tick)

@@ -1,19 +1,23 @@
 """The first launch: the user's own settings, unless they are certain to fail."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from safeserve.budget.cache import layout
-from safeserve.budget.estimate import estimate, unmodelled
+from safeserve.budget.estimate import VARIATION_BYTES, estimate, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
 from safeserve.remedies.learn import learn
+from safeserve.remedies.predict import Costs, load_of, predict, request_bytes
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+
+_MEASURED_SPREADS = 2
 
 
 @dataclass(frozen=True)
@@ -22,18 +26,29 @@ class Forecast:
     outcome: Remedy | DeadEnd | None = None
 
 
-def forecast(setup: Setup, asked: Knobs, policy: Policy) -> Forecast:
-    diagnosis = certain_failure(setup, asked, policy)
+def _measured_failure(costs: Costs, asked: Knobs, policy: Policy) -> Diagnosis | None:
+    """A cache that an earlier start shows to be short by more than starts differ."""
+    load, seen = load_of(costs, asked), predict(costs, asked)
+    length = 1 if asked.max_model_len == AUTO else load.limits.length
+    most = seen.cache_bytes + _MEASURED_SPREADS * seen.spread_bytes + (0 if asked.kv_cache_bytes else VARIATION_BYTES)
+    is_short = length and request_bytes(costs, load, length, policy.concurrency or 1) > most
+    return Diagnosis(Stage.KV_TOO_SMALL) if is_short and costs.setup.shape.caches else None
+
+
+def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
+    """`earlier` holds measured starts of this model on this card and release."""
+    costs, proved = learn(setup, earlier), certain_failure(setup, asked, policy)
+    diagnosis = proved or (_measured_failure(costs, asked, policy) if earlier else None)
     failure = Attempt(asked, diagnosis or Diagnosis(Stage.NONE), setup.card, predicted=True)
     if not diagnosis:
-        return Forecast(None, _auto_if_doubtful(Problem(learn(setup, []), asked, policy, [failure])))
-    outcome = choose(setup, asked, policy, [failure])
+        return Forecast(None, _auto_if_doubtful(Problem(costs, asked, policy, [failure])))
+    outcome = choose(setup, asked, policy, [failure], earlier)
     if isinstance(outcome, Remedy):
         return Forecast(failure, outcome)
     # The estimates see no remedy, but only a hard bound may refuse.
     problem = Problem.of(setup, asked, policy, [failure])
     leanest = Search(problem).leanest()
-    if certain_failure(setup, leanest, policy, problem.least_length):
+    if proved and certain_failure(setup, leanest, policy, problem.least_length):
         return Forecast(failure, outcome)
     return Forecast()
 

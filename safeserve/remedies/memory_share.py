@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES, MARGIN_BYTES
+from safeserve.budget.estimate import CONTEXT_BYTES, margin_bytes
 from safeserve.diagnosis.stages import OVERRUNS
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
@@ -12,12 +12,14 @@ from safeserve.remedies.card_evidence import free_at_startup
 from safeserve.remedies.knob_table import MORE_MEMORY
 from safeserve.remedies.predict import Load, Step, predict, request_bytes
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.types import MemoryLimit
 from safeserve.units import GIB, MIB
 
 # An untyped utilization may rise to this on a card that nothing else uses.
 HIGHEST_UTILIZATION = 0.95
 DESKTOP_RESERVE_BYTES = GIB
-HOST_RESERVE_BYTES = 8 * GIB
+# A cache that is pinned to what the context needs gets this much more, since vLLM rounds what it logs.
+NEED_SLACK = 1.02
 # Left below what is free for vLLM's check at startup: more while the size of the CUDA context is only a guess.
 _LOGGED_MARGIN_BYTES, _GUESSED_MARGIN_BYTES = 100 * MIB, 300 * MIB
 # The room that may be left beyond what the steps are estimated to need.
@@ -32,9 +34,10 @@ def _rounded_down(utilization: float) -> float:
 
 def highest_utilization(problem: Problem, knobs: Knobs) -> float:
     setup, card, first = problem.setup, problem.costs.card, problem.first_limits.utilization
+    capped = card.unified or problem.policy.memory != MemoryLimit()
     granted = MORE_MEMORY in problem.policy.allowed
     may_rise = (card.dedicated and not problem.first.utilization) or (granted and card.dedicated is not False)
-    ceilings = [max(first, HIGHEST_UTILIZATION) if may_rise and not knobs.kv_cache_bytes else first]
+    ceilings = [max(first, HIGHEST_UTILIZATION) if may_rise and not (capped or knobs.kv_cache_bytes) else first]
     ceilings += [setup.limits(one.knobs).utilization for one in problem.history if one.diagnosis.stage in OVERRUNS]
     free = card.free_bytes - problem.costs.late_bytes - CONTEXT_BYTES
     if setup.checks_free_memory(knobs):
@@ -43,9 +46,8 @@ def highest_utilization(problem: Problem, knobs: Knobs) -> float:
         margin = GIB if knobs.kv_cache_bytes else _LOGGED_MARGIN_BYTES if logged else _GUESSED_MARGIN_BYTES
         passes = first * card.total_bytes <= free - (0 if logged else _LOGGED_MARGIN_BYTES)
         ceilings.append(max(first if passes else 0, (free - margin) / card.total_bytes))
-    reserve = HOST_RESERVE_BYTES if card.unified else DESKTOP_RESERVE_BYTES if card.desktop else 0
-    if reserve and not knobs.kv_cache_bytes:
-        reserve += MARGIN_BYTES if setup.sizing(knobs) is Sizing.EXTENSIBLE else 0
+    if card.desktop and not knobs.kv_cache_bytes:
+        reserve = DESKTOP_RESERVE_BYTES + (margin_bytes(setup) if setup.sizing(knobs) is Sizing.EXTENSIBLE else 0)
         ceilings.append((free - reserve) / card.total_bytes)
     return min(ceilings)
 
@@ -66,8 +68,9 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]
         top = knobs
     context = request_bytes(costs, load, load.limits.length or problem.wanted_length, problem.requests)
     resizable = problem.may_change("kv_cache_bytes" if knobs.kv_cache_bytes else "utilization")
-    if resizable and MORE_MEMORY in problem.policy.allowed and 0 < (knobs.kv_cache_bytes or 0) < context:
-        top = replace(top, kv_cache_bytes=math.ceil(context / MIB) * MIB)
+    may_grow = MORE_MEMORY in problem.policy.allowed or problem.policy.memory.is_needed
+    if resizable and may_grow and 0 < (knobs.kv_cache_bytes or 0) < context:
+        top = replace(top, kv_cache_bytes=math.ceil(NEED_SLACK * context / MIB) * MIB)
     yield top
     if highest > first:
         yield knobs

@@ -7,6 +7,15 @@ from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.types import Policy
 
+CERTAIN_FAILURES = {
+    Stage.FREE_MEMORY: "asks for more GPU memory than is free",
+    Stage.WEIGHTS: "cannot fit the weights",
+    Stage.KV_NONE: "would leave no memory for the KV cache",
+    Stage.KV_TOO_SMALL: "would leave too small a KV cache for its context",
+    Stage.STATE_BLOCKS: "would leave fewer Mamba state blocks than --max-num-seqs",
+    Stage.KV_ALLOC: "asks for a larger KV cache than fits beside the weights",
+}
+
 
 def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | None = None) -> Diagnosis | None:
     """How these settings fail even with the least possible overhead."""

@@ -8,6 +8,16 @@ from safeserve.engine.knobs import FLAGS, Knobs
 
 
 @dataclass(frozen=True)
+class MemoryLimit:
+    """`--safe-memory`. With none of its fields set, a server may take all of each card."""
+
+    text: str = "all"
+    is_needed: bool = False
+    size_bytes: int = 0
+    share: float = 0
+
+
+@dataclass(frozen=True)
 class Policy:
     """The user's limits on what a remedy may do."""
 
@@ -17,6 +27,8 @@ class Policy:
     allowed: frozenset[str] = frozenset()
     min_seqs: int = 8
     min_len_is_typed: bool = False  # then it also binds a `--max-model-len auto` that the user typed
+    memory: MemoryLimit = MemoryLimit()
+    host_reserve_bytes: int | None = None  # None for the default share
 
     def locks(self, knob: str) -> bool:
         return not self.locked.isdisjoint(FLAGS[knob] or (knob,))

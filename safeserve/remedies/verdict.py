@@ -1,23 +1,29 @@
 """What `plan` concludes from the budget."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from safeserve.budget.cache import layout
-from safeserve.budget.estimate import Budget, estimate, unmodelled
+from safeserve.budget.cache import most_seqs
+from safeserve.budget.estimate import VARIATION_BYTES, Budget, estimate, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.remedies.ceilings import within_ceilings
+from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
 from safeserve.remedies.dead_ends import more_room
 from safeserve.remedies.first_launch import forecast
+from safeserve.remedies.learn import learn
+from safeserve.remedies.predict import Costs, load_of, longest, predict
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.proof import certain_failure
+from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
 from safeserve.units import size
 
 Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
 _EVEN_CHANCE = 0.5
+_USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 
 
 @dataclass(frozen=True)
@@ -28,65 +34,133 @@ class Plan:
     length: int | None = None
     max_concurrency: float | None = None
     longest: int | None = None
+    capacity: tuple[tuple[int, float], ...] = ()  # contexts, and the full requests of each that the cache holds
     shortfall_bytes: int | None = None
     short_of: Literal["weights", "cache"] | None = None
     remedy: Remedy | None = None
     ways_out: tuple[WayOut, ...] = ()
+    measured: bool = False
 
 
-def make_plan(setup: Setup, asked: Knobs, policy: Policy) -> Plan:
-    budget, limit = estimate(setup, asked), setup.length_limit
-    length = setup.limits(asked).length
-    if not (budget and setup.card and length):
+def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> Budget:
+    """The figures that a launch with these very settings logged, completed from what the launches taught."""
+    load, seen = load_of(costs, knobs), predict(costs, knobs)
+    logged = next((one.diagnosis.figures for one in reversed(earlier) if one.knobs == knobs), {})
+    outside = max(0, load.outside_bytes + load.set_aside.outside_bytes)
+    spread = 0 if knobs.kv_cache_bytes else max(VARIATION_BYTES / 2, 2 * seen.spread_bytes)
+    parts = (
+        load.weight_bytes,
+        logged.get("activation_bytes", load.set_aside.profile_bytes),
+        logged.get("non_torch_bytes", outside),
+        logged.get("graph_bytes", costs.graph_scale * load.graph_bytes),
+        *(seen.cache_bytes + side * spread for side in (0, -1, 1)),
+    )
+    return Budget(costs.card.total_bytes, *map(int, parts))
+
+
+def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
+    """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
+    costs, ceiling = learn(setup, earlier), within_ceilings(setup, typed, policy)
+    asked, requests = ceiling.knobs, policy.concurrency or 1
+    budget = _measured_budget(costs, asked, earlier) if earlier else estimate(setup, asked)
+    length = costs.setup.limits(asked).length
+    if not (budget and length):
         return Plan("uncertain", "too little is known of the GPU or the model to estimate", budget)
-    blocks, requests = layout(setup, asked), policy.concurrency or 1
-    longest = blocks.longest(budget.kv_cache_bytes, limit or length, requests)
+    load = load_of(costs, asked)
+    fitting = longest(costs, load, budget.kv_cache_bytes, setup.length_limit or length, requests)
     if asked.max_model_len == AUTO:
-        length = max(min(longest, length), min(policy.min_len, length))
-    need = requests * blocks.request_bytes(length)
-    weights_short = budget.weights_bytes - setup.card.free_bytes
+        length = max(min(fitting, length), min(policy.min_len, length))
+    need = int(costs.request_scale * requests * load.blocks.request_bytes(length))
+    weights_short = budget.weights_bytes - costs.card.free_bytes
     shortfall = weights_short if weights_short > 0 else need - budget.kv_cache_bytes
-    verdict, reason, outcome = _judge(setup, asked, policy, budget, need)
+    verdict, reason, outcome = _judge(setup, asked, policy, earlier, budget, need)
     ways_out = outcome.ways_out if isinstance(outcome, DeadEnd) else ()
     if shortfall > 0 and not ways_out:
-        attempt = Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)
+        history = [Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)]
         whole = replace(policy, locked=policy.locked | {"max-model-len"})
-        ways_out = tuple(more_room(Problem.of(setup, asked, whole, [attempt])))
+        ways_out = tuple(more_room(Problem(learn(setup, [*earlier, *history]), asked, whole, history)))
+    remedy = outcome if isinstance(outcome, Remedy) else ceiling if ceiling.changes and not outcome else None
+    if remedy and ceiling.changes:
+        remedy, reason = replace(remedy, changes=describe(costs, typed, remedy.knobs)), f"{ceiling.why}; {reason}"
+    lengths = sorted({*(usual for usual in _USUAL_LENGTHS if usual < fitting), fitting, length} - {0})
+    held = {one: load.blocks.concurrency(budget.kv_cache_bytes / costs.request_scale, one) for one in lengths}
     return Plan(
         verdict=verdict,
         reason=reason,
         budget=budget,
         length=length,
-        max_concurrency=round(blocks.concurrency(budget.kv_cache_bytes, length), 3),
-        longest=longest,
+        max_concurrency=round(held[length], 3),
+        longest=fitting,
+        capacity=tuple(held.items()) if fitting else (),
         shortfall_bytes=shortfall if shortfall > 0 else None,
         short_of=None if shortfall <= 0 else "weights" if weights_short > 0 else "cache",
-        remedy=outcome if isinstance(outcome, Remedy) else None,
+        remedy=remedy,
         ways_out=ways_out,
+        measured=bool(earlier),
     )
 
 
+def as_measured(setup: Setup, typed: Knobs, policy: Policy, starts: Sequence[Attempt], end: Remedy | DeadEnd) -> Plan:
+    """The verdict is what became of real launches, and the budget is that of the last one."""
+    last = starts[-1]
+    plan = make_plan(setup, last.knobs, policy, starts)
+    first = f"as given, vLLM {starts[0].diagnosis.summary()}"
+    if isinstance(end, DeadEnd):
+        return replace(
+            plan, verdict="does_not_fit", reason=f"{first}; {end.reason}", remedy=None, ways_out=end.ways_out
+        )
+    changes = describe(learn(setup, starts), typed, end.knobs)
+    return replace(
+        plan,
+        verdict="fits_with_changes" if changes else "fits",
+        reason=f"{first}, and it started with these" if len(starts) > 1 else "vLLM started",
+        max_concurrency=last.diagnosis.figures.get("max_concurrency", plan.max_concurrency),
+        shortfall_bytes=None,
+        short_of=None,
+        remedy=replace(end, changes=changes),
+        ways_out=(),
+    )
+
+
+def as_tenant(setup: Setup, typed: Knobs, policy: Policy, share: Knobs) -> Plan:
+    """The plan for a server that must stay within its share of the card."""
+    fixed = replace(policy, locked=policy.locked | {"gpu-memory-utilization"}, host_reserve_bytes=0)
+    plan = make_plan(setup, share, fixed)
+    if plan.verdict == "does_not_fit":
+        return plan
+    knobs = plan.remedy.knobs if plan.remedy else share
+    return replace(plan, remedy=Remedy(knobs, "", describe(learn(setup, []), typed, knobs)))
+
+
 def _judge(
-    setup: Setup, asked: Knobs, policy: Policy, budget: Budget, need: int
+    setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt], budget: Budget, need: int
 ) -> tuple[Verdict, str, Remedy | DeadEnd | None]:
-    expected = forecast(setup, asked, policy)
+    expected = forecast(setup, asked, policy, earlier)
     outcome, failure = expected.outcome, certain_failure(setup, asked, policy)
     if isinstance(outcome, DeadEnd):
         return "does_not_fit", outcome.reason, outcome
-    if guesses := unmodelled(setup, asked):
+    if not earlier and (guesses := unmodelled(setup, asked)):
         return "uncertain", f"the estimate does not model {', '.join(guesses)}", outcome
     sizes = f"the context needs {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
+    seqs = setup.limits(asked).seqs
+    blocks = [most_seqs(setup, asked, cache) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)]
+    if not failure and blocks[0] is not None and seqs > blocks[0] and need <= budget.kv_cache_bytes_low:
+        return (
+            "uncertain",
+            f"vLLM needs a Mamba state block for each of {seqs} sequences, and has about {blocks[1]}",
+            outcome,
+        )
     if not failure and need <= budget.kv_cache_bytes_low:
         return "fits", sizes, None
     if not failure and need <= budget.kv_cache_bytes_high:
         return "uncertain", f"{sizes}, which is closer than starts of one command agree", outcome
     if not expected.failure:
         attempt = Attempt(asked, failure or Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)
-        outcome = choose(setup, asked, policy, [attempt])
+        outcome = choose(setup, asked, policy, [attempt], earlier)
     if isinstance(outcome, DeadEnd):
         return "does_not_fit", outcome.reason, outcome
     assert outcome
     if failure and failure.stage not in SHORTAGES:
-        sizes = "as given, the command asks for more memory than is free"
+        sizes = f"as given, the command {CERTAIN_FAILURES[failure.stage]}"
     # A remedy that needs less overhead than the estimate expects is a hope, not a fit.
     return "fits_with_changes" if outcome.chance >= _EVEN_CHANCE else "uncertain", sizes, outcome

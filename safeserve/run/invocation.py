@@ -39,8 +39,11 @@ class Invocation:
     def needs(self, command: Command, knobs: Knobs) -> Needs:
         return Needs.of(command, self.environ_for(knobs), self.demands_key)
 
-    def shown(self, knobs: Knobs, extra_words: Sequence[str] = ()) -> str:
-        """The equivalent plain command on one line. It holds no secret, and says what it lacks for that reason."""
+    def shown(self, knobs: Knobs, extra_words: Sequence[str] = (), safe_words: Sequence[str] | None = None) -> str:
+        """The equivalent plain command on one line. It holds no secret, and says what it lacks for that reason.
+
+        With `safe_words`, it is a safeserve command that has those options.
+        """
         command = self.command_for(knobs)
         command = command.changed({e.name: list(e.values) for e in split_entries(extra_words, command.release)})
         values = {name: self.environ[name] for name in (self.profile.needs.variables if self.profile else ())}
@@ -56,7 +59,8 @@ class Invocation:
         lacks = [f"--{flag}" for flag in withheld if flag not in VARIABLES]
         lacks += ["the model's credentials"] if words != kept.words else []
         note = [f" # add what is secret and left out: {', '.join(lacks)}"] if lacks else []
-        return " ".join([*variables, shell.join(["vllm", "serve", *words]), *note])
+        program = "vllm" if safe_words is None else "safeserve"
+        return " ".join([*variables, shell.join([program, "serve", *words, *(safe_words or ())]), *note])
 
     @property
     def scrubber(self) -> Scrubber:

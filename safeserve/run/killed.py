@@ -19,7 +19,7 @@ def start_after_a_kill(session: Session, usual_start: Callable[[Session], Start]
     session.console.say(f"the last container was killed, and it probably {found.summary()}: {found.cause}")
     setup = session.machine.setup
     history = [*start.history, Attempt(start.knobs, found, setup.card)]
-    outcome = choose(setup, session.invocation.asked, session.settings.policy, history)
+    outcome = choose(setup, session.asked, session.settings.policy, history)
     if isinstance(outcome, DeadEnd):  # The note is no proof, so the launch goes ahead as it is.
         for way in outcome.ways_out:
             session.console.say(f"  {way.text}")

@@ -13,11 +13,13 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
 from safeserve.errors import Exit, SafeserveError
 from safeserve.preflight.program import remember_version
+from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
 from safeserve.process.last_note import LastNote
 from safeserve.process.server import Abort, Ended, Launch, Server, launch_of
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
+from safeserve.remedies.ceilings import host_reserve_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.types import Attempt, Remedy
 from safeserve.run import messages
@@ -39,6 +41,7 @@ class Running:
     history: Sequence[Attempt]  # the attempts before it
     machine_setup: Setup  # as it was just before the launch
     log_name: str
+    host_watch: HostWatch
     ready: Ready = field(default_factory=lambda: Ready({}))
     came_up: bool = False
     stress: StressReport | None = None
@@ -72,9 +75,11 @@ class ProcessLauncher:
         launch_for: Callable[[Knobs], Launch] | None = None,
         prove: Callable[[Running], None] | None = None,
         progress: ProgressFile | None = None,
+        smoke: bool = True,
     ) -> None:
         self._session, self._console, self.launches = session, session.console, launches_so_far
         self._launch_for, self._prove, self._progress = launch_for or self._public_launch, prove, progress
+        self._smoke = smoke and (session.settings.verify != "none" or bool(prove))
         earlier = progress.load(session.machine.setup.card) if progress else None
         self._failed_before = bool(earlier and earlier.verdict)
         self._running: Running | None = None
@@ -108,9 +113,11 @@ class ProcessLauncher:
             if self._running:
                 self._running.server.close()
                 self.save_log()
+            self._session.turn.give_up()
 
     def launch(self, knobs: Knobs, history: Sequence[Attempt], objection: Objection = lambda *_: None) -> Attempt:
         session, settings = self._session, self._session.settings
+        session.take_turn(knobs)
         self.launches += 1
         changed = messages.settings_of(knobs, session.invocation.asked)
         self._console.event("attempt", attempt=self.launches, settings=changed)
@@ -118,25 +125,28 @@ class ProcessLauncher:
         note = LastNote(session.store, session.fingerprint)
         server = Server(self._launch_for(knobs), self._console, session.signals, note)
         name = f"{stamp}-{os.getpid()}-attempt-{self.launches}.log"
-        running = self._running = Running(server, self.launches, knobs, list(history), self.setup, name)
+        watch = HostWatch(server, bool(host_reserve_bytes(self.setup.card, settings.policy)))
+        running = self._running = Running(server, self.launches, knobs, list(history), self.setup, name, watch)
 
         def while_starting(seen: Diagnosis) -> Diagnosis | None:
             return objection(Attempt(knobs, seen, running.card), server.transcript.reader.phase >= Phase.ENGINE_READY)
 
         def start(server: Server) -> Ready:
-            ready = wait_until_ready(server, smoke=settings.verify != "none" or bool(self._prove))
+            ready = wait_until_ready(server, smoke=self._smoke)
             if found := objection(Attempt(knobs, Diagnosis(Stage.NONE, ready.figures), running.card), True):
                 raise Abort(diagnosis=found)
             return ready
 
         try:
-            running.ready = server.run(start, StartGuard(server, settings.stall_timeout, while_starting))
+            guard = StartGuard(server, settings.stall_timeout, while_starting)
+            running.ready = server.run(start, guard, watch.while_starting)
             running.came_up = True
             self._learn_from(running)
             if self._prove:
                 self._prove(running)
         except Ended as ended:
             raise self.failed(ended) from None
+        session.turn.give_up()
         if self._progress:
             self._progress.clear()
         return running.attempt

@@ -5,30 +5,22 @@ from dataclasses import asdict
 from typing import Any
 
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.preflight.machine import Machine
 from safeserve.profiles.record import SERVING_CUTS_LAST, Record, Served
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
+from safeserve.remedies.proof import CERTAIN_FAILURES
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.console import Console
 from safeserve.run.invocation import Invocation
 
 FORCE = "To launch anyway, add --safe-no-preflight."
 UNDO = "To undo these changes now, start once with --safe-fresh or SAFESERVE_FRESH=1."
-_CERTAIN = {
-    Stage.FREE_MEMORY: "asks for more GPU memory than is free",
-    Stage.WEIGHTS: "cannot fit the weights",
-    Stage.KV_NONE: "would leave no memory for the KV cache",
-    Stage.KV_TOO_SMALL: "would leave too small a KV cache for its context",
-    Stage.STATE_BLOCKS: "would leave fewer Mamba state blocks than --max-num-seqs",
-    Stage.KV_ALLOC: "asks for a larger KV cache than fits beside the weights",
-}
 
 
 def predicted(attempt: Attempt, subject: str) -> str:
-    return f"{subject} {_CERTAIN[attempt.diagnosis.stage]}"
+    return f"{subject} {CERTAIN_FAILURES[attempt.diagnosis.stage]}"
 
 
 def settings_of(knobs: Knobs, unlike: Knobs) -> dict[str, Any]:

@@ -5,16 +5,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from itertools import pairwise
+from pathlib import Path
 
 from safeserve import __version__
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import unmodelled
+from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, render
+from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest
 from safeserve.remedies.acceptance import with_slack
 from safeserve.remedies.changes import describe
@@ -112,6 +115,38 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
         attempts=attempts,
         stress=running.stress,
     )
+
+
+def save_profile(session: Session, running: Running, knobs: Knobs, how: str = "") -> Path | None:
+    console = session.console
+    earlier = session.usable_profiles()
+    cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in running.history)
+    if cut_while_serving and (session.invocation.names_profile or any(profile.stressed for profile in earlier)):
+        console.say("  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one")
+        return None
+    heading = (
+        f"Written by safeserve: these settings booted vLLM {running.setup.release}{how}. They were not stress-tested."
+    )
+    comments = reasons(session.invocation.asked, running, knobs)
+    text = profile_text(session.invocation, session.invocation.command_for(knobs), knobs, heading, comments)
+    record = record_of(session, running, text, chosen(session.asked, running, knobs))
+    # A later cut must not renew the earlier ones that it builds on.
+    records = [*(profile.record for profile in earlier[:1] if profile.record), record]
+    if first_cut := next(filter(None, (each.first_serving_cut for each in records)), None):
+        record = record.model_copy(update={"cut_while_serving": first_cut.isoformat(timespec="milliseconds")})
+    if path := session.store.save(text, record, session.invocation.named_files):
+        console.say(f"saved the profile to {path}")
+        if knobs.max_model_len != record.served.max_model_len and record.served.max_model_len:
+            console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies a little between starts")
+        messages.say_when_cuts_lapse(console, record)
+        for note in caveats(text):
+            console.say(f"  {note}")
+    return path
+
+
+def save_measurement(session: Session, running: Running) -> None:
+    if served(running).kv_cache_bytes and not running.knobs.kv_cache_bytes:  # With pinned bytes vLLM measures nothing.
+        MeasurementFile(session.store, session.machine).save(running.attempt)
 
 
 def caveats(text: str) -> Iterator[str]:

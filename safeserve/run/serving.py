@@ -2,11 +2,9 @@
 
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
-from safeserve.diagnosis.stages import Stage
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.knobs import AUTO
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.probes.health import HealthWatch
 from safeserve.process.server import Ended
@@ -35,6 +33,7 @@ def _is_proved_here(session: Session) -> bool:
 
 def _start(session: Session) -> Start:
     session.check_port()
+    session.take_turn()
     needs_stress = session.settings.verify == "stress" and not _is_proved_here(session)
     if not needs_stress and (resumed := session.resume()):
         return resumed
@@ -44,7 +43,7 @@ def _start(session: Session) -> Start:
 
         session.console.say("no stressed profile matches, so tuning comes first, on a private port")
         return tune(session, None)
-    session.check_machine(session.invocation.asked, use_hub=not profile)
+    session.check_machine(use_hub=not profile)
     return (profile and session.start_from(profile)) or session.first_launch()
 
 
@@ -62,7 +61,8 @@ def _announce(session: Session, running: Running, reused: Profile | None) -> Non
     knobs = saving.resolved(running, session.settings.min_len)
     if reused and invocation.demands_key and API_KEY_VARIABLE not in reused.needs.secrets:
         reused = None  # It was saved before the server had a key.
-    path = reused.path if reused else _save(session, running, knobs)
+    path = reused.path if reused else saving.save_profile(session, running, knobs)
+    saving.save_measurement(session, running)
     console.say(f"the same without safeserve: {invocation.shown(knobs)}")
     actual = replace(running.knobs, max_model_len=got.max_model_len)
     changed = saving.chosen(session.invocation.asked, running, actual)
@@ -76,31 +76,6 @@ def _announce(session: Session, running: Running, reused: Profile | None) -> Non
         served=vars(in_effect(setup, actual)) | got.model_dump(),
         profile=str(path) if path else None,
     )
-
-
-def _save(session: Session, running: Running, knobs: Knobs) -> Path | None:
-    console = session.console
-    earlier = session.usable_profiles()
-    cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in running.history)
-    if cut_while_serving and (session.invocation.names_profile or any(profile.stressed for profile in earlier)):
-        console.say("  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one")
-        return None
-    heading = f"Written by safeserve: these settings booted vLLM {running.setup.release}. They were not stress-tested."
-    comments = saving.reasons(session.invocation.asked, running, knobs)
-    text = saving.profile_text(session.invocation, session.invocation.command_for(knobs), knobs, heading, comments)
-    record = saving.record_of(session, running, text, saving.chosen(session.invocation.asked, running, knobs))
-    # A later cut must not renew the earlier ones that it builds on.
-    records = [*(profile.record for profile in earlier[:1] if profile.record), record]
-    if first_cut := next(filter(None, (each.first_serving_cut for each in records)), None):
-        record = record.model_copy(update={"cut_while_serving": first_cut.isoformat(timespec="milliseconds")})
-    if path := session.store.save(text, record, session.invocation.named_files):
-        console.say(f"saved the profile to {path}")
-        if knobs.max_model_len != record.served.max_model_len and record.served.max_model_len:
-            console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies a little between starts")
-        messages.say_when_cuts_lapse(console, record)
-        for note in saving.caveats(text):
-            console.say(f"  {note}")
-    return path
 
 
 def serve(session: Session) -> None:
@@ -119,12 +94,10 @@ def serve(session: Session) -> None:
             session.console.warn(f"the server is up, but its profile could not be made ({error!r})")
         since = time.monotonic()
         try:
-            running.server.run(HealthWatch(running.server), tick=_TICK_SECONDS)
+            running.server.run(HealthWatch(running.server), running.host_watch.while_serving, tick=_TICK_SECONDS)
         except Ended as ended:
             raise launcher.failed(ended, saving.served(running).max_model_len, time.monotonic() - since) from None
 
-    loop = Loop(
-        launcher, session.invocation.asked, settings.policy, start.knobs, start.history, session.ranks_must_agree
-    )
+    loop = Loop(launcher, session.asked, settings.policy, start.knobs, start.history, session.ranks_must_agree)
     with launcher.supervising():
         loop.run(settings.attempts, serve_until_failure, settings.restarts)

@@ -3,27 +3,32 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, read_knobs
+from safeserve.engine.secrets import without_credentials
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import Program, find_release, find_vllm
 from safeserve.process.descriptors import make_pipes_rereadable
 from safeserve.process.signals import Signals
+from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
 from safeserve.profiles.record import Fingerprint, Record
 from safeserve.profiles.store import Profile, Store
+from safeserve.remedies.ceilings import cannot_be_applied, within_ceilings
 from safeserve.remedies.choose import choose
 from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.types import Attempt, DeadEnd, Remedy
+from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
 from safeserve.report.console import Console
 from safeserve.run import messages
 from safeserve.run.invocation import Invocation, read_invocation
 from safeserve.run.neighbours import held_by_others, may_have_left
+from safeserve.run.turns import Turn
 from safeserve.settings import Settings, mistyped_variables
 from safeserve.units import size
 
@@ -71,6 +76,32 @@ class Session:
     def ranks_must_agree(self) -> bool:
         return self.machine.setup.options.one_of_several_launchers
 
+    @cached_property
+    def turn(self) -> Turn:
+        name = without_credentials(self.invocation.command.model or "another safeserve")
+        return Turn(self.store.folder / "turns", name, self.console.say, self.console.warn)
+
+    def take_turn(self, knobs: Knobs | None = None) -> None:
+        """Ranks that must start together have no GPUs listed, so they never wait for each other."""
+        knobs = knobs or self.invocation.asked
+        if self.turn.take(gpu.uuid for gpu in self.machine.gpus[: self.machine.setup.ranks(knobs)]):
+            self.machine.read_gpus(knobs)
+
+    @cached_property
+    def asked(self) -> Knobs:
+        """The user's settings within `--safe-memory` and the host's reserve. The first use says what that changed."""
+        setup, typed, policy = self.machine.setup, self.invocation.asked, self.settings.policy
+        if self.ranks_must_agree:
+            setup = replace(setup, card=None)
+        elif policy.memory != Policy.memory and not setup.model:
+            self.machine.read_model(use_hub=True)
+            setup = self.machine.setup
+        if cannot_be_applied(setup, typed, policy):
+            self.console.warn("too little is known of the GPU and the model for this --safe-memory; give a share")
+        if (ceiling := within_ceilings(setup, typed, policy)).changes:
+            messages.say_remedy(self.console, ceiling.why, ceiling)
+        return ceiling.knobs
+
     def _report(self, checks: Iterable[Check]) -> None:
         errors = []
         for check in checks:
@@ -85,12 +116,12 @@ class Session:
         if not self.settings.no_preflight:
             self._report(port_checks(self.machine.setup, read_address(self.invocation.command)))
 
-    def check_machine(self, knobs: Knobs, *, use_hub: bool) -> None:
+    def check_machine(self, *, use_hub: bool) -> None:
         if self.settings.no_preflight:
             return
         if use_hub and self.machine.files.source != "safetensors headers":
             self.machine.read_model(use_hub=True)
-        self._report(self.machine.checks(knobs))
+        self._report(self.machine.checks(self.asked))
 
     def resume(self) -> Start | None:
         if self.settings.fresh or self.ranks_must_agree:
@@ -109,7 +140,14 @@ class Session:
             self.console, self.machine.setup, self.invocation.asked, saved.next_knobs, saved.history
         )
         self.console.say(f"  {messages.UNDO}")
-        return Start(saved.next_knobs, list(saved.history))
+        return Start(self._within_ceilings(saved.next_knobs), list(saved.history))
+
+    def _within_ceilings(self, saved: Knobs) -> Knobs:
+        """Less may be available now than when these were saved."""
+        asked = self.asked
+        if asked == self.invocation.asked or not (asked.utilization and saved.utilization):
+            return saved
+        return replace(saved, utilization=min(saved.utilization, asked.utilization))
 
     def usable_profiles(self) -> list[Profile]:
         """Those that were made for this command on this machine and still apply, newest first."""
@@ -147,28 +185,29 @@ class Session:
             self.store.ignore(profile.path, f"{profile.path}: {error}")
             return None
         chosen = [knob for knob in invocation.asked.differences(saved) if knob in profile.record.changed]
-        knobs = replace(invocation.asked, **{knob: getattr(saved, knob) for knob in chosen})
+        knobs = self._within_ceilings(replace(self.asked, **{knob: getattr(saved, knob) for knob in chosen}))
         self.console.say(f"starting from the saved profile {profile.path}")
-        messages.say_differences(self.console, self.machine.setup, self.invocation.asked, knobs, [])
+        messages.say_differences(self.console, self.machine.setup, self.asked, knobs, [])
         messages.say_when_cuts_lapse(self.console, profile.record)
         failure = None if self.settings.no_preflight else certain_failure(setup, knobs, policy)
         if not failure:
             return Start(knobs, [], profile)
         history = [Attempt(knobs, failure, setup.card, predicted=True)]
-        if isinstance(remedy := choose(setup, invocation.asked, policy, history), DeadEnd):
+        if isinstance(remedy := choose(setup, self.asked, policy, history), DeadEnd):
             return None
         messages.say_remedy(self.console, messages.predicted(history[0], "the saved profile"), remedy)
         return Start(remedy.knobs, history)
 
     def first_launch(self) -> Start:
         """The user's own settings, unless they are certain to fail."""
-        asked, policy = self.invocation.asked, self.settings.policy
+        asked, policy = self.asked, self.settings.policy
         if self.settings.no_preflight or self.ranks_must_agree or self.program.runs_elsewhere:
             return Start(asked)
         try:
             if certain_failure(self.machine.setup, asked, policy):
                 self.machine.wait_while_memory_is_released(asked)
-            expected = forecast(self.machine.setup, asked, policy)
+            earlier = [] if self.settings.fresh else MeasurementFile(self.store, self.machine).load()
+            expected = forecast(self.machine.setup, asked, policy, earlier)
         except Exception as error:  # A fault of ours must not stop a launch.
             self.console.warn(f"the memory estimate failed ({error!r}); leaving it to vLLM")
             return Start(asked)

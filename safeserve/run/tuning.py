@@ -59,7 +59,9 @@ def _stress(session: Session, running: Running) -> None:
         images=(knobs.media_limit or 1) if sees else 0,
         prompt_logprobs=settings.stress_prompt_logprobs,
     )
-    running.stress = running.server.run(Stress(running.ready, bounds, settings.stress_seconds))
+    running.stress = running.server.run(
+        Stress(running.ready, bounds, settings.stress_seconds), running.host_watch.while_starting
+    )
 
 
 def _search_under_load(session: Session) -> tuple[Running, list[Attempt], int]:
@@ -70,7 +72,7 @@ def _search_under_load(session: Session) -> tuple[Running, list[Attempt], int]:
         command = invocation.command_for(knobs, private_address(invocation.command))
         return launch_of(session.program, command, invocation.environ_for(knobs))
 
-    asked, policy, attempts = session.invocation.asked, session.settings.policy, session.settings.attempts
+    asked, policy, attempts = session.asked, session.settings.policy, session.settings.attempts
     launcher, start = (
         ProcessLauncher(session, launch_for=trial, prove=partial(_stress, session)),
         session.first_launch(),
@@ -171,7 +173,8 @@ def tune(session: Session, output: Path | None) -> Start:
     console, invocation = session.console, session.invocation
     if session.ranks_must_agree or read_address(invocation.command).protocol != "http":
         raise UsageError("tuning needs one launcher with an HTTP server; tune from a Ray head or one node instead")
-    session.check_machine(invocation.asked, use_hub=True)
+    session.take_turn()
+    session.check_machine(use_hub=True)
     try:
         with tempfile.TemporaryDirectory(prefix="safeserve-", dir=output.parent if output else None) as folder:
             proof, text = _tune_in(session, Path(folder))

@@ -56,6 +56,7 @@ class Settings(BaseSettings):
         1800, "S", "Give up a start with no output, CPU or I/O for this long; 0 is off", ge=0
     )
     vllm: str | None = _option(None, "COMMAND", "The command that gets `serve ...`", "beside safeserve, else on PATH")
+    quiet: bool = _option(False, "", "Send vLLM's output only to the attempt's log, and show a start's progress")
     events: str | None = _option(None, "FILE", "Append one JSON event a line here; - is standard error")
     termination_log: str | None = _option(None, "FILE", "Where the final diagnosis also goes", "Kubernetes' own")
 

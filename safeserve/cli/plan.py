@@ -1,157 +1,22 @@
 """`safeserve plan MODEL`."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
-from itertools import count
-from typing import TYPE_CHECKING, get_args
-
-from safeserve.budget.cards import KnownCard, find_card, parse_vram
-from safeserve.budget.setup import Card
 from safeserve.cli.help import help_text, wants_help
 from safeserve.cli.own_options import take_options
-from safeserve.cli.plain import print_json, warn
-from safeserve.cli.planned_server import PlannedServer
-from safeserve.cli.supervised import supervise
-from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.release import Release
-from safeserve.errors import Exit, SafeserveError, UsageError
-from safeserve.preflight.machine import Machine
-from safeserve.preflight.program import find_release, find_vllm
-from safeserve.profiles.measurements import MeasurementFile
-from safeserve.profiles.store import Store
-from safeserve.remedies.sharing import Tenant, split
-from safeserve.remedies.verdict import Verdict, as_measured, as_tenant, make_plan
-from safeserve.run.invocation import read_invocation
-from safeserve.settings import Settings, read_settings, safe_words
-from safeserve.units import size
-
-if TYPE_CHECKING:
-    from safeserve.run.session import Session
-
-_AND = "+"  # between servers that share the cards
-_FIRST_PORT = 8000  # vLLM's default
-_NO_GPU = 'no GPU can be read here; name one with --gpu "RTX 4090" or --vram 24GiB'
-
-
-def _card(options: dict[str, str]) -> Card | None:
-    if not options.keys() & {"--gpu", "--vram"}:
-        return None
-    name = options.get("--gpu", "GPU")
-    try:
-        known = find_card(name)
-    except UsageError:
-        if "--vram" not in options:
-            raise
-        known = KnownCard(name, 0)
-    if "--vram" in options:
-        known = known._replace(total_bytes=parse_vram(options["--vram"]))
-    return known.idle()
-
-
-def _release(version: str | None, settings: Settings) -> Release:
-    if version:
-        if not (release := Release.parse(version)).version:
-            raise UsageError(f"--vllm-version {version!r}: give a release such as 0.35.0")
-        return release
-    with suppress(SafeserveError):
-        return find_release(find_vllm(settings.vllm), Store(settings.profile_dir, warn).cache)
-    return Release()
-
-
-def _take(words: list[str], options: dict[str, str]) -> PlannedServer:
-    settings, rest = read_settings(words)
-    card = _card(options)
-    invocation = read_invocation(rest, settings, _release(options.get("--vllm-version"), settings), warn)
-    if not invocation.command.model:
-        raise UsageError('name a model first, as in `safeserve plan Qwen/Qwen3-8B --gpu "RTX 4090"`')
-    machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=True, card=card)
-    earlier = [] if card or settings.fresh else MeasurementFile(Store(settings.profile_dir, warn), machine).load()
-    plan = make_plan(machine.setup, invocation.asked, settings.policy, earlier)
-    if not machine.setup.card:
-        plan = replace(plan, reason=_NO_GPU)
-    return PlannedServer(invocation, settings, machine, plan, on_this_machine=not card)
-
-
-def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
-    commands = [server.invocation.command for server in servers]
-    typed = {read_address(command).port for command in commands if command.given("port")}
-    free = (port for port in count(_FIRST_PORT) if port not in typed)
-    for server, command in zip(servers, commands, strict=True):
-        flags = {} if command.given("port") or command.given("uds") else {"port": str(next(free))}
-        yield replace(server, invocation=replace(server.invocation, command=command.changed(flags)))
-
-
-def _share(groups: list[list[str]], options: dict[str, str]) -> list[PlannedServer]:
-    servers = list(_on_own_ports([replace(_take(words, options), safe_words=safe_words(words)) for words in groups]))
-    for server in servers:
-        if not server.machine.setup.model:
-            problem = server.machine.files.problem or "its architecture is not understood"
-            raise UsageError(server.invocation.scrubber(f"cannot size {server.invocation.command.model}: {problem}"))
-    cards = [card for server in servers if (card := server.machine.setup.card)]
-    if len(cards) < len(servers):
-        raise UsageError(_NO_GPU)
-    tenants = [Tenant(one.machine.setup, one.invocation.asked, one.settings.policy) for one in servers]
-    # Every server's first rank is on the first card, so that one binds.
-    shares, shortfall = split(min(cards, key=lambda card: card.free_bytes), tenants)
-    servers = [
-        replace(server, plan=as_tenant(tenant.setup, tenant.asked, tenant.policy, share))
-        for server, tenant, share in zip(servers, tenants, shares, strict=True)
-    ]
-    too_much = f"together the servers need about {size(shortfall)} more than is free, even with short contexts"
-    return [server.refused(too_much) for server in servers] if shortfall else servers
-
-
-def _measure(words: list[str], options: dict[str, str]) -> int:
-    from safeserve.run.measuring import CAVEAT, measure
-
-    if _AND in words or options.keys() & {"--gpu", "--vram", "--vllm-version"}:
-        raise UsageError(
-            "--measure starts one server with this machine's vLLM: leave out +, --gpu, --vram and --vllm-version"
-        )
-    measured = []
-
-    def job(session: "Session") -> None:
-        invocation, machine = session.invocation, session.machine
-        if not invocation.command.model:
-            raise UsageError("name a model first, as in `safeserve plan Qwen/Qwen3-8B --measure`")
-        session.console.stdout = session.console.stderr  # Standard output is for the plan alone.
-        found = measure(session)
-        plan = as_measured(machine.setup, invocation.asked, session.settings.policy, found.attempts, found.outcome)
-        measured.append(PlannedServer(session.invocation, session.settings, machine, plan, on_this_machine=True))
-
-    code = supervise(words, job)
-    return _report(measured, options, CAVEAT) if measured else code
-
-
-def _report(servers: list[PlannedServer], options: dict[str, str], note: str = "") -> int:
-    servers = [server.checked() for server in servers]
-    worst = max(servers, key=lambda server: get_args(Verdict).index(server.plan.verdict))
-    if "--json" not in options:
-        from safeserve.cli.plan_view import show_plan
-
-        show_plan(servers, note)
-    elif len(servers) == 1:
-        print_json(worst.as_json())
-    else:
-        each = [server.as_json() for server in servers]
-        print_json({"verdict": worst.plan.verdict, "reason": worst.plan.reason, "servers": each})
-    return Exit.REFUSED if worst.plan.verdict == "does_not_fit" else Exit.OK
+from safeserve.cli.planning import PlanOptions, plan
+from safeserve.errors import Exit
 
 
 def run(words: list[str]) -> int:
     if wants_help(words):
         print(help_text())
         return Exit.OK
-    options, rest = take_options(words, ["--gpu", "--vram", "--vllm-version"], ["--json", "--measure"])
-    if "--measure" in options:
-        return _measure(rest, options)
-    if _AND not in rest:
-        return _report([_take(rest, options)], options)
-    groups: list[list[str]] = [[]]
-    for word in rest:
-        if word == _AND:
-            groups.append([])
-        else:
-            groups[-1].append(word)
-    return _report(_share(groups, options), options, "Servers that share a store take turns to start.")
+    found, rest = take_options(words, ["--gpu", "--vram", "--vllm-version"], ["--json", "--measure", "--strict"])
+    options = PlanOptions(
+        gpus=[found["--gpu"]] if "--gpu" in found else [],
+        vram=found.get("--vram"),
+        vllm_version=found.get("--vllm-version"),
+        json="--json" in found,
+        measure="--measure" in found,
+        strict="--strict" in found,
+    )
+    return plan(rest, options)

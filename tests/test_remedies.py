@@ -19,6 +19,7 @@ from safeserve.remedies.cures import CURES
 from safeserve.remedies.knob_table import KNOBS, PERMISSIONS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
+from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy
 from safeserve.settings import read_settings
 from scripts.benchmark import product, rivals, scoring
@@ -237,6 +238,13 @@ def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
     figures = {"state_blocks": 190, "available_kv_bytes": 3.34 * GIB, "weights_bytes": 16.71 * GIB}
     costs = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
     assert costs.state_bytes == pytest.approx(layout(setup, asked).block_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(("seqs", "certain"), [(195, False), (256, True)])
+def test_only_more_sequences_than_the_planned_cache_has_blocks_are_certain_to_fail(seqs, certain):
+    line = f"--max-model-len 8192 --max-num-seqs {seqs}"
+    _, setup, asked = scene(line, "0.35.0", Card("GPU", 21 * GIB, 21 * GIB), hybrid.CONFIG)
+    assert bool(certain_failure(setup, asked, Policy())) is certain
 
 
 def test_fragmentation_gets_expandable_segments_where_vllm_permits():

@@ -219,12 +219,17 @@ def least_weight_bytes(setup: Setup, knobs: Knobs) -> float:
     return certain_weight_bytes(setup, knobs, setup.model) if setup.model and not unmodelled(setup, knobs) else 0
 
 
-def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card) -> float:
-    """The cache with the least possible overhead. What does not fit in this is certain to fail."""
+def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card, *, before_shrinking: bool = False) -> float:
+    """The cache with the least possible overhead. What does not fit in this is certain to fail.
+
+    An extensible cache is first planned from the utilization alone, and shrinks to what is free after warm-up.
+    """
     shape, stages = setup.shape, setup.options.pipeline_parallel
     # Whatever the kernels, a layer holds its input and the residual.
     least = 2 * setup.limits(knobs).batched_tokens * shape.hidden * activation_dtype_bytes(setup.options)
-    room = allowance(setup, knobs, card, 0, context=0) - least_weight_bytes(setup, knobs) - least
+    requested = setup.limits(knobs).utilization * card.total_bytes
+    room = requested if before_shrinking else allowance(setup, knobs, card, 0, context=0)
+    room -= least_weight_bytes(setup, knobs) + least
     if not shape.caches:
         return max(1, room)  # vLLM does not check that anything is left.
     # The layout is that of the largest pipeline stage, and the tightest card may hold the smallest.

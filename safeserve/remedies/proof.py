@@ -37,6 +37,7 @@ def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | No
         return Diagnosis(Stage.KV_NONE)
     if length and layout(setup, knobs).request_bytes(length) * (policy.concurrency or 1) > cache:
         return Diagnosis(Stage.KV_TOO_SMALL)
-    if (blocks := most_seqs(setup, knobs, cache)) is not None and limits.seqs > blocks:
+    blocks = most_seqs(setup, knobs, most_cache_bytes(setup, knobs, card, before_shrinking=True))
+    if blocks is not None and limits.seqs > blocks:
         return Diagnosis(Stage.STATE_BLOCKS)
     return None

@@ -240,7 +240,7 @@ def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
     assert costs.state_bytes == pytest.approx(layout(setup, asked).block_bytes, rel=0.01)
 
 
-@pytest.mark.parametrize(("seqs", "certain"), [(195, False), (256, True)])
+@pytest.mark.parametrize(("seqs", "certain"), [(240, False), (320, True)])
 def test_only_more_sequences_than_the_planned_cache_has_blocks_are_certain_to_fail(seqs, certain):
     line = f"--max-model-len 8192 --max-num-seqs {seqs}"
     _, setup, asked = scene(line, "0.35.0", Card("GPU", 21 * GIB, 21 * GIB), hybrid.CONFIG)

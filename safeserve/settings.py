@@ -33,7 +33,10 @@ class Settings(BaseSettings):
     min_len: int = _option(2048, "N", "The context never shrinks below this", ge=1, le=_MOST_COUNT)
     min_seqs: int = _option(Policy.min_seqs, "N", "--max-num-seqs never falls below this", ge=1, le=_MOST_COUNT)
     concurrency: int | None = _option(
-        None, "N", "The cache must hold this many full-length requests", ge=1, le=_MOST_COUNT
+        None, "N", "The caches of all replicas must hold this many requests", ge=1, le=_MOST_COUNT
+    )
+    typical_len: int | None = _option(
+        None, "N", "The length of the requests that --safe-concurrency counts", "the context", ge=1, le=_MOST_COUNT
     )
     lock: Names = _option(frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed")
     allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
@@ -60,7 +63,7 @@ class Settings(BaseSettings):
     events: str | None = _option(None, "FILE", "Append one JSON event a line here; - is standard error")
     termination_log: str | None = _option(None, "FILE", "Where the final diagnosis also goes", "Kubernetes' own")
 
-    @field_validator("min_len", mode="before")
+    @field_validator("min_len", "typical_len", mode="before")
     @classmethod
     def _read_length(cls, value: Any) -> Any:
         try:
@@ -121,6 +124,7 @@ class Settings(BaseSettings):
             allowed=self.allow,
             min_seqs=self.min_seqs,
             min_len_is_typed="min_len" in self.model_fields_set,
+            typical_len=self.typical_len,
             memory=self.memory,
             host_reserve_bytes=self.host_reserve,
         )

@@ -123,7 +123,9 @@ def test_without_nvml_a_typed_context_gets_every_saving_before_it_shrinks():
 def test_auto_that_overshoots_a_typed_context_goes_back_to_it():
     _, setup, asked = scene("--max-model-len 8192", "0.30.0")
     knobs = replace(asked, max_model_len=AUTO, max_num_seqs=128)
-    found = shortfall_in_log(Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1}))
+    found = shortfall_in_log(
+        UNKNOWN, Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1})
+    )
     assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs.max_model_len == 8192
 
 
@@ -131,7 +133,7 @@ def test_auto_that_overshoots_a_typed_context_goes_back_to_it():
 def test_a_floor_binds_the_users_own_auto_only_if_typed_even_at_its_default(typed):
     asked, seen = Knobs(max_model_len=AUTO), Diagnosis(Stage.NONE, {"final_len": 1500})
     policy = read_settings(["--safe-min-len", "2048"] * typed)[0].policy
-    assert bool(shortfall_in_log(policy, asked, asked, seen)) == typed
+    assert bool(shortfall_in_log(scene("", "0.35.0")[1], policy, asked, asked, seen)) == typed
 
 
 @pytest.mark.parametrize(

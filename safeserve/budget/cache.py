@@ -20,6 +20,20 @@ _HYBRID_MLA_ALIGNMENT = 128  # MLA kernels need a hybrid's blocks to be a multip
 
 
 @dataclass(frozen=True)
+class Workload:
+    """What one replica's cache must hold at once. One request of the whole context must always fit too."""
+
+    requests: int = 1
+    typical_length: int | None = None  # None for the whole context
+
+    def length_within(self, context: int) -> int:
+        return min(context, self.typical_length or context)
+
+
+ONE_REQUEST = Workload()
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     block_tokens: int
     block_bytes: int
@@ -42,10 +56,17 @@ class CacheLayout:
         blocks = self.request_blocks(length)
         return max(0, cache_bytes // self.block_bytes) / blocks if blocks else self.seqs
 
-    def longest(self, cache_bytes: float, most: int, requests: int = 1) -> int:
-        """The longest context, up to `most`, at which `requests` fit; zero if none does. One block is reserved."""
-        blocks = max(0, cache_bytes // self.block_bytes - 1) // requests
-        return bisect_right(range(1, min(most, _NO_LIMIT) + 1), blocks, key=self.request_blocks)
+    def workload_blocks(self, context: int, workload: Workload) -> int:
+        together = workload.requests * self.request_blocks(workload.length_within(context))
+        return max(together, self.request_blocks(context)) if workload.typical_length else together
+
+    def workload_bytes(self, context: int, workload: Workload) -> int:
+        return self.workload_blocks(context, workload) * self.block_bytes
+
+    def longest(self, cache_bytes: float, most: int, workload: Workload = ONE_REQUEST) -> int:
+        """The longest context, up to `most`, at which the workload fits; zero if none does. One block is reserved."""
+        blocks, lengths = max(0, cache_bytes // self.block_bytes - 1), range(1, min(most, _NO_LIMIT) + 1)
+        return bisect_right(lengths, blocks, key=lambda length: self.workload_blocks(length, workload))
 
 
 @dataclass(frozen=True)

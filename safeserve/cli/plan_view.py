@@ -9,11 +9,14 @@ from safeserve.budget.estimate import Budget
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.engine import shell
 from safeserve.engine.secrets import without_credentials
+from safeserve.preflight.checks import Check
 from safeserve.remedies.knob_table import FP8_TRADE_OFF
+from safeserve.remedies.layouts import Layout
 from safeserve.remedies.verdict import Plan
 from safeserve.units import size
 
 _BAR_WIDTH = 60
+_MOST_ROWS = 12  # With its commands, the table then fits a screen.
 _VERDICTS = {
     "fits": ("Fits", "green"),
     "fits_with_changes": ("Fits with changes", "yellow"),
@@ -44,22 +47,40 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
         yield Text.assemble("  ", (letter, colour), f" {label:<16}{size(amount):>11}   {note}".rstrip())
 
 
-def _capacity(plan: Plan) -> Iterator[Text]:
+def _capacity(plan: Plan, replicas: int) -> Iterator[Text]:
     if plan.capacity:
-        yield Text("\n    context   full requests at once", "bold")
+        yield Text(
+            "\n    context   full requests at once" + f", on each of {replicas} replicas" * (replicas > 1), "bold"
+        )
     for length, requests in plan.capacity:
         yield Text(f"  {length:>9,}   {requests:.1f}" if requests >= 1 else f"  {length:>9,}   does not fit")
+
+
+def _checks(checks: Sequence[Check]) -> Iterator[Text]:
+    if checks:
+        yield Text()
+    for check in checks:
+        yield Text.assemble((f"{check.level}: ", "red" if check.level == "error" else "yellow"), str(check))
 
 
 def _lines(server: PlannedServer) -> Iterator[Text]:
     plan, machine, knobs, checks = server.plan, server.machine, server.invocation.asked, server.checks()
     setup, model = machine.setup, without_credentials(machine.command.model or "")
+    policy = server.settings.policy
+    if better := server.better_layout:
+        both = f"the {better.length:,}-token context and {policy.concurrency:,} requests at once"
+        yield Text(f"It takes {better.count} x {better.card.name} to keep both {both}:", "bold")
+        yield Text(f"  {server.command_for(better)}\n")
     if card := setup.card:
         cards = f"{setup.ranks(knobs):,} x {card.name} ({size(card.total_bytes)})"
         yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
     if plan.budget:
         yield from _bar(plan.budget, "a start on this machine" if plan.measured else machine.files.source)
-        yield from _capacity(plan)
+        yield from _capacity(plan, setup.options.data_parallel)
+        if policy.concurrency or policy.typical_len:
+            typical = policy.workload(setup).length_within(plan.length or 0)
+            wanted = f"; {policy.concurrency:,} are wanted" if policy.concurrency else ""
+            yield Text(f"\n  In all, {plan.typical_concurrency or 0:.1f} requests of {typical:,} tokens fit{wanted}.")
         yield Text()
     title, colour = _VERDICTS[plan.verdict]
     title = "Cannot start" if any(check.level == "error" for check in checks) else title
@@ -73,13 +94,34 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
     mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
     if plan.longest and not (knobs.kv_cache_dtype or mentioned):
         yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")
-    if checks:
-        yield Text()
-    for check in checks:
-        yield Text.assemble((f"{check.level}: ", "red" if check.level == "error" else "yellow"), str(check))
+    yield from _checks(checks)
+
+
+def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[Text]:
+    if not layouts:
+        yield Text("No layout of these cards is known to meet the request. On the last of them:\n", "bold")
+        yield from _lines(server)
+        return
+    yield Text(f"{'card':<24}{'count':>5}  {'parallel':<14}{'context':>9}{'users':>8}  verdict", "bold")
+    for one in layouts[:_MOST_ROWS]:
+        options = one.setup.options
+        sizes = {"TP": one.knobs.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
+        parallel = " ".join(f"{name}{ranks}" for name, ranks in sizes.items() if ranks > 1) or "none"
+        row = f"{one.card.name:<24}{one.count:>5}  {parallel:<14}{one.length:>9,}{int(one.typical_concurrency):>8,}  "
+        yield Text.assemble(row, (one.verdict, _VERDICTS[one.verdict][1]))
+        yield Text(f"  {server.command_for(one)}", "dim")
+    if len(layouts) > _MOST_ROWS:
+        yield Text(f"and {len(layouts) - _MOST_ROWS} more, which --json lists")
+    typical = server.settings.typical_len
+    length = f"{typical:,} tokens" if typical else "the whole context"
+    yield Text(f"\nUsers are requests of {length} that the caches hold. Only memory is judged, not speed.")
+    yield from _checks(server.checks())
 
 
 def _all_lines(servers: Sequence[PlannedServer], note: str) -> Iterator[Text]:
+    if servers[0].layouts is not None:
+        yield from _layout_table(servers[0], servers[0].layouts)
+        return
     for server in servers:
         yield from _lines(server)
         yield Text()

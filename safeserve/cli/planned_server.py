@@ -1,16 +1,30 @@
 """One server of a plan: its command, its machine, the checks and the verdict."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from safeserve.budget.estimate import Budget
+from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
+from safeserve.remedies.layouts import Layout
+from safeserve.remedies.types import WayOut
 from safeserve.remedies.verdict import Plan
 from safeserve.run.invocation import Invocation
 from safeserve.settings import Settings
+
+
+def _mistakes(command: Command, found: Sequence[Check]) -> Iterator[Check]:
+    """A launch leaves these to vLLM's parser, which a plan never reaches."""
+    for entry in command.entries:
+        if not entry.known and not any(check.message.startswith(f"--{entry.name} ") for check in found):
+            yield Check("flag", "warning", f"--{entry.name} is not a known flag of vLLM {command.release}")
+    for entry in [entry for entry in command.typed if not entry.flag and entry.words != ("--",)][1:]:
+        message = f"vLLM serves one model, and would reject the further word {entry.words[0]!r}"
+        yield Check("model", "warning", message, "To plan two servers, put + between them.")
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,9 @@ class PlannedServer:
     # Where it shares the card, it is started with safeserve, which takes turns. These are its `--safe-*` options.
     safe_words: list[str] | None = None
 
+    layouts: Sequence[Layout] | None = None  # with several cards to choose from
+    better_layout: Layout | None = None  # more of this card, where the context and the workload do not both fit
+
     @property
     def knobs(self) -> Knobs:
         return self.plan.remedy.knobs if self.plan.remedy else self.invocation.asked
@@ -33,6 +50,10 @@ class PlannedServer:
             *command_checks(invocation.command, invocation.environ),
             *machine.checks(self.knobs, this_machine=self.on_this_machine),
         ]
+        checks += _mistakes(invocation.command, checks)
+        if (seqs := machine.setup.limits(self.knobs).seqs) < self.settings.policy.workload(machine.setup).requests:
+            message = f"only {seqs} requests run at once on each replica, whatever the cache holds"
+            checks.append(Check("workload", "warning", message, "Raise --max-num-seqs."))
         if self.on_this_machine:
             # What holds the port may well be the server that this plan is to replace.
             checks += [
@@ -55,19 +76,53 @@ class PlannedServer:
             return None
         return self.invocation.scrubber(self.invocation.shown(self.knobs, safe_words=self.safe_words))
 
+    def _parallel_flags(self, layout: Layout) -> dict[str, Value]:
+        old, new = self.machine.setup.options, layout.setup.options
+        sizes = {
+            "pipeline-parallel-size": (old.pipeline_parallel, new.pipeline_parallel),
+            "data-parallel-size": (old.data_parallel, new.data_parallel),
+        }
+        return {flag: str(after) for flag, (before, after) in sizes.items() if after != before}
+
+    def flags_for(self, layout: Layout) -> list[str]:
+        blank = Command.parse([], self.machine.setup.release)
+        parallel = blank.changed(self._parallel_flags(layout)).words
+        return [*changed_words(blank, self.invocation.asked, layout.knobs), *parallel]
+
+    def command_for(self, layout: Layout) -> str:
+        parallel = Command.parse([], self.machine.setup.release).changed(self._parallel_flags(layout)).words
+        return self.invocation.scrubber(self.invocation.shown(layout.knobs, parallel))
+
+    def _layout_as_json(self, layout: Layout) -> dict[str, Any]:
+        return {
+            "gpu": layout.card.name,
+            "count": layout.count,
+            "flags": self.flags_for(layout),
+            "max_model_len": layout.length,
+            "typical_concurrency": layout.typical_concurrency,
+            "verdict": layout.verdict,
+            "command": self.command_for(layout),
+        }
+
     def as_json(self) -> dict[str, Any]:
-        plan = self.plan
+        plan, ways_out = self.plan, list(self.plan.ways_out)
+        if better := self.better_layout:
+            text = f"{better.count} x {better.card.name} keep both the context and the workload"
+            ways_out.insert(0, WayOut(text, tuple(self.flags_for(better))))
+        options = {} if self.layouts is None else {"options": [self._layout_as_json(one) for one in self.layouts]}
         return {
             "verdict": plan.verdict,
             "reason": plan.reason,
             "measured": plan.measured,
             "budget": asdict(plan.budget) if plan.budget else {field.name: None for field in fields(Budget)},
             "max_concurrency": plan.max_concurrency,
+            "typical_concurrency": plan.typical_concurrency,
             "max_model_len_that_fits": plan.longest,
             "shortfall_bytes": plan.shortfall_bytes,
             "short_of": plan.short_of,
             "changes": [asdict(change) for change in plan.remedy.changes] if plan.remedy else [],
-            "alternatives": [asdict(way) for way in plan.ways_out],
+            "alternatives": [asdict(way) for way in ways_out],
             "checks": [asdict(check) for check in self.checks()],
             "command": self.command,
+            **options,
         }

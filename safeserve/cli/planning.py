@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, get_args
 
-from safeserve.budget.cards import KnownCard, find_card, parse_vram
+from safeserve.budget.cards import CATALOGUE, KnownCard, find_card, parse_vram
 from safeserve.budget.setup import Card
 from safeserve.cli.plain import print_json, warn
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.cli.supervised import supervise
 from safeserve.engine.fixed_flags import read_address
+from safeserve.engine.knobs import AUTO
 from safeserve.engine.release import Release
 from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.preflight.checks import dtype_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.store import Store
+from safeserve.remedies.layouts import layouts
 from safeserve.remedies.sharing import Tenant, split
 from safeserve.remedies.verdict import Verdict, as_measured, as_tenant, make_plan
 from safeserve.run.invocation import read_invocation
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from safeserve.run.session import Session
 
 _AND = "+"  # between servers that share the cards
+_ANY, _LIST = "any", "list"  # in place of a card's name
 _FIRST_PORT = 8000  # vLLM's default
 _NO_GPU = 'no GPU can be read here; name one with --gpu "RTX 4090" or --vram 24GiB'
 
@@ -42,19 +46,32 @@ class PlanOptions:
     strict: bool = False
 
 
-def _card(options: PlanOptions) -> Card | None:
-    if not (options.gpus or options.vram):
-        return None
-    name = options.gpus[-1] if options.gpus else "GPU"
+def _card(name: str, vram: str | None) -> Card:
     try:
         known = find_card(name)
     except UsageError:
-        if not options.vram:
+        if not vram:
             raise
         known = KnownCard(name, 0)
-    if options.vram:
-        known = known._replace(total_bytes=parse_vram(options.vram))
-    return known.idle()
+    return (known._replace(total_bytes=parse_vram(vram)) if vram else known).idle()
+
+
+def _cards(options: PlanOptions) -> list[Card]:
+    """Empty for this machine's own."""
+    names = list(options.gpus or ["GPU"] * bool(options.vram))
+    if options.vram and (len(names) > 1 or _ANY in names):
+        raise UsageError("--vram gives the size of one card, so it goes with at most one --gpu")
+    every = [known.idle() for known in CATALOGUE] if _ANY in names else []
+    return [*every, *(_card(name, options.vram) for name in names if name != _ANY)]
+
+
+def _list_cards(options: PlanOptions) -> int:
+    if options.json:
+        print_json({"gpus": [known._asdict() for known in CATALOGUE]})
+    else:
+        for known in CATALOGUE:
+            print(f"{known.name:<24}{size(known.total_bytes):>11}  {known.vendor}{', unified memory' * known.unified}")
+    return Exit.OK
 
 
 def _release(version: str | None, settings: Settings) -> Release:
@@ -69,7 +86,7 @@ def _release(version: str | None, settings: Settings) -> Release:
 
 def _take(words: list[str], options: PlanOptions) -> PlannedServer:
     settings, rest = read_settings(words)
-    card = _card(options)
+    card = next(reversed(_cards(options)), None)
     invocation = read_invocation(rest, settings, _release(options.vllm_version, settings), warn)
     if not invocation.command.model:
         raise UsageError('name a model first, as in `safeserve plan Qwen/Qwen3-8B --gpu "RTX 4090"`')
@@ -79,6 +96,23 @@ def _take(words: list[str], options: PlanOptions) -> PlannedServer:
     if not machine.setup.card:
         plan = replace(plan, reason=_NO_GPU)
     return PlannedServer(invocation, settings, machine, plan, on_this_machine=not card)
+
+
+def _with_layouts(server: PlannedServer, options: PlanOptions) -> PlannedServer:
+    setup, asked, policy = server.machine.setup, server.invocation.asked, server.settings.policy
+    cards = list(dict.fromkeys(_cards(options)))
+    if len(cards) > 1:
+        able = [card for card in cards if not any(dtype_checks(replace(setup, card=card)))]
+        found = layouts(setup, asked, policy, able)
+        if found and set(options.gpus) == {_ANY}:  # No card was named, so the rest of the plan is for the first row's.
+            machine = replace(server.machine, setup=replace(setup, card=found[0].card))
+            server = replace(server, machine=machine, plan=make_plan(machine.setup, asked, policy))
+        return replace(server, layouts=found)
+    loses_context = server.plan.verdict == "does_not_fit" or server.knobs.max_model_len != asked.max_model_len
+    if setup.card and policy.concurrency and asked.max_model_len not in (None, AUTO) and loses_context:
+        more = (one for one in layouts(setup, asked, policy, [setup.card]) if one.count > setup.ranks(asked))
+        return replace(server, better_layout=next(more, None))
+    return server
 
 
 def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
@@ -91,6 +125,8 @@ def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
 
 
 def _share(groups: list[list[str]], options: PlanOptions) -> list[PlannedServer]:
+    if len(_cards(options)) > 1:
+        raise UsageError("servers that share cards are planned for one kind of card: give one --gpu")
     servers = list(_on_own_ports([replace(_take(words, options), safe_words=safe_words(words)) for words in groups]))
     for server in servers:
         if not server.machine.setup.model:
@@ -144,15 +180,19 @@ def _report(servers: list[PlannedServer], options: PlanOptions, note: str = "") 
     else:
         each = [server.as_json() for server in servers]
         print_json({"verdict": worst.plan.verdict, "reason": worst.plan.reason, "servers": each})
-    return Exit.REFUSED if worst.plan.verdict == "does_not_fit" else Exit.OK
+    if options.strict:
+        return Exit.OK if worst.plan.verdict == "fits" else Exit.REFUSED
+    return Exit.REFUSED if worst.plan.verdict == "does_not_fit" and not worst.layouts else Exit.OK
 
 
 def plan(rest: list[str], options: PlanOptions) -> int:
     """`rest` holds the model, vLLM's flags and the `--safe-*` options."""
+    if _LIST in options.gpus:
+        return _list_cards(options)
     if options.measure:
         return _measure(rest, options)
     if _AND not in rest:
-        return _report([_take(rest, options)], options)
+        return _report([_with_layouts(_take(rest, options), options)], options)
     groups: list[list[str]] = [[]]
     for word in rest:
         if word == _AND:

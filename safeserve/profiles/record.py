@@ -78,6 +78,7 @@ class Fingerprint(Strict):
             "--safe-min-len": str(policy.min_len),
             "--safe-min-seqs": str(policy.min_seqs) if policy.min_seqs != Policy.min_seqs else "",
             "--safe-concurrency": str(policy.concurrency or ""),
+            "--safe-typical-len": str(policy.typical_len or ""),
             "--safe-memory": "" if policy.memory == Policy.memory else policy.memory.text,
             "--safe-lock": ",".join(sorted(policy.locked)),
             "--safe-allow": ",".join(sorted(policy.allowed)),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from safeserve.budget.cache import Workload, layout
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -21,7 +22,14 @@ def with_slack(length: float) -> int:
     return int(length * (1 - _CONTEXT_SLACK)) // 64 * 64
 
 
-def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
+def _requests_held(setup: Setup, knobs: Knobs, workload: Workload, context: int, full_requests: float) -> float:
+    """vLLM logs how many requests of the whole context its cache holds."""
+    blocks = layout(setup, knobs)
+    typical = blocks.request_blocks(workload.length_within(context))
+    return full_requests * blocks.request_blocks(context) / typical if typical else full_requests
+
+
+def shortfall_in_log(setup: Setup, policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
     """A start that vLLM is content with, but whose context or concurrency is not what was required."""
     figures = seen.figures
     # An extensible cache's first fit is a ceiling, which is enough to tell that it is too short.
@@ -29,15 +37,19 @@ def shortfall_in_log(policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis
     if not length:
         return None
     typed = asked.max_model_len if asked.max_model_len not in (None, AUTO) else None
-    floor = min(policy.min_len, typed or figures.get("model_max_len", policy.min_len))
+    floor = min(policy.least_length, typed or figures.get("model_max_len", policy.least_length))
+    workload = policy.workload(setup)
+    held = _requests_held(setup, knobs, workload, int(length), figures.get("max_concurrency", workload.requests))
     # The user's own `auto` has no floor unless they set one: plain vLLM would serve whatever fits.
     guarded = knobs.max_model_len == AUTO and (asked.max_model_len != AUTO or policy.min_len_is_typed)
     if guarded and length < floor:
-        cause = f"a context of {length:,.0f}, below the {floor:,.0f} of --safe-min-len"
+        option = "--safe-min-len" if floor <= policy.min_len else "--safe-typical-len"
+        cause = f"a context of {length:,.0f}, below the {floor:,.0f} of {option}"
     elif guarded and typed and figures.get("final_len", 0) > typed:
         cause = f"a context of {length:,.0f}, above the {typed:,} that was asked for"
-    elif policy.concurrency and figures.get("max_concurrency", policy.concurrency) < policy.concurrency:
-        cause = f"{figures['max_concurrency']:.2f} full requests, below the {policy.concurrency} of --safe-concurrency"
+    elif policy.concurrency and held < workload.requests:
+        cause = f"{held:.2f} {'typical' if policy.typical_len else 'full'} requests"
+        cause += f", below the {workload.requests} of --safe-concurrency"
     else:
         return None
     return replace(seen, stage=Stage.KV_TOO_SMALL, part="policy", cause=cause)

@@ -30,11 +30,11 @@ def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
     return HOST_RESERVE_SHARE * card.total_bytes if policy.host_reserve_bytes is None else policy.host_reserve_bytes
 
 
-def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, requests: int) -> int:
+def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: Policy) -> int:
     if not (setup.model and length):
         return _PROBING_CACHE_BYTES
     blocks = layout(setup, knobs)
-    needed = NEED_SLACK * (requests * blocks.request_bytes(length) + blocks.block_bytes)
+    needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
     return max(1, math.ceil(needed / MIB)) * MIB
 
 
@@ -59,7 +59,7 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
     card, memory = setup.card, policy.memory
     because = f"--safe-memory {memory.text}"
     if memory.is_needed:
-        cache = needed_cache_bytes(setup, asked, setup.limits(asked).length, policy.concurrency or 1)
+        cache = needed_cache_bytes(setup, asked, setup.limits(asked).length, policy)
         if setup.release.has(Feature.KV_CACHE_BYTES):
             yield Knobs(_NOMINAL_UTILIZATION, cache), because
         elif card and setup.model:
@@ -78,10 +78,23 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
         yield Knobs(utilization_for(setup, asked, card, card.free_bytes - reserve)), f"{because} (--safe-host-reserve)"
 
 
-def within_ceilings(setup: Setup, asked: Knobs, policy: Policy, knobs: Knobs | None = None) -> Remedy:
-    """`knobs`, by default those that were asked for, lowered where they would take more than is permitted."""
-    before = knobs = knobs or asked
-    reasons = []
+def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> Knobs:
+    """vLLM's default limit on sequences would keep the workload's requests waiting, however large the cache."""
+    limits, requests = setup.limits(asked), policy.workload(setup).requests
+    if (
+        requests <= limits.seqs
+        or requests > limits.batched_tokens
+        or asked.max_num_seqs
+        or policy.locks("max_num_seqs")
+    ):
+        return asked
+    return replace(asked, max_num_seqs=requests)
+
+
+def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
+    """The settings that were asked for, lowered where they would take more than is permitted."""
+    knobs = _with_room_for_the_workload(setup, asked, policy)
+    reasons = [f"--safe-concurrency {policy.concurrency}"] * (knobs != asked)
     for ceiling, because in _ceilings(setup, asked, policy):
         lowered = knobs
         if ceiling.kv_cache_bytes and not (knobs.kv_cache_bytes or policy.locks("kv_cache_bytes")):
@@ -91,7 +104,7 @@ def within_ceilings(setup: Setup, asked: Knobs, policy: Policy, knobs: Knobs | N
             lowered = replace(lowered, utilization=ceiling.utilization)
         reasons += [because] * (lowered != knobs)
         knobs = lowered
-    return Remedy(knobs, "; ".join(reasons), describe(learn(setup, []), before, knobs) if reasons else ())
+    return Remedy(knobs, "; ".join(reasons), describe(learn(setup, []), asked, knobs) if reasons else ())
 
 
 def cannot_be_applied(setup: Setup, asked: Knobs, policy: Policy) -> bool:

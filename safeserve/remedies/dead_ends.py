@@ -21,7 +21,7 @@ from safeserve.units import GIB, size
 # A way out that is less likely to work than this is not named.
 LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
-_USEFUL_LENGTH = 8192
+USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
 # Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
@@ -41,9 +41,10 @@ def _shortfall(problem: Problem) -> str:
         return "the card has no room even for a CUDA context"
     if found.stage not in SHORTAGES:
         return "every remedy for this stage has been tried, is locked or cannot be enough"
-    length, requests, leanest = problem.least_length, problem.requests, Search(problem).leanest()
-    short = request_bytes(costs, load_of(costs, leanest), length, requests) - predict(costs, leanest).cache_bytes
-    wanted = f"{requests} requests of {length:,} tokens" if requests > 1 else f"{length:,} tokens"
+    length, workload, leanest = problem.least_length, problem.workload, Search(problem).leanest()
+    short = request_bytes(costs, load_of(costs, leanest), length, workload) - predict(costs, leanest).cache_bytes
+    several = f"{workload.requests} requests of {workload.length_within(length):,} tokens"
+    wanted = several if workload.requests > 1 else f"{length:,} tokens"
     return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
 
 
@@ -112,7 +113,7 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
         cache = predict(costs, knobs).cache_bytes
         if (
             0
-            < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests))
+            < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload))
             < problem.least_length
         ):
             yield WayOut(
@@ -130,5 +131,5 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
 
 
 def dead_end(problem: Problem) -> DeadEnd:
-    useful = replace(problem.policy, min_len=max(problem.policy.min_len, _USEFUL_LENGTH))
+    useful = replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH))
     return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(replace(problem, policy=useful))))

@@ -31,7 +31,7 @@ def _measured_failure(costs: Costs, asked: Knobs, policy: Policy) -> Diagnosis |
     load, seen = load_of(costs, asked), predict(costs, asked)
     length = 1 if asked.max_model_len == AUTO else load.limits.length
     most = seen.cache_bytes + _MEASURED_SPREADS * seen.spread_bytes + (0 if asked.kv_cache_bytes else VARIATION_BYTES)
-    is_short = length and request_bytes(costs, load, length, policy.concurrency or 1) > most
+    is_short = length and request_bytes(costs, load, length, policy.workload(costs.setup)) > most
     return Diagnosis(Stage.KV_TOO_SMALL) if is_short and costs.setup.shape.caches else None
 
 

@@ -80,7 +80,7 @@ def _lengths(problem: Problem) -> Iterable[int]:
 
 
 def fewest_seqs(problem: Problem) -> int:
-    return max(problem.policy.min_seqs, problem.requests, problem.setup.options.least_seqs)
+    return max(problem.policy.min_seqs, problem.workload.requests, problem.setup.options.least_seqs)
 
 
 def _seqs(problem: Problem) -> Iterable[int]:

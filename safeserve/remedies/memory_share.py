@@ -66,7 +66,7 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]
         return
     else:
         top = knobs
-    context = request_bytes(costs, load, load.limits.length or problem.wanted_length, problem.requests)
+    context = request_bytes(costs, load, load.limits.length or problem.wanted_length, problem.workload)
     resizable = problem.may_change("kv_cache_bytes" if knobs.kv_cache_bytes else "utilization")
     may_grow = MORE_MEMORY in problem.policy.allowed or problem.policy.memory.is_needed
     if resizable and may_grow and 0 < (knobs.kv_cache_bytes or 0) < context:
@@ -79,7 +79,7 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]
     seen = predict(costs, top, load)
     overrun = max(0, -seen.spare_bytes[Step.SERVING])
     cuts = [overrun + gib * GIB for gib in _HEADROOMS_GIB]
-    least_context = request_bytes(costs, load, problem.least_length, problem.requests)
+    least_context = request_bytes(costs, load, problem.least_length, problem.workload)
     cuts += [seen.cache_bytes - need - _CONTEXT_MARGIN * seen.spread_bytes - MIB for need in (context, least_context)]
     for cut in sorted(cut for cut in cuts if 0 < cut < seen.cache_bytes):
         if top.kv_cache_bytes:

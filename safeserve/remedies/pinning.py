@@ -24,7 +24,7 @@ def pin(
 ) -> tuple[Knobs, dict[str, str]]:
     """`history` ends with the attempt that held. Returns the pinned knobs, and why each has its value."""
     costs, knobs = learn(setup, history), history[-1].knobs
-    setup, requests = costs.setup, policy.concurrency or 1
+    setup, workload = costs.setup, policy.workload(costs.setup)
     limits, load = setup.limits(knobs), load_of(costs, knobs)
     values: dict[str, tuple[float | None, str]] = {
         "max_model_len": (length, "the context that was served"),
@@ -38,11 +38,11 @@ def pin(
     pinnable = setup.release.has(Feature.KV_CACHE_BYTES) and not setup.options.fixed_blocks
     if cache and length and pinnable and not policy.locks("kv_cache_bytes"):
         pinned = knobs.kv_cache_bytes or (cache - min(int(SLACK_SHARE * cache), MOST_SLACK_BYTES)) // MIB * MIB
-        fits = longest(costs, load, pinned, length, requests)
+        fits = longest(costs, load, pinned, length, workload)
         if fits < length and not knobs.kv_cache_bytes:
-            if keep_length or policy.locks("max_model_len") or fits < policy.min_len:
+            if keep_length or policy.locks("max_model_len") or fits < policy.least_length:
                 # The log rounds the cache to 0.01 GiB, so what the context needs may be a little above it.
-                pinned = math.ceil(request_bytes(costs, load, length, requests) / MIB) * MIB
+                pinned = math.ceil(request_bytes(costs, load, length, workload) / MIB) * MIB
             else:
                 values["max_model_len"] = (fits // 64 * 64, "the longest that the pinned cache holds")
         slack = size(max(0, cache - pinned))

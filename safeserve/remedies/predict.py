@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
-from safeserve.budget.cache import CacheLayout, layout
+from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, layout
 from safeserve.budget.estimate import CONTEXT_BYTES, allowance, fixed_cache_bytes, graphs_are_budgeted, overhead
 from safeserve.budget.setup import TYPICAL_SHAPE, Card, Limits, Model, Setup
 from safeserve.budget.weights import weight_bytes
@@ -246,10 +246,10 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
     return result
 
 
-def request_bytes(costs: Costs, load: Load, length: int, requests: int = 1) -> float:
-    """The cache that so many requests need. vLLM keeps one block back."""
-    return costs.request_scale * (requests * load.blocks.request_bytes(length) + load.blocks.block_bytes)
+def request_bytes(costs: Costs, load: Load, length: int, workload: Workload = ONE_REQUEST) -> float:
+    """The cache that a workload needs with this context. vLLM keeps one block back."""
+    return costs.request_scale * (load.blocks.workload_bytes(length, workload) + load.blocks.block_bytes)
 
 
-def longest(costs: Costs, load: Load, cache_bytes: float, most: int, requests: int = 1) -> int:
-    return load.blocks.longest(cache_bytes / costs.request_scale, most, requests)
+def longest(costs: Costs, load: Load, cache_bytes: float, most: int, workload: Workload = ONE_REQUEST) -> int:
+    return load.blocks.longest(cache_bytes / costs.request_scale, most, workload)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
+from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Limits, Setup
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Feature
@@ -53,9 +54,9 @@ class Problem:
     def first_limits(self) -> Limits:
         return self.setup.limits(self.first)
 
-    @property
-    def requests(self) -> int:
-        return self.policy.concurrency or 1
+    @cached_property
+    def workload(self) -> Workload:
+        return self.policy.workload(self.setup)
 
     def may_change(self, knob: str) -> bool:
         return not self.policy.locks(knob) and knob not in self.withdrawn
@@ -94,5 +95,5 @@ class Problem:
 
     @cached_property
     def least_length(self) -> int:
-        floor = max(self.policy.min_len, self.setup.options.least_length)
+        floor = max(self.policy.least_length, self.setup.options.least_length)
         return min(floor, self.wanted_length) if self.may_shorten else self.wanted_length

@@ -35,7 +35,7 @@ def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | No
     length = length or (1 if knobs.max_model_len == AUTO else limits.length)
     if cache <= 0:
         return Diagnosis(Stage.KV_NONE)
-    if length and layout(setup, knobs).request_bytes(length) * (policy.concurrency or 1) > cache:
+    if length and layout(setup, knobs).workload_bytes(length, policy.workload(setup)) > cache:
         return Diagnosis(Stage.KV_TOO_SMALL)
     if (blocks := most_seqs(setup, knobs, cache)) is not None and limits.seqs > blocks:
         return Diagnosis(Stage.STATE_BLOCKS)

@@ -194,7 +194,7 @@ class Search:
         def fits(length: int) -> float:
             if not costs.setup.shape.caches:
                 return 1
-            spare = seen.cache_bytes - max(for_states, request_bytes(costs, load, length, problem.requests))
+            spare = seen.cache_bytes - max(for_states, request_bytes(costs, load, length, problem.workload))
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
             no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
             return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)
@@ -209,7 +209,7 @@ class Search:
         # Where the model's limit is not known, any number might be above it.
         if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
             for cache in {seen.cache_bytes - margin * seen.spread_bytes for margin in _CONTEXT_MARGINS}:
-                length = longest(costs, load, cache, most, problem.requests)
+                length = longest(costs, load, cache, most, problem.workload)
                 if length < most and (length := max(least, length - length % _CONTEXT_MULTIPLE)) < most:
                     yield length, fits(length)
 

@@ -39,8 +39,8 @@ class Tenant:
             return (self.setup.limits(knobs).utilization + outside) * card.total_bytes
         length = self.setup.limits(self.asked).length or self.policy.min_len
         if shortest and self.asked.max_model_len in (None, AUTO) and not self.policy.locks("max_model_len"):
-            length = min(length, self.policy.min_len)
-        cache = needed_cache_bytes(self.setup, self.asked, length, self.policy.concurrency or 1)
+            length = min(length, self.policy.least_length)
+        cache = needed_cache_bytes(self.setup, self.asked, length, self.policy)
         return footprint_bytes(self.setup, self.asked, cache)
 
 

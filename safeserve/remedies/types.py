@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from safeserve.budget.setup import Card
+from safeserve.budget.cache import Workload
+from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
+from safeserve.units import ceil_div
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,15 @@ class Policy:
     min_len_is_typed: bool = False  # then it also binds a `--max-model-len auto` that the user typed
     memory: MemoryLimit = MemoryLimit()
     host_reserve_bytes: int | None = None  # None for the default share
+    typical_len: int | None = None
+
+    @property
+    def least_length(self) -> int:
+        """A context below the typical length would turn the workload's own requests away."""
+        return max(self.min_len, self.typical_len or 0)
+
+    def workload(self, setup: Setup) -> Workload:
+        return Workload(ceil_div(self.concurrency or 1, setup.options.data_parallel), self.typical_len)
 
     def locks(self, knob: str) -> bool:
         return not self.locked.isdisjoint(FLAGS[knob] or (knob,))

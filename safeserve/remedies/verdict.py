@@ -33,6 +33,7 @@ class Plan:
     budget: Budget | None = None
     length: int | None = None
     max_concurrency: float | None = None
+    typical_concurrency: float | None = None  # over all replicas
     longest: int | None = None
     capacity: tuple[tuple[int, float], ...] = ()  # contexts, and the full requests of each that the cache holds
     shortfall_bytes: int | None = None
@@ -61,16 +62,16 @@ def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> 
 def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
     costs, ceiling = learn(setup, earlier), within_ceilings(setup, typed, policy)
-    asked, requests = ceiling.knobs, policy.concurrency or 1
+    asked, workload = ceiling.knobs, policy.workload(setup)
     budget = _measured_budget(costs, asked, earlier) if earlier else estimate(setup, asked)
     length = costs.setup.limits(asked).length
     if not (budget and length):
         return Plan("uncertain", "too little is known of the GPU or the model to estimate", budget)
     load = load_of(costs, asked)
-    fitting = longest(costs, load, budget.kv_cache_bytes, setup.length_limit or length, requests)
+    fitting = longest(costs, load, budget.kv_cache_bytes, setup.length_limit or length, workload)
     if asked.max_model_len == AUTO:
-        length = max(min(fitting, length), min(policy.min_len, length))
-    need = int(costs.request_scale * requests * load.blocks.request_bytes(length))
+        length = max(min(fitting, length), min(policy.least_length, length))
+    need = int(costs.request_scale * load.blocks.workload_bytes(length, workload))
     weights_short = budget.weights_bytes - costs.card.free_bytes
     shortfall = weights_short if weights_short > 0 else need - budget.kv_cache_bytes
     verdict, reason, outcome = _judge(setup, asked, policy, earlier, budget, need)
@@ -82,7 +83,8 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
     remedy = outcome if isinstance(outcome, Remedy) else ceiling if ceiling.changes and not outcome else None
     if remedy and ceiling.changes:
         remedy, reason = replace(remedy, changes=describe(costs, typed, remedy.knobs)), f"{ceiling.why}; {reason}"
-    lengths = sorted({*(usual for usual in _USUAL_LENGTHS if usual < fitting), fitting, length} - {0})
+    typical = workload.length_within(length)
+    lengths = sorted({*(usual for usual in _USUAL_LENGTHS if usual < fitting), fitting, typical, length} - {0})
     held = {one: load.blocks.concurrency(budget.kv_cache_bytes / costs.request_scale, one) for one in lengths}
     return Plan(
         verdict=verdict,
@@ -90,6 +92,7 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
         budget=budget,
         length=length,
         max_concurrency=round(held[length], 3),
+        typical_concurrency=round(setup.options.data_parallel * held[typical], 3),
         longest=fitting,
         capacity=tuple(held.items()) if fitting else (),
         shortfall_bytes=shortfall if shortfall > 0 else None,
@@ -141,7 +144,8 @@ def _judge(
         return "does_not_fit", outcome.reason, outcome
     if not earlier and (guesses := unmodelled(setup, asked)):
         return "uncertain", f"the estimate does not model {', '.join(guesses)}", outcome
-    sizes = f"the context needs {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
+    needs = "the workload needs" if policy.concurrency else "the context needs"
+    sizes = f"{needs} {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
     seqs = setup.limits(asked).seqs
     blocks = [most_seqs(setup, asked, cache) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)]
     if not failure and blocks[0] is not None and seqs > blocks[0] and need <= budget.kv_cache_bytes_low:

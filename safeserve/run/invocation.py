@@ -94,6 +94,7 @@ def read_invocation(
     warn: Callable[[str], None],
     program: Program | None = None,
 ) -> Invocation:
+    """Without a `program` nothing will be launched, so no API key is needed."""
     named = config_path(words)
     own = _read_profile(named, warn) if named else None
     profile = _read_profile(settings.profile, warn) if settings.profile else None
@@ -115,7 +116,7 @@ def read_invocation(
     for file in files:
         if file.edited:
             warn(f"{file.path} has changed since safeserve wrote it; it is used as it is now")
-        _check_needs(file.path, file.needs, command, environ, warn)
+        _check_needs(file.path, file.needs if program else replace(file.needs, secrets=()), command, environ, warn)
     protected = frozenset(file.path.resolve() for file in files)
     read_address(command)  # Refuse a bad port now, with the other bad values.
     return Invocation(

@@ -124,7 +124,7 @@ class Loop:
     def _objection(self, start: Attempt, engine_is_ready: bool) -> Diagnosis | None:
         if self.ranks_must_agree:
             return None
-        if short := shortfall_in_log(self.policy, self.asked, start.knobs, start.diagnosis):
+        if short := shortfall_in_log(self.launcher.setup, self.policy, self.asked, start.knobs, start.diagnosis):
             return short
         measured = engine_is_ready and "max_concurrency" in start.diagnosis.figures
         if not measured or self._has_weighed_cuts or self._launches_left < _SPARE_LAUNCHES:

@@ -33,6 +33,7 @@ class World:
     piece_mib: float = 0  # a step allocates in pieces of this size, and an OOM shows only the last; 0 is all at once
     variation_gib: float = 0  # each launch takes up to this much more outside PyTorch
     seed: int = 0
+    shared_card: str | None = None  # the ledger of a card that other processes take memory from too
     no_virtual_memory: bool = False  # as under WSL2
     # The rest is behaviour, which `server.py` reads.
     behaviour: dict = field(default_factory=dict)

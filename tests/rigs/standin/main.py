@@ -8,10 +8,12 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
+from ..plugins.shared_card import SharedCard
 from . import arguments, narration
-from .ledger import Start, World
+from .ledger import GIB, Failed, Start, World
 from .server import Server, bind
 
 
@@ -99,6 +101,24 @@ def build_kernels(most_jobs):
     return [*narration.traceback("profile_run run_ninja", error[0]), *error[1:]]
 
 
+def on_shared_card(alone, launch):
+    """Plays the start again among the other holders. What they take meanwhile arrives during the profile run."""
+    world, card = alone.world, SharedCard(alone.world.shared_card)
+    before = card.held_by_others()
+    card.hold(getattr(alone, "weights", 0), alone.total)
+    time.sleep(world.behaviour.get("load_seconds", 0))
+    arrivals = {"profile": max(0, card.held_by_others() - before) / GIB}
+    start = Start(replace(world, neighbour_gib=before / GIB, arrivals=arrivals), alone.model, alone.flags, launch)
+    if not start.failure and not card.hold(start.used, start.total):
+        start.failure = Failed("kv_alloc", start.cache, start.total - card.held_by_others() - start.weights)
+    if host_gib := world.behaviour.get("host_gib"):  # On unified memory, running out raises no error.
+        if not card.hold(start.used + host_gib * GIB, start.total):
+            card.hold(start.total, start.total)
+            print("\n".join(narration.progress(start)[:-1]), flush=True)
+            forever()
+    return start
+
+
 def main():
     world = World(**json.loads(os.environ.get("STANDIN", "{}")))
     if sys.argv[1:2] != ["serve"]:
@@ -122,6 +142,7 @@ def main():
     listener = None if args.headless else bind(args, share=not world.since(26))
     config = Path(behaviour.get("model_folder") or args.model) / "config.json"
     start = Start(world, json.loads(config.read_text()), arguments.flags_of(args), launch)
+    start = on_shared_card(start, launch) if world.shared_card else start
     for descriptor, data in behaviour.get("raw", []):
         os.write(descriptor, bytes.fromhex(data))
     if behaviour.get("busy_seconds"):

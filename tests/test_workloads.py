@@ -1,0 +1,83 @@
+"""Planning and serving for a number of users, and choosing hardware. Every size is simulated or estimated."""
+
+import re
+import shlex
+
+import pytest
+
+from .rigs.nvml import StubGpu
+
+WORKLOAD = ["--max-model-len", "32K", "--safe-concurrency", "32", "--safe-typical-len", "8K"]
+
+
+def plan(rig, *words, shape="qwen3-32b"):
+    return rig.safeserve("plan", rig.model(shape), *words, "--json")
+
+
+def test_the_fewest_gpus_that_keep_the_context_come_first_and_their_command_fits(rig):
+    first, second = plan(rig, "--gpu", "L4", "--gpu", "H100", *WORKLOAD).json()["options"]
+    assert (first["gpu"], first["count"], first["max_model_len"]) == ("H100 80GB", 2, 32768)
+    assert first["flags"] == ["--tensor-parallel-size", "2"] and first["typical_concurrency"] >= 32
+    assert (second["gpu"], second["count"]) == ("L4", 8)
+    assert plan(rig, "--gpu", "H100", *WORKLOAD, *first["flags"], "--strict").wait() == 0
+
+
+def test_any_card_gives_a_table_with_a_command_for_each_row(rig):
+    counts = [option["count"] for option in plan(rig, "--gpu", "any", *WORKLOAD).json()["options"]]
+    assert len(counts) > 40 and counts == sorted(counts) and counts[0] == 1
+    run = rig.safeserve("plan", rig.model("qwen3-32b"), "--gpu", "any", *WORKLOAD)
+    assert run.wait() == 0 and run.out.count("vllm serve") == len(re.findall(r"32,768 +\d+ +\w", run.out)) > 5
+    listed = rig.safeserve("plan", "--gpu", "list")
+    assert listed.wait() == 0 and "RTX 4090" in listed.out
+
+
+def test_a_card_that_cannot_run_the_dtype_is_no_option(rig):
+    options = plan(rig, "--gpu", "T4", "--gpu", "L4", "--dtype", "bfloat16", shape="qwen3-8b").json()["options"]
+    assert {option["gpu"] for option in options} == {"L4"}
+
+
+def test_one_card_that_cannot_keep_both_leads_with_the_layout_that_can(rig):
+    run = rig.safeserve("plan", rig.model("qwen3-32b"), "--gpu", "H100", *WORKLOAD)
+    assert run.wait() == 3 and run.out.startswith("It takes 2 x H100")
+    assert plan(rig, "--gpu", "H100", *WORKLOAD).json()["alternatives"][0]["flags"] == ["--tensor-parallel-size", "2"]
+
+
+def test_strict_fails_a_command_that_needs_changes(rig):
+    words = ["--gpu", "L4", "--max-model-len", "40960"]
+    assert [plan(rig, *words, *strict, shape="qwen3-8b").wait() for strict in ([], ["--strict"])] == [0, 3]
+
+
+def test_all_replicas_count(rig):
+    one, four = (plan(rig, "--gpu", "H100", *WORKLOAD, "-dp", size).json() for size in ("1", "8"))
+    assert four["typical_concurrency"] == pytest.approx(8 * 4 * four["max_concurrency"], rel=0.01)
+    assert one["verdict"] == "does_not_fit" != four["verdict"]
+
+
+def test_a_4_bit_checkpoint_is_the_first_answer_and_no_way_out_is_too_small(rig):
+    rig.gpus(StubGpu(24, used_gib=1.6))
+    ways = [way["text"] for way in plan(rig).json()["alternatives"]]
+    assert "4-bit" in ways[0] and not any(way.startswith("free") for way in ways)
+
+
+def test_plan_warns_of_what_vllm_would_reject(rig):
+    checks = plan(rig, "second", "--no-such-thing", "1", "--gpu", "H200").json()["checks"]
+    assert {"'second'", "--no-such-thing"} <= {word for check in checks for word in check["message"].split()}
+
+
+def test_plan_needs_no_api_key(rig):
+    saved = rig.serve(rig.model(), "--api-key", "s3cret-key").ready().profile_path
+    assert rig.safeserve("plan", "--safe-profile", saved, "--gpu", "H100", "--json").json()["verdict"] == "fits"
+
+
+def test_a_server_keeps_its_context_when_the_typical_requests_fit(rig):
+    words = [rig.model(), "--max-model-len", "32K", "--safe-typical-len", "2K", "--safe-concurrency"]
+    rig.serve(*words, "16").ready().stop()
+    assert len(rig.launches) == 1
+    run = rig.serve(*words, "64")
+    assert run.wait() == 4 and "64 requests of 2,048 tokens" in run.said
+
+
+def test_the_default_limit_on_sequences_does_not_hold_a_workload_back(rig):
+    rig.gpus(StubGpu(24))
+    run = rig.serve(rig.model("qwen3-0.6b"), "--safe-typical-len", "256", "--safe-concurrency", "300").ready()
+    assert rig.flag("--max-num-seqs") == "300" and "300" in shlex.split(run.said.splitlines()[-1])

@@ -194,7 +194,7 @@ class Search:
         def fits(length: int) -> float:
             if not costs.setup.shape.caches:
                 return 1
-            spare = seen.cache_bytes - request_bytes(costs, load, length, problem.requests)
+            spare = seen.cache_bytes - request_bytes(costs, load, length, problem.workload)
             # vLLM counts the blocks for states before an extensible cache shrinks.
             spare = min(spare, seen.ceiling_bytes - for_states) if for_states else spare
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
@@ -211,7 +211,7 @@ class Search:
         # Where the model's limit is not known, any number might be above it.
         if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
             for cache in {seen.cache_bytes - margin * seen.spread_bytes for margin in _CONTEXT_MARGINS}:
-                length = longest(costs, load, cache, most, problem.requests)
+                length = longest(costs, load, cache, most, problem.workload)
                 if length < most and (length := max(least, length - length % _CONTEXT_MULTIPLE)) < most:
                     yield length, fits(length)
 

@@ -50,6 +50,19 @@ def test_while_serving_nothing_that_a_client_can_write_is_evidence(text):
     assert not reader.has_failures and not reader.figures
 
 
+@pytest.mark.parametrize(("pid", "stage"), [(200, "serving"), (201, "none")])
+def test_under_the_api_servers_prefix_only_an_engine_that_was_forked_at_the_start_is_believed(pid, stage):
+    def forked(pid, level, message):
+        return f"(APIServer pid=100) (EngineCore_DP0 pid={pid}) {level} 01-02 03:04:05 [core.py:710] {message}"
+
+    reader = read(
+        forked(200, "INFO", "Loading model from scratch..."), api("Starting vLLM server on http://x"), live=True
+    )
+    reader.is_serving = True
+    reader.feed(f"{forked(pid, 'ERROR', FATAL)}\n{forked(pid, 'ERROR', OOM)}\n")
+    assert reader.diagnosis().stage.value == stage
+
+
 @pytest.mark.parametrize("prefix", ["(EngineCore pid=101) ", "(Worker_TP1 pid=5) ", ""])
 def test_while_serving_the_engine_is_believed(prefix):
     lines = [line.replace("(EngineCore pid=101) ", prefix) for line in traceback("run_busy_loop", OOM, FATAL)]

@@ -15,6 +15,8 @@ _PREFIX_LENGTH = 400
 _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b|\^\[)?\[[0-9;]{1,16}m|\x1b\[[0-9;?]{0,16}[A-Za-z]")
 _PROCESS = re.compile(r"\bpid=(\d{1,10})[^()]{0,60}\)|\[rank(\d{1,5})\]:")
 _API_SERVER = re.compile(r"\(A(?:PI|pi)Server(?:_\w{1,20})? pid=")
+# On older releases a process that the API server forks writes its own prefix after the one that it inherited.
+_FORKED = re.compile(_API_SERVER.pattern + r"\d{1,10}\) \((?:EngineCore|Worker|VllmWorker)")
 _HEADER = re.compile(
     r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b(?::| {1,3}(?:[\d-]{5,10} [\d:.,]{8,15} ?)?)"
     r"(?:\[?([\w./-]{1,120}\.py)(?::\d{1,6})?\]?)? ?"
@@ -72,6 +74,7 @@ class Line:
     message: str
     text: str  # the whole line, without colour
     from_api_server: bool = False
+    may_be_forked: bool = False  # an engine's prefix follows the API server's, as a client's text could too
     is_record: bool = False  # one line of a JSON record's message
 
 
@@ -106,7 +109,8 @@ def _from_text(text: str) -> Line:
         level, at = {"I": "INFO", "W": "WARNING", "E": "ERROR"}[glog[1]], glog.end()
     processes = _PROCESS.findall(text, 0, at)
     process = "".join(processes[-1]) if processes else ""
-    return Line(process, level, source, text[at:], text, from_api_server=bool(_API_SERVER.search(text, 0, at)))
+    from_api_server, may_be_forked = (bool(pattern.search(text, 0, at)) for pattern in (_API_SERVER, _FORKED))
+    return Line(process, level, source, text[at:], text, from_api_server, may_be_forked)
 
 
 def _from_json(text: str, live: bool) -> list[Line] | None:

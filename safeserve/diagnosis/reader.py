@@ -59,6 +59,7 @@ class LogReader:
         self._live = live
         self.is_serving = False  # Once clients can reach the server, only its engine and workers are believed.
         self._engine_has_prefix = False
+        self._forked: set[str] = set()  # the processes that wrote under the API server's prefix before any client could
         self._is_stopping = False
         self.phase = Phase.UNKNOWN
         self.figures: dict[str, float] = {}
@@ -124,6 +125,10 @@ class LogReader:
             return
         if line.level in ("INFO", "WARNING") and (preempted := _PREEMPTION.search(message, 0, 600)):
             self.preemptions += int(preempted[1] or 1)
+        if line.may_be_forked:
+            if not self.is_serving and self.phase < Phase.ENGINE_READY and len(self._forked) < _MOST_PROCESSES:
+                self._forked.add(line.process)
+            line = replace(line, from_api_server=line.process not in self._forked)
         if self.is_serving and not is_engines_own(line, self._engine_has_prefix):
             return
         is_routine = line.level in ("DEBUG", "INFO", "WARNING")

@@ -23,7 +23,7 @@ from .rigs.plugins.shared_card import SharedCard
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 GIB = 2**30
 ESTIMATE = "--no-enable-extensible-kv-cache"
-TIGHT_GIB = 21
+H100_GIB = 80
 
 
 @pytest.mark.parametrize(
@@ -68,22 +68,23 @@ def test_a_real_model_on_the_cpu_recovers_and_answers(real):
     assert "Paris" in real.completion(official.SMALL_MODEL) and real.stages == ["kv_too_small"]
 
 
-def hybrid_on_a_tight_card(real):
-    """The cache holds the context many times over, but not a block of state for each of the default 256 sequences."""
-    real.card(gib=TIGHT_GIB)
+def hybrid_on_a_large_card(real):
+    """The cache holds the context many times over, but not a block of state for each of the default 1,024 sequences."""
+    real.card(gib=H100_GIB)
     return [official.add_tokenizer(write_hybrid(real.folder)), "--max-model-len", "8192"]
 
 
-def test_a_hybrid_recovers_from_too_many_sequences(real):
-    words = hybrid_on_a_tight_card(real)
+def test_a_hybrid_recovers_from_too_many_sequences_and_keeps_most_of_those_allowed(real):
+    words = hybrid_on_a_large_card(real)
     run = real.serve(*words).ready()
-    assert "exceeds available Mamba cache blocks" in run.out + run.err
+    blocks = int(re.search(r"exceeds available Mamba cache blocks \((\d+)\)", run.out + run.err)[1])
     assert real.completion(words[0]) and real.stages == ["state_blocks"] and real.context() == 8192
+    assert run.profile["max-num-seqs"] > blocks / 2
 
 
 def test_a_hybrid_needs_one_launch_when_the_card_is_known(real):
-    words = hybrid_on_a_tight_card(real)
-    real.gpus(StubGpu(TIGHT_GIB))
+    words = hybrid_on_a_large_card(real)
+    real.gpus(StubGpu(H100_GIB))
     real.serve(*words).ready()
     assert real.completion(words[0]) and len(real.events("attempt")) == 1 and real.context() == 8192
 

@@ -235,17 +235,17 @@ def test_sequences_drop_below_the_number_of_state_blocks():
 
 
 def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
-    _, setup, asked = scene("--max-model-len 8192", "0.35.0", Card("GPU", 21 * GIB, 21 * GIB), hybrid.CONFIG)
-    # What the official vLLM logged on the simulated GPU. With 64 sequences its cache then shrank to 139 blocks.
-    figures = {"state_blocks": 190, "available_kv_bytes": 3.34 * GIB, "weights_bytes": 16.71 * GIB}
+    _, setup, asked = scene("--max-model-len 8192", "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), hybrid.CONFIG)
+    # What the official vLLM logged on the simulated GPU.
+    figures = {"state_blocks": 513, "available_kv_bytes": 26.08 * GIB, "weights_bytes": 50.13 * GIB}
     costs = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
     assert costs.state_bytes == pytest.approx(layout(setup, asked).block_bytes, rel=0.01)
 
 
-@pytest.mark.parametrize(("seqs", "certain"), [(240, False), (320, True)])
+@pytest.mark.parametrize(("seqs", "certain"), [(605, False), (1024, True)])
 def test_only_more_sequences_than_the_planned_cache_has_blocks_are_certain_to_fail(seqs, certain):
     line = f"--max-model-len 8192 --max-num-seqs {seqs}"
-    _, setup, asked = scene(line, "0.35.0", Card("GPU", 21 * GIB, 21 * GIB), hybrid.CONFIG)
+    _, setup, asked = scene(line, "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), hybrid.CONFIG)
     assert bool(certain_failure(setup, asked, Policy())) is certain
 
 

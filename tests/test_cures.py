@@ -331,7 +331,7 @@ def test_speculation_that_was_turned_off_stays_off_in_the_profile(rig):
 
 def test_page_cache_does_not_count_towards_a_cgroups_limit(monkeypatch):
     files = {"memory.max": ["max\n", "1000\n"], "memory.stat": ["anon 5\n", "anon 300\nfile 700\nshmem 100\n", ""]}
-    monkeypatch.setattr(cgroup, "_cgroup_files", lambda name, _: files[name])
+    monkeypatch.setattr(cgroup, "cgroup_files", lambda name, _: files[name])
     assert cgroup.memory_use() == (400, 1000)
 
 

@@ -61,6 +61,77 @@ def test_a_leftover_worker_is_called_out_and_left_alone(rig):
     assert run.wait() == 3 and "a vLLM worker, perhaps left over" in run.said and worker.poll() is None
 
 
+def other_server(rig, program, *words):
+    """A process with a server's command line, and the pid of its child."""
+    script = "import subprocess as s, sys; p = s.Popen('cat', stdin=s.PIPE); print(p.pid, flush=True); sys.stdin.read()"
+    (rig.folder / program).write_text(script)
+    server = subprocess.Popen(
+        [sys.executable, rig.folder / program, *words], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    return server, int(server.stdout.readline())
+
+
+@pytest.mark.parametrize(
+    ("words", "model"),
+    [
+        ("vllm serve org/chat --api-key hush", "org/chat"),
+        ("vllm serve --hf-token hush --model=org/chat", "org/chat"),
+        ("vllm serve --api-key hush hush2", "MODEL"),
+        ("safeserve --safe-allow all --api-key=hush org/chat", "org/chat"),
+        ("safeserve serve a;b", "'a;b'"),
+        ("safeserve https://me:hush@store/chat", "https://store/chat"),
+        ("train vllm serve org/chat", None),
+    ],
+)
+def test_another_server_on_the_card_is_to_be_capped(rig, words, model):
+    server, worker = other_server(rig, *words.split())
+    with server:
+        rig.gpus(StubGpu(24, 20, holders=[(worker, 19, False), (server.pid, 1, False)]))
+        plan = planned(rig)
+    (fix,) = [check["fix"] for check in plan["checks"] if check["name"] == "neighbours"]
+    advice = f"(pid {server.pid}), restart it as `safeserve {model} ... --safe-memory needed`"
+    assert (fix.count(advice) == 1 if model else not fix) and "hush" not in json.dumps(plan)
+
+
+def test_a_dead_end_advises_capping_the_other_server(rig):
+    server, worker = other_server(rig, "vllm", "serve", "org/chat")
+    with server:
+        rig.gpus(StubGpu(24, 20, holders=[(worker, 20, False)]))
+        run = rig.serve(rig.model())
+        assert run.wait() == 3
+    assert "safeserve org/chat ... --safe-memory needed" in run.said.partition("what would help:")[2]
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "hinted"),
+    [
+        ("qwen3-0.6b", "--runner pooling", True),
+        ("qwen3-0.6b", "", False),
+        ("qwen3-8b", "--runner pooling", False),
+        ("qwen3-0.6b", "--runner pooling --gpu-memory-utilization 0.9", False),
+        ("qwen3-0.6b", "--runner pooling --kv-cache-memory-bytes 5G", False),
+    ],
+)
+def test_a_small_pooling_model_is_told_how_to_leave_room(rig, shape, flags, hinted):
+    rig.gpus(StubGpu(24))
+    fixes = {check["name"]: check["fix"] for check in planned(rig, *flags.split(), model=rig.model(shape))["checks"]}
+    assert ("--safe-memory needed" in fixes.get("whole_card", "")) == hinted
+
+
+@pytest.mark.parametrize(("name", "warned"), [("RTX 4090", True), ("NVIDIA GB10", False)])
+def test_a_desktop_needs_headroom_only_on_a_card_with_its_own_memory(rig, name, warned):
+    rig.gpus(StubGpu(24, 1, name=name, holders=[(4_000_000, 1, True)]))
+    assert ("starve" in messages(planned(rig))) == warned
+
+
+def test_unified_memory_is_not_told_to_find_more_ram(rig):
+    rig.gpus(StubGpu(name="NVIDIA GB10"))
+    checks = planned(rig, "--cpu-offload-gb", "90000")["checks"]
+    assert [check["fix"].split(",")[0] for check in checks if check["name"] == "host_memory"] == [
+        "Leave out --cpu-offload-gb"
+    ]
+
+
 def test_the_next_attempt_waits_for_memory_to_return(rig):
     rig.gpus(StubGpu(24))
     rig.world(graph_mib=200, behaviour={"launches": {"1": {"busy_seconds": 1}}})
@@ -89,10 +160,11 @@ def test_gpus_are_selected_as_cuda_selects_them(rig, visible, flags, gib):
         ([StubGpu(24, quirks=NO_V2 | NO_PROCESSES)], 24.5 * GIB, ""),
         ([StubGpu(24, 6)], 24 * GIB, "not visible from here"),
         ([StubGpu(24, quirks=NO_MEMORY_INFO)], None, "does not report the memory"),
-        ([StubGpu(name="NVIDIA GB10", quirks=NO_MEMORY_INFO)], psutil.virtual_memory().total, "starve the host"),
+        ([StubGpu(name="NVIDIA GB10", quirks=NO_MEMORY_INFO)], psutil.virtual_memory().total, ""),
+        ([StubGpu(999, 998, name="NVIDIA Thor")], psutil.virtual_memory().total, ""),
         ([StubGpu(name="one"), StubGpu(name="other")], None, "CUDA_DEVICE_ORDER"),
     ],
-    ids=["old driver", "hidden pids", "no memory query", "unified", "mixed"],
+    ids=["old driver", "hidden pids", "no memory query", "unified", "unified with figures", "mixed"],
 )
 def test_what_nvml_cannot_tell_is_survived(rig, gpus, total, words):
     rig.gpus(*gpus)

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from safeserve.diagnosis.reader import LogReader
-from safeserve.preflight.gpus import NoGpuInfo, visible_gpus
+from safeserve.preflight.gpus import NoGpuInfo
+from safeserve.preflight.nvidia import visible_gpus
 
 pytestmark = pytest.mark.gpu
 GIB = 2**30

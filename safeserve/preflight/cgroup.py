@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from safeserve.preflight.host import _cgroup_files
+from safeserve.preflight.host import cgroup_files
 
 # The rows of memory.stat that the kernel cannot drop as it drops page cache.
 _HELD_IN_V1, _HELD_IN_V2 = ("total_rss", "total_shmem"), ("anon", "shmem", "kernel")
@@ -27,7 +27,7 @@ def _held_bytes(stat: str) -> int:
 
 def memory_use() -> MemoryUse | None:
     """Of the fullest group, from this process's own upwards. None where none has a limit."""
-    limits, stats = _cgroup_files("memory.max", "memory.limit_in_bytes"), _cgroup_files("memory.stat", "memory.stat")
+    limits, stats = cgroup_files("memory.max", "memory.limit_in_bytes"), cgroup_files("memory.stat", "memory.stat")
     uses = [
         MemoryUse(_held_bytes(stat), int(limit))
         for limit, stat in zip(limits, stats, strict=False)  # The root group has no limit file.

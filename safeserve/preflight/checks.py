@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Literal
 
-from safeserve.budget.estimate import least_weight_bytes, unmodelled
+from safeserve.budget.estimate import estimate, least_weight_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import Address
@@ -15,12 +15,15 @@ from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
 from safeserve.preflight import host
 from safeserve.preflight.gpus import Gpu
 from safeserve.preflight.model_files import ModelFiles
+from safeserve.preflight.other_servers import advice_to_cap
 from safeserve.units import GIB, counted, size
 
 # One rank's Python, PyTorch and CUDA libraries, before any weights pass through.
 _RAM_PER_RANK = 2 * GIB
 _SHM_FOR_SEVERAL_RANKS = GIB // 2
 _BFLOAT16_CAPABILITY = (8, 0)
+# With weights under this share of the card, another server would fit beside the model.
+_SMALL_MODEL_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -105,19 +108,32 @@ def gpu_checks(setup: Setup, knobs: Knobs, gpus: Sequence[Gpu]) -> Iterator[Chec
     ranks = setup.ranks(knobs)
     if ranks > len(gpus):
         message = f"the flags need {counted(ranks, 'GPU')}, but only {len(gpus)} can be seen"
-        fix = "Lower the parallel sizes, check CUDA_VISIBLE_DEVICES, or use --distributed-executor-backend ray."
+        variable = "HIP_VISIBLE_DEVICES" if gpus[0].rocm else "CUDA_VISIBLE_DEVICES"
+        fix = f"Lower the parallel sizes, check {variable}, or use --distributed-executor-backend ray."
         # Older releases turn to Ray by themselves.
         yield Check("gpus", _level(setup, setup.release.has(Feature.OPTIMIZATION_LEVEL)), message, fix)
     for index, gpu in enumerate(gpus[:ranks]):
-        if gpu.dedicated is False and not gpu.unified:
+        advice = " ".join(advice_to_cap([gpu]))
+        # The host always uses some of a unified memory, so there only another server is worth a warning.
+        if advice or (gpu.dedicated is False and not gpu.unified):
             holders = "; ".join(map(str, gpu.holders or ())) or "the processes that hold it are not visible from here"
             in_use = size(gpu.total_bytes - gpu.free_bytes)
-            yield Check("neighbours", "warning", f"{in_use} of GPU {index} ({gpu.name}) is in use: {holders}")
-    card = setup.card
-    if card and (card.desktop or card.unified) and setup.sizing(knobs) is Sizing.EXTENSIBLE and not knobs.utilization:
-        victim = "the host, which shares this memory" if card.unified else "the desktop"
-        message = f"this vLLM takes nearly all free GPU memory by default, which may starve {victim}"
-        yield Check("headroom", "warning", message, f"Set --gpu-memory-utilization {0.8 if card.unified else 0.85}.")
+            yield Check("neighbours", "warning", f"{in_use} of GPU {index} ({gpu.name}) is in use: {holders}", advice)
+    # On unified memory, --safe-host-reserve already leaves room for a desktop.
+    desktop = setup.card and setup.card.desktop and not setup.card.unified
+    if desktop and setup.sizing(knobs) is Sizing.EXTENSIBLE and not knobs.utilization:
+        message = "this vLLM takes nearly all free GPU memory by default, which may starve the desktop"
+        yield Check("headroom", "warning", message, "Set --gpu-memory-utilization 0.85.")
+
+
+def whole_card_checks(setup: Setup, knobs: Knobs) -> Iterator[Check]:
+    """vLLM fills the card with KV cache even for an embedder or a reranker. An encoder such as BERT has no cache."""
+    card, capped = setup.card, knobs.utilization or knobs.kv_cache_bytes or setup.options.fixed_blocks
+    if not card or capped or not (setup.shape.pooling and setup.shape.caches):
+        return
+    if (budget := estimate(setup, knobs)) and budget.weights_bytes < _SMALL_MODEL_SHARE * card.total_bytes:
+        message = f"this small pooling model will fill the {card.name} with a KV cache that it hardly uses"
+        yield Check("whole_card", "warning", message, "To leave room for other servers, add --safe-memory needed.")
 
 
 def port_checks(setup: Setup, address: Address) -> Iterator[Check]:
@@ -146,7 +162,11 @@ def host_checks(setup: Setup, knobs: Knobs, files: ModelFiles) -> Iterator[Check
         message = f"vLLM needs about {size(needed_ram)} of host RAM, and the machine or its cgroup allows {size(limit)}"
         least_weights = ranks * least_weight_bytes(setup, replace(knobs, cpu_offload_gb=None))
         level = _level(setup, min(offloaded, least_weights) > limit)
-        yield Check("host_memory", level, message, "Raise the memory limit, or lower --cpu-offload-gb.")
+        fix = "Raise the memory limit, or lower --cpu-offload-gb."
+        if setup.card and setup.card.unified:
+            no_offload = "Leave out --cpu-offload-gb, which frees nothing where the GPU shares the host's memory."
+            fix = no_offload if offloaded else "Raise the cgroup's limit."
+        yield Check("host_memory", level, message, fix)
     if ranks > 1 and (shared := host.shared_memory_bytes()) is not None and shared < _SHM_FOR_SEVERAL_RANKS:
         fix = "Use `--shm-size 8g` or `--ipc=host` in Docker, or a memory-backed emptyDir in Kubernetes."
         yield Check("shm", "warning", f"/dev/shm has {size(shared)} free, too little for {ranks} ranks", fix)

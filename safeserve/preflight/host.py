@@ -69,7 +69,7 @@ def free_disk_bytes(folder: Path) -> int | None:
     return None
 
 
-def _cgroup_files(name: str, old_name: str) -> Iterator[str]:
+def cgroup_files(name: str, old_name: str) -> Iterator[str]:
     """The contents of a memory controller's file for this process's group and each above it."""
     root = Path("/sys/fs/cgroup")
     with suppress(OSError, ValueError):
@@ -83,13 +83,13 @@ def _cgroup_files(name: str, old_name: str) -> Iterator[str]:
 
 
 def memory_limit_bytes() -> int:
-    limits = [int(text) for text in _cgroup_files("memory.max", "memory.limit_in_bytes") if text.strip().isdecimal()]
+    limits = [int(text) for text in cgroup_files("memory.max", "memory.limit_in_bytes") if text.strip().isdecimal()]
     return min([psutil.virtual_memory().total, *limits])
 
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory: in this cgroup if it can tell, else on the machine."""
-    texts = list(_cgroup_files("memory.events", "memory.oom_control"))[:1]
+    texts = list(cgroup_files("memory.events", "memory.oom_control"))[:1]
     with suppress(OSError):
         texts.append(Path("/proc/vmstat").read_text())
     return next((int(line[9:]) for text in texts for line in text.splitlines() if line.startswith("oom_kill ")), 0)

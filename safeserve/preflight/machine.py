@@ -3,15 +3,16 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import Knobs
-from safeserve.preflight import checks
+from safeserve.preflight import amd, checks, nvidia
 from safeserve.preflight.checks import Check
 from safeserve.preflight.description import describe_model
-from safeserve.preflight.gpus import Gpu, NoGpuInfo, binding_card, visible_gpus
+from safeserve.preflight.gpus import Gpu, NoDriver, NoGpuInfo, binding_card
 from safeserve.preflight.model_files import ModelFiles, find_model
 
 
@@ -19,6 +20,22 @@ def model_name(command: Command) -> str | None:
     """None when a flag that is not known here may have taken the model as its value."""
     hidden = any(not entry.known and entry.values for entry in command.typed)
     return command.model or (None if hidden else DEFAULT_MODEL)
+
+
+def visible_gpus(command: Command, environ: Mapping[str, str], root: Path) -> list[Gpu]:
+    """Those of the maker that this vLLM was built for. Where its version does not tell, NVIDIA's come first."""
+    build, device_ids = (command.release.version or "").partition("+")[2], command.text("device-ids")
+    target = environ.get("VLLM_TARGET_DEVICE") or command.text("device") or "auto"
+    if target not in ("cuda", "rocm", "auto") or build.startswith(("cpu", "xpu")):
+        raise NoGpuInfo("this vLLM does not run on NVIDIA or AMD GPUs")
+    if target == "rocm" or "rocm" in build:
+        return amd.visible_gpus(environ, device_ids, root)
+    try:
+        return nvidia.visible_gpus(environ, device_ids, root)
+    except NoDriver:
+        if build.startswith("cu") or not amd.has_driver(root):
+            raise
+    return amd.visible_gpus(environ, device_ids, root)
 
 
 @dataclass
@@ -29,6 +46,7 @@ class Machine:
     files: ModelFiles
     gpus: list[Gpu]
     no_gpus_because: str | None = None
+    root: Path = Path("/")  # where /sys, /dev and /etc are looked for
 
     @classmethod
     def take(
@@ -54,14 +72,11 @@ class Machine:
             self.files = ModelFiles(problem=f"the model's files could not be read ({error})")
 
     def read_gpus(self, knobs: Knobs) -> None:
-        options, build = self.setup.options, (self.command.release.version or "").partition("+")[2]
-        target = self.environ.get("VLLM_TARGET_DEVICE") or self.command.text("device") or "cuda"
+        options = self.setup.options
         try:
             if options.ray or options.one_of_several_launchers:
                 raise NoGpuInfo("the ranks may be on other nodes, whose GPUs cannot be seen from here")
-            if target not in ("cuda", "auto") or build.startswith(("cpu", "rocm", "xpu")):
-                raise NoGpuInfo("this vLLM does not run on NVIDIA GPUs")
-            self.gpus = visible_gpus(self.environ, self.command.text("device-ids"))
+            self.gpus = visible_gpus(self.command, self.environ, self.root)
             self.setup = replace(self.setup, card=binding_card(self.gpus, self.setup.ranks(knobs)))
         except NoGpuInfo as error:
             self.gpus, self.setup, self.no_gpus_because = [], replace(self.setup, card=None), str(error)
@@ -78,6 +93,7 @@ class Machine:
     def checks(self, knobs: Knobs, *, this_machine: bool = True) -> Iterator[Check]:
         yield from checks.model_checks(self.setup, knobs, self.files, self.environ)
         yield from checks.dtype_checks(self.setup)
+        yield from checks.whole_card_checks(self.setup, knobs)
         if not this_machine:
             return
         if self.gpus:

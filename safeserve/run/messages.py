@@ -8,6 +8,7 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.preflight.machine import Machine
+from safeserve.preflight.other_servers import advice_to_cap
 from safeserve.profiles.record import SERVING_CUTS_LAST, Record, Served
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
@@ -57,10 +58,13 @@ def say_when_cuts_lapse(console: Console, record: Record) -> None:
 
 def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, knobs: Knobs) -> Iterator[str]:
     yield f"  {end.reason}"
-    for gpu in machine.gpus[: machine.setup.ranks(knobs)]:
+    gpus = machine.gpus[: machine.setup.ranks(knobs)]
+    for gpu in gpus:
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
-    if end.ways_out:
+    caps = advice_to_cap(gpus)
+    if caps or end.ways_out:
         yield "what would help:"
+    yield from (f"  {advice}" for advice in caps)
     for way in end.ways_out:
         yield f"  {way.text}"
         if way.flags:

@@ -13,7 +13,8 @@ from openai import DefaultHttpxClient, OpenAI
 from rich.console import Console
 from rich.text import Text
 
-from safeserve.preflight.gpus import NoGpuInfo, visible_gpus
+from safeserve.preflight.gpus import NoGpuInfo
+from safeserve.preflight.nvidia import visible_gpus
 from tests.rigs import official
 from tests.rigs.harness import SAFESERVE, free_port
 

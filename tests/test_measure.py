@@ -22,7 +22,7 @@ def test_the_next_real_start_fits_at_once_and_never_has_dummy_weights(rig, nvml)
     assert plan["measured"] and plan["verdict"] == "fits_with_changes" and trials > 1
     assert all(rig.flag("--load-format", at) == "dummy" for at in range(trials)) and not rig.survivors
     assert rig.flag("--host") == "127.0.0.1" and rig.flag("--port") != str(rig.port)
-    assert plan["budget"]["kv_cache_bytes"] < 4.5 * GIB
+    assert plan["budget"]["kv_cache_bytes"] < 5 * GIB  # The estimate alone says 6.
     run = rig.serve(rig.model(), *words[:2]).ready()
     assert len(rig.launches) == trials + 1 and rig.flag("--load-format") is None
     written = [plan["command"], run.said, *(path.read_text() for path in rig.store.rglob("*.yaml"))]

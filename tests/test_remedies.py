@@ -124,7 +124,7 @@ def test_auto_that_overshoots_a_typed_context_goes_back_to_it():
     _, setup, asked = scene("--max-model-len 8192", "0.30.0")
     knobs = replace(asked, max_model_len=AUTO, max_num_seqs=128)
     found = shortfall_in_log(
-        UNKNOWN, Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1})
+        scene("", "0.35.0")[1], Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1})
     )
     assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs.max_model_len == 8192
 

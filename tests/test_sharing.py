@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from .rigs.harness import free_port, http, wait_for
+from .rigs.harness import ROOT, free_port, http, wait_for
 from .rigs.nvml import StubGpu
 from .rigs.plugins.shared_card import SharedCard
 
@@ -83,11 +83,12 @@ def on_a_spark(rig, *words, **behaviour):
     ledger = share(rig, 120, **behaviour).ledger
     rig.gpus(StubGpu(120, name="NVIDIA GB10", ledger=str(ledger)))
     code = f"""import sys, psutil
-sys.path.insert(0, {str(sys.modules[SharedCard.__module__].__file__).rpartition("/")[0]!r})
-from shared_card import SharedCard
+sys.path.insert(0, {str(ROOT)!r})
+from tests.rigs.plugins.shared_card import SharedCard
 from safeserve.cli.main import main
 real, total = psutil.virtual_memory(), 120 * 2**30
-psutil.virtual_memory = lambda: real._replace(total=total, available=total - SharedCard({str(ledger)!r}).held_by_others())
+card = SharedCard({str(ledger)!r})
+psutil.virtual_memory = lambda: real._replace(total=total, available=total - card.held_by_others())
 sys.exit(main())"""
     return rig.spawn(sys.executable, "-c", code, rig.model(), *words, *rig.address), SharedCard(ledger)
 

@@ -1,6 +1,7 @@
 """A plan, for reading."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from rich.console import Console
 from rich.text import Text
@@ -16,7 +17,7 @@ from safeserve.remedies.verdict import Plan
 from safeserve.units import size
 
 _BAR_WIDTH = 60
-_MOST_ROWS = 12  # With its commands, the table then fits a screen.
+_MOST_ROWS = 15  # With its commands, the table then fits a screen.
 _VERDICTS = {
     "fits": ("Fits", "green"),
     "fits_with_changes": ("Fits with changes", "yellow"),
@@ -103,7 +104,9 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
         yield from _lines(server)
         return
     yield Text(f"{'card':<24}{'count':>5}  {'parallel':<14}{'context':>9}{'users':>8}  verdict", "bold")
-    for one in layouts[:_MOST_ROWS]:
+    groups = [list(group) for _, group in groupby(layouts, key=lambda one: one.count)]
+    shown = [one for group in groups for one in group[: max(1, _MOST_ROWS // len(groups))]]
+    for one in layouts if len(layouts) <= _MOST_ROWS else shown:
         options = one.setup.options
         sizes = {"TP": one.knobs.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
         parallel = " ".join(f"{name}{ranks}" for name, ranks in sizes.items() if ranks > 1) or "none"
@@ -111,7 +114,7 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
         yield Text.assemble(row, (one.verdict, _VERDICTS[one.verdict][1]))
         yield Text(f"  {server.command_for(one)}", "dim")
     if len(layouts) > _MOST_ROWS:
-        yield Text(f"and {len(layouts) - _MOST_ROWS} more, which --json lists")
+        yield Text(f"These are the smallest cards for each count. --json lists all {len(layouts)} layouts.")
     typical = server.settings.typical_len
     length = f"{typical:,} tokens" if typical else "the whole context"
     yield Text(f"\nUsers are requests of {length} that the caches hold. Only memory is judged, not speed.")

@@ -92,7 +92,7 @@ def _show(profile: Profile, as_json: bool) -> None:
         return
     notes = [f"file: {profile.path}"]
     if record:
-        gpus = ", ".join(map(str, record.fingerprint.gpus)) or "GPUs that NVML did not show"
+        gpus = ", ".join(map(str, record.fingerprint.gpus)) or "GPUs that could not be read"
         notes.append(f"{record.verified} on {gpus} at {record.created}{messages.capacity(record.served)}")
         notes += [f"attempt {at} {attempt.summary}" for at, attempt in enumerate(record.attempts, 1)]
         notes += [f"not exercised: {load}" for load in (record.stress.not_exercised if record.stress else ())]

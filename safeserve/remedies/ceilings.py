@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from safeserve.budget.cache import layout
-from safeserve.budget.estimate import CONTEXT_BYTES, VARIATION_BYTES, graphs_are_budgeted, overhead
+from safeserve.budget.estimate import CONTEXT_BYTES, VARIATION_BYTES, estimate, graphs_are_budgeted, overhead
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
 from safeserve.engine.knobs import Knobs
@@ -19,6 +19,7 @@ from safeserve.units import MIB, size
 HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
 # vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
 _NOMINAL_UTILIZATION = 0.01
+UTILIZATION_STEPS = 1000  # A utilization is written with three decimals.
 # For a model whose need is not known: vLLM then fails and states it, unless this is enough.
 _PROBING_CACHE_BYTES = 256 * MIB
 
@@ -42,7 +43,9 @@ def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
     """All that a server with this cache takes of each card, on a start that takes more than most."""
     assert setup.model
     costs = overhead(setup, knobs)
-    others = costs.non_torch + costs.activation + costs.graphs + VARIATION_BYTES / 2
+    budget = estimate(setup, knobs)
+    doubt = max(VARIATION_BYTES / 2, budget.kv_cache_bytes - budget.kv_cache_bytes_low if budget else 0)
+    others = costs.non_torch + costs.activation + costs.graphs + doubt
     return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model) + others + cache_bytes
 
 
@@ -51,7 +54,7 @@ def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) 
     inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
     # Before its check of free memory came, vLLM charged itself all that was in use on the card.
     inside += -CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
-    return max(_NOMINAL_UTILIZATION, math.floor(1000 * inside / card.total_bytes) / 1000)
+    return max(_NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)
 
 
 def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knobs, str]]:

@@ -23,6 +23,8 @@ LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
 USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
+# A way out is started through safeserve again, so it need not give things up against the risk of a second launch.
+_ADVICE_LAUNCH_PRICE = 0.05
 # Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
 
@@ -78,13 +80,13 @@ def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
     return larger_cache or (knobs.utilization or 0) > highest_utilization(problem, knobs)
 
 
-def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
+def with_permission(problem: Problem, launch_price: float | None = None) -> list[tuple[str, Candidate]]:
     """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
     card = replace(problem.costs.card, usable_count=_MOST_GPUS)  # Another machine may have more cards than this one.
     costs, policy, found = replace(problem.costs, card=card), problem.policy, []
     for permission in PERMISSIONS:
         allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
-        search = Search(allowed)
+        search = Search(allowed, launch_price)
         if _uses(problem, search.leanest(), permission) and search.best_chance() >= LIKELY:
             best = search.best()
             found += [(permission, best)] if best and _uses(problem, best.knobs, permission) else []
@@ -94,7 +96,7 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
 def more_room(problem: Problem) -> Iterator[WayOut]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    for permission, found in with_permission(problem):
+    for permission, found in with_permission(problem, _ADVICE_LAUNCH_PRICE):
         changes = describe(problem.costs, problem.asked, found.knobs)
         costs = [change.cost for change in changes if permission_of(change.knob) == permission]
         text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
@@ -111,11 +113,8 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
     if problem.last.diagnosis.stage in SHORTAGES:
         knobs = problem.last.knobs
         cache = predict(costs, knobs).cache_bytes
-        if (
-            0
-            < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload))
-            < problem.least_length
-        ):
+        length = longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload)
+        if (policy.typical_len or 1) <= length < problem.least_length:
             yield WayOut(
                 f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
             )

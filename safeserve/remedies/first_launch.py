@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from safeserve.budget.cache import layout
-from safeserve.budget.estimate import VARIATION_BYTES, estimate, unmodelled
+from safeserve.budget.estimate import estimate, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import Costs, load_of, predict, request_bytes
+from safeserve.remedies.measured import measured_failure
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
-
-_MEASURED_SPREADS = 2
 
 
 @dataclass(frozen=True)
@@ -26,19 +24,10 @@ class Forecast:
     outcome: Remedy | DeadEnd | None = None
 
 
-def _measured_failure(costs: Costs, asked: Knobs, policy: Policy) -> Diagnosis | None:
-    """A cache that an earlier start shows to be short by more than starts differ."""
-    load, seen = load_of(costs, asked), predict(costs, asked)
-    length = 1 if asked.max_model_len == AUTO else load.limits.length
-    most = seen.cache_bytes + _MEASURED_SPREADS * seen.spread_bytes + (0 if asked.kv_cache_bytes else VARIATION_BYTES)
-    is_short = length and request_bytes(costs, load, length, policy.workload(costs.setup)) > most
-    return Diagnosis(Stage.KV_TOO_SMALL) if is_short and costs.setup.shape.caches else None
-
-
 def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
     """`earlier` holds measured starts of this model on this card and release."""
     costs, proved = learn(setup, earlier), certain_failure(setup, asked, policy)
-    diagnosis = proved or (_measured_failure(costs, asked, policy) if earlier else None)
+    diagnosis = proved or (measured_failure(costs, asked, policy) if earlier and not unmodelled(setup, asked) else None)
     failure = Attempt(asked, diagnosis or Diagnosis(Stage.NONE), setup.card, predicted=True)
     if not diagnosis:
         return Forecast(None, _auto_if_doubtful(Problem(costs, asked, policy, [failure])))

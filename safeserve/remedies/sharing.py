@@ -7,6 +7,7 @@ from safeserve.budget.estimate import margin_bytes
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.ceilings import (
+    UTILIZATION_STEPS,
     footprint_bytes,
     host_reserve_bytes,
     needed_cache_bytes,
@@ -41,7 +42,7 @@ class Tenant:
         if shortest and self.asked.max_model_len in (None, AUTO) and not self.policy.locks("max_model_len"):
             length = min(length, self.policy.least_length)
         cache = needed_cache_bytes(self.setup, self.asked, length, self.policy)
-        return footprint_bytes(self.setup, self.asked, cache)
+        return footprint_bytes(self.setup, self.asked, cache) + card.total_bytes / UTILIZATION_STEPS
 
 
 def _filled(shares: list[float], wants: Sequence[float], spare_bytes: float) -> list[float]:

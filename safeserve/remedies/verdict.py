@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from safeserve.budget.cache import most_seqs
-from safeserve.budget.estimate import VARIATION_BYTES, Budget, estimate, unmodelled
+from safeserve.budget.estimate import Budget, estimate, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -15,7 +15,8 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.dead_ends import more_room
 from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import Costs, load_of, longest, predict
+from safeserve.remedies.measured import measured_budget
+from safeserve.remedies.predict import load_of, longest
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
@@ -43,27 +44,11 @@ class Plan:
     measured: bool = False
 
 
-def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> Budget:
-    """The figures that a launch with these very settings logged, completed from what the launches taught."""
-    load, seen = load_of(costs, knobs), predict(costs, knobs)
-    logged = next((one.diagnosis.figures for one in reversed(earlier) if one.knobs == knobs), {})
-    outside = max(0, load.outside_bytes + load.set_aside.outside_bytes)
-    spread = 0 if knobs.kv_cache_bytes else max(VARIATION_BYTES / 2, 2 * seen.spread_bytes)
-    parts = (
-        load.weight_bytes,
-        logged.get("activation_bytes", load.set_aside.profile_bytes),
-        logged.get("non_torch_bytes", outside),
-        logged.get("graph_bytes", costs.graph_scale * load.graph_bytes),
-        *(seen.cache_bytes + side * spread for side in (0, -1, 1)),
-    )
-    return Budget(costs.card.total_bytes, *map(int, parts))
-
-
 def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
     costs, ceiling = learn(setup, earlier), within_ceilings(setup, typed, policy)
     asked, workload = ceiling.knobs, policy.workload(setup)
-    budget = _measured_budget(costs, asked, earlier) if earlier else estimate(setup, asked)
+    budget = measured_budget(costs, asked, earlier) if earlier else estimate(setup, asked)
     length = costs.setup.limits(asked).length
     if not (budget and length):
         return Plan("uncertain", "too little is known of the GPU or the model to estimate", budget)
@@ -113,6 +98,9 @@ def as_measured(setup: Setup, typed: Knobs, policy: Policy, starts: Sequence[Att
             plan, verdict="does_not_fit", reason=f"{first}; {end.reason}", remedy=None, ways_out=end.ways_out
         )
     changes = describe(learn(setup, starts), typed, end.knobs)
+    if not last.came_up:
+        reason = f"{first}; the attempts ran out before these could be tried"
+        return replace(plan, verdict="uncertain", reason=reason, remedy=replace(end, changes=changes))
     return replace(
         plan,
         verdict="fits_with_changes" if changes else "fits",

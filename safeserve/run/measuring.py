@@ -24,7 +24,7 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 @dataclass(frozen=True)
 class Measured:
     attempts: Sequence[Attempt]
-    outcome: Remedy | DeadEnd  # the settings that started, or why none did
+    outcome: Remedy | DeadEnd  # the settings that started or are next to try, or why there are none
 
 
 def _without_weights(command: Command) -> dict[str, Value]:
@@ -61,7 +61,7 @@ def measure(session: Session) -> Measured:
         except GaveUp as end:
             if not is_about_gpu_bytes(end.failure.attempt) or end.failure.stalled:
                 raise
-            return Measured(end.history, end.outcome if isinstance(end.outcome, DeadEnd) else DeadEnd(end.because))
+            return Measured(end.history, end.outcome)
         running = launcher.stop()
     knobs = saving.resolved(running, session.settings.min_len)
     saving.save_measurement(session, running)

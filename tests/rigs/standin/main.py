@@ -111,11 +111,11 @@ def on_shared_card(alone, launch):
     start = Start(replace(world, neighbour_gib=before / GIB, arrivals=arrivals), alone.model, alone.flags, launch)
     if not start.failure and not card.hold(start.used, start.total):
         start.failure = Failed("kv_alloc", start.cache, start.total - card.held_by_others() - start.weights)
-    if host_gib := world.behaviour.get("host_gib"):  # On unified memory, running out raises no error.
-        if not card.hold(start.used + host_gib * GIB, start.total):
-            card.hold(start.total, start.total)
-            print("\n".join(narration.progress(start)[:-1]), flush=True)
-            forever()
+    host_bytes = world.behaviour.get("host_gib", 0) * GIB
+    if host_bytes and not card.hold(start.used + host_bytes, start.total):  # Unified memory runs out with no error.
+        card.hold(start.total, start.total)
+        print(*list(narration.progress(start))[:-1], sep="\n", flush=True)
+        forever()
     return start
 
 

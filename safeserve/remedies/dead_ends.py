@@ -10,7 +10,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import describe
-from safeserve.remedies.knob_table import MORE_MEMORY, PERMISSIONS, permission_of
+from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
@@ -23,8 +23,6 @@ LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
 USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
-# A way out is started through safeserve again, so it need not give things up against the risk of a second launch.
-_ADVICE_LAUNCH_PRICE = 0.05
 # Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
 
@@ -80,13 +78,13 @@ def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
     return larger_cache or (knobs.utilization or 0) > highest_utilization(problem, knobs)
 
 
-def with_permission(problem: Problem, launch_price: float | None = None) -> list[tuple[str, Candidate]]:
+def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
     card = replace(problem.costs.card, usable_count=_MOST_GPUS)  # Another machine may have more cards than this one.
     costs, policy, found = replace(problem.costs, card=card), problem.policy, []
     for permission in PERMISSIONS:
         allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
-        search = Search(allowed, launch_price)
+        search = Search(allowed)
         if _uses(problem, search.leanest(), permission) and search.best_chance() >= LIKELY:
             best = search.best()
             found += [(permission, best)] if best and _uses(problem, best.knobs, permission) else []
@@ -96,7 +94,12 @@ def with_permission(problem: Problem, launch_price: float | None = None) -> list
 def more_room(problem: Problem) -> Iterator[WayOut]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    for permission, found in with_permission(problem, _ADVICE_LAUNCH_PRICE):
+    problem = replace(problem, policy=replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH)))
+    # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
+    limits = frozenset(knob.name for knob in KNOBS if knob.price and not knob.permission)
+    alone = dict(with_permission(replace(problem, withdrawn=problem.withdrawn | limits)))
+    for permission, with_limits in with_permission(problem):
+        found = alone.get(permission, with_limits)
         changes = describe(problem.costs, problem.asked, found.knobs)
         costs = [change.cost for change in changes if permission_of(change.knob) == permission]
         text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
@@ -130,5 +133,4 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
 
 
 def dead_end(problem: Problem) -> DeadEnd:
-    useful = replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH))
-    return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(replace(problem, policy=useful))))
+    return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(problem)))

@@ -298,6 +298,10 @@ def values_of(knob: Knob, problem: Problem) -> list[Any]:
     return list(knob.values(problem)) if usable else []
 
 
+def wasted_launch_price(failures: int) -> float:
+    return WASTED_LAUNCH.amount * max(1, failures)
+
+
 def context_price(problem: Problem, length: int) -> float:
     wanted = problem.wanted_length
     if length >= wanted:

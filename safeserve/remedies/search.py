@@ -47,7 +47,7 @@ class Search:
     def __init__(self, problem: Problem, launch_price: float | None = None) -> None:
         self._problem, self._costs = problem, problem.costs
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
-        self._launch_price = launch_price or table.WASTED_LAUNCH.amount * max(1, failures)
+        self._launch_price = launch_price or table.wasted_launch_price(failures)
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
         self._base = self._unchanged()
         self._tried = {attempt.knobs for attempt in problem.history}

@@ -89,17 +89,16 @@ def test_a_hybrid_needs_one_launch_when_the_card_is_known(real):
     assert real.completion(words[0]) and len(real.events("attempt")) == 1 and real.context() == 8192
 
 
-@pytest.mark.parametrize("device", ["simulated GPU", "CPU"])
-def test_dummy_weights_start_from_a_folder_that_holds_only_a_config(real, device):
-    model = real.model("qwen3-0.6b", num_hidden_layers=2)
-    words = ["--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", "2048"]
-    if device == "CPU":
-        real.environ |= official.plain_cpu()
-        words += ["--enforce-eager", "--kv-cache-memory-bytes", "100M"]
-    else:
-        real.card()
-    run = real.serve(model, *words).ready()
-    assert real.complete([1, 2, 3]) == 200 and real.stages == [] and "KV cache size" in run.out
+def test_measuring_a_folder_without_weights_lets_the_real_start_fit_at_once(real):
+    model = real.on(gib=20)
+    plan = real.safeserve("plan", model, "--measure", "--json").json()
+    assert plan["measured"] and plan["verdict"] == "fits_with_changes" and "load-format" not in plan["command"]
+    trials = len(real.events("attempt"))
+    run = real.serve(model).ready()
+    assert real.completion(model) and len(real.events("attempt")) == trials + 1
+    assert "'load_format': 'dummy'" not in run.out + run.err
+    weights = float(re.search(r"loading took ([\d.]+)", run.out)[1])
+    assert plan["budget"]["weights_bytes"] / GIB == pytest.approx(weights, abs=0.01)
 
 
 def test_two_servers_on_one_card_see_each_others_memory(real):

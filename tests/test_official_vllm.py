@@ -170,6 +170,7 @@ def test_a_recovery_over_a_local_ray_cluster(real):
     real.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
     options = "--head --block --node-ip-address=127.0.0.1 --num-gpus=2 --num-cpus=4 --include-dashboard=false"
     options += f" --disable-usage-stats --object-store-memory=200000000 --port={port} --temp-dir=/tmp/ray-{port}"
+    options += " --min-worker-port=0 --max-worker-port=0"  # Ray refuses a port that lies in its workers' usual range.
     head = real.spawn(official.program("ray"), "start", *options.split()).until("Ray runtime started")
     cluster = psutil.Process(head.process.pid).children(recursive=True)
     try:

@@ -36,7 +36,7 @@ LONG_CONTEXT, LONG_CONTEXT_HALVING = 32768, Price(2, "each halving of an untyped
 REQUEST_TOKENS, REQUESTS_HALVING = 2000, Price(2, "each halving of the 2,000-token requests that can run at once")
 CACHE_HALVING = Price(0.1, "each halving of the KV cache")
 ANY_CHANGE = Price(0.02, "each setting that differs from the last launch's")
-WASTED_LAUNCH = Price(1.5, "each launch that is likely to be wasted, times the number that have failed")
+WASTED_LAUNCH = Price(1.5, "each launch that is likely to be wasted; 2, 6 and 24 times that after 2, 3 and 4 failures")
 FURTHER_LAUNCH = Price(1, "one more launch, to improve on a start that works")
 TYPED_FACTOR = 2  # A setting that the user typed costs this many times as much to change.
 OUTCOME_PRICES = (
@@ -299,7 +299,8 @@ def values_of(knob: Knob, problem: Problem) -> list[Any]:
 
 
 def wasted_launch_price(failures: int) -> float:
-    return WASTED_LAUNCH.amount * max(1, failures)
+    """It soon outweighs any setting, so that the last attempts go to what is sure to work, not to another gamble."""
+    return WASTED_LAUNCH.amount * math.factorial(failures)
 
 
 def context_price(problem: Problem, length: int) -> float:

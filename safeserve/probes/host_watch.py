@@ -34,6 +34,7 @@ class HostWatch:
 
     def while_starting(self) -> None:
         if cause := self._starvation():
+            self._server.console.say(f"ending this start: {cause}")
             reader = self._server.transcript.reader
             raise Abort(diagnosis=Diagnosis(Stage.HOST_MEMORY, dict(reader.figures), cause=cause, phase=reader.phase))
 

@@ -2,7 +2,7 @@
 
 A cache that is smaller than estimated does not show why. Memory outside PyTorch stays whatever the flags, while a peak
 that grows with the batched tokens, the sequences or the context shrinks with them. Each explanation is fitted to the
-newest size, and weighed by how usual it is and how well it gives the other sizes.
+newest size, and weighed by how usual it is and how well it gives the other sizes and the memory outside PyTorch.
 """
 
 import math
@@ -44,6 +44,7 @@ class _Size:
     cache_bytes: float
     is_ceiling: bool = False  # it was logged before an extensible cache's graphs and margin came off
     is_bound: bool = False  # the cache was smaller than this
+    outside_bytes: float | None = None  # beyond the estimate, where the log gives the memory outside PyTorch too
 
     def shortfall(self, overhead: Overhead) -> float:
         aside = set_aside([overhead], self.load.batch_bytes, self.load.compile_bytes, self.load.units)
@@ -53,7 +54,10 @@ class _Size:
 
 def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
     figures, stage, load = attempt.diagnosis.figures, attempt.diagnosis.stage, load_of(costs, attempt.knobs)
-    size, available = _Size(costs, attempt.knobs, load, 0), figures.get("available_kv_bytes")
+    size = _Size(costs, attempt.knobs, load, 0)
+    if "consumed_bytes" in figures:  # the weights, and what is outside PyTorch
+        size = replace(size, outside_bytes=figures["consumed_bytes"] - load.weight_bytes - load.outside_bytes)
+    available = figures.get("available_kv_bytes")
     if "after_capture" in figures and stage is Stage.KV_TOO_SMALL and available is not None:
         yield replace(size, cache_bytes=available)
         return
@@ -94,6 +98,8 @@ def _fitted(overhead: Overhead, sizes: Sequence[_Size]) -> Overhead:
     outside = max([exact[-1] if exact else 0, *bounds])
     odds = overhead.share * _likelihood(outside, _MORE_OUTSIDE_BYTES if outside > 0 else _LESS_OUTSIDE_BYTES)
     odds *= math.prod(_likelihood(short - outside, 3 * MEASURED_SPREAD_BYTES) for short in exact)
+    logged = {size.outside_bytes for size in sizes if size.outside_bytes is not None}
+    odds *= math.prod(_likelihood(one - outside, 3 * MEASURED_SPREAD_BYTES) for one in logged)
     return overhead._replace(share=odds, outside_bytes=outside)
 
 

@@ -72,8 +72,12 @@ def find_vllm(command: str | None) -> Program:
     for folder in (os.path.dirname(sys.argv[0]), os.path.dirname(sys.executable), *os.get_exec_path()):
         if folder and (found := shutil.which("vllm", path=folder)) and not _is_shim(found):
             return Program((os.path.abspath(found),))
-    advice = "Install it here with `pip install vllm`, or name it with --safe-vllm COMMAND."
-    raise SafeserveError(f"vLLM was not found beside safeserve or on PATH. {advice}", Exit.NO_VLLM)
+    raise SafeserveError(
+        "vLLM was not found beside safeserve or on PATH.\n"
+        "Activate the environment that has it, or give its command with --safe-vllm /path/to/bin/vllm.\n"
+        "If it is not installed anywhere, run `pip install vllm`.",
+        Exit.NO_VLLM,
+    )
 
 
 def _metadata_versions(program: Program) -> Iterator[str]:

@@ -7,6 +7,8 @@ from safeserve.probes.client import Client
 from safeserve.process.server import Abort, Server
 
 POLL_SECONDS = 10
+# Each poll is a line in vLLM's access log, so the wait doubles up to this while nothing is preempted.
+_LONGEST_POLL_SECONDS = 600
 # An error is forgotten once the server has stayed healthy for this long after it.
 _SURVIVED_SECONDS = 10
 _HUNG_SECONDS = 30
@@ -22,6 +24,8 @@ class HealthWatch:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._preemptions = 0.0
+        self._logged_preemptions = 0
+        self._calm_wait_seconds: float = POLL_SECONDS
         self._preempting_polls = 0
         self._has_reported_preemption = False
 
@@ -39,9 +43,13 @@ class HealthWatch:
             # Without HTTP there is no second opinion, so a declared failure is kept for when the server exits.
             if reader.has_failures and survived and (has_http or not reader.declaration):
                 server.transcript.forgive(errors_seen)
-            if has_http and now - polled_at >= POLL_SECONDS:
+            if has_http and self._poll_is_due(now - polled_at):
                 polled_at = now
                 self._watch_preemption()
+
+    def _poll_is_due(self, waited_seconds: float) -> bool:
+        log_shows_more = self._server.transcript.reader.preemptions > self._logged_preemptions
+        return waited_seconds >= (POLL_SECONDS if log_shows_more else self._calm_wait_seconds)
 
     def _require_working(self, thoroughly: bool) -> None:
         client = Client(self._server)
@@ -63,11 +71,12 @@ class HealthWatch:
         if self._has_reported_preemption:
             return
         server = self._server
-        total = max(
-            Client(server).metrics().values.get("num_preemptions_total", 0), server.transcript.reader.preemptions
-        )
+        self._logged_preemptions = server.transcript.reader.preemptions
+        total = max(Client(server).metrics().values.get("num_preemptions_total", 0), self._logged_preemptions)
         self._preempting_polls = self._preempting_polls + 1 if total > self._preemptions else 0
         self._preemptions = total
+        longer = min(2 * self._calm_wait_seconds, _LONGEST_POLL_SECONDS)
+        self._calm_wait_seconds = POLL_SECONDS if self._preempting_polls else longer
         if self._preempting_polls >= _SUSTAINED_POLLS:
             self._has_reported_preemption = True
             server.console.event("preemption", preemptions=int(total))

@@ -1,9 +1,12 @@
-"""One attempt's output: passed through, read for a diagnosis, and kept in part."""
+"""One attempt's output: passed through or written to its log, read for a diagnosis, and kept in part."""
 
 import os
+import re
 import threading
 import time
 from collections import deque
+from contextlib import suppress
+from dataclasses import replace
 from typing import IO
 
 from safeserve.diagnosis.lines import LineBuffer, shorten
@@ -11,9 +14,13 @@ from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.report.console import Console
 from safeserve.report.output import Outlet
+from safeserve.report.progress import Position
+from safeserve.report.style import without_colour
 
 # Of each end of the log. The start holds the budget, and the end the failure.
 KEPT_CHARACTERS = 512 * 1024
+# The start of tqdm's bar, in its own format and in the one that vLLM uses for checkpoint shards.
+_PROGRESS_BAR = re.compile(rb"\b(\d\d?|100)%(?:\|| Completed)")
 
 
 class Transcript:
@@ -21,6 +28,9 @@ class Transcript:
         """There is no `stderr` when both streams share one pipe."""
         self.reader = LogReader(live=True)
         self.last_output = time.monotonic()
+        self.position = Position()
+        self.live_file = console.vllm_log  # It is kept up to date, for `tail -f`.
+        self._appended_size = 0
         self._last_line = ""
         self._console = console
         self._lock = threading.Lock()
@@ -40,21 +50,56 @@ class Transcript:
         with pipe:
             while data := os.read(pipe.fileno(), 65536):
                 self.last_output = time.monotonic()
-                outlet.relay(data)
+                if not self.live_file:
+                    outlet.relay(data)
                 is_starting = not self.reader.is_serving and self.reader.phase < Phase.SERVING
-                self._read(lines.feed(data, has_progress_bars=is_starting), name)
-        self._read(lines.close(), name)
+                text = lines.feed(data, has_progress_bars=is_starting)
+                self._store(text)
+                if is_starting and self._console.shows_progress:
+                    for line in text.split("\n"):  # One at a time, so that a short phase is not missed.
+                        self._read(f"{line}\n", name)
+                    self._read_bar(data)
+                else:
+                    self._read(text, name)
+        self._store(text := lines.close())
+        self._read(text, name)
+
+    def _read_bar(self, data: bytes) -> None:
+        """From the raw bytes, because a bar's newest drawing has no line end yet."""
+        if bar := _PROGRESS_BAR.search(b"".join(data.rstrip().splitlines()[-1:])):
+            with self._lock:
+                percent = int(bar[1])
+                self.position = replace(self.position, percent=percent if percent < 100 else None)
 
     def _read(self, text: str, stream: str) -> None:
         if not text.strip():
             return
         with self._lock:
-            self._keep(text)
-            self._last_line = text.rstrip().rpartition("\n")[2]
             try:
                 self.reader.feed(text, stream)
             except Exception as error:  # If this thread died, vLLM would block on a full pipe.
                 self._console.warn(f"could not read part of vLLM's log ({error!r})")
+            self.position = self.position.at(self.reader.phase)
+
+    def _store(self, text: str) -> None:
+        if not text.strip():
+            return
+        with self._lock:
+            self._keep(text)
+            self._last_line = text.rstrip().rpartition("\n")[2]
+            self._write_live_file(text)
+
+    def _write_live_file(self, text: str) -> None:
+        """Append. Now and then write the file anew from what is kept, so that it cannot fill the disk."""
+        if not self.live_file:
+            return
+        self._appended_size += len(text)
+        mode = os.O_APPEND
+        if self._appended_size > 2 * KEPT_CHARACTERS:
+            self._appended_size, mode, text = 0, os.O_TRUNC, self._kept()
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | mode
+        with suppress(OSError), open(os.open(self.live_file, flags, 0o600), "wb") as file:
+            file.write(self._clean(text).encode(errors="replace"))
 
     def _keep(self, text: str) -> None:
         if self._head_size < KEPT_CHARACTERS:
@@ -90,7 +135,16 @@ class Transcript:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
+    def _kept(self) -> str:
+        gap = ["[safeserve] ... the middle of the log may be missing here ...\n"] if self._tail else []
+        return "".join([*self._head, *gap, *self._tail])
+
+    def _clean(self, text: str) -> str:
+        return self._console.scrub(without_colour(text))
+
     def text(self) -> str:
         with self._lock:
-            gap = ["[safeserve] ... the middle of the log may be missing here ...\n"] if self._tail else []
-            return self._console.scrub("".join([*self._head, *gap, *self._tail]))
+            return self._clean(self._kept())
+
+    def last_lines(self, count: int) -> list[str]:
+        return [shorten(line) for line in list(filter(str.strip, self.text().split("\n")))[-count:]]

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from safeserve.engine.secrets import Scrubber
 from safeserve.files import reason
 from safeserve.report.output import Outlet
+from safeserve.report.style import Tone, columns, marked, obeys_escapes, room_in, wants_colour
 from safeserve.units import counted
 
 _KUBERNETES_LOG = "/dev/termination-log"
@@ -19,6 +21,12 @@ _TERMINATION_BYTES = 4096  # what Kubernetes keeps
 _DROP_REPORT_SECONDS = 30
 # How long a reader may keep a stop waiting. Docker sends SIGKILL after 10 s.
 _STOP_PATIENCE_SECONDS = 5
+
+
+def _is_background_job() -> bool:
+    with suppress(OSError):
+        return os.tcgetpgrp(2) != os.getpgrp()
+    return False
 
 
 class Console:
@@ -34,6 +42,8 @@ class Console:
         self.stdout = self.stderr if self.is_merged else Outlet(1)
         self.scrub = Scrubber()
         self.termination_log: str | None = None
+        self.vllm_log: Path | None = None  # With --safe-quiet, the next launch's output goes here, and not to us.
+        self._is_terminal, self._can_redraw, self._in_colour = os.isatty(2), obeys_escapes(2), wants_colour(2)
         self._events: Outlet | None = None
         self._next_drop_report = 0.0
 
@@ -44,12 +54,26 @@ class Console:
         except OSError as error:
             self.warn(f"cannot write events to {target}: {reason(error)}")
 
-    def say(self, text: str) -> None:
-        for line in self.scrub(text).splitlines():
-            self.stderr.say(f"[safeserve] {line}")
+    @property
+    def shows_progress(self) -> bool:
+        """A collected log that has vLLM's own lines needs none of ours about phases."""
+        return self._is_terminal or bool(self.vllm_log)
+
+    @property
+    def has_live_line(self) -> bool:
+        return self._can_redraw and bool(self.vllm_log)
+
+    def show_live(self, text: str) -> None:
+        """A line that wrapped could not be erased, and one from a background job would overwrite the prompt."""
+        text = "" if _is_background_job() else text[: room_in(columns(2) or 0)]
+        self.stderr.show_live("".join(marked(text, Tone.NEWS, self._in_colour)))
+
+    def say(self, text: str, tone: Tone = Tone.NEWS) -> None:
+        for line in marked(self.scrub(text), tone, self._in_colour, columns(2)):
+            self.stderr.say(line)
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}")
+        self.say(f"warning: {text}", Tone.WARNING)
 
     def event(self, name: str, **fields: Any) -> None:
         if self._events:
@@ -64,7 +88,7 @@ class Console:
         return self.scrub(value) if isinstance(value, str) else value
 
     def give_up(self, message: str, code: int) -> None:
-        self.say(message)
+        self.say(message, Tone.BAD)
         self.event("gave_up", exit_code=int(code), message=message)
         path = self.termination_log or (_KUBERNETES_LOG if os.path.exists(_KUBERNETES_LOG) else None)
         if path:

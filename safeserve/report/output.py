@@ -15,8 +15,9 @@ BUFFER_BYTES = 8 * MIB
 _PATIENCE_SECONDS = 0.25
 _WRITE_BYTES = 64 * 1024
 # safeserve's messages and events outlast a flood, as long as they are a small part of it.
-_OWN_LINE = re.compile(rb'\n(\[safeserve\] [^\n]*|\{"schema": [^\n]*)')
+_OWN_LINE = re.compile(rb'\n((?:\x1b\[[\d;]*m)?\[safeserve\][^\n]*|\{"schema": [^\n]*)')
 _MOST_OWN_BYTES = _WRITE_BYTES // 2
+_ERASE_LINE = b"\r\x1b[K"
 
 
 class Outlet:
@@ -27,6 +28,7 @@ class Outlet:
         self._changed = threading.Condition()
         self._last_progress = time.monotonic()
         self._at_line_start = True
+        self._live_line = ""
         self._closed = False
         self._dropped_lines = 0
         threading.Thread(target=self._drain, daemon=True).start()
@@ -40,7 +42,19 @@ class Outlet:
 
     def say(self, line: str) -> None:
         with self._changed:
-            self._put((b"" if self._at_line_start else b"\n") + line.encode(errors="backslashreplace") + b"\n")
+            self._start_line(f"{line}\n")
+            self._live_line = ""
+
+    def show_live(self, line: str) -> None:
+        """Draw a line that the next one replaces; an empty one erases it. A terminal that is behind skips a redraw."""
+        with self._changed:
+            if line != self._live_line and not (line and self._buffer):
+                self._start_line(line)
+                self._live_line, self._at_line_start = line, not line
+
+    def _start_line(self, text: str) -> None:
+        start = _ERASE_LINE if self._live_line else b"" if self._at_line_start else b"\n"
+        self._put(start + text.encode(errors="backslashreplace"))
 
     def take_dropped(self) -> int:
         with self._changed:

@@ -22,6 +22,8 @@ from safeserve.profiles.record import StressReport
 from safeserve.remedies.ceilings import host_reserve_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.types import Attempt, Remedy
+from safeserve.report.progress import Progress
+from safeserve.report.style import Tone
 from safeserve.run import messages
 from safeserve.run.loop import Failed, GaveUp, Objection
 from safeserve.run.neighbours import log_accounts_for_the_card, wait_for_memory
@@ -29,6 +31,8 @@ from safeserve.run.session import Session
 
 # Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.
 _BLIND_WAIT_SECONDS = 0.5
+# With --safe-quiet, how much of the log is shown for a failure that safeserve cannot explain.
+_LAST_LINES = 12
 
 
 @dataclass
@@ -123,8 +127,10 @@ class ProcessLauncher:
         self._console.event("attempt", attempt=self.launches, settings=changed)
         stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
         note = LastNote(session.store, session.fingerprint)
-        server = Server(self._launch_for(knobs), self._console, session.signals, note)
         name = f"{stamp}-{os.getpid()}-attempt-{self.launches}.log"
+        if settings.quiet:
+            self._divert_output(name)
+        server = Server(self._launch_for(knobs), self._console, session.signals, note)
         watch = HostWatch(server, bool(host_reserve_bytes(self.setup.card, settings.policy)))
         running = self._running = Running(server, self.launches, knobs, list(history), self.setup, name, watch)
 
@@ -138,18 +144,39 @@ class ProcessLauncher:
             return ready
 
         try:
-            guard = StartGuard(server, settings.stall_timeout, while_starting)
-            running.ready = server.run(start, guard, watch.while_starting)
-            running.came_up = True
-            self._learn_from(running)
-            if self._prove:
-                self._prove(running)
+            with Progress(self._console, self.launches, lambda: server.transcript.position) as progress:
+                guard = StartGuard(server, settings.stall_timeout, while_starting)
+                running.ready = server.run(start, guard, watch.while_starting)
+                running.came_up = True
+                self._learn_from(running)
+                if self._prove:
+                    progress.task = "testing under load"
+                    self._prove(running)
         except Ended as ended:
             raise self.failed(ended) from None
         session.turn.give_up()
         if self._progress:
             self._progress.clear()
         return running.attempt
+
+    def _divert_output(self, log_name: str) -> None:
+        console, is_first = self._console, not self._console.vllm_log
+        console.vllm_log = self._session.store.save_log(log_name, "")
+        if not console.vllm_log:
+            console.warn("the attempt's log cannot be written, so vLLM's output is shown despite --safe-quiet")
+        elif is_first:
+            console.say(f"vLLM's output goes to a file in {console.vllm_log.parent}")
+
+    def _show_evidence(self, running: Running, ended: Ended) -> None:
+        """With --safe-quiet nobody has seen vLLM's error."""
+        found, transcript = ended.diagnosis, running.server.transcript
+        lines = list(found.evidence)
+        if ended.stalled or found.stage is Stage.NOT_MEMORY:
+            last = transcript.last_lines(_LAST_LINES)
+            lines = [*(line for line in lines if line not in last), *last]
+        if lines:
+            self._console.say(f"from the log of attempt {running.number}:")
+            self._console.say("\n".join(f"  {line}" for line in lines), Tone.QUOTED)
 
     def _learn_from(self, running: Running) -> None:
         """The log overrules a version that was cached or could not be found, and a 401 shows that a key is needed."""
@@ -164,7 +191,8 @@ class ProcessLauncher:
             session.invocation = replace(session.invocation, demands_key=True)
 
     def save_log(self) -> None:
-        self._last_log = self._session.store.save_log(self.running.log_name, self.running.server.transcript.text())
+        transcript = self.running.server.transcript
+        self._last_log = transcript.live_file or self._session.store.save_log(self.running.log_name, transcript.text())
 
     def stop(self) -> Running:
         running = self.running
@@ -182,6 +210,8 @@ class ProcessLauncher:
     def failed(self, ended: Ended, served_length: int | None = None, served_seconds: float | None = None) -> Failed:
         running = self.running
         self._learn_from(running)
+        if running.server.transcript.live_file:
+            self._show_evidence(running, ended)
         self._clear_away()
         figures = running.ready.figures | dict(ended.diagnosis.figures)
         found = replace(ended.diagnosis, cause=self._console.scrub(ended.diagnosis.cause), figures=figures)

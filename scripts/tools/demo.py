@@ -3,21 +3,26 @@
 import argparse
 import ctypes.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
 from openai import DefaultHttpxClient, OpenAI
 from rich.console import Console
+from rich.style import Style
 from rich.text import Text
 
 from safeserve.preflight.gpus import NoGpuInfo, visible_gpus
 from tests.rigs import official
 from tests.rigs.harness import SAFESERVE, free_port
+from tests.rigs.terminal import Terminal
 
-SHOWN = ("[safeserve]", "Available KV cache", "ValueError: To serve", "Engine core initialization failed")
+READY = b"the same without safeserve"
+PICTURE_COLUMNS = 80
 
 
 def has_driver():
@@ -38,14 +43,40 @@ def scene(folder):
     return [official.SMALL_MODEL, "--kv-cache-memory-bytes", "100M", "--safe-no-preflight"], official.LOOPBACK_ONLY
 
 
-def draw(words, lines, path):
+def watch(process, terminal):
+    """Pass on what safeserve writes until it is serving. Returns each state of the live line, as screen cells."""
+    live_lines, passed_on = {}, 0
+    while READY not in terminal.raw or not terminal.raw.endswith(b"\n"):
+        time.sleep(0.1)
+        status, last_row = process.poll(), terminal.rows[-1]
+        sys.stdout.buffer.write(terminal.raw[passed_on:])
+        sys.stdout.flush()
+        passed_on = len(terminal.raw)
+        if status is not None:
+            sys.exit(f"The demo failed: safeserve exited with {status}.")
+        if last_row:
+            live_lines[last_row] = terminal.cells(terminal.screen.cursor.y)
+    return live_lines
+
+
+def styled(cells):
+    text = Text()
+    for cell in cells:
+        text.append(cell.data, Style(color="yellow" if cell.fg == "brown" else cell.fg, bold=cell.bold))
+    return text
+
+
+def draw(words, terminal, live_lines, path):
+    """The screen at the end, under one moment of the live line, which by then has been erased."""
     with open(os.devnull, "w") as nowhere:
-        console = Console(record=True, width=132, file=nowhere)
+        console = Console(record=True, width=terminal.screen.columns, file=nowhere)
         console.print(Text(f"$ safeserve {' '.join(words)}", "bold"))
-        for line in lines:
-            ours = line.startswith("[safeserve]")
-            console.print(Text(line, "green" if ours else "dim"), no_wrap=not ours, overflow="ellipsis")
-        console.save_svg(path, title="vLLM 0.35.0 on a simulated 20 GiB GPU (most of vLLM's own lines left out)")
+        for row in range(terminal.screen.cursor.y):
+            console.print(styled(terminal.cells(row)), no_wrap=True)
+        moments = [row for row in live_lines if row.endswith("%")] or list(live_lines)
+        console.print(Text("\nWhile vLLM was starting, the last line was live:", "dim italic"))
+        console.print(styled(live_lines[moments[len(moments) // 2]]), no_wrap=True)
+        console.save_svg(path, title="vLLM 0.35.0" + ("" if has_driver() else " on a simulated 20 GiB GPU"))
     # The picture must not fetch fonts from anywhere.
     head, _, rest = Path(path).read_text().partition("@font-face")
     Path(path).write_text(head + rest[rest.index(".terminal-") :])
@@ -56,35 +87,29 @@ def main():
     parser = argparse.ArgumentParser("scripts/demo")
     parser.add_argument("--picture", metavar="FILE.svg")
     picture, port = parser.parse_args().picture, free_port()
-    folder = Path(tempfile.mkdtemp(prefix="safeserve-demo-"))
+    folder = Path(tempfile.mkdtemp(prefix="demo-"))
     words, environ = scene(folder)
-    words += ["--host", "127.0.0.1", "--port", str(port)]
+    words += ["--host", "127.0.0.1", "--port", str(port), "--safe-quiet"]
     environ = os.environ | environ | official.installed() | {"SAFESERVE_PROFILE_DIR": str(folder / "state")}
-    process = subprocess.Popen(
-        [SAFESERVE, *words], env=environ, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    lines = []
+    if picture:
+        environ |= {"TERM": "xterm", "NO_COLOR": ""}
+    elif not sys.stdout.isatty():
+        environ["TERM"] = "dumb"  # What is passed on to a file or a pipe should be plain lines.
+    terminal = Terminal(PICTURE_COLUMNS if picture else shutil.get_terminal_size().columns)
+    process = subprocess.Popen([SAFESERVE, *words], env=environ, cwd=folder, **terminal.streams)
     try:
-        for line in process.stdout:
-            print(line, end="")
-            if any(words in line for words in SHOWN) and not line.startswith("ValueError"):
-                lines.append(line.rstrip().replace(str(folder), "."))
-            if "the same without safeserve" in line:
-                break
-        else:
-            sys.exit(f"The demo failed: safeserve exited with {process.wait()}.")
+        live_lines = watch(process, terminal)
+        if picture:
+            draw(words, terminal, live_lines, picture)
         client = OpenAI(
             base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=DefaultHttpxClient(trust_env=False)
         )
         answer = client.completions.create(model=words[0], prompt="The capital of France is", max_tokens=8)
     finally:
         process.terminate()
-        process.communicate()
+        process.wait()
     (profile,) = (folder / "state").glob("*.yaml")
-    print("\nIn short:", *lines, sep="\n")
     print(f"\nThe completion was {answer.choices[0].text!r}.\n\n{profile}:\n{profile.read_text()}")
-    if picture:
-        draw(words, lines, picture)
 
 
 main()

@@ -1,0 +1,86 @@
+"""A start's phase, progress and elapsed time: one live line on a quiet terminal, and otherwise a line a phase."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safeserve.diagnosis.stages import Phase
+from safeserve.report.console import Console
+
+_REDRAW_SECONDS = 0.2
+_BAR_CELLS = 10
+# A phase is named for the line that vLLM last logged; these words say what it does next.
+_DOING = {
+    Phase.UNKNOWN: "starting vLLM",
+    Phase.STARTING: "starting the engine",
+    Phase.LOADING: "loading the weights",
+    Phase.PROFILING: "compiling and profiling",
+    Phase.PROFILED: "allocating the KV cache",
+    Phase.CAPTURING: "capturing CUDA graphs",
+    Phase.CAPTURED: "warming up",
+    Phase.EXTENDING: "extending the KV cache",
+    Phase.ENGINE_READY: "starting the API server",
+    Phase.SERVING: "checking the server",
+}
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a start has come, by its log."""
+
+    phase: Phase = Phase.UNKNOWN
+    percent: int | None = None  # of the progress bar that vLLM is drawing
+    reached: tuple[Phase, ...] = (Phase.UNKNOWN,)  # each phase once, in order
+
+    def at(self, phase: Phase) -> "Position":
+        if phase is self.phase:
+            return self
+        return Position(phase, None, self.reached if phase in self.reached else (*self.reached, phase))
+
+
+def status(attempt: int, seconds: float, doing: str, percent: int | None = None) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    line = f"attempt {attempt}  {minutes}:{rest:02}  {doing}"
+    if percent is None:
+        return line
+    return f"{line}  [{'#' * (percent * _BAR_CELLS // 100):-<{_BAR_CELLS}}] {percent}%"
+
+
+class Progress:
+    """Shows one attempt for the length of a `with` block. It has a thread, so the clock runs whatever else blocks."""
+
+    def __init__(self, console: Console, attempt: int, position: Callable[[], Position]) -> None:
+        self._console, self._attempt, self._position = console, attempt, position
+        self.task = ""  # what safeserve is doing with a server that is up; it takes the place of the phase
+        self._began = time.monotonic()
+        self._phases_said = 0
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    def __enter__(self) -> "Progress":
+        if self._console.shows_progress:
+            self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        if self._console.shows_progress:
+            self._thread.join()
+
+    def _follow(self) -> None:
+        self._show()
+        while not self._done.wait(_REDRAW_SECONDS):
+            self._show()
+        self._show()
+        self._console.show_live("")
+
+    def _show(self) -> None:
+        position, seconds = self._position(), time.monotonic() - self._began
+        if self._console.has_live_line:
+            doing, percent = (self.task, None) if self.task else (_DOING[position.phase], position.percent)
+            self._console.show_live(status(self._attempt, seconds, doing, percent))
+            return
+        for phase in position.reached[self._phases_said :]:
+            self._console.say(status(self._attempt, seconds, _DOING[phase]))
+        self._phases_said = len(position.reached)

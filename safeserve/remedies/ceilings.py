@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from safeserve.budget.cache import layout
-from safeserve.budget.estimate import CONTEXT_BYTES, VARIATION_BYTES, graphs_are_budgeted, overhead
+from safeserve.budget.estimate import CONTEXT_BYTES, VARIATION_BYTES, estimate, graphs_are_budgeted, overhead
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
 from safeserve.engine.knobs import Knobs
@@ -19,6 +19,7 @@ from safeserve.units import MIB, size
 HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
 # vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
 _NOMINAL_UTILIZATION = 0.01
+UTILIZATION_STEPS = 1000  # A utilization is written with three decimals.
 # For a model whose need is not known: vLLM then fails and states it, unless this is enough.
 _PROBING_CACHE_BYTES = 256 * MIB
 
@@ -30,11 +31,11 @@ def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
     return HOST_RESERVE_SHARE * card.total_bytes if policy.host_reserve_bytes is None else policy.host_reserve_bytes
 
 
-def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, requests: int) -> int:
+def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: Policy) -> int:
     if not (setup.model and length):
         return _PROBING_CACHE_BYTES
     blocks = layout(setup, knobs)
-    needed = NEED_SLACK * (requests * blocks.request_bytes(length) + blocks.block_bytes)
+    needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
     return max(1, math.ceil(needed / MIB)) * MIB
 
 
@@ -42,7 +43,9 @@ def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
     """All that a server with this cache takes of each card, on a start that takes more than most."""
     assert setup.model
     costs = overhead(setup, knobs)
-    others = costs.non_torch + costs.activation + costs.graphs + VARIATION_BYTES / 2
+    budget = estimate(setup, knobs)
+    doubt = max(VARIATION_BYTES / 2, budget.kv_cache_bytes - budget.kv_cache_bytes_low if budget else 0)
+    others = costs.non_torch + costs.activation + costs.graphs + doubt
     return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model) + others + cache_bytes
 
 
@@ -51,7 +54,7 @@ def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) 
     inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
     # Before its check of free memory came, vLLM charged itself all that was in use on the card.
     inside += -CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
-    return max(_NOMINAL_UTILIZATION, math.floor(1000 * inside / card.total_bytes) / 1000)
+    return max(_NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)
 
 
 def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knobs, str]]:
@@ -59,7 +62,7 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
     card, memory = setup.card, policy.memory
     because = f"--safe-memory {memory.text}"
     if memory.is_needed:
-        cache = needed_cache_bytes(setup, asked, setup.limits(asked).length, policy.concurrency or 1)
+        cache = needed_cache_bytes(setup, asked, setup.limits(asked).length, policy)
         if setup.release.has(Feature.KV_CACHE_BYTES):
             yield Knobs(_NOMINAL_UTILIZATION, cache), because
         elif card and setup.model:
@@ -78,10 +81,23 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
         yield Knobs(utilization_for(setup, asked, card, card.free_bytes - reserve)), f"{because} (--safe-host-reserve)"
 
 
-def within_ceilings(setup: Setup, asked: Knobs, policy: Policy, knobs: Knobs | None = None) -> Remedy:
-    """`knobs`, by default those that were asked for, lowered where they would take more than is permitted."""
-    before = knobs = knobs or asked
-    reasons = []
+def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> Knobs:
+    """vLLM's default limit on sequences would keep the workload's requests waiting, however large the cache."""
+    limits, requests = setup.limits(asked), policy.workload(setup).requests
+    if (
+        requests <= limits.seqs
+        or requests > limits.batched_tokens
+        or asked.max_num_seqs
+        or policy.locks("max_num_seqs")
+    ):
+        return asked
+    return replace(asked, max_num_seqs=requests)
+
+
+def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
+    """The settings that were asked for, lowered where they would take more than is permitted."""
+    knobs = _with_room_for_the_workload(setup, asked, policy)
+    reasons = [f"--safe-concurrency {policy.concurrency}"] * (knobs != asked)
     for ceiling, because in _ceilings(setup, asked, policy):
         lowered = knobs
         if ceiling.kv_cache_bytes and not (knobs.kv_cache_bytes or policy.locks("kv_cache_bytes")):
@@ -91,7 +107,7 @@ def within_ceilings(setup: Setup, asked: Knobs, policy: Policy, knobs: Knobs | N
             lowered = replace(lowered, utilization=ceiling.utilization)
         reasons += [because] * (lowered != knobs)
         knobs = lowered
-    return Remedy(knobs, "; ".join(reasons), describe(learn(setup, []), before, knobs) if reasons else ())
+    return Remedy(knobs, "; ".join(reasons), describe(learn(setup, []), asked, knobs) if reasons else ())
 
 
 def cannot_be_applied(setup: Setup, asked: Knobs, policy: Policy) -> bool:

@@ -10,7 +10,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import describe
-from safeserve.remedies.knob_table import MORE_MEMORY, PERMISSIONS, permission_of
+from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
@@ -21,7 +21,7 @@ from safeserve.units import GIB, size
 # A way out that is less likely to work than this is not named.
 LIKELY = 0.4
 # A way out gives at least this context, where one that long was wanted.
-_USEFUL_LENGTH = 8192
+USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
 # Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
@@ -41,9 +41,10 @@ def _shortfall(problem: Problem) -> str:
         return "the card has no room even for a CUDA context"
     if found.stage not in SHORTAGES:
         return "every remedy for this stage has been tried, is locked or cannot be enough"
-    length, requests, leanest = problem.least_length, problem.requests, Search(problem).leanest()
-    short = request_bytes(costs, load_of(costs, leanest), length, requests) - predict(costs, leanest).cache_bytes
-    wanted = f"{requests} requests of {length:,} tokens" if requests > 1 else f"{length:,} tokens"
+    length, workload, leanest = problem.least_length, problem.workload, Search(problem).leanest()
+    short = request_bytes(costs, load_of(costs, leanest), length, workload) - predict(costs, leanest).cache_bytes
+    several = f"{workload.requests} requests of {workload.length_within(length):,} tokens"
+    wanted = several if workload.requests > 1 else f"{length:,} tokens"
     return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
 
 
@@ -93,7 +94,12 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
 def more_room(problem: Problem) -> Iterator[WayOut]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    for permission, found in with_permission(problem):
+    problem = replace(problem, policy=replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH)))
+    # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
+    limits = frozenset(knob.name for knob in KNOBS if knob.price and not knob.permission)
+    alone = dict(with_permission(replace(problem, withdrawn=problem.withdrawn | limits)))
+    for permission, with_limits in with_permission(problem):
+        found = alone.get(permission, with_limits)
         changes = describe(problem.costs, problem.asked, found.knobs)
         costs = [change.cost for change in changes if permission_of(change.knob) == permission]
         text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
@@ -110,11 +116,8 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
     if problem.last.diagnosis.stage in SHORTAGES:
         knobs = problem.last.knobs
         cache = predict(costs, knobs).cache_bytes
-        if (
-            0
-            < (length := longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.requests))
-            < problem.least_length
-        ):
+        length = longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload)
+        if (policy.typical_len or 1) <= length < problem.least_length:
             yield WayOut(
                 f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
             )
@@ -130,5 +133,4 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
 
 
 def dead_end(problem: Problem) -> DeadEnd:
-    useful = replace(problem.policy, min_len=max(problem.policy.min_len, _USEFUL_LENGTH))
-    return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(replace(problem, policy=useful))))
+    return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(problem)))

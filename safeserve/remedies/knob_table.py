@@ -80,7 +80,7 @@ def _lengths(problem: Problem) -> Iterable[int]:
 
 
 def fewest_seqs(problem: Problem) -> int:
-    return max(problem.policy.min_seqs, problem.requests, problem.setup.options.least_seqs)
+    return max(problem.policy.min_seqs, problem.workload.requests, problem.setup.options.least_seqs)
 
 
 def _seqs(problem: Problem) -> Iterable[int]:
@@ -296,6 +296,10 @@ def values_of(knob: Knob, problem: Problem) -> list[Any]:
     permitted = not knob.permission or knob.permission[0] in problem.policy.allowed
     usable = permitted and problem.may_change(knob.name) and exists_in(problem.setup.release, knob.name)
     return list(knob.values(problem)) if usable else []
+
+
+def wasted_launch_price(failures: int) -> float:
+    return WASTED_LAUNCH.amount * max(1, failures)
 
 
 def context_price(problem: Problem, length: int) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from safeserve.budget.cache import most_seqs
-from safeserve.budget.estimate import VARIATION_BYTES, Budget, estimate, unmodelled
+from safeserve.budget.estimate import Budget, estimate, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -15,7 +15,8 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.dead_ends import more_room
 from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import Costs, load_of, longest, predict
+from safeserve.remedies.measured import measured_budget
+from safeserve.remedies.predict import load_of, longest
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
@@ -33,6 +34,7 @@ class Plan:
     budget: Budget | None = None
     length: int | None = None
     max_concurrency: float | None = None
+    typical_concurrency: float | None = None  # over all replicas
     longest: int | None = None
     capacity: tuple[tuple[int, float], ...] = ()  # contexts, and the full requests of each that the cache holds
     shortfall_bytes: int | None = None
@@ -42,35 +44,19 @@ class Plan:
     measured: bool = False
 
 
-def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> Budget:
-    """The figures that a launch with these very settings logged, completed from what the launches taught."""
-    load, seen = load_of(costs, knobs), predict(costs, knobs)
-    logged = next((one.diagnosis.figures for one in reversed(earlier) if one.knobs == knobs), {})
-    outside = max(0, load.outside_bytes + load.set_aside.outside_bytes)
-    spread = 0 if knobs.kv_cache_bytes else max(VARIATION_BYTES / 2, 2 * seen.spread_bytes)
-    parts = (
-        load.weight_bytes,
-        logged.get("activation_bytes", load.set_aside.profile_bytes),
-        logged.get("non_torch_bytes", outside),
-        logged.get("graph_bytes", costs.graph_scale * load.graph_bytes),
-        *(seen.cache_bytes + side * spread for side in (0, -1, 1)),
-    )
-    return Budget(costs.card.total_bytes, *map(int, parts))
-
-
 def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
     costs, ceiling = learn(setup, earlier), within_ceilings(setup, typed, policy)
-    asked, requests = ceiling.knobs, policy.concurrency or 1
-    budget = _measured_budget(costs, asked, earlier) if earlier else estimate(setup, asked)
+    asked, workload = ceiling.knobs, policy.workload(setup)
+    budget = measured_budget(costs, asked, earlier) if earlier else estimate(setup, asked)
     length = costs.setup.limits(asked).length
     if not (budget and length):
         return Plan("uncertain", "too little is known of the GPU or the model to estimate", budget)
     load = load_of(costs, asked)
-    fitting = longest(costs, load, budget.kv_cache_bytes, setup.length_limit or length, requests)
+    fitting = longest(costs, load, budget.kv_cache_bytes, setup.length_limit or length, workload)
     if asked.max_model_len == AUTO:
-        length = max(min(fitting, length), min(policy.min_len, length))
-    need = int(costs.request_scale * requests * load.blocks.request_bytes(length))
+        length = max(min(fitting, length), min(policy.least_length, length))
+    need = int(costs.request_scale * load.blocks.workload_bytes(length, workload))
     weights_short = budget.weights_bytes - costs.card.free_bytes
     shortfall = weights_short if weights_short > 0 else need - budget.kv_cache_bytes
     verdict, reason, outcome = _judge(setup, asked, policy, earlier, budget, need)
@@ -82,7 +68,8 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
     remedy = outcome if isinstance(outcome, Remedy) else ceiling if ceiling.changes and not outcome else None
     if remedy and ceiling.changes:
         remedy, reason = replace(remedy, changes=describe(costs, typed, remedy.knobs)), f"{ceiling.why}; {reason}"
-    lengths = sorted({*(usual for usual in _USUAL_LENGTHS if usual < fitting), fitting, length} - {0})
+    typical = workload.length_within(length)
+    lengths = sorted({*(usual for usual in _USUAL_LENGTHS if usual < fitting), fitting, typical, length} - {0})
     held = {one: load.blocks.concurrency(budget.kv_cache_bytes / costs.request_scale, one) for one in lengths}
     return Plan(
         verdict=verdict,
@@ -90,6 +77,7 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
         budget=budget,
         length=length,
         max_concurrency=round(held[length], 3),
+        typical_concurrency=round(setup.options.data_parallel * held[typical], 3),
         longest=fitting,
         capacity=tuple(held.items()) if fitting else (),
         shortfall_bytes=shortfall if shortfall > 0 else None,
@@ -110,6 +98,9 @@ def as_measured(setup: Setup, typed: Knobs, policy: Policy, starts: Sequence[Att
             plan, verdict="does_not_fit", reason=f"{first}; {end.reason}", remedy=None, ways_out=end.ways_out
         )
     changes = describe(learn(setup, starts), typed, end.knobs)
+    if not last.came_up:
+        reason = f"{first}; the attempts ran out before these could be tried"
+        return replace(plan, verdict="uncertain", reason=reason, remedy=replace(end, changes=changes))
     return replace(
         plan,
         verdict="fits_with_changes" if changes else "fits",
@@ -141,7 +132,8 @@ def _judge(
         return "does_not_fit", outcome.reason, outcome
     if not earlier and (guesses := unmodelled(setup, asked)):
         return "uncertain", f"the estimate does not model {', '.join(guesses)}", outcome
-    sizes = f"the context needs {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
+    needs = "the workload needs" if policy.concurrency else "the context needs"
+    sizes = f"{needs} {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
     seqs = setup.limits(asked).seqs
     blocks = [most_seqs(setup, asked, cache) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)]
     if not failure and blocks[0] is not None and seqs > blocks[0] and need <= budget.kv_cache_bytes_low:

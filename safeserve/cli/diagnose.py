@@ -1,6 +1,6 @@
 """`safeserve diagnose LOG`."""
 
-import argparse
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -136,11 +136,7 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str]) -> Iterat
     yield from (f"\n{note}" for note in notes)
 
 
-def run(words: list[str]) -> int:
-    parser = argparse.ArgumentParser("safeserve diagnose", description="Explain a vLLM log.", allow_abbrev=False)
-    parser.add_argument("log", metavar="LOG", help="a log file, plain or gzipped; - is standard input")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
-    arguments = parser.parse_args(words)
+def run(arguments: Namespace) -> int:
     starts = Starts()
     for text in read_log(arguments.log, warn):
         starts.feed(text)

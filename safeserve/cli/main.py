@@ -4,13 +4,13 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from importlib import import_module
 
-from safeserve import __version__
+from safeserve.cli.first_word import with_command
+from safeserve.cli.parser import parse
 from safeserve.errors import Exit, SafeserveError, Stopped
+from safeserve.report.style import Tone, say_now
 
-_COMMANDS = ("serve", "plan", "tune", "diagnose", "profile")
 _INTERRUPTED = 130
 _CLOSED_PIPE = 141
 
@@ -21,26 +21,24 @@ def _restart_in_utf8_mode() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
+def _run(words: Sequence[str]) -> int:
+    try:
+        arguments = parse(with_command(words))
+    except SystemExit:  # The help or the version has been printed.
+        return Exit.OK
+    code: int = import_module(f"safeserve.cli.{arguments.command}").run(arguments)
+    return code
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         _restart_in_utf8_mode()
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    if words in (["--version"], ["-v"]):
-        print(f"safeserve {__version__}")
-        return Exit.OK
-    if words and words[0] not in _COMMANDS and words[0].isalpha() and not os.path.exists(words[0]):
-        for near in get_close_matches(words[0], _COMMANDS, n=1, cutoff=0.75):
-            print(
-                f"[safeserve] warning: taking {words[0]} for a model; did you mean `safeserve {near}`?", file=sys.stderr
-            )
-    name = words.pop(0) if words and words[0] in _COMMANDS else "serve"
     try:
-        code: int = import_module(f"safeserve.cli.{name}").run(words)
+        code = _run(sys.argv[1:] if arguments is None else arguments)
         if sys.stdout:
             sys.stdout.flush()
     except SafeserveError as error:
-        for line in str(error).splitlines():
-            print(f"[safeserve] {line}", file=sys.stderr)
+        say_now(str(error), Tone.BAD)
         return error.code
     except Stopped:
         return Exit.OK
@@ -51,6 +49,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return _CLOSED_PIPE
     except OSError as error:  # such as a full disk under standard output, or a folder that has been deleted
-        print(f"[safeserve] {error}", file=sys.stderr)
+        say_now(str(error), Tone.BAD)
         return Exit.FAILED
     return code

@@ -5,9 +5,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from safeserve.report.style import Tone, say_now
+
 
 def warn(text: str) -> None:
-    print(f"[safeserve] warning: {text}", file=sys.stderr)
+    say_now(f"warning: {text}", Tone.WARNING)
 
 
 def print_json(document: dict[str, Any]) -> None:

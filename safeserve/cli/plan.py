@@ -1,22 +1,17 @@
 """`safeserve plan MODEL`."""
 
-from safeserve.cli.help import help_text, wants_help
-from safeserve.cli.own_options import take_options
+from argparse import Namespace
+
 from safeserve.cli.planning import PlanOptions, plan
-from safeserve.errors import Exit
 
 
-def run(words: list[str]) -> int:
-    if wants_help(words):
-        print(help_text())
-        return Exit.OK
-    found, rest = take_options(words, ["--gpu", "--vram", "--vllm-version"], ["--json", "--measure", "--strict"])
+def run(arguments: Namespace) -> int:
     options = PlanOptions(
-        gpus=[found["--gpu"]] if "--gpu" in found else [],
-        vram=found.get("--vram"),
-        vllm_version=found.get("--vllm-version"),
-        json="--json" in found,
-        measure="--measure" in found,
-        strict="--strict" in found,
+        gpus=arguments.gpus,
+        vram=arguments.vram,
+        vllm_version=arguments.vllm_version,
+        json=arguments.json,
+        measure=arguments.measure,
+        strict=arguments.strict,
     )
-    return plan(rest, options)
+    return plan(arguments.rest, options)

@@ -1,8 +1,8 @@
 """`safeserve profile list|show|check|export|remove`."""
 
-import argparse
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,34 +15,13 @@ from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
-from safeserve.profiles.exports import FORMATS, export
+from safeserve.profiles.exports import export
 from safeserve.profiles.record import Fingerprint
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.run import messages
 from safeserve.settings import Settings, read_settings
-
-
-def _parser() -> argparse.ArgumentParser:
-    epilog = "--safe-profile-dir DIR selects another store."
-    parser = argparse.ArgumentParser("safeserve profile", epilog=epilog, allow_abbrev=False)
-    actions = parser.add_subparsers(dest="action", required=True)
-    for name, text in (
-        ("list", "list the saved profiles"),
-        ("show", "print a profile and what its record says"),
-        ("check", "exit 0 if a profile is still valid on this machine, and 3 if not"),
-        ("export", "print a profile as a command or manifest for plain vLLM"),
-        ("remove", "delete a saved profile and its record"),
-    ):
-        action = actions.add_parser(name, help=text, description=text, allow_abbrev=False)
-        if name != "list":
-            action.add_argument("profile", metavar="PROFILE", help="a file, a name from `list`, or a model")
-        if name == "export":
-            action.add_argument("--format", choices=FORMATS, default="shell")
-        elif name != "remove":
-            action.add_argument("--json", action="store_true", help="print one JSON document")
-    return parser
 
 
 def _locate(name: str, store: Store) -> Path:
@@ -138,9 +117,9 @@ def _remove(path: Path, store: Store) -> None:
     print_lines([f"removed {path}"])
 
 
-def run(words: list[str]) -> int:
-    settings, rest = read_settings(words)
-    arguments, store = _parser().parse_args(rest), Store(settings.profile_dir, warn)
+def run(arguments: Namespace) -> int:
+    settings, _ = read_settings(arguments.rest)
+    store = Store(settings.profile_dir, warn)
     if arguments.action == "list":
         _list(store, arguments.json)
         return Exit.OK

@@ -1,11 +1,11 @@
 """`safeserve [serve] MODEL`."""
 
 import os
+from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from safeserve.cli.help import help_text, wants_help
 from safeserve.cli.supervised import supervise
-from safeserve.errors import Exit, UsageError
+from safeserve.errors import UsageError
 
 if TYPE_CHECKING:
     from safeserve.run.session import Session
@@ -17,10 +17,8 @@ def _serve(session: "Session") -> None:
     serve(session)
 
 
-def run(words: list[str]) -> int:
-    if wants_help(words):
-        print(help_text())
-        return Exit.OK
+def run(arguments: Namespace) -> int:
+    words = arguments.rest
     if not words and not os.environ.get("SAFESERVE_PROFILE"):
         raise UsageError("name a model, as in `safeserve Qwen/Qwen3-8B`; see `safeserve --help`")
     if any(word.startswith("--help=") for word in words):

@@ -6,6 +6,7 @@ import sys
 from safeserve.cli import main as safeserve
 from safeserve.errors import SafeserveError
 from safeserve.preflight.program import MARK_VARIABLE, find_vllm
+from safeserve.report.style import Tone, say_now
 
 _FORWARDED_BY = "SAFESERVE_SHIM_PID"
 
@@ -20,6 +21,6 @@ def main() -> int:
     try:
         argv = find_vllm(None if called_back else os.environ.get("SAFESERVE_VLLM")).argv
     except SafeserveError as error:
-        print(f"[safeserve] {error}", file=sys.stderr)
+        say_now(str(error), Tone.BAD)
         return error.code
     return os.execve(argv[0], [*argv, *words], os.environ | {_FORWARDED_BY: str(os.getpid())})

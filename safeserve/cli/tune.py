@@ -1,13 +1,12 @@
 """`safeserve tune MODEL`."""
 
 import os
+from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safeserve.cli.help import help_text, wants_help
-from safeserve.cli.own_options import take_options
 from safeserve.cli.supervised import supervise
-from safeserve.errors import Exit, UsageError
+from safeserve.errors import UsageError
 
 if TYPE_CHECKING:
     from safeserve.run.session import Session
@@ -23,18 +22,14 @@ def _output(name: str) -> Path:
     return path
 
 
-def run(words: list[str]) -> int:
-    if wants_help(words):
-        print(help_text())
-        return Exit.OK
-    options, rest = take_options(words, ["--output"])
-    if not rest:
+def run(arguments: Namespace) -> int:
+    if not arguments.rest:
         raise UsageError("name a model, as in `safeserve tune Qwen/Qwen3-8B --output qwen.yaml`")
-    output = _output(options["--output"]) if options else None
+    output = _output(arguments.output) if arguments.output else None
 
     def job(session: "Session") -> None:
         from safeserve.run.tuning import tune
 
         tune(session, output)
 
-    return supervise(rest, job)
+    return supervise(arguments.rest, job)

@@ -52,7 +52,8 @@ class Progress:
 
     def __init__(self, console: Console, attempt: int, position: Callable[[], Position]) -> None:
         self._console, self._attempt, self._position = console, attempt, position
-        self.task = ""  # what safeserve is doing with a server that is up; it takes the place of the phase
+        self._task = ""
+        self._lock = threading.Lock()
         self._began = time.monotonic()
         self._phases_said = 0
         self._done = threading.Event()
@@ -68,6 +69,12 @@ class Progress:
         if self._console.shows_progress:
             self._thread.join()
 
+    def begin(self, task: str) -> None:
+        """Name what safeserve does with a server that is up. Phases still unsaid come before that task's own lines."""
+        self._task = task
+        if self._console.shows_progress:
+            self._show()
+
     def _follow(self) -> None:
         self._show()
         while not self._done.wait(_REDRAW_SECONDS):
@@ -78,9 +85,10 @@ class Progress:
     def _show(self) -> None:
         position, seconds = self._position(), time.monotonic() - self._began
         if self._console.has_live_line:
-            doing, percent = (self.task, None) if self.task else (_DOING[position.phase], position.percent)
+            doing, percent = (self._task, None) if self._task else (_DOING[position.phase], position.percent)
             self._console.show_live(status(self._attempt, seconds, doing, percent))
             return
-        for phase in position.reached[self._phases_said :]:
-            self._console.say(status(self._attempt, seconds, _DOING[phase]))
-        self._phases_said = len(position.reached)
+        with self._lock:
+            for phase in position.reached[self._phases_said :]:
+                self._console.say(status(self._attempt, seconds, _DOING[phase]))
+                self._phases_said += 1

@@ -150,7 +150,7 @@ class ProcessLauncher:
                 running.came_up = True
                 self._learn_from(running)
                 if self._prove:
-                    progress.task = "testing under load"
+                    progress.begin("testing under load")
                     self._prove(running)
         except Ended as ended:
             raise self.failed(ended) from None

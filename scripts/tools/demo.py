@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from itertools import groupby
 from pathlib import Path
 
 from openai import DefaultHttpxClient, OpenAI
@@ -62,8 +63,9 @@ def watch(process, terminal):
 
 def styled(cells):
     text = Text()
-    for cell in cells:
-        text.append(cell.data, Style(color="yellow" if cell.fg == "brown" else cell.fg, bold=cell.bold))
+    for (colour, bold), run in groupby(cells, lambda cell: (cell.fg, cell.bold)):
+        style = Style(color="yellow" if colour == "brown" else colour, bold=bold)  # pyte's name for ANSI yellow
+        text.append("".join(cell.data for cell in run), style)
     return text
 
 

@@ -13,16 +13,16 @@ def measure(rig, *words):
 
 @pytest.mark.parametrize("nvml", [True, False])
 def test_the_next_real_start_fits_at_once_and_never_has_dummy_weights(rig, nvml):
-    rig.world(non_torch_gib=3)
+    rig.world(non_torch_gib=2)
     if nvml:
         rig.gpus(StubGpu(24))
-    words = ["--max-model-len", "32768", *rig.address]
+    words = ["--max-model-len", "40960", *rig.address]
     plan = measure(rig, *words)
     trials = len(rig.launches)
     assert plan["measured"] and plan["verdict"] == "fits_with_changes" and trials > 1
     assert all(rig.flag("--load-format", at) == "dummy" for at in range(trials)) and not rig.survivors
     assert rig.flag("--host") == "127.0.0.1" and rig.flag("--port") != str(rig.port)
-    assert plan["budget"]["kv_cache_bytes"] < 5 * GIB  # The estimate alone says 6.
+    assert plan["budget"]["kv_cache_bytes"] < 5.5 * GIB
     run = rig.serve(rig.model(), *words[:2]).ready()
     assert len(rig.launches) == trials + 1 and rig.flag("--load-format") is None
     written = [plan["command"], run.said, *(path.read_text() for path in rig.store.rglob("*.yaml"))]
@@ -43,16 +43,16 @@ def test_measuring_is_for_this_machine(rig):
 
 
 def test_an_earlier_start_corrects_the_plan_and_the_first_launch_of_another_command(rig):
-    rig.world(non_torch_gib=4)
+    rig.world(non_torch_gib=2.2)
     rig.gpus(StubGpu(24))
-    words = [rig.model(), "--max-model-len", "32768"]
+    words = [rig.model(), "--max-model-len", "40960"]
     before = rig.safeserve("plan", *words, "--json").json()
     rig.serve(rig.model(), "--max-model-len", "2048").ready().stop()
     after = rig.safeserve("plan", *words, "--json").json()
     assert (before["measured"], after["measured"], after["verdict"]) == (False, True, "fits_with_changes")
-    assert before["budget"]["kv_cache_bytes"] - after["budget"]["kv_cache_bytes"] > 3 * GIB
+    assert before["budget"]["kv_cache_bytes"] - after["budget"]["kv_cache_bytes"] > GIB / 2
     rig.serve(*words).ready().stop()
-    assert len(rig.launches) == 2 and rig.flag("--max-model-len") != "32768"
+    assert len(rig.launches) == 2 and rig.flag("--max-model-len") != "40960"
 
     (saved,) = (rig.store / "measurements").iterdir()
     saved.write_text(saved.read_text()[:200])

@@ -23,10 +23,11 @@ from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy
 from safeserve.settings import read_settings
 from scripts.benchmark import product, rivals, scoring
-from scripts.benchmark.situations import situation
+from scripts.benchmark.situations import Situation, situation
 
 from .rigs import hybrid
 from .rigs.models import SHAPES
+from .rigs.standin.ledger import Flags, World
 
 MIB, GIB = 2**20, 2**30
 IDLE = Card("GPU", 24 * GIB, 24 * GIB, dedicated=True, usable_count=4)
@@ -453,3 +454,9 @@ def test_on_a_small_seeded_run_it_rescues_nearly_all_and_sooner_than_fixed_respo
     assert len(cases) > 50 and sum(bool(result.flags) for result in ours) >= 0.92 * len(cases)
     launches, rival_launches = (sum(result.launches for result in results) for results in (ours, theirs))
     assert launches <= min(2.7 * len(cases), 0.75 * rival_launches)
+
+
+@pytest.mark.parametrize("nvml", [True, False])
+def test_memory_outside_pytorch_is_not_chased_with_ever_smaller_batches(nvml):
+    result = product.in_process(Situation("qwen3-8b", World(non_torch_gib=3), Flags(length=32768), nvml))
+    assert result.flags and result.launches <= 3

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tenacity import RetryCallState, Retrying, retry_if_not_result, wait_fixed
 
+from safeserve.budget.estimate import overhead
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.preflight.machine import Machine
@@ -12,8 +13,9 @@ from safeserve.remedies.learn import informed
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB
 
-# vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank needs far less.
-_MOST_NON_TORCH_BYTES = 2 * GIB
+# vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank by itself stays
+# within this much of the estimate.
+_MOST_NON_TORCH_EXCESS_BYTES = 2 * GIB
 # The driver is given this long to take back the memory of processes that have ended, from each sign of progress.
 _RETURN_SECONDS, _POLL_SECONDS = 15, 0.25
 
@@ -29,7 +31,8 @@ def _signs(setup: Setup, attempt: Attempt) -> Iterator[float]:
     if attempt.diagnosis.part == "driver":  # Only a neighbour's growth makes the cache's last extension fail.
         yield (attempt.card.neighbour_bytes if attempt.card else 0) + 2 * NEIGHBOUR_BYTES
     beside_weights = figures.get("consumed_bytes", 0) - figures.get("weights_bytes", float("inf"))
-    if ranks == 1 and (non_torch := figures.get("non_torch_bytes", beside_weights)) > _MOST_NON_TORCH_BYTES:
+    non_torch = figures.get("non_torch_bytes", beside_weights)
+    if ranks == 1 and non_torch > overhead(setup, attempt.knobs).non_torch + _MOST_NON_TORCH_EXCESS_BYTES:
         yield non_torch
 
 

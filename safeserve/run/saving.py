@@ -145,7 +145,9 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
 
 
 def save_measurement(session: Session, running: Running) -> None:
-    if served(running).kv_cache_bytes and not running.knobs.kv_cache_bytes:  # With pinned bytes vLLM measures nothing.
+    """Not with pinned bytes, where vLLM measures nothing, nor beside a neighbour, which its figures may include."""
+    is_telling = not (running.knobs.kv_cache_bytes or held_by_others(running.setup, running.attempts))
+    if is_telling and served(running).kv_cache_bytes:
         MeasurementFile(session.store, session.machine).save(running.attempt)
 
 

@@ -49,10 +49,10 @@ def test_an_earlier_start_corrects_the_plan_and_the_first_launch_of_another_comm
     before = rig.safeserve("plan", *words, "--json").json()
     rig.serve(rig.model(), "--max-model-len", "2048").ready().stop()
     after = rig.safeserve("plan", *words, "--json").json()
-    assert (before["measured"], after["measured"], after["verdict"]) == (False, True, "fits_with_changes")
+    assert (before["measured"], after["measured"], bool(after["changes"])) == (False, True, True)
     assert before["budget"]["kv_cache_bytes"] - after["budget"]["kv_cache_bytes"] > GIB / 2
-    rig.serve(*words).ready().stop()
-    assert len(rig.launches) == 2 and rig.flag("--max-model-len") != "40960"
+    run = rig.serve(*words).ready()
+    assert run.stop() == 0 and "this command would leave too small a KV cache" in run.said
 
     (saved,) = (rig.store / "measurements").iterdir()
     saved.write_text(saved.read_text()[:200])

@@ -110,3 +110,20 @@ def test_the_watchdog_ends_a_start_that_starves_the_host_and_the_next_one_serves
     assert "the host had only" in run.ready().said and answers(rig.port) and len(rig.launches) == 2
     assert float(rig.flag("--gpu-memory-utilization")) < float(rig.flag("--gpu-memory-utilization", 0))
     assert "offload" not in run.said
+
+
+def test_a_limit_below_the_weights_is_named_and_every_command_keeps_it(rig):
+    share(rig)
+    run = rig.serve(rig.model(), "--safe-memory", "6GiB")
+    commands = [line for line in run.wait() and run.said.splitlines() if "vllm serve" in line]
+    assert (
+        "raise --safe-memory" in run.said
+        and commands
+        and all("--gpu-memory-utilization 0.2" in one for one in commands)
+    )
+
+
+@pytest.mark.parametrize("rest", [["+"], ["--port", "8000", "+", "other", "--port", "8000"]])
+def test_a_set_of_servers_that_makes_no_sense_is_refused(rig, rest):
+    run = rig.safeserve("plan", rig.model(), *rest, "--gpu", "H100")
+    assert run.wait() == 2 and ("each side of +" in run.err or "same address" in run.err)

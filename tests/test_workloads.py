@@ -1,5 +1,6 @@
 """Planning and serving for a number of users, and choosing hardware. Every size is simulated or estimated."""
 
+import json
 import re
 import shlex
 
@@ -81,3 +82,29 @@ def test_the_default_limit_on_sequences_does_not_hold_a_workload_back(rig):
     rig.gpus(StubGpu(24))
     run = rig.serve(rig.model("qwen3-0.6b"), "--safe-typical-len", "256", "--safe-concurrency", "300").ready()
     assert rig.flag("--max-num-seqs") == "300" and "300" in shlex.split(run.said.splitlines()[-1])
+
+
+def test_a_command_that_cannot_start_has_no_layout(rig):
+    for words in (["--max-model-len", "200K"], ["--safe-typical-len", "100K"]):
+        run = plan(rig, "--gpu", "L4", "--gpu", "H200", *words)
+        assert run.wait() == 3 and not run.json().get("options")
+
+
+def test_layouts_keep_a_lock_and_strict_ignores_the_order_of_the_cards(rig):
+    cards = ["--gpu", "H200", "--gpu", "L4"]
+    locked = plan(rig, *cards, "--safe-lock", "tensor-parallel-size").json()["options"]
+    assert locked and not any("--tensor-parallel-size" in option["flags"] for option in locked)
+    assert plan(rig, *cards, "--strict").wait() == plan(rig, *cards[2:], *cards[:2], "--strict").wait() == 0
+
+
+def test_a_model_without_a_cache_has_layouts(rig, tmp_path):
+    config = {"model_type": "bert", "architectures": ["BertModel"], "hidden_size": 768, "num_hidden_layers": 12}
+    config |= {
+        "num_attention_heads": 12,
+        "intermediate_size": 3072,
+        "vocab_size": 30522,
+        "max_position_embeddings": 512,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = rig.safeserve("plan", tmp_path, "--gpu", "L4", "--gpu", "T4", "--json").json()["options"]
+    assert [(option["gpu"], option["count"]) for option in options] == [("T4", 1), ("L4", 1)]

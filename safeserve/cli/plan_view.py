@@ -93,7 +93,7 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
     for way in plan.ways_out:
         yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
     mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
-    if plan.longest and not (knobs.kv_cache_dtype or mentioned):
+    if plan.longest and setup.shape.caches and not (knobs.kv_cache_dtype or mentioned):
         yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")
     yield from _checks(checks)
 
@@ -115,6 +115,8 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
         yield Text(f"  {server.command_for(one)}", "dim")
     if len(layouts) > _MOST_ROWS:
         yield Text(f"These are the smallest cards for each count. --json lists all {len(layouts)} layouts.")
+    if server.without_layout:
+        yield Text(f"No layout was found for: {', '.join(server.without_layout)}")
     typical = server.settings.typical_len
     length = f"{typical:,} tokens" if typical else "the whole context"
     yield Text(f"\nUsers are requests of {length} that the caches hold. Only memory is judged, not speed.")
@@ -128,7 +130,7 @@ def _all_lines(servers: Sequence[PlannedServer], note: str) -> Iterator[Text]:
     for server in servers:
         yield from _lines(server)
         yield Text()
-    if note:
+    if note and any(server.command or server.plan.measured for server in servers):
         yield Text(f"{note}\n")
     yield from (Text(command) for server in servers if (command := server.command))
 

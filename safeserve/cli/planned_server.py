@@ -38,6 +38,7 @@ class PlannedServer:
     safe_words: list[str] | None = None
 
     layouts: Sequence[Layout] | None = None  # with several cards to choose from
+    without_layout: Sequence[str] = ()  # the cards that were named, and have none
     better_layout: Layout | None = None  # more of this card, where the context and the workload do not both fit
 
     @property
@@ -51,6 +52,10 @@ class PlannedServer:
             *machine.checks(self.knobs, this_machine=self.on_this_machine),
         ]
         checks += _mistakes(invocation.command, checks)
+        typical, length = self.settings.typical_len or 0, machine.setup.limits(invocation.asked).length
+        if length and typical > length:
+            message = f"--safe-typical-len {typical} is above the context of {length}"
+            checks.append(Check("workload", "error", message, "Raise --max-model-len, if the model allows it."))
         if (seqs := machine.setup.limits(self.knobs).seqs) < self.settings.policy.workload(machine.setup).requests:
             message = f"only {seqs} requests run at once on each replica, whatever the cache holds"
             checks.append(Check("workload", "warning", message, "Raise --max-num-seqs."))
@@ -64,7 +69,9 @@ class PlannedServer:
     def checked(self) -> "PlannedServer":
         """With the verdict that a failed check forces."""
         if error := next((check for check in self.checks() if check.level == "error"), None):
-            return self.refused(error.message)
+            # The layouts have other cards and parallel sizes, so only an error about those leaves them standing.
+            stand = error.name in ("dtype", "heads", "gpus")
+            return replace(self.refused(error.message), layouts=self.layouts if stand else None, better_layout=None)
         return self
 
     def refused(self, reason: str) -> "PlannedServer":

@@ -22,7 +22,7 @@ from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.store import Store
 from safeserve.remedies.layouts import layouts
 from safeserve.remedies.sharing import Tenant, split
-from safeserve.remedies.verdict import Verdict, as_measured, as_tenant, make_plan
+from safeserve.remedies.verdict import Plan, Verdict, as_measured, as_tenant, make_plan
 from safeserve.run.invocation import read_invocation
 from safeserve.settings import Settings, read_settings, safe_words
 from safeserve.units import size
@@ -107,7 +107,8 @@ def _with_layouts(server: PlannedServer, options: PlanOptions) -> PlannedServer:
         if found and set(options.gpus) == {_ANY}:  # No card was named, so the rest of the plan is for the first row's.
             machine = replace(server.machine, setup=replace(setup, card=found[0].card))
             server = replace(server, machine=machine, plan=make_plan(machine.setup, asked, policy))
-        return replace(server, layouts=found)
+        missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
+        return replace(server, layouts=found, without_layout=missing)
     loses_context = server.plan.verdict == "does_not_fit" or server.knobs.max_model_len != asked.max_model_len
     if setup.card and policy.concurrency and asked.max_model_len not in (None, AUTO) and loses_context:
         more = (one for one in layouts(setup, asked, policy, [setup.card]) if one.count > setup.ranks(asked))
@@ -117,7 +118,10 @@ def _with_layouts(server: PlannedServer, options: PlanOptions) -> PlannedServer:
 
 def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
     commands = [server.invocation.command for server in servers]
-    typed = {read_address(command).port for command in commands if command.given("port")}
+    addresses = [read_address(command) for command in commands if command.given("port") or command.given("uds")]
+    if len(set(addresses)) < len(addresses):
+        raise UsageError("two of the servers have the same address; leave out --port to have each given its own")
+    typed = {address.port for address in addresses}
     free = (port for port in count(_FIRST_PORT) if port not in typed)
     for server, command in zip(servers, commands, strict=True):
         flags = {} if command.given("port") or command.given("uds") else {"port": str(next(free))}
@@ -125,6 +129,8 @@ def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
 
 
 def _share(groups: list[list[str]], options: PlanOptions) -> list[PlannedServer]:
+    if not all(groups):
+        raise UsageError("a model must stand on each side of +")
     if len(_cards(options)) > 1:
         raise UsageError("servers that share cards are planned for one kind of card: give one --gpu")
     servers = list(_on_own_ports([replace(_take(words, options), safe_words=safe_words(words)) for words in groups]))
@@ -137,13 +143,17 @@ def _share(groups: list[list[str]], options: PlanOptions) -> list[PlannedServer]
         raise UsageError(_NO_GPU)
     tenants = [Tenant(one.machine.setup, one.invocation.asked, one.settings.policy) for one in servers]
     # Every server's first rank is on the first card, so that one binds.
-    shares, shortfall = split(min(cards, key=lambda card: card.free_bytes), tenants)
+    card = min(cards, key=lambda card: card.free_bytes)
+    shares, shortfall = split(card, tenants)
     servers = [
         replace(server, plan=as_tenant(tenant.setup, tenant.asked, tenant.policy, share))
         for server, tenant, share in zip(servers, tenants, shares, strict=True)
     ]
-    too_much = f"together the servers need about {size(shortfall)} more than is free, even with short contexts"
-    return [server.refused(too_much) for server in servers] if shortfall else servers
+    if not shortfall:
+        return servers
+    needs = " + ".join(size(tenant.takes_bytes(card, shortest=True)) for tenant in tenants)
+    too_much = f"together the servers take at least {needs}, which is {size(shortfall)} more than the card can give"
+    return [replace(server, plan=Plan("does_not_fit", too_much)) for server in servers]
 
 
 def _measure(words: list[str], options: PlanOptions) -> int:
@@ -180,6 +190,9 @@ def _report(servers: list[PlannedServer], options: PlanOptions, note: str = "") 
     else:
         each = [server.as_json() for server in servers]
         print_json({"verdict": worst.plan.verdict, "reason": worst.plan.reason, "servers": each})
+    if options.strict and worst.layouts is not None:
+        fits = any(one.verdict == "fits" and not worst.flags_for(one) for one in worst.layouts)
+        return Exit.OK if fits else Exit.REFUSED
     if options.strict:
         return Exit.OK if worst.plan.verdict == "fits" else Exit.REFUSED
     return Exit.REFUSED if worst.plan.verdict == "does_not_fit" and not worst.layouts else Exit.OK
@@ -199,4 +212,6 @@ def plan(rest: list[str], options: PlanOptions) -> int:
             groups.append([])
         else:
             groups[-1].append(word)
-    return _report(_share(groups, options), options, "Servers that share a store take turns to start.")
+    return _report(
+        _share(groups, options), options, "Start them in any order or at once: safeserve makes them take turns."
+    )

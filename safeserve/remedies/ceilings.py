@@ -107,7 +107,11 @@ def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
             lowered = replace(lowered, utilization=ceiling.utilization)
         reasons += [because] * (lowered != knobs)
         knobs = lowered
-    return Remedy(knobs, "; ".join(reasons), describe(learn(setup, []), asked, knobs) if reasons else ())
+    changes = describe(learn(setup, []), asked, knobs) if reasons else ()
+    raised = (
+        replace(one, cost="so that they all run at once") if one.knob == "max_num_seqs" else one for one in changes
+    )
+    return Remedy(knobs, "; ".join(reasons), tuple(raised))
 
 
 def cannot_be_applied(setup: Setup, asked: Knobs, policy: Policy) -> bool:

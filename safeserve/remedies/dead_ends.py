@@ -15,7 +15,7 @@ from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.types import DeadEnd, WayOut
+from safeserve.remedies.types import DeadEnd, MemoryLimit, WayOut
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.
@@ -117,7 +117,13 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
         knobs = problem.last.knobs
         cache = predict(costs, knobs).cache_bytes
         length = longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload)
-        if (policy.typical_len or 1) <= length < problem.least_length:
+        if policy.memory != MemoryLimit():
+            yield WayOut(f"raise --safe-memory from {policy.memory.text}")
+        if card.unified and policy.host_reserve_bytes:
+            yield WayOut(f"lower --safe-host-reserve from {size(policy.host_reserve_bytes)}")
+        if policy.concurrency and not policy.typical_len:
+            yield WayOut("give --safe-typical-len, if most requests are shorter than the context")
+        elif (policy.typical_len or 1) <= length < problem.least_length:
             yield WayOut(
                 f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
             )

@@ -15,6 +15,7 @@ from safeserve.remedies.types import Policy
 _COUNTS = (1, 2, 4, 8, 16)
 _CARDS_IN_A_NODE = 8  # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
 _CONTEXT_MULTIPLE = 1024
+_PARALLEL_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _judged(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
     surely, likely = (
         blocks.longest(one, wanted, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
     )
-    if likely < least or budget.kv_cache_bytes <= 0:
+    if likely < least or budget.kv_cache_bytes < 0:
         return None
     length = wanted if surely == wanted else max(least, surely - surely % _CONTEXT_MULTIPLE)
     if length < wanted:
@@ -65,7 +66,7 @@ def _judged(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
     if most is not None and most < setup.limits(knobs).seqs:
         knobs = replace(knobs, max_num_seqs=max(most, workload.requests))
     held = setup.options.data_parallel * blocks.concurrency(budget.kv_cache_bytes, workload.length_within(length))
-    is_sure = surely >= least and not unmodelled(setup, knobs)
+    is_sure = surely >= least and budget.kv_cache_bytes_low >= 0 and not unmodelled(setup, knobs)
     return Layout(setup, knobs, length, round(held, 1), "fits" if is_sure else "uncertain")
 
 
@@ -75,6 +76,10 @@ def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy, card: Card) -> Iter
     for count in sorted({*_COUNTS, setup.ranks(asked)}) if not card.unified else (1,):
         found = []
         for tensor, pipeline, data in _splits(setup, asked, count):
+            typed = (asked.tensor_parallel, setup.options.pipeline_parallel, setup.options.data_parallel)
+            sizes = zip(_PARALLEL_FLAGS, typed, (tensor, pipeline, data), strict=True)
+            if any(flag in policy.locked and old != new for flag, old, new in sizes):
+                continue
             options = replace(setup.options, pipeline_parallel=pipeline, data_parallel=data)
             split = replace(setup, card=card, options=options)
             found.append(_judged(split, replace(asked, tensor_parallel=tensor), policy))

@@ -103,7 +103,7 @@ def as_measured(setup: Setup, typed: Knobs, policy: Policy, starts: Sequence[Att
         return replace(plan, verdict="uncertain", reason=reason, remedy=replace(end, changes=changes))
     return replace(
         plan,
-        verdict="fits_with_changes" if changes else "fits",
+        verdict="fits_with_changes" if len(starts) > 1 else "fits",
         reason=f"{first}, and it started with these" if len(starts) > 1 else "vLLM started",
         max_concurrency=last.diagnosis.figures.get("max_concurrency", plan.max_concurrency),
         shortfall_bytes=None,
@@ -120,7 +120,9 @@ def as_tenant(setup: Setup, typed: Knobs, policy: Policy, share: Knobs) -> Plan:
     if plan.verdict == "does_not_fit":
         return plan
     knobs = plan.remedy.knobs if plan.remedy else share
-    return replace(plan, remedy=Remedy(knobs, "", describe(learn(setup, []), typed, knobs)))
+    changes = describe(learn(setup, []), typed, knobs)
+    changes = tuple(replace(one, cost="its share of the card") if one.knob == "utilization" else one for one in changes)
+    return replace(plan, remedy=Remedy(knobs, "", changes))
 
 
 def _judge(
@@ -134,6 +136,7 @@ def _judge(
         return "uncertain", f"the estimate does not model {', '.join(guesses)}", outcome
     needs = "the workload needs" if policy.concurrency else "the context needs"
     sizes = f"{needs} {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
+    sizes = sizes if setup.shape.caches else "the model keeps no KV cache"
     seqs = setup.limits(asked).seqs
     blocks = [most_seqs(setup, asked, cache) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)]
     if not failure and blocks[0] is not None and seqs > blocks[0] and need <= budget.kv_cache_bytes_low:
@@ -145,7 +148,7 @@ def _judge(
     if not failure and need <= budget.kv_cache_bytes_low:
         return "fits", sizes, None
     if not failure and need <= budget.kv_cache_bytes_high:
-        return "uncertain", f"{sizes}, which is closer than starts of one command agree", outcome
+        return "uncertain", f"{sizes}, which is too close to call", outcome
     if not expected.failure:
         attempt = Attempt(asked, failure or Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)
         outcome = choose(setup, asked, policy, [attempt], earlier)

@@ -250,7 +250,7 @@ class ProcessLauncher:
             if self._progress:
                 self._progress.clear()
         else:
-            advice = messages.dead_end(session.machine, session.invocation, end.outcome, last.knobs)
+            advice = messages.dead_end(session.machine, session.invocation, end.outcome, session.asked)
             lines = [heading, "giving up:", *advice]
             if self._progress:
                 # Only a failure to start is known to recur; one under load, or a race, may not.

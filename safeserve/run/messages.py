@@ -48,9 +48,10 @@ def say_when_cuts_lapse(console: Console, record: Record) -> None:
         console.say(f"  the cuts for an OOM while serving lapse on {cut + SERVING_CUTS_LAST:%Y-%m-%d}. {UNDO}")
 
 
-def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, knobs: Knobs) -> Iterator[str]:
+def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, asked: Knobs) -> Iterator[str]:
+    """`asked` is within `--safe-memory`, which the commands must keep."""
     yield f"  {end.reason}"
-    gpus = machine.gpus[: machine.setup.ranks(knobs)]
+    gpus = machine.gpus[: machine.setup.ranks(asked)]
     for gpu in gpus:
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
     caps = advice_to_cap(gpus)
@@ -60,7 +61,7 @@ def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, knobs: Knob
     for way in end.ways_out:
         yield f"  {way.text}"
         if way.flags:
-            yield f"    {invocation.shown(invocation.asked, way.flags)}"
+            yield f"    {invocation.shown(asked, way.flags)}"
 
 
 def capacity(served: Served) -> str:

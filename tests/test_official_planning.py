@@ -15,8 +15,8 @@ GIB = 2**30
 
 
 def test_measuring_a_folder_without_weights_on_the_simulated_gpu(real):
-    real.card(gib=20)
-    run = real.safeserve("plan", real.model(), "--measure", "--json")
+    model = real.on(gib=20)
+    run = real.safeserve("plan", model, "--measure", "--json")
     plan = run.json()
     logged = re.findall(r"Maximum concurrency for ([\d,]+) tokens per request: ([\d.]+)x", run.err)[-1]
     assert plan["measured"] and plan["verdict"] == "fits_with_changes" and real.stages == ["kv_too_small"]
@@ -24,6 +24,9 @@ def test_measuring_a_folder_without_weights_on_the_simulated_gpu(real):
     tokens = int(logged[0].replace(",", "")) * float(logged[1])
     assert plan["budget"]["kv_cache_bytes"] == pytest.approx(tokens * 147456, rel=0.03)
     assert "dummy" not in plan["command"] and "load-format" not in run.profile
+    trials, start = len(real.events("attempt")), real.serve(model).ready()
+    assert real.completion(model) and len(real.events("attempt")) == trials + 1
+    assert "'load_format': 'dummy'" not in start.out + start.err
 
 
 def test_measuring_a_folder_without_weights_on_the_cpu(real):

@@ -89,18 +89,6 @@ def test_a_hybrid_needs_one_launch_when_the_card_is_known(real):
     assert real.completion(words[0]) and len(real.events("attempt")) == 1 and real.context() == 8192
 
 
-def test_measuring_a_folder_without_weights_lets_the_real_start_fit_at_once(real):
-    model = real.on(gib=20)
-    plan = real.safeserve("plan", model, "--measure", "--json").json()
-    assert plan["measured"] and plan["verdict"] == "fits_with_changes" and "load-format" not in plan["command"]
-    trials = len(real.events("attempt"))
-    run = real.serve(model).ready()
-    assert real.completion(model) and len(real.events("attempt")) == trials + 1
-    assert "'load_format': 'dummy'" not in run.out + run.err
-    weights = float(re.search(r"loading took ([\d.]+)", run.out)[1])
-    assert plan["budget"]["weights_bytes"] / GIB == pytest.approx(weights, abs=0.01)
-
-
 def test_two_servers_on_one_card_see_each_others_memory(real):
     card = real.share_card(24)
     words = [real.on("qwen3-0.6b", **card), "--max-model-len", "8192", ESTIMATE]

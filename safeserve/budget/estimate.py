@@ -208,6 +208,14 @@ def estimate(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Budget | None
     return Budget(setup.card.total_bytes, *map(int, parts))
 
 
+def shrinkage_bytes(setup: Setup, knobs: Knobs, budget: Budget) -> float:
+    """How much larger an extensible cache is when vLLM checks it for state blocks than in the end."""
+    if not setup.card or setup.sizing(knobs) is not Sizing.EXTENSIBLE:
+        return 0
+    requested = setup.limits(knobs).utilization * setup.card.total_bytes
+    return requested - allowance(setup, knobs, setup.card, budget.activation_bytes) + budget.cuda_graph_bytes
+
+
 def fixed_cache_bytes(setup: Setup, knobs: Knobs) -> int | None:
     if blocks := setup.options.fixed_blocks:
         return blocks * layout(setup, knobs).block_bytes

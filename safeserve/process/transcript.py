@@ -113,7 +113,7 @@ class Transcript:
 
     @property
     def last_line(self) -> str:
-        return shorten(self._console.scrub(self._last_line))
+        return shorten(self._console.scrub(without_colour(self._last_line)))
 
     def diagnosis(self) -> Diagnosis:
         with self._lock:

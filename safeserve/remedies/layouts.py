@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from safeserve.budget.cache import layout, most_seqs
-from safeserve.budget.estimate import estimate, unmodelled
+from safeserve.budget.estimate import estimate, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.ceilings import within_ceilings
@@ -62,7 +62,7 @@ def _judged(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
     length = wanted if surely == wanted else max(least, surely - surely % _CONTEXT_MULTIPLE)
     if length < wanted:
         knobs = replace(knobs, max_model_len=length)
-    most = most_seqs(setup, knobs, max(0, budget.kv_cache_bytes_low))
+    most = most_seqs(setup, knobs, budget.kv_cache_bytes_low + shrinkage_bytes(setup, knobs, budget))
     if most is not None and most < setup.limits(knobs).seqs:
         knobs = replace(knobs, max_num_seqs=max(most, workload.requests))
     held = setup.options.data_parallel * blocks.concurrency(budget.kv_cache_bytes, workload.length_within(length))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from safeserve.budget.cache import most_seqs
-from safeserve.budget.estimate import Budget, estimate, unmodelled
+from safeserve.budget.estimate import Budget, estimate, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -138,7 +138,10 @@ def _judge(
     sizes = f"{needs} {size(need)} of cache, and about {size(max(0, budget.kv_cache_bytes))} is left for it"
     sizes = sizes if setup.shape.caches else "the model keeps no KV cache"
     seqs = setup.limits(asked).seqs
-    blocks = [most_seqs(setup, asked, cache) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)]
+    shrinkage = shrinkage_bytes(setup, asked, budget)
+    blocks = [
+        most_seqs(setup, asked, cache + shrinkage) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
+    ]
     if not failure and blocks[0] is not None and seqs > blocks[0] and need <= budget.kv_cache_bytes_low:
         return (
             "uncertain",

@@ -105,9 +105,10 @@ def test_a_typed_utilization_or_no_reserve_is_left_alone(rig, words):
     assert rig.flag("--gpu-memory-utilization") == (None if "0" in words else "0.95")
 
 
-def test_the_watchdog_ends_a_start_that_starves_the_host_and_the_next_one_serves(rig):
+def test_the_watchdog_ends_a_start_that_starves_the_host_and_it_recovers(rig):
     run, _ = on_a_spark(rig, host_gib=20)
-    assert "the host had only" in run.ready().said and answers(rig.port) and len(rig.launches) == 2
+    assert "the host had only" in run.ready().said and answers(rig.port)
+    assert len(rig.launches) == 3  # A silent kernel build is the cheaper guess, so it is ruled out first.
     assert float(rig.flag("--gpu-memory-utilization")) < float(rig.flag("--gpu-memory-utilization", 0))
     assert "offload" not in run.said
 

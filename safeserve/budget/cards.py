@@ -8,7 +8,7 @@ from safeserve.budget.setup import Card
 from safeserve.errors import UsageError
 from safeserve.units import GIB, MIB, parse_size
 
-_CARDS_IN_A_NODE = 8
+CARDS_IN_A_NODE = 8
 
 
 class KnownCard(NamedTuple):
@@ -22,7 +22,7 @@ class KnownCard(NamedTuple):
         """As many of it as the flags need, with nothing else on them."""
         facts = {"unified": self.unified, "rocm": self.vendor == "AMD"}
         total = self.total_bytes
-        return Card(self.name, total, total, True, usable_count=_CARDS_IN_A_NODE, capability=self.capability, **facts)
+        return Card(self.name, total, total, True, usable_count=CARDS_IN_A_NODE, capability=self.capability, **facts)
 
 
 # GiB, by compute capability. Sizes with two decimals come from public vLLM logs. The others are the maker's size less

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from safeserve.budget.estimate import Budget
-from safeserve.engine.command import Command, Value
+from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.preflight.checks import Check, command_checks, port_checks
@@ -83,22 +83,21 @@ class PlannedServer:
             return None
         return self.invocation.scrubber(self.invocation.shown(self.knobs, safe_words=self.safe_words))
 
-    def _parallel_flags(self, layout: Layout) -> dict[str, Value]:
+    def _parallel_words(self, layout: Layout) -> list[str]:
         old, new = self.machine.setup.options, layout.setup.options
         sizes = {
             "pipeline-parallel-size": (old.pipeline_parallel, new.pipeline_parallel),
             "data-parallel-size": (old.data_parallel, new.data_parallel),
         }
-        return {flag: str(after) for flag, (before, after) in sizes.items() if after != before}
+        changes = {flag: str(after) for flag, (before, after) in sizes.items() if after != before}
+        return Command.parse([], self.machine.setup.release).changed(changes).words
 
     def flags_for(self, layout: Layout) -> list[str]:
         blank = Command.parse([], self.machine.setup.release)
-        parallel = blank.changed(self._parallel_flags(layout)).words
-        return [*changed_words(blank, self.invocation.asked, layout.knobs), *parallel]
+        return [*changed_words(blank, self.invocation.asked, layout.knobs), *self._parallel_words(layout)]
 
     def command_for(self, layout: Layout) -> str:
-        parallel = Command.parse([], self.machine.setup.release).changed(self._parallel_flags(layout)).words
-        return self.invocation.scrubber(self.invocation.shown(layout.knobs, parallel))
+        return self.invocation.scrubber(self.invocation.shown(layout.knobs, self._parallel_words(layout)))
 
     def _layout_as_json(self, layout: Layout) -> dict[str, Any]:
         return {

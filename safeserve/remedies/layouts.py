@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from safeserve.budget.cache import layout, most_seqs
+from safeserve.budget.cards import CARDS_IN_A_NODE
 from safeserve.budget.estimate import estimate, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import AUTO, Knobs
@@ -13,7 +14,6 @@ from safeserve.remedies.dead_ends import USEFUL_LENGTH
 from safeserve.remedies.types import Policy
 
 _COUNTS = (1, 2, 4, 8, 16)
-_CARDS_IN_A_NODE = 8  # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
 _CONTEXT_MULTIPLE = 1024
 _PARALLEL_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 
@@ -39,7 +39,8 @@ class Layout:
 def _splits(setup: Setup, asked: Knobs, count: int) -> Iterator[tuple[int, int, int]]:
     """Tensor, pipeline and data-parallel sizes, simplest first. None is below what was typed."""
     options = setup.options
-    for tensor in range(min(count, _CARDS_IN_A_NODE), asked.tensor_parallel - 1, -1):
+    # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
+    for tensor in range(min(count, CARDS_IN_A_NODE), asked.tensor_parallel - 1, -1):
         if count % tensor == 0 and setup.shape.splits_over(tensor):
             rest = count // tensor
             for data in (size for size in range(rest, options.data_parallel - 1, -1) if rest % size == 0):

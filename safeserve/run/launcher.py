@@ -16,7 +16,7 @@ from safeserve.preflight.program import remember_version
 from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
 from safeserve.process.last_note import LastNote
-from safeserve.process.server import Abort, Ended, Launch, Server, launch_of
+from safeserve.process.server import Abort, Ended, Launch, Server
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
 from safeserve.remedies.ceilings import host_reserve_bytes
@@ -82,16 +82,12 @@ class ProcessLauncher:
         smoke: bool = True,
     ) -> None:
         self._session, self._console, self.launches = session, session.console, launches_so_far
-        self._launch_for, self._prove, self._progress = launch_for or self._public_launch, prove, progress
+        self._launch_for, self._prove, self._progress = launch_for or session.launch_for, prove, progress
         self._smoke = smoke and (session.settings.verify != "none" or bool(prove))
         earlier = progress.load(session.machine.setup.card) if progress else None
         self._failed_before = bool(earlier and earlier.verdict)
         self._running: Running | None = None
         self._last_log: Path | None = None
-
-    def _public_launch(self, knobs: Knobs) -> Launch:
-        invocation = self._session.invocation
-        return launch_of(self._session.program, invocation.command_for(knobs), invocation.environ_for(knobs))
 
     @property
     def setup(self) -> Setup:

@@ -8,7 +8,7 @@ from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs
 from safeserve.errors import UsageError
-from safeserve.process.server import Launch, launch_of
+from safeserve.process.server import Launch
 from safeserve.remedies.learn import is_about_gpu_bytes
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.run import saving
@@ -46,9 +46,7 @@ def measure(session: Session) -> Measured:
         )
 
     def launch_for(knobs: Knobs) -> Launch:
-        invocation = session.invocation
-        command = invocation.command_for(knobs, _without_weights(invocation.command))
-        return launch_of(session.program, command, invocation.environ_for(knobs))
+        return session.launch_for(knobs, _without_weights(session.invocation.command))
 
     session.console.say("measuring: starting vLLM with dummy weights, on a private port")
     session.take_turn()

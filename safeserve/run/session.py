@@ -1,11 +1,11 @@
 """What one run of safeserve works with, and where its first launch starts from."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from safeserve.engine.command import Command
+from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, read_knobs
 from safeserve.engine.secrets import without_credentials
@@ -14,6 +14,7 @@ from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import Program, find_release, find_vllm
 from safeserve.process.descriptors import make_pipes_rereadable
+from safeserve.process.server import Launch, launch_of
 from safeserve.process.signals import Signals
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
@@ -101,6 +102,10 @@ class Session:
         if (ceiling := within_ceilings(setup, typed, policy)).changes:
             messages.say_remedy(self.console, ceiling.why, ceiling)
         return ceiling.knobs
+
+    def launch_for(self, knobs: Knobs, extra: Mapping[str, Value] | None = None) -> Launch:
+        """The user's command with these knobs. `extra` holds flags for this launch alone."""
+        return launch_of(self.program, self.invocation.command_for(knobs, extra), self.invocation.environ_for(knobs))
 
     def _report(self, checks: Iterable[Check]) -> None:
         errors = []

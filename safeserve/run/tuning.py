@@ -68,9 +68,7 @@ def _search_under_load(session: Session) -> tuple[Running, list[Attempt], int]:
     """The best start that held, every attempt, and the number of launches."""
 
     def trial(knobs: Knobs) -> Launch:
-        invocation = session.invocation
-        command = invocation.command_for(knobs, private_address(invocation.command))
-        return launch_of(session.program, command, invocation.environ_for(knobs))
+        return session.launch_for(knobs, private_address(session.invocation.command))
 
     asked, policy, attempts = session.asked, session.settings.policy, session.settings.attempts
     launcher, start = (

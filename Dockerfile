@@ -1,5 +1,7 @@
+# For AMD, vllm/vllm-openai-rocm; for CPUs, vllm/vllm-openai-cpu.
+ARG VLLM_IMAGE=vllm/vllm-openai
 ARG VLLM_TAG=v0.35.0
-FROM vllm/vllm-openai:${VLLM_TAG}
+FROM ${VLLM_IMAGE}:${VLLM_TAG}
 
 # safeserve gets an environment of its own, so none of the image's packages changes.
 RUN --mount=type=bind,target=/src /src/scripts/install-isolated /opt/safeserve \

@@ -28,6 +28,15 @@ def require_plain_file(path: Path) -> None:
         raise ValueError("it is not a plain file")
 
 
+def require_own_file(path: Path, first_words: str) -> None:
+    """Before a file is replaced: it must be absent, empty, or begin as ours do. Raises OSError or ValueError."""
+    if os.path.exists(path):
+        require_plain_file(path)
+        with path.open("rb") as file:
+            if file.read(len(first_words)) not in (b"", first_words.encode()):
+                raise ValueError("it holds something else, which would be lost")
+
+
 def read_json(path: Path, most: int = 64 * MIB) -> dict[str, Any]:
     """Raises OSError or ValueError."""
     try:

@@ -1,7 +1,8 @@
 """The `--safe-*` options and their `SAFESERVE_*` variables."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,13 @@ from safeserve.units import parse_size
 PREFIX = "--safe-"
 _MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
 Names = Annotated[frozenset[str], NoDecode]
+
+
+@dataclass(frozen=True)
+class MetricsTarget:
+    text: str  # as typed; without a port, it is a file's name
+    host: str = ""
+    port: int | None = None
 
 
 def _option(default: Any, value: str, meaning: str, shown: str = "", **limits: Any) -> Any:
@@ -61,6 +69,9 @@ class Settings(BaseSettings):
     vllm: str | None = _option(None, "COMMAND", "The command that gets `serve ...`", "beside safeserve, else on PATH")
     quiet: bool = _option(False, "", "Send vLLM's output only to the attempt's log, and show a start's progress")
     events: str | None = _option(None, "FILE", "Append one JSON event a line here; - is standard error")
+    metrics: Annotated[MetricsTarget | None, NoDecode] = _option(
+        None, "HOST:PORT|FILE", "Serve Prometheus metrics there, or write them for node_exporter"
+    )
     termination_log: str | None = _option(None, "FILE", "Where the final diagnosis also goes", "Kubernetes' own")
 
     @field_validator("min_len", "typical_len", mode="before")
@@ -92,6 +103,19 @@ class Settings(BaseSettings):
         if isinstance(value, str) and (value := parse_size(value)) is None:
             raise ValueError("give a size such as 12GiB, or 0")
         return value
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _read_metrics(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        address = re.fullmatch(r"(?:\[([\w:.%]{2,64})\]|([\w.-]{0,253})):([0-9]{1,5})", value)
+        if address and 0 < int(address[3]) < 2**16:
+            return MetricsTarget(value, address[1] or address[2], int(address[3]))
+        # A mistyped address must not become a file.
+        if "://" in value or ("/" not in value and not value.endswith(".prom")):
+            raise ValueError("give an address such as 127.0.0.1:9400 or :9400, or a file such as ./safeserve.prom")
+        return MetricsTarget(value)
 
     @field_validator("lock", mode="before")
     @classmethod
@@ -186,6 +210,16 @@ def _take_options(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 def safe_words(words: Sequence[str]) -> list[str]:
     """safeserve's own options in a command line."""
     return [f"{flag_of(name)}={value}" for name, value in _take_options(words)[0].items()]
+
+
+def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]:
+    """safeserve's own options and variables, for the history. --safe-vllm is left out, since it may hold any secret."""
+    names = [name for name in Settings.model_fields if name != "vllm"]
+    variables = [f"{key}={environ[key]}" for name in names if environ.get(key := f"SAFESERVE_{name.upper()}")]
+    return [
+        *variables,
+        *(f"{flag_of(name)}={value}" for name, value in _take_options(words)[0].items() if name in names),
+    ]
 
 
 def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:

@@ -1,6 +1,7 @@
-"""Sizes and counts, as they are read and shown."""
+"""Sizes, counts and times, as they are read and shown."""
 
 import re
+from datetime import datetime
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -27,3 +28,17 @@ def round_up(number: int, step: int) -> int:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, hours, days = round(seconds) // 60, round(seconds) // 3600, round(seconds) // 86400
+    if days:
+        return f"{days} d {hours % 24} h"
+    if hours:
+        return f"{hours} h {minutes % 60} min"
+    return f"{minutes} min {round(seconds) % 60} s" if minutes else f"{round(seconds)} s"
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"

@@ -9,7 +9,7 @@ from safeserve.cli.parser import COMMANDS
 from safeserve.errors import UsageError
 
 # Under these names a model's folder has always been served, so it still is.
-_YIELD_TO_A_MODEL = ("help", "completion")
+_YIELD_TO_A_MODEL = ("help", "completion", "status", "report")
 _MODEL_FILES = ("config.json", "params.json", ".gguf", ".safetensors")
 _ONLY_VLLM_HAS = (
     "bench", "chat", "collect-env", "complete", "download-kernels", "launch", "preload", "render", "run-batch",
@@ -20,7 +20,8 @@ _LIKELY_GUESSES = {
     **dict.fromkeys(("log", "logs"), "diagnose LOG"),
     **dict.fromkeys(("list", "ls", "models"), "profile list"),
     **{action: f"profile {action} PROFILE" for action in ("show", "check", "export", "remove")},
-    **dict.fromkeys(("help", "status", "stop", "report"), "--help"),
+    **dict.fromkeys(("ps", "history", "events"), "status"),
+    **dict.fromkeys(("help", "stop"), "--help"),
     "version": "--version",
 }
 # High enough to leave alone the hub's models that have no owner in their name, such as gpt2 and t5-small.

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from safeserve.cli.first_word import with_command
 from safeserve.cli.parser import parse
+from safeserve.cli.supervised import require_linux
 from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.report.style import Tone, say_now
 
@@ -26,6 +27,8 @@ def _run(words: Sequence[str]) -> int:
         arguments = parse(with_command(words))
     except SystemExit:  # The help or the version has been printed.
         return Exit.OK
+    if arguments.command in ("status", "report"):  # They read the locks that servers hold.
+        require_linux()
     code: int = import_module(f"safeserve.cli.{arguments.command}").run(arguments)
     return code
 

@@ -13,13 +13,14 @@ from safeserve import __version__
 from safeserve.errors import UsageError
 
 TAKE_VLLM_FLAGS = ("serve", "plan", "tune")
+_READ_THE_STORE = ("profile", "status", "report")  # so they take --safe-profile-dir
 _HELP = ("-h", "--help")
 _HELP_WIDTH = 79
 _PROFILE_ACTIONS = (
     ("list", "list the saved profiles", ""),
     ("show", "print a profile and what its record says", " Qwen/Qwen3-8B"),
-    ("check", "exit 0 if a profile is still valid on this machine, and 3 if not", " qwen.yaml"),
-    ("export", "print a profile as a command or manifest for plain vLLM", " qwen.yaml --format kubernetes"),
+    ("check", "exit 0 if a profile is still valid, and 3 if not", " qwen.yaml --gpu L4 --vllm-version 0.35.0"),
+    ("export", "print a profile as a script, a systemd unit or a manifest", " qwen.yaml --format kubernetes"),
     ("remove", "delete a saved profile and its record", " Qwen/Qwen3-8B"),
 )
 _SAFE_OPTIONS = """Every flag of `vllm serve` works; `safeserve --help=all` asks vLLM to list them. Each option below is
@@ -126,10 +127,27 @@ def _add_profile(root: Parser) -> None:
         action = profile.add_command(name, text, [example])
         if name != "list":
             action.add("profile", metavar="PROFILE", help="a file, a name from `list`, or a model")
-        if name == "export":
-            action.add("--format", choices=FORMATS, default="shell", help="what to print (default: shell)")
-        elif name != "remove":
+        if name not in ("export", "remove"):
             _add_json(action)
+    check, export = profile.commands["check"], profile.commands["export"]
+    check.add("--gpu", metavar="NAME", help="check for this card, and not this machine; no secret is then needed")
+    check.add("--vllm-version", metavar="X", help="check for this release, and not the installed one")
+    export.add("--format", choices=FORMATS, default="shell", help="what to print (default: shell)")
+    export.add("--name", help="of the unit, the container or the Kubernetes objects (default: vllm)")
+    export.add("--namespace", metavar="NAME", help="of the Kubernetes objects")
+    export.add("--image", help="the container's image (default: vLLM's own, of the profile's release)")
+    export.add("--supervised", action="store_true", help="keep safeserve in front of vLLM")
+
+
+def _add_status(root: Parser) -> None:
+    examples = ["status", "status --json --safe-profile-dir /var/lib/safeserve"]
+    _add_json(root.add_command("status", "show the running servers, and what has happened to them", examples))
+
+
+def _add_report(root: Parser) -> None:
+    text = "gather what a bug report needs, without secrets or requests"
+    report = root.add_command("report", text, ["report --output report.md"])
+    report.add("-o", "--output", metavar="FILE", help="write the Markdown here, and not to standard output")
 
 
 def _add_completion(root: Parser) -> None:
@@ -148,6 +166,8 @@ COMMANDS = {
     "tune": _add_tune,
     "diagnose": _add_diagnose,
     "profile": _add_profile,
+    "status": _add_status,
+    "report": _add_report,
     "completion": _add_completion,
 }
 
@@ -207,7 +227,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         root, others = with_safe_options(build()), ["--help"]
     elif name in TAKE_VLLM_FLAGS:
         others = list(_own_words(root.commands[name], others, rest))
-    elif name == "profile":
+    elif name in _READ_THE_STORE:
         from safeserve.settings import read_settings, safe_words
 
         rest, others = safe_words(others), read_settings(others)[1]

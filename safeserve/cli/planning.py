@@ -174,7 +174,7 @@ def _measure(words: list[str], options: PlanOptions) -> int:
         plan = as_measured(machine.setup, invocation.asked, session.settings.policy, found.attempts, found.outcome)
         measured.append(PlannedServer(session.invocation, session.settings, machine, plan, on_this_machine=True))
 
-    code = supervise(words, job)
+    code = supervise("measure", words, job)
     return _report(measured, options, CAVEAT) if measured else code
 
 

@@ -3,23 +3,19 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 
 from safeserve.cli.plain import print_json, print_lines, warn
+from safeserve.cli.profile_check import Target, problems_of
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
-from safeserve.engine.secrets import API_KEY_VARIABLE, Scrubber, has_api_key
+from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
-from safeserve.preflight.machine import Machine
-from safeserve.preflight.program import find_release, find_vllm
-from safeserve.profiles.exports import export
-from safeserve.profiles.record import Fingerprint
+from safeserve.profiles.exports import FORMATS
+from safeserve.profiles.exports.service import Service
 from safeserve.profiles.store import Profile, Store
-from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.report.style import table
 from safeserve.run import messages
 from safeserve.settings import Settings, read_settings
 
@@ -58,9 +54,8 @@ def _list(store: Store, as_json: bool) -> None:
     elif not rows:
         print_lines([f"There are no profiles in {store.folder}."])
     else:
-        widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0] if key != "path"}
-        table = [{key: key.upper() for key in widths}, *rows]
-        print_lines("  ".join(row[key].ljust(width) for key, width in widths.items()).rstrip() for row in table)
+        keys = [key for key in rows[0] if key != "path"]
+        print_lines(table([[key.upper() for key in keys], *([row[key] for key in keys] for row in rows)]))
 
 
 def _show(profile: Profile, as_json: bool) -> None:
@@ -79,32 +74,28 @@ def _show(profile: Profile, as_json: bool) -> None:
     print_lines([*text.splitlines(), "", *(f"# {' '.join(note.split())}" for note in notes)])
 
 
-def _problems(profile: Profile, settings: Settings, store: Store) -> Iterator[str]:
-    try:
-        release = find_release(find_vllm(settings.vllm), store.cache)
-    except SafeserveError as error:
-        release = Release()
-        yield str(error)
-    command, environ = Command.parse([], release, profile.config), {**profile.needs.variables, **os.environ}
-    knobs = read_knobs(command, environ)
-    machine = Machine.take(command, knobs, environ, use_hub=True)
-    if API_KEY_VARIABLE in profile.needs.secrets and not has_api_key(command, environ):
-        yield f"it was made with an API key, and {API_KEY_VARIABLE} is not set"
-    if not machine.setup.card:
-        warn(f"{machine.no_gpus_because}, so its memory is not checked")
-    if not profile.record:
-        warn("there is no record beside it, so there is nothing to compare this machine with")
+def _check(profile: Profile, arguments: Namespace, settings: Settings, store: Store) -> int:
+    target = Target(arguments.gpu, arguments.vllm_version)
+    problems = list(problems_of(profile, target, settings, store))
+    if arguments.json:
+        print_json({"valid": not problems, "problems": problems})
     else:
-        made_for = profile.record.fingerprint
-        now = Fingerprint.of(machine, knobs, Policy())
-        if "tensor_parallel" in profile.record.changed:  # The record lists the GPUs that were asked for.
-            now = now.model_copy(update={"gpus": now.gpus[: len(made_for.gpus)]})
-        yield from made_for.machine_drift(now)
-    if profile.edited:
-        yield "it has been edited since it was tested"
-    yield from (str(check) for check in machine.checks(knobs) if check.level == "error")
-    if failure := certain_failure(machine.setup, knobs, Policy()):
-        yield messages.predicted(Attempt(knobs, failure), "it")
+        verdict = f"{profile.path} is {'not ' if problems else ''}valid {target}"
+        print_lines([verdict, *(f"  {text}" for text in problems)])
+    return Exit.REFUSED if problems else Exit.OK
+
+
+def _export(profile: Profile, arguments: Namespace) -> None:
+    service = Service.of(profile, arguments.name, arguments.namespace, arguments.image, arguments.supervised)
+    text, is_on_host = FORMATS[arguments.format](service), arguments.format in ("shell", "systemd")
+    unused = {"name": arguments.format == "shell", "namespace": arguments.format != "kubernetes", "image": is_on_host}
+    for option in (option for option, is_unused in unused.items() if is_unused and getattr(arguments, option)):
+        warn(f"--{option} means nothing for --format {arguments.format}")
+    for flag in service.needs.flags:
+        warn(f"--{flag} holds a credential and is left out; add it where the server starts")
+    for caveat in () if is_on_host else service.container_caveats():
+        warn(caveat)
+    sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # It is for a program, whatever the terminal.
 
 
 def _remove(path: Path, store: Store) -> None:
@@ -129,15 +120,7 @@ def run(arguments: Namespace) -> int:
     elif arguments.action == "show":
         _show(Profile.read(path), arguments.json)
     elif arguments.action == "export":
-        text, needs = export(Profile.read(path), arguments.format)
-        for flag in needs.flags:
-            warn(f"--{flag} holds a credential and is left out; add it where the server starts")
-        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # It is for a program, whatever the terminal.
+        _export(Profile.read(path), arguments)
     else:
-        problems = list(_problems(Profile.read(path), settings, store))
-        if arguments.json:
-            print_json({"valid": not problems, "problems": problems})
-        else:
-            print_lines([f"{path} is {'not ' if problems else ''}valid here", *(f"  {text}" for text in problems)])
-        return Exit.REFUSED if problems else Exit.OK
+        return _check(Profile.read(path), arguments, settings, store)
     return Exit.OK

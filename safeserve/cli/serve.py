@@ -28,4 +28,4 @@ def run(arguments: Namespace) -> int:
         settings, rest = read_settings(words)
         argv = find_vllm(settings.vllm).argv
         os.execv(argv[0], [*argv, "serve", *rest])
-    return supervise(words, _serve)
+    return supervise("serve", words, _serve)

@@ -6,14 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from safeserve.errors import Exit, SafeserveError, Stopped
+from safeserve.report.style import Tone
 
 if TYPE_CHECKING:
     from safeserve.run.session import Session
 
 
-def supervise(words: Sequence[str], job: "Callable[[Session], object]") -> int:
+def require_linux() -> None:
     if os.name != "posix":
-        raise SafeserveError("serving needs Linux, as vLLM does; `plan` and `diagnose` run anywhere", Exit.USAGE)
+        raise SafeserveError("this needs Linux, as vLLM does; `plan` and `diagnose` run anywhere", Exit.USAGE)
+
+
+def supervise(name: str, words: Sequence[str], job: "Callable[[Session], object]") -> int:
+    require_linux()
     from safeserve.process.signals import Signals
 
     signals = Signals()
@@ -21,20 +26,19 @@ def supervise(words: Sequence[str], job: "Callable[[Session], object]") -> int:
     from safeserve.process.tree import adopt_orphans
     from safeserve.report.console import Console
     from safeserve.run.session import Session
-    from safeserve.settings import read_settings
 
     console, stopped = Console(), False
     try:
         if sys.platform == "linux":
             adopt_orphans()
-        settings, rest = read_settings(words)
-        job(Session.open(rest, settings, console, signals))
+        job(Session.open(name, words, console, signals))
+        console.event("finished")
     except Stopped:
         stopped = True
         console.event("stopped")
     except SafeserveError as error:
         signals.hold()
-        console.give_up(str(error), error.code)
+        console.event("gave_up", str(error), Tone.BAD, exit_code=int(error.code), message=str(error))
         return error.code
     finally:
         signals.hold()

@@ -32,4 +32,4 @@ def run(arguments: Namespace) -> int:
 
         tune(session, output)
 
-    return supervise(arguments.rest, job)
+    return supervise("tune", arguments.rest, job)

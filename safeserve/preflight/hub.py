@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +30,13 @@ _REFUSALS = {
     "RepositoryNotFoundError": "does not exist on the hub, or is private",
     "RevisionNotFoundError": "has no such revision on the hub",
 }
+
+
+def has_hub_token(environ: Mapping[str, str]) -> bool:
+    """In a variable, or where `hf auth login` keeps it. The client would tell too, but it is slow to import."""
+    home = environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    saved = os.path.expanduser(environ.get("HF_TOKEN_PATH") or f"{home}/token")
+    return bool(environ.get("HF_TOKEN") or environ.get("HUGGING_FACE_HUB_TOKEN")) or os.path.isfile(saved)
 
 
 def ask_hub(model: str, revision: str | None, token: str | None, mistral_first: bool) -> dict[str, Any]:

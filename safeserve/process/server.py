@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
 from typing import TypeVar
 
 from safeserve.diagnosis import fixes
@@ -29,6 +31,8 @@ from safeserve.process.signals import STOPS, SUSPENDS, Signals
 from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
 from safeserve.report.console import Console
+from safeserve.report.events import now
+from safeserve.report.systemd import SOCKET_VARIABLE
 
 T = TypeVar("T")
 # Beyond `--shutdown-timeout`, vLLM takes up to 15 s to end its workers.
@@ -43,6 +47,7 @@ class Ended(Exception):
 
     diagnosis: Diagnosis
     exit_code: int  # for safeserve, unless the failure was about memory
+    noticed: datetime  # Ending the processes can take half a minute more.
     stalled: bool = False
 
 
@@ -72,7 +77,8 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
         defaults["VLLM_LOGGING_COLOR"] = "1"
     return Launch(
         argv=[*program.argv, "serve", *command.words],
-        environ={**defaults, **environ},
+        # Only safeserve knows when the service is ready. A wrapper such as podman would tell systemd too soon.
+        environ={name: value for name, value in {**defaults, **environ}.items() if name != SOCKET_VARIABLE},
         address=read_address(command),
         api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
         drain_seconds=number_flag(command, "shutdown-timeout", float, 0, 10**9) or 0,
@@ -89,7 +95,9 @@ def _signs_of_the_host(found: Diagnosis) -> dict[str, float]:
 
 
 class Server:
-    def __init__(self, launch: Launch, console: Console, signals: Signals, note: LastNote) -> None:
+    def __init__(
+        self, launch: Launch, console: Console, signals: Signals, note: LastNote, live_log: Path | None
+    ) -> None:
         self.console, self._signals, self.launch = console, signals, launch
         self._note = note
         self.address = launch.address
@@ -105,7 +113,7 @@ class Server:
         except (OSError, ValueError) as error:
             raise SafeserveError(f"cannot run {launch.argv[0]}: {reason(error)}", Exit.NO_VLLM) from None
         assert self.tree.leader.stdout
-        self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console)
+        self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console, live_log)
 
     def _remove_stale_socket(self) -> None:
         """vLLM neither removes its socket file nor binds over one."""
@@ -206,7 +214,7 @@ class Server:
             self._remove_stale_socket()
 
     def _failure(self, abort: Abort | None) -> Ended:
-        status = self.tree.poll()
+        status, noticed = self.tree.poll(), now()
         # What vLLM prints while we end it is our doing, so it must not be taken for the cause.
         before = self.transcript.diagnosis()
         self.close()
@@ -214,9 +222,9 @@ class Server:
         code = Exit.FAILED if not status else status if status > 0 else 128 - status
         found = self.transcript.diagnosis() if status is not None else before
         if abort and abort.diagnosis:
-            return Ended(abort.diagnosis, code)
+            return Ended(abort.diagnosis, code, noticed)
         if abort and abort.stalled:
-            return Ended(replace(found, cause=str(abort)), Exit.STALL, stalled=True)
+            return Ended(replace(found, cause=str(abort)), Exit.STALL, noticed, stalled=True)
         if not found.stage.is_memory and host.oom_kills() > self._oom_kills and (status in _KILLED or not found.fix):
             cause = "the kernel's OOM killer ended a process"
             found = Diagnosis(Stage.HOST_MEMORY, found.figures, cause=cause, fix=fixes.MORE_RAM, phase=found.phase)
@@ -225,7 +233,7 @@ class Server:
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
             found = replace(found, part="signal") if status and status < 0 else found
-        return Ended(in_circumstances(found, _signs_of_the_host(found)), code)
+        return Ended(in_circumstances(found, _signs_of_the_host(found)), code, noticed)
 
     def _exit_in_words(self, status: int) -> str:
         hint = ". If nobody sent SIGKILL, host RAM may have run out: see `dmesg`" if status in _KILLED else ""

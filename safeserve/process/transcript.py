@@ -7,6 +7,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
 from safeserve.diagnosis.lines import LineBuffer, shorten
@@ -24,12 +25,12 @@ _PROGRESS_BAR = re.compile(rb"\b(\d\d?|100)%(?:\|| Completed)")
 
 
 class Transcript:
-    def __init__(self, stdout: IO[bytes], stderr: IO[bytes] | None, console: Console) -> None:
-        """There is no `stderr` when both streams share one pipe."""
+    def __init__(self, stdout: IO[bytes], stderr: IO[bytes] | None, console: Console, live_file: Path | None) -> None:
+        """There is no `stderr` when both streams share one pipe. With a `live_file`, nothing is passed through."""
         self.reader = LogReader(live=True)
         self.last_output = time.monotonic()
         self.position = Position()
-        self.live_file = console.vllm_log  # It is kept up to date, for `tail -f`.
+        self.live_file = live_file  # It is kept up to date, for `tail -f`.
         self._appended_size = 0
         self._last_line = ""
         self._console = console
@@ -74,12 +75,12 @@ class Transcript:
     def _read(self, text: str, stream: str) -> None:
         if not text.strip():
             return
-        with self._lock:
-            try:
+        try:
+            with self._lock:
                 self.reader.feed(text, stream)
-            except Exception as error:  # If this thread died, vLLM would block on a full pipe.
-                self._console.warn(f"could not read part of vLLM's log ({error!r})")
-            self.position = self.position.at(self.reader.phase)
+                self.position = self.position.at(self.reader.phase)
+        except Exception as error:  # If this thread died, vLLM would block on a full pipe.
+            self._console.warn(f"could not read part of vLLM's log ({error!r})")
 
     def _store(self, text: str) -> None:
         if not text.strip():

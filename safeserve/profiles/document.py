@@ -33,10 +33,12 @@ class Needs:
     flags: tuple[str, ...] = ()  # left out because they hold a credential
 
     @classmethod
-    def of(cls, command: Command, environ: Mapping[str, str], demands_key: bool = False) -> "Needs":
+    def of(
+        cls, command: Command, environ: Mapping[str, str], demands_key: bool = False, has_hub_token: bool = False
+    ) -> "Needs":
         """`demands_key` is for a server that turned out to have a key which the command does not show."""
         secrets = [API_KEY_VARIABLE] if demands_key or has_api_key(command, environ) else []
-        secrets += [VARIABLES["hf-token"]] if command.values("hf-token") else []
+        secrets += [VARIABLES["hf-token"]] if has_hub_token or command.values("hf-token") else []
         flags = [name for name in command.effective() if name not in VARIABLES and holds_secret(command, name)]
         flags += ["model"] if command.model and command.model != without_credentials(command.model) else []
         variables = {name: value for name, value in sorted(environ.items()) if _BEHAVIOUR.fullmatch(name)}

@@ -1,6 +1,7 @@
 """The record beside a profile: what it was made for, and what was seen. `profiles/record.schema.json` is its schema."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -21,6 +22,10 @@ from safeserve.units import GIB, MIB
 FORMAT = 1
 # Where and to whom a server listens has no bearing on its memory.
 _UNRELATED_FLAGS = ("host", "port", "uds", "api-key", "hf-token")
+_ADDRESS_LINE = re.compile(r"""^["']?(host|port|uds)["']?[ \t]*:.*\n?""", re.MULTILINE)
+# The lines that an older record's digest may have covered: none, vLLM's defaults, or the usual alternative.
+_USUAL_ADDRESSES = {"host": ("", "host: 0.0.0.0\n", "host: 127.0.0.1\n"), "port": ("", "port: 8000\n"), "uds": ("",)}
+_MOST_GUESSES = 24  # as many as one line of each kind gives
 # One odd request can cause an OOM while serving, so what was cut for it is tried again after this long.
 SERVING_CUTS_LAST = timedelta(days=7)
 
@@ -107,6 +112,11 @@ class Fingerprint(Strict):
         )
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
 
+    def where_known(self, other: "Fingerprint") -> "Fingerprint":
+        """With the other's GPUs and release wherever one of the two does not know them, so that those do not differ."""
+        unknown = [name for name in ("gpus", "vllm_version") if not (getattr(self, name) and getattr(other, name))]
+        return self.model_copy(update={name: getattr(other, name) for name in unknown})
+
     def drift(self, now: "Fingerprint") -> list[str]:
         return [*self.machine_drift(now), *_changes(self.flags, now.flags), *_changes(self.policy, now.policy)]
 
@@ -185,6 +195,28 @@ class Record(Strict):
     cut_while_serving: Time | None = Field(
         default=None, description="When an OOM while serving first cut these settings"
     )
+    sha256_without_address: str | None = Field(
+        default=None, description="Of the profile without its host, port and uds, which may be changed"
+    )
+    platform: str | None = Field(default=None, description="cuda, rocm or cpu; null if it could not be told")
+
+    def describes(self, text: str) -> bool:
+        """Whether this is the profile that the record was written for, wherever it now listens."""
+        if self.sha256_without_address:
+            return self.profile_sha256 == digest(text) or self.sha256_without_address == digest_without_address(text)
+        # A record without that digest can only be matched by guessing what the lines were.
+        before, *rest = _ADDRESS_LINE.split(text)
+        guesses = [before]
+        for name, line, after in zip(rest[::2], _ADDRESS_LINE.finditer(text), rest[1::2], strict=True):
+            earlier_lines = (line[0], *_USUAL_ADDRESSES[name])
+            guesses = [guess + earlier + after for guess in guesses[:_MOST_GUESSES] for earlier in earlier_lines]
+        return self.profile_sha256 in map(digest, guesses)
+
+    def drift_of_machine(self, now: Fingerprint) -> list[str]:
+        """How the hardware, the release and the model differ from those that it was made for."""
+        if "tensor_parallel" in self.changed:  # The record lists the GPUs that were asked for.
+            now = now.model_copy(update={"gpus": now.gpus[: len(self.fingerprint.gpus)]})
+        return list(self.fingerprint.machine_drift(now))
 
     @property
     def first_serving_cut(self) -> datetime | None:
@@ -206,6 +238,10 @@ def record_path(profile: Path) -> Path:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.replace("\r\n", "\n").encode(errors="backslashreplace")).hexdigest()
+
+
+def digest_without_address(text: str) -> str:
+    return digest(_ADDRESS_LINE.sub("", text).rstrip())
 
 
 def read_record(path: Path) -> Record:

@@ -20,9 +20,9 @@ from safeserve.preflight.config_file import parse_config, read_config_text
 from safeserve.profiles.document import Needs
 from safeserve.profiles.record import Fingerprint, Record, digest, read_record, record_path
 
-MOST_LOGS = 20
 # To explain why no profile applies, only this many are read, so that a large store does not slow a start.
 _MOST_COMPARED = 8
+_TUNED = "-tuned"
 _LOCK_SECONDS = 5
 _ABANDONED_SECONDS = 3600
 
@@ -63,8 +63,14 @@ class Profile:
         return Needs({**recorded.variables, **header.variables}, secrets, header.flags)
 
     @property
+    def is_untouched(self) -> bool:
+        """Exactly as safeserve wrote it, so that nobody's work is lost if it is replaced."""
+        return self.record is not None and self.record.profile_sha256 == digest(self.text)
+
+    @property
     def edited(self) -> bool:
-        return self.record is not None and self.record.profile_sha256 != digest(self.text)
+        """In more than its address, so that the record no longer vouches for it."""
+        return self.record is not None and not self.record.describes(self.text)
 
     @property
     def stressed(self) -> bool:
@@ -80,21 +86,21 @@ def write_profile(path: Path, text: str, record: Record) -> None:
 def keep_backup(path: Path) -> Path | None:
     """Copy a file that is about to be replaced, unless it is a profile exactly as safeserve wrote it."""
     with suppress(UsageError):
-        if not path.exists() or ((profile := Profile.read(path)).record and not profile.edited):
+        if not path.exists() or Profile.read(path).is_untouched:
             return None
     names = (path.with_name(f"{path.name}.bak{number or ''}") for number in count())
     return Path(shutil.copy2(path, next(name for name in names if not os.path.lexists(name))))
 
 
-def _slug(model: str) -> str:
+def slug_of(model: str) -> str:
     return re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(model.rstrip("/").split("/")[-2:])).strip("-.")[-60:] or "model"
 
 
 def _stem(fingerprint: Fingerprint) -> str:
-    return f"{_slug(fingerprint.model)}-{fingerprint.key}"
+    return f"{slug_of(fingerprint.model)}-{fingerprint.key}"
 
 
-def _modified(path: Path) -> float:
+def modified_at(path: Path) -> float:
     try:
         return path.stat().st_mtime
     except OSError:
@@ -103,9 +109,14 @@ def _modified(path: Path) -> float:
 
 def prune(folder: Path, pattern: str, older_than_seconds: float) -> None:
     for path in folder.glob(pattern):
-        if time.time() - _modified(path) > older_than_seconds:
+        if time.time() - modified_at(path) > older_than_seconds:
             with suppress(OSError):
                 path.unlink()
+
+
+def sweep(folder: Path) -> None:
+    """Remove what killed writers left."""
+    prune(folder, ".*.partial", _ABANDONED_SECONDS)
 
 
 class Store:
@@ -136,9 +147,9 @@ class Store:
             yield
         except OSError as error:
             if not self._has_warned:
+                self._has_warned = True  # Set first, since the warning goes to the history too.
                 problem = reason(error) if os.path.isdir(self.folder) else "it cannot be created"
                 self._warn(f"cannot write to {self.folder}: {problem}. Going on without saving; see --safe-profile-dir")
-            self._has_warned = True
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -158,7 +169,7 @@ class Store:
         return [self.folder / name for name in sorted(names)]
 
     def for_model(self, model: str) -> list[Profile]:
-        return self._read(self.paths(f"{_slug(model)}-"), model)
+        return self._read(self.paths(f"{slug_of(model)}-"), model)
 
     def made_for(self, fingerprint: Fingerprint) -> list[Profile]:
         """This very command's profiles, if they are exactly as written: an edit cannot be told from damage."""
@@ -168,7 +179,12 @@ class Store:
         return [profile for profile in profiles if not profile.edited]
 
     def recent(self, model: str) -> list[Profile]:
-        return self._read(heapq.nlargest(_MOST_COMPARED, self.paths(f"{_slug(model)}-"), key=_modified), model)
+        return self._read(heapq.nlargest(_MOST_COMPARED, self.paths(f"{slug_of(model)}-"), key=modified_at), model)
+
+    def pinned_for(self, model: str) -> list[Profile]:
+        """The newest that `tune` made, whatever they were made for and whatever has become of them."""
+        paths = [path for path in self.paths(f"{slug_of(model)}-") if re.search(rf"{_TUNED}(-\d+)?$", path.stem)]
+        return self._read(heapq.nlargest(_MOST_COMPARED, paths, key=modified_at), model)
 
     def _read(self, paths: Iterable[Path], model: str) -> list[Profile]:
         """Newest first."""
@@ -186,11 +202,11 @@ class Store:
     def save(self, text: str, record: Record, protected: frozenset[Path] = frozenset()) -> Path | None:
         """`protected` holds the files that the user named, which are never overwritten."""
         with self.writing(), self._locked():
-            stem = _stem(record.fingerprint) + ("-tuned" if record.verified == "stressed" else "")
+            stem = _stem(record.fingerprint) + (_TUNED if record.verified == "stressed" else "")
             names = (f"{stem}-{number}.yaml" if number > 1 else f"{stem}.yaml" for number in count(1))
             path = next(self.folder / name for name in names if self._may_replace(self.folder / name, protected))
             write_profile(path, text, record)
-            self._sweep(self.folder)
+            sweep(self.folder)
             return path
         return None
 
@@ -200,15 +216,10 @@ class Store:
             return False
         try:
             if os.path.lexists(path):
-                return not Profile.read(path).edited
+                return (profile := Profile.read(path)).is_untouched or not profile.record
             return not os.path.lexists(record_path(path)) or bool(read_record(record_path(path)))
         except (UsageError, OSError, ValueError):
             return False
-
-    @staticmethod
-    def _sweep(folder: Path) -> None:
-        """Remove what killed writers left."""
-        prune(folder, ".*.partial", _ABANDONED_SECONDS)
 
     def remove(self, path: Path) -> None:
         with self._locked():
@@ -217,14 +228,3 @@ class Store:
 
     def progress_path(self, fingerprint: Fingerprint) -> Path:
         return self.folder / "progress" / f"{_stem(fingerprint)}.json"
-
-    def save_log(self, name: str, text: str) -> Path | None:
-        # Each user has a folder, since replicas that share a volume may run under different ids.
-        subfolder = f"logs-{os.getuid()}"
-        with self.writing(subfolder, 0o700):
-            write_atomically(path := self.folder / subfolder / name, text, 0o600)
-            for old in sorted(path.parent.glob("*.log"))[:-MOST_LOGS]:
-                old.unlink(missing_ok=True)
-            self._sweep(path.parent)
-            return path
-        return None

@@ -1,23 +1,22 @@
-"""Everything that safeserve says while it runs a server: marked lines, JSON events and the termination log."""
+"""The one place through which safeserve speaks while it runs a server."""
 
-import json
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timezone
-from pathlib import Path
+from datetime import datetime
 from typing import Any
 
 from safeserve.engine.secrets import Scrubber
 from safeserve.files import reason
+from safeserve.report.events import Event, Listener, TerminationLog, now
 from safeserve.report.output import Outlet
+from safeserve.report.state import ServerState
 from safeserve.report.style import Tone, columns, marked, obeys_escapes, room_in, wants_colour
 from safeserve.units import counted
 
-_KUBERNETES_LOG = "/dev/termination-log"
-_TERMINATION_BYTES = 4096  # what Kubernetes keeps
 _DROP_REPORT_SECONDS = 30
 # How long a reader may keep a stop waiting. Docker sends SIGKILL after 10 s.
 _STOP_PATIENCE_SECONDS = 5
@@ -41,44 +40,35 @@ class Console:
         self.is_merged = os.path.sameopenfile(1, 2)
         self.stdout = self.stderr if self.is_merged else Outlet(1)
         self.scrub = Scrubber()
-        self.termination_log: str | None = None
-        self.vllm_log: Path | None = None  # With --safe-quiet, the next launch's output goes here, and not to us.
+        self.state = ServerState()
+        self.termination_log = TerminationLog()
+        self.listeners: list[Listener] = [self.termination_log]
+        self.is_quiet = False  # vLLM's output goes only to the attempt's log
         self._is_terminal, self._can_redraw, self._in_colour = os.isatty(2), obeys_escapes(2), wants_colour(2)
-        self._events: Outlet | None = None
+        self._lock = threading.RLock()  # Probes speak from threads of their own, and a listener may warn.
         self._next_drop_report = 0.0
 
-    def open_events(self, target: str) -> None:
-        try:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
-            self._events = self.stderr if target == "-" else Outlet(os.open(target, flags, 0o644))
-        except OSError as error:
-            self.warn(f"cannot write events to {target}: {reason(error)}")
-
-    @property
-    def shows_progress(self) -> bool:
-        """A collected log that has vLLM's own lines needs none of ours about phases."""
-        return self._is_terminal or bool(self.vllm_log)
-
-    @property
-    def has_live_line(self) -> bool:
-        return self._can_redraw and bool(self.vllm_log)
-
-    def show_live(self, text: str) -> None:
-        """A line that wrapped could not be erased, and one from a background job would overwrite the prompt."""
-        text = "" if _is_background_job() else text[: room_in(columns(2) or 0)]
-        self.stderr.show_live("".join(marked(text, Tone.NEWS, self._in_colour)))
+    def event(
+        self, name: str, text: str = "", tone: Tone = Tone.NEWS, at: datetime | None = None, /, **fields: Any
+    ) -> None:
+        """The text is printed last, so a script that waits for it finds the metrics and the history up to date."""
+        event = Event(name, self._scrubbed(fields), self.scrub(text), at or now())
+        with self._lock:
+            self.state.apply(event)
+            for listener in list(self.listeners):
+                try:
+                    listener.hear(event)
+                except Exception as error:  # A fault of ours must not take a server down.
+                    self.listeners = [other for other in self.listeners if other is not listener]
+                    self.warn(f"going on without {type(listener).__name__}, which failed: {reason(error)}")
+            for line in marked(event.text, tone, self._in_colour, columns(2)):
+                self.stderr.say(line)
 
     def say(self, text: str, tone: Tone = Tone.NEWS) -> None:
-        for line in marked(self.scrub(text), tone, self._in_colour, columns(2)):
-            self.stderr.say(line)
+        self.event("", text, tone)
 
     def warn(self, text: str) -> None:
-        self.say(f"warning: {text}", Tone.WARNING)
-
-    def event(self, name: str, **fields: Any) -> None:
-        if self._events:
-            now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-            self._events.say(json.dumps({"schema": 1, "event": name, "time": now, **self._scrubbed(fields)}))
+        self.event("warning", f"warning: {text}", Tone.WARNING, message=text)
 
     def _scrubbed(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -87,15 +77,19 @@ class Console:
             return [self._scrubbed(item) for item in value]
         return self.scrub(value) if isinstance(value, str) else value
 
-    def give_up(self, message: str, code: int) -> None:
-        self.say(message, Tone.BAD)
-        self.event("gave_up", exit_code=int(code), message=message)
-        path = self.termination_log or (_KUBERNETES_LOG if os.path.exists(_KUBERNETES_LOG) else None)
-        if path:
-            # It is a bind mount, so it is written in place.
-            text = self.scrub(message).encode(errors="replace")[: _TERMINATION_BYTES - 1].decode(errors="ignore")
-            with suppress(OSError), open(path, "w", encoding="utf-8") as file:
-                file.write(text + "\n")
+    @property
+    def shows_progress(self) -> bool:
+        """A collected log that has vLLM's own lines needs none of ours about phases."""
+        return self._is_terminal or self.is_quiet
+
+    @property
+    def has_live_line(self) -> bool:
+        return self._can_redraw and self.is_quiet
+
+    def show_live(self, text: str) -> None:
+        """A line that wrapped could not be erased, and one from a background job would overwrite the prompt."""
+        text = "" if _is_background_job() else text[: room_in(columns(2) or 0)]
+        self.stderr.show_live("".join(marked(text, Tone.NEWS, self._in_colour)))
 
     def report_drops(self, now: bool = False) -> None:
         if now or time.monotonic() >= self._next_drop_report:
@@ -110,9 +104,9 @@ class Console:
         def patience() -> float:
             return _STOP_PATIENCE_SECONDS if is_stopping() else math.inf
 
+        while self.listeners:
+            self.listeners.pop().close()
         if not self.is_merged:
             self.stdout.flush(patience)
         self.report_drops(now=True)
         self.stderr.flush(patience)
-        if self._events and self._events is not self.stderr:
-            self._events.flush(lambda: _STOP_PATIENCE_SECONDS)

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 
 MARK = "[safeserve]"
@@ -66,6 +66,12 @@ def marked(text: str, tone: Tone, in_colour: bool, width: int | None = None) -> 
 def room_in(width: int) -> int:
     """For text after the mark and its space. Writing in the last column makes some terminals start a new line."""
     return max(1, width - len(MARK) - 2)
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
 def say_now(text: str, tone: Tone) -> None:

@@ -13,6 +13,7 @@ from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, Scrubber, has_api_key, secrets_in, without_credentials
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
+from safeserve.preflight.hub import has_hub_token
 from safeserve.preflight.program import Program
 from safeserve.profiles.document import Needs
 from safeserve.profiles.store import Profile
@@ -26,7 +27,7 @@ class Invocation:
     asked: Knobs
     named_files: frozenset[Path] = frozenset()
     profile: Profile | None = None  # the one given with --safe-profile
-    names_profile: bool = False  # with --safe-profile or --config
+    named_profile: Profile | None = None  # that one, or else a --config file that has a record
     demands_key: bool = False  # the server has an API key that neither a flag nor a variable shows
     wrapper: tuple[str, ...] = ()  # the words of --safe-vllm
 
@@ -37,7 +38,7 @@ class Invocation:
         return {**self.environ, **variable_changes(self.environ, knobs)}
 
     def needs(self, command: Command, knobs: Knobs) -> Needs:
-        return Needs.of(command, self.environ_for(knobs), self.demands_key)
+        return Needs.of(command, self.environ_for(knobs), self.demands_key, has_hub_token(self.environ))
 
     def shown(self, knobs: Knobs, extra_words: Sequence[str] = (), safe_words: Sequence[str] | None = None) -> str:
         """The equivalent plain command on one line. It holds no secret, and says what it lacks for that reason.
@@ -125,7 +126,7 @@ def read_invocation(
         read_knobs(command, environ),
         protected,
         profile,
-        names_profile=bool(profile or (own and own.record)),
+        named_profile=profile or (own if own and own.record else None),
         demands_key=bool(wrapper_key),
         wrapper=program.argv if program else (),
     )

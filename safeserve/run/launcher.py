@@ -1,10 +1,8 @@
 """The loop's launches as real processes: starting vLLM, proving it, and saying what became of it."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from datetime import datetime, timezone
 from pathlib import Path
 
 from safeserve.budget.setup import Card, Setup
@@ -28,6 +26,7 @@ from safeserve.run import messages
 from safeserve.run.loop import Failed, GaveUp, Objection
 from safeserve.run.neighbours import log_accounts_for_the_card, wait_for_memory
 from safeserve.run.session import Session
+from safeserve.units import duration, local_time
 
 # Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.
 _BLIND_WAIT_SECONDS = 0.5
@@ -44,7 +43,6 @@ class Running:
     knobs: Knobs
     history: Sequence[Attempt]  # the attempts before it
     machine_setup: Setup  # as it was just before the launch
-    log_name: str
     host_watch: HostWatch
     ready: Ready = field(default_factory=lambda: Ready({}))
     came_up: bool = False
@@ -87,7 +85,6 @@ class ProcessLauncher:
         earlier = progress.load(session.machine.setup.card) if progress else None
         self._failed_before = bool(earlier and earlier.verdict)
         self._running: Running | None = None
-        self._last_log: Path | None = None
 
     @property
     def setup(self) -> Setup:
@@ -121,14 +118,11 @@ class ProcessLauncher:
         self.launches += 1
         changed = messages.settings_of(knobs, session.invocation.asked)
         self._console.event("attempt", attempt=self.launches, settings=changed)
-        stamp = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%f")
-        note = LastNote(session.store, session.fingerprint)
-        name = f"{stamp}-{os.getpid()}-attempt-{self.launches}.log"
-        if settings.quiet:
-            self._divert_output(name)
-        server = Server(self._launch_for(knobs), self._console, session.signals, note)
+        session.log.begin(self.launches)
+        note, live_log = LastNote(session.store, session.fingerprint), self._divert_output() if settings.quiet else None
+        server = Server(self._launch_for(knobs), self._console, session.signals, note, live_log)
         watch = HostWatch(server, bool(host_reserve_bytes(self.setup.card, settings.policy)))
-        running = self._running = Running(server, self.launches, knobs, list(history), self.setup, name, watch)
+        running = self._running = Running(server, self.launches, knobs, list(history), self.setup, watch)
 
         def while_starting(seen: Diagnosis) -> Diagnosis | None:
             return objection(Attempt(knobs, seen, running.card), server.transcript.reader.phase >= Phase.ENGINE_READY)
@@ -155,13 +149,14 @@ class ProcessLauncher:
             self._progress.clear()
         return running.attempt
 
-    def _divert_output(self, log_name: str) -> None:
-        console, is_first = self._console, not self._console.vllm_log
-        console.vllm_log = self._session.store.save_log(log_name, "")
-        if not console.vllm_log:
+    def _divert_output(self) -> Path | None:
+        console, path = self._console, self._session.log.save("")
+        if not path:
             console.warn("the attempt's log cannot be written, so vLLM's output is shown despite --safe-quiet")
-        elif is_first:
-            console.say(f"vLLM's output goes to a file in {console.vllm_log.parent}")
+        elif not console.is_quiet:
+            console.say(f"vLLM's output goes to a file in {path.parent}")
+        console.is_quiet = bool(path)
+        return path
 
     def _show_evidence(self, running: Running, ended: Ended) -> None:
         """With --safe-quiet nobody has seen vLLM's error."""
@@ -187,35 +182,54 @@ class ProcessLauncher:
             session.invocation = replace(session.invocation, demands_key=True)
 
     def save_log(self) -> None:
-        transcript = self.running.server.transcript
-        self._last_log = transcript.live_file or self._session.store.save_log(self.running.log_name, transcript.text())
+        if not (transcript := self.running.server.transcript).live_file:
+            self._session.log.save(transcript.text())
 
     def stop(self) -> Running:
         running = self.running
         running.server.stop()
         self._session.signals.release()
+        self.save_log()
         self._clear_away()
         return running
 
     def _clear_away(self) -> None:
-        running = self.running
-        self.save_log()
-        self._running = None
+        running, self._running = self.running, None
         wait_for_memory(self._session.machine, running.knobs, running.card, running.server.tree.members.ever)
+
+    def _report_failure(self, ended: Ended, found: Diagnosis, served_seconds: float | None) -> None:
+        running, text = self.running, ""
+        if served_seconds is None:
+            self.save_log()
+        else:
+            log = self._session.log.save(running.server.transcript.text(), is_incident=True)
+            text = f"the server went down at {local_time(ended.noticed)}, after {duration(served_seconds)} of serving"
+            text += f"\nthe log of this incident is in {log}" if log else ""
+        self._console.event(
+            "diagnosis",
+            text,
+            Tone.BAD,
+            ended.noticed,
+            attempt=running.number,
+            stage="stall" if ended.stalled else found.stage.value,
+            evidence=found.evidence,
+            figures={name: int(value) if value == int(value) else value for name, value in found.figures.items()},
+            summary="stalled" if ended.stalled else found.summary(),
+            served_seconds=None if served_seconds is None else round(served_seconds, 1),
+            log=str(self._session.log.path) if self._session.log.path else None,
+        )
+        if running.server.transcript.live_file:
+            self._show_evidence(running, ended)
 
     def failed(self, ended: Ended, served_length: int | None = None, served_seconds: float | None = None) -> Failed:
         running = self.running
         self._learn_from(running)
-        if running.server.transcript.live_file:
-            self._show_evidence(running, ended)
-        self._clear_away()
         figures = running.ready.figures | dict(ended.diagnosis.figures)
         found = replace(ended.diagnosis, cause=self._console.scrub(ended.diagnosis.cause), figures=figures)
         if running.came_up and found.stage is Stage.UNKNOWN_OOM:
             found = replace(found, stage=Stage.SERVING)
-        shown = {name: int(value) if value == int(value) else value for name, value in figures.items()}
-        stage = "stall" if ended.stalled else found.stage.value
-        self._console.event("diagnosis", attempt=running.number, stage=stage, evidence=found.evidence, figures=shown)
+        self._report_failure(ended, found, served_seconds)
+        self._clear_away()
         if found.stage in (Stage.FREE_MEMORY, Stage.PROFILING_RACE):
             self._session.machine.wait_while_memory_is_released(running.knobs)
         attempt = Attempt(running.knobs, found, running.card, served_length, came_up=running.came_up)
@@ -253,6 +267,6 @@ class ProcessLauncher:
                 history = list(end.history) if found.stage not in (Stage.SERVING, Stage.PROFILING_RACE) else []
                 confirmed = self._failed_before or log_accounts_for_the_card(last)
                 self._progress.save(card, history, None, self._console.scrub("\n".join(lines)), confirmed)
-        if self._last_log:
-            self._console.say(f"the attempt's log is in {self._last_log}")
+        if session.log.path:
+            self._console.say(f"the attempt's log is in {session.log.path}")
         return SafeserveError("\n".join(lines), code)

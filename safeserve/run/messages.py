@@ -29,13 +29,10 @@ def settings_of(knobs: Knobs, unlike: Knobs) -> dict[str, Any]:
 
 
 def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
-    if heading:
-        console.say(heading)
-    if not remedy.changes or remedy.withdraws:
-        console.say(f"  {remedy.why}")
-    for change in remedy.changes:
-        console.say(f"  {change}")
-    console.event("remedy", why=heading or remedy.why, changes=[asdict(change) for change in remedy.changes])
+    lines = [heading] if heading else []
+    lines += [f"  {remedy.why}"] if not remedy.changes or remedy.withdraws else []
+    lines += [f"  {change}" for change in remedy.changes]
+    console.event("remedy", "\n".join(lines), why=heading or remedy.why, changes=list(map(asdict, remedy.changes)))
 
 
 def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:

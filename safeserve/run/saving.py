@@ -10,6 +10,7 @@ from pathlib import Path
 from safeserve import __version__
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import unmodelled
+from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
@@ -18,7 +19,7 @@ from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
-from safeserve.profiles.record import AttemptRecord, Record, Served, digest
+from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
 from safeserve.remedies.acceptance import with_slack
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
@@ -86,6 +87,12 @@ def profile_text(
     return render(command, invocation.needs(command, knobs), heading, comments)
 
 
+def _platform(setup: Setup) -> str | None:
+    if setup.cpu:
+        return "cpu"
+    return None if not (setup.card and setup.card.measured) else "rocm" if setup.card.rocm else "cuda"
+
+
 def record_of(session: Session, running: Running, text: str, changed: list[str]) -> Record:
     figures = running.ready.figures
     session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
@@ -114,6 +121,8 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
         served=served(running),
         attempts=attempts,
         stress=running.stress,
+        sha256_without_address=digest_without_address(text),
+        platform=_platform(running.setup),
     )
 
 
@@ -121,7 +130,7 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
     console = session.console
     earlier = session.usable_profiles()
     cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in running.history)
-    if cut_while_serving and (session.invocation.names_profile or any(profile.stressed for profile in earlier)):
+    if cut_while_serving and (session.invocation.named_profile or any(profile.stressed for profile in earlier)):
         console.say("  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one")
         return None
     heading = (

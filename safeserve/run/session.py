@@ -25,12 +25,13 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
-from safeserve.run import messages
+from safeserve.run import listeners, messages
 from safeserve.run.invocation import Invocation, read_invocation
 from safeserve.run.neighbours import held_by_others, may_have_left
 from safeserve.run.turns import Turn
-from safeserve.settings import Settings, mistyped_variables
+from safeserve.settings import Settings, mistyped_variables, options_given, read_settings
 from safeserve.units import size
 
 
@@ -41,6 +42,7 @@ class Start:
     knobs: Knobs
     history: list[Attempt] = field(default_factory=list)
     profile: Profile | None = None  # the saved one that the knobs come from
+    is_tuned: bool = False  # `tune` has just pinned these knobs
 
 
 @dataclass
@@ -52,20 +54,26 @@ class Session:
     program: Program
     invocation: Invocation
     machine: Machine
+    log: AttemptLog
 
     @classmethod
-    def open(cls, words: Sequence[str], settings: Settings, console: Console, signals: Signals) -> "Session":
-        console.termination_log = settings.termination_log
-        if settings.events:
-            console.open_events(settings.events)
+    def open(cls, job: str, words: Sequence[str], console: Console, signals: Signals) -> "Session":
+        """`job` is the command's name, and `words` are vLLM's arguments and the `--safe-*` options."""
+        settings, rest = read_settings(words)
+        listeners.open_files(console, settings)
+        if job == "serve":  # Another job beside a server may inherit its variables, and must not speak for it.
+            listeners.open_systemd(console)
         for text in mistyped_variables(os.environ):
             console.warn(text)
         store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
-        invocation = read_invocation(words, settings, find_release(program, store.cache), console.warn, program)
+        invocation = read_invocation(rest, settings, find_release(program, store.cache), console.warn, program)
         console.scrub = invocation.scrubber
+        log = listeners.open_archive(console, store, invocation, job, options_given(words, os.environ))
+        if job == "serve" and settings.metrics:
+            listeners.open_metrics(console, settings.metrics, read_address(invocation.command))
         make_pipes_rereadable(word for entry in invocation.command.entries for word in entry.words)
         machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=False)
-        session = cls(console, signals, settings, store, program, invocation, machine)
+        session = cls(console, signals, settings, store, program, invocation, machine, log)
         session._report(command_checks(invocation.command, invocation.environ))
         return session
 
@@ -159,19 +167,22 @@ class Session:
         if self.settings.fresh or self.ranks_must_agree:
             return []
         saved = self.store.made_for(self.fingerprint)
-        return [profile for profile in saved if profile.record and not self._drift(profile.record)]
+        return [profile for profile in saved if profile.record and not self.drift(profile.record)]
 
     def saved_profile(self, *, stressed: bool = False) -> Profile | None:
         """The newest usable profile. Says why, if there are only others."""
         if usable := self.usable_profiles():
             return next((profile for profile in usable if profile.stressed or not stressed), None)
-        others = [] if self.settings.fresh or self.ranks_must_agree else self.store.recent(self.fingerprint.model)
-        if reasons := [drift for profile in others if profile.record and (drift := self._drift(profile.record))]:
+        if self.settings.fresh or self.ranks_must_agree or self.invocation.named_profile:
+            return None
+        others = self.store.recent(self.fingerprint.model)
+        if reasons := [drift for profile in others if profile.record and (drift := self.drift(profile.record))]:
             nearest = min(reasons, key=len)
             self.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")
         return None
 
-    def _drift(self, record: Record) -> list[str]:
+    def drift(self, record: Record) -> list[str]:
+        """Why a saved profile does not apply to this start."""
         card = self.machine.setup.card
         if drift := record.fingerprint.drift(self.fingerprint):
             return drift
@@ -180,17 +191,21 @@ class Session:
             return [f"it was shrunk because other processes held {size(record.neighbour_bytes)}, and {outcome}"]
         return ["its cuts for an OOM while serving have lapsed"] if record.has_lapsed else []
 
-    def start_from(self, profile: Profile) -> Start | None:
+    def knobs_of(self, profile: Profile) -> Knobs | None:
         """Only what safeserve chose is taken from the file, so secrets and addresses stay as they are typed now."""
         assert profile.record
-        invocation, setup, policy = self.invocation, self.machine.setup, self.settings.policy
         try:
-            saved = read_knobs(Command.parse([], setup.release, profile.config), profile.needs.variables)
+            saved = read_knobs(Command.parse([], self.machine.setup.release, profile.config), profile.needs.variables)
         except UsageError as error:
             self.store.ignore(profile.path, f"{profile.path}: {error}")
             return None
-        chosen = [knob for knob in invocation.asked.differences(saved) if knob in profile.record.changed]
-        knobs = self._within_ceilings(replace(self.asked, **{knob: getattr(saved, knob) for knob in chosen}))
+        chosen = [knob for knob in self.invocation.asked.differences(saved) if knob in profile.record.changed]
+        return replace(self.asked, **{knob: getattr(saved, knob) for knob in chosen})
+
+    def start_from(self, profile: Profile) -> Start | None:
+        if not (profile.record and (saved := self.knobs_of(profile))):
+            return None
+        knobs, setup, policy = self._within_ceilings(saved), self.machine.setup, self.settings.policy
         self.console.say(f"starting from the saved profile {profile.path}")
         messages.say_differences(self.console, self.machine.setup, self.asked, knobs, [])
         messages.say_when_cuts_lapse(self.console, profile.record)

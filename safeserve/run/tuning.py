@@ -197,4 +197,4 @@ def tune(session: Session, output: Path | None) -> Start:
         console.say(f"the pinned profile, which could not be saved:\n{text}")
     console.event("tuned", profile=str(saved) if saved else None, served=record.served.model_dump())
     profile = Profile(path, text, {}, record) if path else None
-    return Start(proof.knobs, [], profile)
+    return Start(proof.knobs, [], profile, is_tuned=True)

@@ -132,13 +132,15 @@ class Rig:
         code = f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom tests.rigs.standin.main import main\nmain()\n"
         self.vllm.write_text(f"#!{sys.executable}\n{code}")
         self.vllm.chmod(0o755)
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SAFESERVE_", "VLLM_", "CUDA_"))}
+        own = ("SAFESERVE_", "VLLM_", "CUDA_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "NOTIFY_SOCKET")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(own)}
         self.environ = inherited | {
             "SAFESERVE_VLLM": str(self.vllm),
             "SAFESERVE_PROFILE_DIR": str(self.store),
             "SAFESERVE_TERMINATION_LOG": str(folder / "termination-log"),
             "STANDIN_JOURNAL": str(self.journal),
             "HF_HUB_OFFLINE": "1",
+            "HF_TOKEN_PATH": str(folder / "token"),
             "CUDA_VISIBLE_DEVICES": "",  # On a machine with real GPUs, too.
         }
 

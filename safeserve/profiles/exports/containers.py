@@ -1,0 +1,115 @@
+"""A server in a container: what all three formats share, and those for Docker and Compose."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.errors import UsageError
+from safeserve.profiles.document import local_paths
+from safeserve.profiles.exports.mounts import mounts_for
+from safeserve.profiles.exports.service import Service, required
+from safeserve.profiles.exports.text import literal, script, shell_lines, yaml_file
+
+HUB_CACHE = "/root/.cache/huggingface"
+STORE = "/var/lib/safeserve"  # as the Dockerfile sets it
+# What vLLM's manual gives a container on ROCm.
+_ROCM = {
+    "devices": ["/dev/kfd", "/dev/dri"],
+    "group_add": ["video"],
+    "cap_add": ["SYS_PTRACE"],
+    "security_opt": ["seccomp=unconfined"],
+}
+
+
+@dataclass(frozen=True)
+class Container:
+    service: Service  # with the address and the devices as they are inside
+    host: str  # where the port is published
+    port: int | None
+    device_ids: list[str]  # the host's, where the runtime must pick them
+
+    @classmethod
+    def of(cls, service: Service, *, runtime_picks_gpus: bool) -> "Container":
+        """A runtime that picks the GPUs shows the container only those, numbered from zero."""
+        address = service.address
+        if address.unix_socket:
+            raise UsageError("the profile listens on a Unix socket; replace `uds` with `port` to run it in a container")
+        ids = re.findall(r"[\w/-]+", service.command.text("device-ids") or "") if runtime_picks_gpus else []
+        service = service.without("device-ids") if ids else service
+        if address.host:
+            service = replace(service, command=service.command.changed({"host": "0.0.0.0"}))
+        host = "127.0.0.1" if address.host == "localhost" else address.host
+        return cls(service, host, None if address.protocol == "none" else address.port, ids)
+
+    @property
+    def mounts(self) -> dict[str, str]:
+        return mounts_for(local_paths(self.service.command))
+
+    @property
+    def notes(self) -> Iterator[str]:
+        service = self.service
+        yield from service.notes
+        if service.is_supervised and not service.typed_image:
+            base, _, tag = service.official_image.partition(":")
+            yield "# Build the image in a clone of safeserve:"
+            yield f"#   docker build --build-arg VLLM_IMAGE={base} --build-arg VLLM_TAG={tag} -t {service.image} ."
+
+
+def docker(service: Service) -> str:
+    container = Container.of(service, runtime_picks_gpus=service.platform == "cuda")
+    service, host, port = container.service, container.host, container.port
+    options = ["--name", service.name] if service.typed_name else []
+    if service.platform == "rocm":
+        names = {key: "--" + key.replace("_", "-").removesuffix("s") for key in _ROCM}
+        options += [word for key, values in _ROCM.items() for value in values for word in (names[key], value)]
+    elif service.gpu_count:
+        ids = ",".join(container.device_ids)
+        options += ["--gpus", f'"device={ids}"' if ids else str(service.gpu_count)]
+    options += ["--ipc", "host", "--stop-timeout", str(service.stop_seconds)]
+    if port is not None:
+        published = f"[{host}]:" if ":" in host else f"{host}:" if host else ""
+        options += ["--publish", f"{published}{port}:{port}"]
+    if service.is_supervised:
+        options += ["--volume", f"{service.name}-safeserve:{STORE}"]
+    for target, source in container.mounts.items():  # `--mount` takes CSV, so a path may hold commas and colons.
+        fields = ('"' + field.replace('"', '""') + '"' for field in (f"source={source}", f"target={target}"))
+        options += ["--mount", ",".join(["type=bind", *fields])]
+    for variable in (*(f"{name}={value}" for name, value in service.needs.variables.items()), *service.needs.secrets):
+        options += ["--env", variable]
+    start = f'exec docker run --rm --volume "${{HF_HOME:-$HOME/.cache/huggingface}}:{HUB_CACHE}"'
+    image = shlex.join(["--entrypoint", service.program, service.image, "serve"])
+    lines = [start, *shell_lines(options), image, *shell_lines(service.arguments)]
+    return script([*container.notes, *service.guards], lines)
+
+
+def compose(service: Service) -> str:
+    container = Container.of(service, runtime_picks_gpus=service.platform == "cuda")
+    service = container.service
+    environment: dict[str, str | None] = {name: literal(value) for name, value in service.needs.variables.items()}
+    # With no value, Compose passes the variable on if it is set.
+    environment |= {name: required(name) if name == API_KEY_VARIABLE else None for name in service.needs.secrets}
+    volumes = {"models": HUB_CACHE} | ({"safeserve": STORE} if service.is_supervised else {})
+    mounts = [{"type": "bind", "source": literal(s), "target": literal(t)} for t, s in container.mounts.items()]
+    entry: dict[str, Any] = {
+        "image": service.image,
+        "entrypoint": [service.program, "serve"],
+        "command": list(map(literal, service.arguments)),
+        "environment": environment,
+        "volumes": [*(f"{name}:{path}" for name, path in volumes.items()), *mounts],
+        "ipc": "host",
+        "restart": "unless-stopped",
+        "stop_grace_period": f"{service.stop_seconds}s",
+    }
+    if container.port is not None:
+        host = {"host_ip": literal(container.host)} if container.host else {}
+        entry["ports"] = [{"target": container.port, "published": str(container.port), **host}]
+    if service.platform == "rocm":
+        entry |= _ROCM
+    elif service.gpu_count:
+        which = {"device_ids": container.device_ids} if container.device_ids else {"count": service.gpu_count}
+        devices = [{"driver": "nvidia", **which, "capabilities": ["gpu"]}]
+        entry["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+    return yaml_file(container.notes, {"services": {service.name: entry}, "volumes": {name: {} for name in volumes}})

@@ -1,0 +1,160 @@
+"""A Deployment, its Service and the volume for its model."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from safeserve.engine.knobs import read_knobs
+from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.engine.values import number
+from safeserve.profiles.exports.containers import HUB_CACHE, STORE, Container
+from safeserve.profiles.exports.service import Service
+from safeserve.profiles.exports.text import literal, yaml_file
+from safeserve.units import GIB
+
+_GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
+# The label that each maker's node labeller gives a card, and what it puts for a space.
+_CARD_LABELS = {"cuda": ("nvidia.com/gpu.product", "-"), "rocm": ("amd.com/gpu.product-name", "_")}
+_LONGEST_LABEL = 63
+_GRPC_HEALTH_SINCE = (0, 20, 0)
+_METRICS_PORT = 9400
+_PROBE_SECONDS = 10
+# A download and several attempts; a blip; a hang; and, under safeserve, a restart, which liveness must not cut short.
+_START_SECONDS, _UNREADY_SECONDS, _DEAD_SECONDS, _RESTART_SECONDS = 1800, 30, 60, 600
+# Allowances for the scheduler, not measurements: the API server and engine, and each worker's libraries and buffers.
+_SERVER_GIB, _WORKER_GIB = 4, 4
+_CPU_CACHE_GIB = 4  # where nothing says what a server on the CPU takes
+# Room for a second revision of the weights during an upgrade, and the size for a model whose weights are not known.
+_REVISIONS, _LEAST_VOLUME_GIB, _USUAL_VOLUME_GIB = 2, 10, 100
+
+
+def _weights_gib(service: Service) -> float:
+    """Of one worker; zero if the record does not say."""
+    return service.profile.record.budget.get("weights_bytes", 0) / GIB if service.profile.record else 0
+
+
+def _memory_gib(service: Service) -> int:
+    """Host RAM. It is only requested: a limit would have the whole container killed during a kernel build."""
+    command, knobs, record = service.command, read_knobs(service.command, {}), service.profile.record
+    each = _WORKER_GIB + (knobs.cpu_offload_gb or 0)
+    if service.platform == "cpu":
+        cache_bytes = knobs.kv_cache_bytes or (record.served.kv_cache_bytes if record else None)
+        each += _weights_gib(service) + (cache_bytes / GIB if cache_bytes else _CPU_CACHE_GIB)
+    offloaded_cache = number(command, "kv-offloading-size", float, 0, 10**6) or 0
+    return math.ceil(_SERVER_GIB + service.local_ranks * each + offloaded_cache)
+
+
+def _volume_gib(service: Service) -> int:
+    ranks = read_knobs(service.command, {}).tensor_parallel
+    ranks *= number(service.command, "pipeline-parallel-size", int) or 1
+    weights = (_weights_gib(service) + (read_knobs(service.command, {}).cpu_offload_gb or 0)) * ranks
+    return max(_LEAST_VOLUME_GIB, math.ceil(_REVISIONS * weights)) if _weights_gib(service) > 0 else _USUAL_VOLUME_GIB
+
+
+def _node_selector(service: Service) -> dict[str, str]:
+    """Settings that were pinned or cut for one card may fail on another, or waste it. A MIG slice has no such label."""
+    record, card = service.profile.record, service.card
+    is_fitted = record and (record.changed or read_knobs(service.command, {}).kv_cache_bytes)
+    if not (is_fitted and card and service.platform in _CARD_LABELS) or "MIG" in card.name:
+        return {}
+    label, space = _CARD_LABELS[service.platform]
+    name = space.join(re.sub(r"[^A-Za-z0-9_. -]", "", card.name).split())
+    return {label: name[:_LONGEST_LABEL].strip("_.-")}
+
+
+def _probes(service: Service, port: int) -> dict[str, Any]:
+    address = service.address
+    check: dict[str, Any] = {
+        "httpGet": {"path": "/health", "port": port, "scheme": "HTTPS" if address.certificate else "HTTP"}
+    }
+    if address.protocol == "grpc" and service.command.release.number >= _GRPC_HEALTH_SINCE:
+        check = {"grpc": {"port": port}}
+    elif address.protocol == "grpc" or (address.certificate and service.command.text("ssl-cert-reqs") == "2"):
+        check = {"tcpSocket": {"port": port}}  # There is no health service, or it demands a client's certificate.
+    limits = {
+        "startupProbe": _START_SECONDS,
+        "readinessProbe": _UNREADY_SECONDS,
+        "livenessProbe": _RESTART_SECONDS if service.is_supervised else _DEAD_SECONDS,
+    }
+    timing = {"periodSeconds": _PROBE_SECONDS, "timeoutSeconds": _PROBE_SECONDS // 2}
+    return {kind: {**check, **timing, "failureThreshold": limit // _PROBE_SECONDS} for kind, limit in limits.items()}
+
+
+def _variables(service: Service, metrics_port: int | None) -> Iterator[dict[str, Any]]:
+    yield from ({"name": name, "value": literal(value)} for name, value in service.needs.variables.items())
+    if metrics_port:
+        yield {"name": "SAFESERVE_METRICS", "value": f":{metrics_port}"}
+    for name in service.needs.secrets:
+        optional = {} if name == API_KEY_VARIABLE else {"optional": True}
+        yield {
+            "name": name,
+            "valueFrom": {"secretKeyRef": {"name": f"{service.name}-secrets", "key": name, **optional}},
+        }
+
+
+def _pod(container: Container) -> dict[str, Any]:
+    service, port = container.service, container.port
+    metrics_port = _METRICS_PORT + (port == _METRICS_PORT) if service.is_supervised else None
+    ports = {"api": port, "metrics": metrics_port}
+    # A secret that exists but is empty would start an open server.
+    guarded = ["sh", "-c", literal("; ".join([*service.guards, f'exec {service.program} serve "$@"'])), service.program]
+    mounts: list[dict[str, str]] = [
+        {"name": "shm", "mountPath": "/dev/shm"},
+        {"name": "models", "mountPath": HUB_CACHE, "subPath": "huggingface"},
+        *([{"name": "models", "mountPath": STORE, "subPath": "safeserve"}] if service.is_supervised else []),
+    ]
+    volumes: list[dict[str, Any]] = [
+        {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        {"name": "models", "persistentVolumeClaim": {"claimName": f"{service.name}-models"}},
+    ]
+    for at, (target, source) in enumerate(container.mounts.items(), 1):
+        mounts.append({"name": f"host-{at}", "mountPath": target})
+        volumes.append({"name": f"host-{at}", "hostPath": {"path": source}})
+    gpus = {"limits": {_GPU_RESOURCES[service.platform]: service.gpu_count}} if service.gpu_count else {}
+    server = {
+        "name": "vllm",
+        "image": service.image,
+        "command": guarded if service.guards else [service.program, "serve"],
+        "args": list(map(literal, service.arguments)),
+        "env": list(_variables(service, metrics_port)),
+        "ports": [{"name": name, "containerPort": number} for name, number in ports.items() if number],
+        "resources": {"requests": {"memory": f"{_memory_gib(service)}Gi"}, **gpus},
+        **(_probes(service, port) if port else {}),
+        "volumeMounts": mounts,
+    }
+    return {
+        "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
+        "terminationGracePeriodSeconds": service.stop_seconds,
+        **({"nodeSelector": selector} if (selector := _node_selector(service)) else {}),
+        "containers": [server],
+        "volumes": volumes,
+    }
+
+
+def manifest(service: Service) -> str:
+    container, labels = Container.of(service, runtime_picks_gpus=True), {"app": service.name}
+
+    def resource(version: str, kind: str, name: str, **spec: Any) -> dict[str, Any]:
+        metadata = {"name": name} | ({"namespace": service.namespace} if service.namespace else {})
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+
+    deployment = resource(
+        "apps/v1",
+        "Deployment",
+        service.name,
+        replicas=1,
+        strategy={"type": "Recreate"},  # In a rolling update, the new pod would wait for the old one's GPUs for ever.
+        progressDeadlineSeconds=_START_SECONDS,
+        selector={"matchLabels": labels},
+        template={"metadata": {"labels": labels}, "spec": _pod(container)},
+    )
+    front = resource("v1", "Service", service.name, selector=labels, ports=[{"port": container.port}])
+    room = {"requests": {"storage": f"{_volume_gib(service)}Gi"}}
+    claim = resource(
+        "v1", "PersistentVolumeClaim", f"{service.name}-models", accessModes=["ReadWriteOnce"], resources=room
+    )
+    notes = list(container.notes)
+    notes += ["# The hostPath volumes must exist on the node that runs the pod."] if container.mounts else []
+    notes += ["# The nodeSelector needs the GPU maker's node labeller."] if _node_selector(service) else []
+    return yaml_file(notes, deployment, *([front] if container.port else []), claim)

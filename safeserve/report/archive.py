@@ -1,0 +1,79 @@
+"""The folder of attempt logs and histories: how its files are named, and which of them are kept."""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+from pathlib import Path
+
+from safeserve.profiles.store import Store, modified_at, slug_of, sweep
+
+# Of each kind for each model, so that neither another model's failed starts nor its own push out an incident.
+MOST_OF_A_KIND = 20
+KEPT_SECONDS = 90 * 24 * 3600
+_INCIDENT = ".incident"
+# What tells files of one kind apart: the time and the process id, and the attempt's number.
+_SERIAL = re.compile(r"^[\dT.]+-\d+|-attempt-\d+(?=(\.incident)?\.log$)")
+
+
+def as_incident(name: str) -> str:
+    """The name that a file gets once a server has failed while serving."""
+    stem, suffix = os.path.splitext(name)
+    return name if is_incident(name) else f"{stem}{_INCIDENT}{suffix}"
+
+
+def is_incident(name: str) -> bool:
+    return os.path.splitext(name)[0].endswith(_INCIDENT)
+
+
+def is_held(path: Path) -> bool | None:
+    """Whether a live safeserve has locked the file. None where the file system has no locks."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return True if isinstance(error, BlockingIOError) else None
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def folders_of(store: Store) -> list[Path]:
+    """Those of every user, readable or not."""
+    with suppress(OSError):
+        return sorted(store.folder / name for name in os.listdir(store.folder) if re.fullmatch(r"logs-\d+", name))
+    return []
+
+
+class Archive:
+    """This user's folder. Replicas that share a volume may run under different ids, and a log can hold prompts."""
+
+    def __init__(self, store: Store, model: str) -> None:
+        self._store, self._slug = store, slug_of(model)
+        self.folder = store.folder / f"logs-{os.getuid()}"
+
+    def new_name(self, ending: str) -> str:
+        return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{os.getpid()}-{self._slug}-{ending}"
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a failure to write into the store's one warning."""
+        with self._store.writing(self.folder.name, 0o700):
+            yield
+
+    def prune(self) -> None:
+        kept: dict[str, int] = {}
+        for path in sorted([*self.folder.glob("*.log"), *self.folder.glob("*.jsonl")], reverse=True):
+            kind = _SERIAL.sub("", path.name)
+            kept[kind] = kept.get(kind, 0) + 1
+            is_surplus = kept[kind] > MOST_OF_A_KIND or time.time() - modified_at(path) > KEPT_SECONDS
+            if is_surplus and not is_held(path):
+                with suppress(OSError):
+                    path.unlink()
+        sweep(self.folder)

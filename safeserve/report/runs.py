@@ -1,0 +1,131 @@
+"""Reading the histories in a store: the runs that go on, and those that have ended."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Any
+
+from pydantic import AwareDatetime, Field
+
+from safeserve.files import reason, require_plain_file
+from safeserve.profiles.record import Count, Strict
+from safeserve.profiles.store import Store
+from safeserve.report.archive import folders_of, is_held, is_incident
+from safeserve.report.events import Event
+from safeserve.report.state import LAST_EVENTS, ServerState
+from safeserve.units import MIB
+
+# A restart adds about 10 KiB. Of a longer history, the first line and the end are read.
+_MOST_BYTES = 16 * MIB
+# Three centuries. Far more could not be shown as a time.
+_EPOCH, _LONGEST_SECONDS = datetime.fromtimestamp(0, timezone.utc), 1e10
+
+
+class _Change(Strict):
+    flag: str
+    old: str
+    new: str
+    cost: str
+
+
+class _Line(Strict):
+    """The type of each key that is shown, so that a damaged line is found here, and not when it is used."""
+
+    event: str
+    time: AwareDatetime = Field(gt=_EPOCH, lt=_EPOCH + timedelta(seconds=_LONGEST_SECONDS))
+    changes: list[_Change] = Field(default_factory=list)
+    degraded_because: list[str] = Field(default_factory=list)
+    requested: dict[str, Any] = Field(default_factory=dict)
+    served: dict[str, Count | float | str | None] = Field(default_factory=dict)
+    served_seconds: float | None = Field(None, ge=0, lt=_LONGEST_SECONDS, strict=True)
+    options: list[str] = Field(default_factory=list)
+    model: str = ""
+    message: str = ""
+    stage: str = ""
+    profile: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    events: list[Event]  # The first is `started`.
+    is_running: bool
+
+    @property
+    def about(self) -> dict[str, Any]:
+        return dict(self.events[0].fields)
+
+    @property
+    def model(self) -> str:
+        return str(self.about.get("model"))
+
+    @property
+    def began(self) -> datetime:
+        return self.events[0].time
+
+    @property
+    def had_incident(self) -> bool:
+        return is_incident(self.path.name)
+
+    @property
+    def state(self) -> ServerState:
+        state = ServerState(since=self.began)
+        for event in self.events:
+            state.apply(event)
+        return state
+
+
+def _event(line: bytes) -> Event | None:
+    with suppress(ValueError, RecursionError, OverflowError):
+        checked = _Line.model_validate(fields := json.loads(line))
+        if checked.event != "diagnosis" or checked.stage:
+            kept = {key: value for key, value in fields.items() if key not in ("schema", "event", "time")}
+            return Event(checked.event, kept, time=checked.time)
+    return None
+
+
+def _read(path: Path, warn: Callable[[str], None]) -> Run:
+    """Raises OSError or ValueError."""
+    require_plain_file(path)
+    held = is_held(path)  # Asked first: a run that ends meanwhile has then written its last event.
+    with path.open("rb") as file:
+        lines = [file.readline(_MOST_BYTES)]
+        if (surplus := os.fstat(file.fileno()).st_size - _MOST_BYTES) > file.tell():
+            file.seek(surplus)
+            file.readline(_MOST_BYTES)
+        # What follows the last line end is still being written, or was cut short by a kill.
+        lines += filter(bytes.strip, file.read(_MOST_BYTES).split(b"\n")[:-1])
+    events = [event for line in lines if (event := _event(line))]
+    if not events or events[0].name != "started":
+        raise ValueError("it does not begin as a history does")
+    if len(events) < len(lines):
+        warn(f"{path} is damaged; going by the {len(events)} of its {len(lines)} lines that can be read")
+    has_ended = any(event.name in LAST_EVENTS for event in events)
+    if not has_ended and held is False:
+        events.append(Event("vanished", time=events[-1].time))
+    return Run(path, events, not has_ended and held is not False)
+
+
+def readable_files(store: Store, pattern: str, warn: Callable[[str], None]) -> Iterator[Path]:
+    for folder in folders_of(store):
+        if os.access(folder, os.R_OK | os.X_OK):
+            yield from folder.glob(pattern)
+        else:
+            warn(f"{folder} belongs to another user, so its servers are left out; run this as that user or as root")
+
+
+def read_runs(store: Store, warn: Callable[[str], None]) -> list[Run]:
+    """Oldest first."""
+    runs = []
+    for path in readable_files(store, "*.jsonl", warn):
+        try:
+            runs.append(_read(path, warn))
+        except FileNotFoundError:  # It was pruned a moment ago.
+            continue
+        except (OSError, ValueError) as error:
+            warn(f"ignoring {path}: {reason(error)}")
+    return sorted(runs, key=lambda run: run.began)

@@ -1,0 +1,56 @@
+"""What one run's events add up to. The metrics, systemd and `safeserve status` all show this."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from safeserve.report.events import Event
+
+LAST_EVENTS = ("stopped", "gave_up", "finished")  # `tune` and `plan --measure` finish by themselves.
+
+
+@dataclass
+class ServerState:
+    state: Literal["starting", "serving", "restarting", "ended"] = "starting"
+    since: datetime | None = None  # when it came into that state
+    launches: int = 0
+    restarts: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # by stage
+    ready: Mapping[str, Any] = field(default_factory=dict)  # the fields of the last `ready` event
+    _past_downtime_seconds: float = 0
+    _has_relaunched: bool = False
+
+    def apply(self, event: Event) -> None:
+        if event.name == "attempt":
+            self.launches += 1
+            # A restart may take several launches, and a failure that is not retried is no restart.
+            self.restarts += self.state == "restarting" and not self._has_relaunched
+            self._has_relaunched = True
+        elif event.name == "diagnosis":
+            self.failures[event.fields["stage"]] += 1
+            if self.state == "serving":
+                self._has_relaunched = False
+                self._enter("restarting", event.time)
+        elif event.name == "ready":
+            self.ready = event.fields
+            self._enter("serving", event.time)
+        elif event.name in LAST_EVENTS:
+            self._enter("ended", event.time)
+
+    def _enter(self, state: Literal["serving", "restarting", "ended"], time: datetime) -> None:
+        self._past_downtime_seconds = self.downtime_seconds(time)
+        self.state, self.since = state, time
+
+    def seconds_in_state(self, now: datetime) -> float:
+        """Never negative, though the clock may be set back."""
+        return max(0, (now - self.since).total_seconds()) if self.since else 0
+
+    def downtime_seconds(self, now: datetime) -> float:
+        """The first start does not count: only the time from a failure while serving until the server is back."""
+        return self._past_downtime_seconds + (self.seconds_in_state(now) if self.state == "restarting" else 0)
+
+    @property
+    def is_degraded(self) -> bool:
+        return bool(self.ready.get("degraded"))

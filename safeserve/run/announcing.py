@@ -1,0 +1,97 @@
+"""A server has come up: save its profile, and say what it got."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from safeserve.engine.knobs import AUTO, Knobs, label_of
+from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.profiles.store import Profile
+from safeserve.remedies.changes import describe, in_effect
+from safeserve.remedies.learn import learn
+from safeserve.report.events import now
+from safeserve.report.style import Tone
+from safeserve.report.summary import Endpoint, summary
+from safeserve.run import messages, saving
+from safeserve.run.intent import Intent
+from safeserve.run.launcher import Running
+from safeserve.run.session import Session
+from safeserve.units import duration, local_time
+
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")  # those that curl reads
+
+
+def _endpoint(session: Session, running: Running) -> Endpoint | None:
+    server, invocation = running.server, session.invocation
+    if server.address.protocol != "http" or not (server.address.port or server.address.unix_socket):
+        return None
+    return Endpoint(
+        server.address,
+        running.ready.model_id,
+        running.ready.request_path,
+        needs_key=bool(server.api_key or invocation.demands_key),
+        needs_certificate=invocation.command.text("ssl-cert-reqs") not in (None, "0"),
+        behind_proxy=any(os.environ.get(name) for name in _PROXY_VARIABLES),
+    )
+
+
+def _save(session: Session, running: Running, knobs: Knobs, reused: Profile | None) -> Path | None:
+    needed = session.invocation.needs(session.invocation.command, knobs).secrets
+    if reused and (missing := set(needed) - set(reused.needs.secrets)):
+        # It was saved before the server had that secret. A pinned one is replaced only if it would open a server.
+        reused = reused if reused.stressed and API_KEY_VARIABLE not in missing else None
+    path = reused.path if reused else saving.save_profile(session, running, knobs)
+    saving.save_measurement(session, running)
+    return path
+
+
+def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs) -> list[str]:
+    # A value that vLLM itself chose, such as the context of a model that we could not read, was not given up.
+    ours = session.invocation.asked.differences(running.knobs)
+    changes = describe(learn(running.setup, running.attempts), requested, actual)
+    given_up = [change for change in changes if change.knob in ours]
+    return list(summary(_endpoint(session, running), given_up, running.server.transcript.live_file))
+
+
+def announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
+    console, invocation, address = session.console, session.invocation, running.server.address
+    got, setup, knobs = saving.served(running), running.setup, saving.resolved(running, session.settings.min_len)
+    requested = replace(invocation.asked, max_model_len=(wanted := setup.limits(invocation.asked).length))
+    actual = replace(running.knobs, max_model_len=got.max_model_len)
+
+    where = "is up" if address.protocol == "none" else f"is serving on {address}"
+    console.say(f"attempt {running.number} {where}{messages.capacity(got)}", Tone.GOOD)
+    if running.knobs.max_model_len == AUTO and wanted and (got.max_model_len or wanted) < wanted:
+        console.say(
+            f"  --max-model-len {wanted} -> {got.max_model_len}   the most that fits; longer requests are rejected"
+        )
+    downtime = console.state.seconds_in_state(now()) if console.state.state == "restarting" else None
+    if downtime is not None:
+        console.say(f"the server is back at {local_time(now())}, after {duration(downtime)} of downtime", Tone.GOOD)
+
+    changed = saving.chosen(intent.knobs, running, actual)
+    reasons = [f"safeserve chose {', '.join(map(label_of, changed))}"] if changed else []
+    if changed and intent.is_pinned:
+        console.warn(f"these are no longer the pinned settings, and were not tested under load: {reasons[0]}")
+    reasons += filter(None, [intent.untested_because])
+    path, lines = None, []
+    try:
+        path = _save(session, running, knobs, reused)
+        lines = _summary(session, running, requested, actual)
+    except Exception as error:  # A fault of ours must not take a working server down, or keep it from being ready.
+        console.warn(f"the server is up, but its profile could not be made ({error!r})")
+    lines.append(f"the same without safeserve: {invocation.shown(knobs)}")  # Scripts wait for it, so it comes last.
+    console.event(
+        "ready",
+        "\n".join(lines),
+        Tone.GOOD,
+        attempt=running.number,
+        address=str(address),
+        degraded=bool(reasons),
+        degraded_because=reasons,
+        changed=changed,
+        requested=vars(in_effect(setup, requested)),
+        served=vars(in_effect(setup, actual)) | got.model_dump(),
+        profile=str(path) if path else None,
+        downtime_seconds=None if downtime is None else round(downtime, 1),
+    )

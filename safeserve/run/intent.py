@@ -1,0 +1,50 @@
+"""The settings that a server is meant to have. It is degraded as far as it differs from them."""
+
+from dataclasses import dataclass
+
+from safeserve.engine.knobs import Knobs
+from safeserve.profiles.store import Profile
+from safeserve.remedies.types import Policy
+from safeserve.run.session import Session, Start
+
+
+@dataclass(frozen=True)
+class Intent:
+    knobs: Knobs
+    is_pinned: bool = False  # `tune` proved these knobs
+    untested_because: str | None = None  # why what `tune` proved says nothing of this server
+
+
+def _of_named(session: Session, profile: Profile, asked: Knobs) -> Intent:
+    """The profile's settings are among those asked for."""
+    if not (profile.record and profile.record.verified == "stressed"):
+        return Intent(asked)
+    drift = profile.record.drift_of_machine(session.fingerprint.where_known(profile.record.fingerprint))
+    problem = f"the pinned profile {profile.path} was not tested as it now runs: {'; '.join(drift)}"
+    return Intent(asked, True, problem if drift else None)
+
+
+def _of_saved(session: Session, asked: Knobs) -> Intent:
+    """It is judged on every start, also when a working profile has since taken the pinned one's place."""
+    for profile in session.usable_profiles():
+        if profile.stressed and (pinned := session.knobs_of(profile)):
+            return Intent(pinned, is_pinned=True)
+    dropped = [
+        (session.drift(profile.record) or ["it has been edited"], profile.path)
+        for profile in session.store.pinned_for(session.fingerprint.model)
+        if profile.record
+    ]
+    if not dropped:
+        return Intent(asked)
+    drift, path = min(dropped, key=lambda pair: len(pair[0]))
+    return Intent(asked, untested_because=f"the pinned profile {path} is not used: {'; '.join(drift)}")
+
+
+def intent_of(session: Session, start: Start) -> Intent:
+    # The share that --safe-memory leaves is the user's choice. The host's reserve on unified memory is safeserve's.
+    asked = session.invocation.asked if session.settings.memory == Policy.memory else session.asked
+    if start.is_tuned:
+        return Intent(start.knobs, is_pinned=True)
+    if profile := session.invocation.named_profile:
+        return _of_named(session, profile, asked)
+    return Intent(asked) if session.settings.fresh or session.ranks_must_agree else _of_saved(session, asked)

@@ -1,0 +1,69 @@
+"""Who listens to a run, besides the terminal."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from safeserve.engine.fixed_flags import Address, read_address
+from safeserve.engine.secrets import without_credentials
+from safeserve.errors import UsageError
+from safeserve.files import reason
+from safeserve.preflight.machine import model_name
+from safeserve.profiles.store import Store
+from safeserve.report.archive import Archive
+from safeserve.report.attempt_log import AttemptLog
+from safeserve.report.console import Console
+from safeserve.report.events import EventsFile
+from safeserve.report.history import History
+from safeserve.report.systemd import SOCKET_VARIABLE, Systemd
+from safeserve.run.invocation import Invocation
+from safeserve.settings import MetricsTarget, Settings
+
+
+def open_files(console: Console, settings: Settings) -> None:
+    """These come first, so that they also hear of a command that is refused."""
+    console.termination_log.path = settings.termination_log or console.termination_log.path
+    try:
+        console.listeners += [EventsFile(settings.events, console.stderr)] if settings.events else []
+    except OSError as error:
+        console.warn(f"cannot write events to {settings.events}: {reason(error)}")
+
+
+def open_archive(
+    console: Console, store: Store, invocation: Invocation, job: str, options: Sequence[str]
+) -> AttemptLog:
+    model = console.scrub(without_credentials(model_name(invocation.command) or "unknown"))
+    archive = Archive(store, model)
+    about = {
+        "job": job,
+        "model": model,
+        "command": console.scrub(invocation.shown(invocation.asked)),
+        "options": list(map(console.scrub, options)),
+        "address": str(read_address(invocation.command)),
+        "vllm_version": invocation.command.release.version,
+    }
+    log, history = AttemptLog(archive), History(archive, about)
+    console.listeners += [log, history]
+    return log
+
+
+def open_systemd(console: Console) -> None:
+    if address := os.environ.get(SOCKET_VARIABLE):
+        console.listeners.append(Systemd(address, console.state))
+
+
+def open_metrics(console: Console, target: MetricsTarget, vllms: Address) -> None:
+    if target.port == vllms.port and vllms.protocol != "none" and not vllms.unix_socket:
+        raise UsageError(f"--safe-metrics {target.text}: vLLM itself needs port {vllms.port}; choose another")
+    try:
+        from safeserve.report.metrics import MetricsFile, serve_metrics
+
+        if target.port:
+            serve_metrics(target.host, target.port, console.state)
+            return
+        console.listeners.append(MetricsFile(Path(os.path.expanduser(target.text)), console.state, console.warn))
+    except (OSError, ValueError, ImportError) as error:
+        console.warn(f"going on without metrics, since --safe-metrics {target.text} cannot be used: {reason(error)}")
+        return
+    if not target.text.endswith(".prom"):
+        console.warn(f"node_exporter will not read {target.text}, since its name does not end in .prom")

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from .rigs.harness import ROOT, SAFESERVE, http, is_running, wait_for
+from .rigs.tools import run_tool
 
 NEW_PID_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 # Remounts everything read-only, then drops to an id that has no entry in /etc/passwd and no capabilities.
@@ -139,8 +140,5 @@ def test_a_rank_among_several_launchers_is_diagnosed_but_never_changed(rig, flag
 
 @pytest.mark.tools
 def test_the_dockerfile_passes_hadolint():
-    hadolint = Path(os.environ.get("RIG_TOOLS", ""), "hadolint/bin/hadolint")
-    if not hadolint.exists():
-        pytest.skip("hadolint is not installed")
-    result = subprocess.run([hadolint, ROOT / "Dockerfile"], capture_output=True, text=True)
+    result = run_tool("hadolint", ROOT / "Dockerfile")
     assert (result.returncode, result.stdout) == (0, "")

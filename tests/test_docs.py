@@ -16,10 +16,8 @@ def test_generated_files_are_current():
 
 
 def test_exit_codes_and_events_are_all_documented():
-    page, source = (
-        (ROOT / "docs/options.md").read_text(),
-        "".join(p.read_text() for p in ROOT.glob("safeserve/**/*.py")),
-    )
+    page = (ROOT / "docs/options.md").read_text() + (ROOT / "docs/operations.md").read_text()
+    source = "".join(path.read_text() for path in ROOT.glob("safeserve/**/*.py"))
     events = set(re.findall(r'\.event\(\s*"(\w+)"', source))
     assert len(events) > 5 and [name for name in events if f"| `{name}` |" not in page] == []
     assert [code for code in Exit if f"| {code.value} |" not in page] == [Exit.FAILED]

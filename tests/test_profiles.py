@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 import yaml
 
-from safeserve.profiles.store import Profile, Store
+from safeserve.profiles.store import Profile
 
 from .rigs.harness import ROOT, SAFESERVE, free_port, wait_for
 from .rigs.nvml import StubGpu
@@ -184,10 +184,6 @@ def test_logs_are_private_and_bounded(rig):
     (log,) = rig.store.glob("logs-*/*.log")
     assert stat.S_IMODE(log.stat().st_mode) == 0o600 and stat.S_IMODE(log.parent.stat().st_mode) == 0o700
     assert log.stat().st_size < 1.2 * 2**20 and "non-default args" in log.read_text()
-    store = Store(str(rig.store), pytest.fail)
-    for number in range(30):
-        store.save_log(f"9{number:02}.log", "text")
-    assert sorted(path.name for path in log.parent.iterdir()) == [f"9{number}.log" for number in range(10, 30)]
 
 
 def test_list_show_check_and_remove(rig):

@@ -1,5 +1,6 @@
 """Runs the real `safeserve` command against a rig, in a folder of its own."""
 
+import io
 import json
 import os
 import re
@@ -10,9 +11,11 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import yaml
@@ -63,7 +66,27 @@ def http(port, path, body=None, key=None, timeout=60):
         return 0, ""
 
 
-class Run:
+class Output:
+    @property
+    def said(self):
+        return "\n".join(re.findall(r"^\[safeserve\] (.*)", self.err, re.MULTILINE))
+
+    def json(self):
+        self.wait()
+        return json.loads(self.out)
+
+
+@dataclass
+class Printed(Output):
+    code: int
+    out: str
+    err: str
+
+    def wait(self):
+        return self.code
+
+
+class Run(Output):
     def __init__(self, argv, environ, stem, patience, merged=False, **options):
         """With `merged`, standard output goes to `err` too, as in a terminal."""
         self.out_path, self.err_path, self.patience = stem.with_suffix(".out"), stem.with_suffix(".err"), patience
@@ -79,14 +102,6 @@ class Run:
     @property
     def err(self):
         return self.err_path.read_text(errors="replace")
-
-    @property
-    def said(self):
-        return "\n".join(re.findall(r"^\[safeserve\] (.*)", self.err, re.MULTILINE))
-
-    def json(self):
-        self.wait()
-        return json.loads(self.out)
 
     def until(self, text, times=1):
         def seen():
@@ -168,6 +183,24 @@ class Rig:
 
     def safeserve(self, *words, **options):
         return self.spawn(SAFESERVE, *words, **options)
+
+    def call(self, *words, env=None):
+        """A command that only prints, run in this process, which takes a tenth of the time. It sees no stub NVML."""
+        from safeserve.cli.main import main
+
+        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+        before = os.getcwd()
+        os.chdir(self.folder)
+        try:
+            with (
+                patch.dict(os.environ, self.environ | (env or {}), clear=True),
+                redirect_stdout(out),
+                redirect_stderr(err),
+            ):
+                code = main([str(word) for word in words])
+        finally:
+            os.chdir(before)
+        return Printed(code, *(stream.buffer.getvalue().decode(errors="replace") for stream in (out, err)))
 
     @property
     def address(self):

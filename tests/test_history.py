@@ -1,0 +1,183 @@
+"""`status`, `report` and the logs that are kept."""
+
+import json
+import os
+import re
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safeserve.profiles.store import Store
+from safeserve.report.archive import MOST_OF_A_KIND, Archive
+from safeserve.report.attempt_log import AttemptLog
+from safeserve.report.events import Event
+from safeserve.report.history import History
+from safeserve.report.request_text import without_request_text
+
+from .rigs.harness import Rig, wait_for
+from .rigs.standin.narration import api, engine, traceback
+
+KEY, PRIVATE = "key-hunter2-hunter2", "Ada Private owes 500"
+TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \w+"
+
+
+@pytest.fixture(scope="module")
+def incident(tmp_path_factory):
+    """A server that has run out of memory while serving, and is back."""
+    rig = Rig(tmp_path_factory.mktemp("incident"))
+    rig.world(serving_factor=20, behaviour={"echoes_prompts": True})
+    rig.environ["HF_TOKEN"] = "token-hunter3-hunter3"
+    run = rig.serve(rig.model(), "--api-key", KEY).ready()
+    rig.complete(f"{PRIVATE}\n```\nValueError: {PRIVATE}", KEY)
+    rig.complete([7] * 4000, KEY)
+    run.ready(2)
+    yield rig
+    rig.close()
+
+
+def test_a_restart_gives_the_time_and_the_downtime(incident):
+    said = incident.runs[0].said
+    assert re.search(rf"went down at {TIME}, after \d+ s of serving", said)
+    assert re.search(rf"is back at {TIME}, after \d+ s of downtime", said)
+
+
+def test_status_tells_the_story(incident):
+    status = incident.call("status", "--json").json()
+    (server,) = status["servers"]
+    assert (server["state"], server["pid"], server["degraded"]) == ("serving", incident.runs[0].process.pid, True)
+    assert (server["launches"], server["restarts"], server["failures"]) == (2, 1, {"serving": 1})
+    assert server["served"]["max_num_seqs"] < server["requested"]["max_num_seqs"] and server["downtime_seconds"] > 0
+    story = [event["event"] for event in status["history"] if event["event"] != "warning"]
+    assert story == ["started", "attempt", "ready", "diagnosis", "remedy", "attempt", "ready"]
+    text = incident.call("status").out
+    assert re.search(r"--max-num-seqs +256 +\d+\n", text) and KEY not in text + json.dumps(status)
+    assert re.search(rf"{TIME}  DOWN .* ran out of memory while serving(.*\n)+.* after \d+ s of downtime", text)
+
+
+def test_the_incidents_log_holds_our_decisions_and_still_diagnoses(incident):
+    (log,) = incident.store.glob("logs-*/*.incident.log")
+    assert re.search(
+        r"OutOfMemoryError(.*\n)+\[safeserve\] \S+ +--max-num-seqs 256 -> (.*\n)+.*is back", log.read_text()
+    )
+    assert str(log) in incident.runs[0].said and incident.call("diagnose", log, "--json").json()["stage"] == "serving"
+
+
+def test_a_report_has_the_evidence_and_neither_secrets_nor_requests(incident):
+    assert incident.call("report", "--output", "report.md", env={"VLLM_API_KEY": KEY}).code == 0
+    text = (incident.folder / "report.md").read_text()
+    assert PRIVATE in next(incident.store.glob("logs-*/*.incident.log")).read_text()
+    assert [word for word in ("Ada", "hunter2", "hunter3") if word in text] == []
+    wanted = [
+        "vLLM 0.35.0",
+        "VLLM_API_KEY=***",
+        "Model loading took",
+        "in run_busy_loop",
+        "Tried to allocate",
+        "256 ->",
+    ]
+    assert [words for words in wanted if words not in text] == []
+
+
+def test_a_report_replaces_only_an_earlier_one(rig):
+    (rig.folder / "notes.md").write_text("mine")
+    assert [rig.call("report", "-o", name).code for name in ("r.md", "r.md", "notes.md", "no/r.md")] == [0, 0, 2, 2]
+    assert (rig.folder / "notes.md").read_text() == "mine" and rig.call("report").out.startswith("# safeserve report")
+
+
+def test_an_error_that_quotes_a_request_stays_out_of_the_report(rig):
+    run = rig.serve(rig.model()).ready()
+    rig.complete(crash=f"ValueError: bad schema: {PRIVATE}")
+    assert run.wait() == 1 and PRIVATE in rig.call("status").out
+    report = rig.call("report").out
+    assert "Ada" not in report and "ValueError [...]" in report and "gave up, with exit code 1" in report
+
+
+def test_a_start_that_failed_is_reported_whole(rig):
+    rig.world(behaviour={"fails_with": traceback("load_model", "KeyError: 'the ``` weights'")})
+    assert rig.serve(rig.model()).wait() == 1
+    assert re.search(r"\n````\n# \S+attempt-1.log\n(.*\n)+.*KeyError: 'the ``` weights'\n", rig.call("report").out)
+
+
+SHAPES = [
+    "{}",
+    api("Received request a: prompt: '{}'"),
+    api("Generated response a: output: '{}'"),
+    api('127.0.0.1:1 - "GET /v1/x?q={} HTTP/1.1" 404'),
+    engine("RuntimeError: {}"),
+    engine("torch.OutOfMemoryError: CUDA out of memory. {}"),
+    engine('  File "/a/b.py", line 1, in f {}'),
+    engine("Engine 000: Avg prompt throughput: 1.0 tokens/s, {}"),
+    "{} " + engine("ValueError"),
+    '{{"message": "KeyError: {}", "levelname": "ERROR"}}',
+]
+
+
+@given(st.lists(st.sampled_from(SHAPES), min_size=1), st.booleans())
+def test_no_shape_of_line_carries_a_request_into_a_report(shapes, logs_progress):
+    start = [api("vLLM server version 0.35.0"), api("Starting vLLM server on a socket")] if logs_progress else []
+    kept = list(without_request_text("\n".join([*start, *(shape.format(PRIVATE) for shape in shapes)])))
+    assert kept[: len(start)] == start and "Ada" not in "".join(kept)
+
+
+def test_a_killed_server_is_not_running_and_its_outage_ends_in_the_next_run(rig):
+    rig.world(behaviour={"launches": {"2": {"stalls": True}}})
+    words = [rig.model(), "--max-model-len", "4096"]
+    run = rig.serve(*words).ready()
+    rig.complete(crash="torch.OutOfMemoryError: CUDA out of memory.")
+    wait_for(lambda: len(rig.launches) == 2)
+    assert rig.call("status", "--json").json()["servers"][0]["state"] == "restarting"
+    run.process.kill()
+    wait_for(lambda: not rig.survivors)
+    status = rig.call("status", "--json").json()
+    assert status["servers"] == [] and status["history"][-1]["event"] == "vanished"
+    rig.serve(*words).ready()
+    assert re.search(r"it was killed(.*\n)+.*is serving again, after \d+ s of downtime", rig.call("status").out)
+
+
+def test_an_empty_store_is_no_error(rig):
+    assert rig.call("status", "--json").json() == {"schema": 1, "servers": [], "history": []}
+    assert "No server is running" in rig.call("status").out and not rig.store.exists()
+
+
+def failed_run(store, model, while_serving=False):
+    archive = Archive(store, model)
+    log, history = AttemptLog(archive), History(archive, {"model": model, "job": "serve"})
+    log.begin(1)
+    path = log.save("text\n", is_incident=while_serving)
+    history.hear(Event("diagnosis", {"stage": "weights", "served_seconds": 5 if while_serving else None}))
+    return history, path
+
+
+def test_failed_starts_push_out_neither_an_incident_nor_a_running_server(rig):
+    store = Store(str(rig.store), pytest.fail)
+    (ended, incident_log), (running, _) = failed_run(store, "a", while_serving=True), failed_run(store, "a")
+    ended.close()
+    for model in ["a", "b"] * (MOST_OF_A_KIND + 2):
+        failed_run(store, model)[0].close()
+    assert incident_log.exists() and len(list(incident_log.parent.glob("*.log"))) == 2 * MOST_OF_A_KIND + 1
+    assert len(rig.call("status", "--json").json()["servers"]) == 1 and "DOWN after 5 s" in rig.call("status").out
+    old = (datetime.now(timezone.utc) - timedelta(days=91)).timestamp()
+    for path in incident_log.parent.iterdir():
+        os.utime(path, (old, old))
+    Archive(store, "c").prune()
+    assert [path.suffix for path in incident_log.parent.iterdir()] == [".jsonl"]
+    running.close()
+
+
+def test_a_history_with_any_one_bad_value_is_shown_or_warned_of(incident, rig):
+    (source,) = incident.store.glob("logs-*/*.jsonl")
+    (path := rig.store / source.relative_to(incident.store)).parent.mkdir(parents=True)
+    events = [json.loads(line) for line in source.read_text().splitlines()][:-2]
+    for event in events:
+        for key in list(event):
+            for bad in (None, [{}], {"max_concurrency": 10**400, "kv_cache_bytes": 10**400}, "0001-01-01T00:00+14:00"):
+                path.write_text("".join(json.dumps(e | ({key: bad} if e is event else {})) + "\n" for e in events))
+                assert rig.call("status").code == 0
+    path.write_bytes(source.read_bytes().replace(b"\n", b"\r\n\xff\n", 1)[:-5])
+    shown = rig.call("status")
+    assert "is damaged" in shown.said and "DOWN" in shown.out
+    path.unlink()
+    os.mkfifo(path)
+    assert "not a plain file" in rig.call("status").said

@@ -1,0 +1,77 @@
+"""`profile check` where there is no GPU, no vLLM and no secret, as in CI."""
+
+import json
+
+import pytest
+
+from safeserve.profiles.record import digest, digest_without_address
+from safeserve.profiles.store import Profile, keep_backup
+
+from .rigs.harness import ROOT
+
+GIB = 2**30
+RECORD = json.loads((ROOT / "tests/fixtures/format-1/pinned.record.json").read_text())
+TEXT = "# needs secret: VLLM_API_KEY\nmodel: org/gated\nhost: 10.0.0.1\nport: 8123\nmax-model-len: 8192\n"
+
+
+@pytest.fixture
+def check(rig):
+    rig.environ |= {"SAFESERVE_VLLM": "", "PATH": str(rig.folder)}
+
+    def run(*words, text=TEXT, now=None, gpu=("NVIDIA GeForce RTX 4090", 23.52), **fields):
+        made_for = {"gpus": [{"name": gpu[0], "total_bytes": int(gpu[1] * GIB)}], "vllm_version": "0.35.0+cu130"}
+        record = RECORD | {"profile_sha256": digest(text), "sha256_without_address": digest_without_address(text)}
+        record |= {"fingerprint": RECORD["fingerprint"] | made_for | {"model_digest": None}, **fields}
+        (rig.folder / "p.record.json").write_text(json.dumps(record))
+        (rig.folder / "p.yaml").write_text(now or text)
+        result = rig.call("profile", "check", "p.yaml", *words)
+        return result.code, result.out + result.said
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("recorded", "named", "code"),
+    [
+        (("NVIDIA GeForce RTX 4090", 23.52), "4090", 0),
+        (("NVIDIA GeForce RTX 4090", 23.52), "RTX 3090", 3),
+        (("NVIDIA H100 80GB HBM3", 79.1), "H100", 0),
+        (("NVIDIA A100-SXM4-40GB", 39.5), "A100 40GB", 0),
+        (("NVIDIA A100-SXM4-40GB", 39.5), "A100 80GB", 3),
+        (("NVIDIA GeForce RTX 4060 Ti", 7.6), "4060 Ti 8GB", 0),
+        (("NVIDIA GeForce RTX 4060 Ti", 7.6), "4060 Ti 16GB", 3),
+        (("NVIDIA Future 9", 500), "nvidia future 9", 0),
+        (("NVIDIA Future 9", 500), "Past 1", 2),
+    ],
+)
+def test_the_named_card_must_be_the_recorded_kind(check, recorded, named, code):
+    assert check("--gpu", named, "--vllm-version", "0.35.0", gpu=recorded)[0] == code
+
+
+def test_what_is_not_named_and_not_here_is_not_compared(check):
+    assert check("--gpu", "4090")[0] == check("--vllm-version", "v0.35")[0] == 0
+    code, text = check("--vllm-version", "0.34.0")
+    assert code == 3 and "vLLM was 0.35.0+cu130 and is now 0.34.0" in text and "GPUs were" not in text
+    assert check("--vllm-version", "new")[0] == 2
+    assert "VLLM_API_KEY is not set" in check()[1]
+
+
+def test_memory_is_checked_where_the_model_can_be_read(rig, check):
+    assert check("--gpu", "4090", text="model: /only/on/the/server\n")[0] == 0
+    code, text = check("--gpu", "4090", text=f"model: {rig.model('qwen3-32b')}\n")
+    assert code == 3 and "cannot fit the weights" in text
+
+
+def test_only_the_address_may_change(rig, check):
+    moved = TEXT.replace("host: 10.0.0.1\n", "").replace("port: 8123\n", "") + "'port' : 9000  # ours"
+    assert check("--gpu", "4090", now=moved)[0] == 0 and Profile.read(rig.folder / "p.yaml").stressed
+    assert keep_backup(rig.folder / "p.yaml").read_text() == moved  # It is still the user's work.
+    code, text = check("--gpu", "4090", now=TEXT.replace("8192", "9999"))
+    assert code == 3 and "edited" in text
+
+
+@pytest.mark.parametrize("address", ["", "port: 8000\n", "host: 127.0.0.1\nport: 8000\n"])
+def test_a_record_of_the_first_release_allows_a_move_from_a_usual_address(check, address):
+    old = {"text": f"model: m\n{address}max-model-len: 8192\n", "sha256_without_address": None}
+    assert check("--gpu", "4090", now="model: m\nhost: '::'\nport: 9\nmax-model-len: 8192\n", **old)[0] == 0
+    assert check("--gpu", "4090", now="model: m\nhost: '::'\nport: 9\nmax-model-len: 8193\n", **old)[0] == 3

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from .rigs import nvml, official
 from .rigs.harness import Rig
+from .rigs.scenario_report import ScenarioReport
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=HealthCheck
@@ -51,9 +52,13 @@ def real(tmp_path, nvml_library, release):
 def pytest_addoption(parser):
     parser.addoption("--official", action="store_true", help="run the official vLLM too, with loopback as the network")
     parser.addoption("--releases", action="store_true", help="with --official: run the older releases too")
+    parser.addoption("--gpu", action="store_true", help="with --official: run the scenarios on this machine's card too")
+    parser.addoption("--scenario-report", metavar="FILE", help="write the outcomes there, as Markdown")
 
 
 def pytest_configure(config):
+    if path := config.getoption("--scenario-report"):
+        config.pluginmanager.register(ScenarioReport(path))
     # This comes before xdist starts its workers, which inherit the namespace.
     if config.getoption("--official") and not official.go_offline(official.MODEL_FILES):
         config.issue_config_time_warning(pytest.PytestWarning(official.NO_NAMESPACE), stacklevel=1)

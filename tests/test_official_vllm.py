@@ -1,6 +1,6 @@
 """End to end on the official vLLM wheel. The GPU, and so every size here, is simulated.
 
-The most common failures are in test_releases.py.
+The most common failures are in test_releases.py and test_scenarios.py.
 """
 
 import json
@@ -31,12 +31,11 @@ H100_GIB = 80
     [
         ({"forward_factor": 60}, "", "profile"),
         ({}, "--max-num-batched-tokens 24000 --gpu-memory-utilization 0.72", "kv_none"),
-        ({}, "--kv-cache-memory-bytes 12G", "kv_alloc"),
         ({"arrivals": {"extend": 2.5}}, "", "kv_alloc"),
         ({"graph_mib": 80, "graph_estimate_ratio": 0.1}, f"{ESTIMATE} --max-model-len 8192", "graph_capture"),
         ({"gib": 14, "count": 2}, "--safe-allow more-gpus", "weights"),
     ],
-    ids=["profile", "no cache", "pinned cache", "extension", "capture, estimate", "weights, allowed more GPUs"],
+    ids=["profile", "no cache", "extension", "capture, estimate", "weights, allowed more GPUs"],
 )
 def test_every_other_stage_recovers(real, card, flags, stage):
     model = real.on(**card)
@@ -49,11 +48,6 @@ def test_an_oom_while_serving_with_tensor_parallel_2(real):
     assert real.complete([7] * 4000) == 500
     run.ready(2)
     assert real.complete([7] * 4000) == 200 and real.context() == 40960 and real.stages == ["serving"]
-
-
-def test_weights_that_cannot_fit_stop_after_one_launch(real):
-    run = real.serve(real.on(gib=12))
-    assert run.wait() == 4 and real.stages == ["weights"] and "GiB short" in run.said
 
 
 def test_a_failure_that_is_not_about_memory_stops_after_one_launch(real):

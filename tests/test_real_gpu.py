@@ -11,6 +11,8 @@ from safeserve.diagnosis.reader import LogReader
 from safeserve.preflight.gpus import NoGpuInfo
 from safeserve.preflight.nvidia import visible_gpus
 
+from .rigs import official
+
 pytestmark = pytest.mark.gpu
 GIB = 2**30
 HOLD = """import sys, torch
@@ -25,16 +27,22 @@ capture_model()"""
 
 @pytest.fixture
 def gpu():
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("needs PyTorch")
     try:
         return visible_gpus(os.environ)[0]
     except NoGpuInfo as error:
         return pytest.skip(str(error))
 
 
-def test_nvml_shows_memory_as_cuda_sees_it(gpu):
-    with subprocess.Popen([sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+@pytest.fixture
+def python(request):
+    """One that has PyTorch."""
+    if request.config.getoption("--official"):
+        return official.program("python")
+    return sys.executable if importlib.util.find_spec("torch") else pytest.skip("needs PyTorch")
+
+
+def test_nvml_shows_memory_as_cuda_sees_it(gpu, python):
+    with subprocess.Popen([python, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         free, total = map(int, holder.stdout.readline().split())
         busy = visible_gpus(os.environ)[0]
     assert busy.total_bytes == pytest.approx(total, abs=0.1 * GIB)
@@ -42,9 +50,9 @@ def test_nvml_shows_memory_as_cuda_sees_it(gpu):
     assert busy.dedicated is False and gpu.free_bytes - busy.free_bytes > GIB
 
 
-def test_pytorchs_own_oom_is_read(gpu):
+def test_pytorchs_own_oom_is_read(gpu, python):
     reader = LogReader()
-    reader.feed(subprocess.run([sys.executable, "-c", OVERFLOW], capture_output=True, text=True).stderr)
+    reader.feed(subprocess.run([python, "-c", OVERFLOW], capture_output=True, text=True).stderr)
     found = reader.diagnosis()
     assert found.stage.is_memory and found.figures["tried_bytes"] == 2**40
     assert found.figures["total_bytes"] == pytest.approx(gpu.total_bytes, abs=0.1 * GIB)

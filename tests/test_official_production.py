@@ -1,0 +1,91 @@
+"""What an operator sets up, around the official vLLM. The GPU, and so every size here, is simulated."""
+
+import json
+import os
+import re
+import struct
+from pathlib import Path
+
+import pytest
+import yaml
+
+from .rigs import official
+from .rigs.harness import ROOT, free_port, http, wait_for
+from .rigs.tools import find_tool
+from .test_exports import check_every_format, exported
+
+pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+
+def start_prometheus(rig, target_port):
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ROOT / "deploy/alerts.yaml")],
+        "scrape_configs": [{"job_name": "safeserve", "static_configs": [{"targets": [f"127.0.0.1:{target_port}"]}]}],
+    }
+    (rig.folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    port = free_port()
+    options = ["--config.file=prometheus.yaml", "--storage.tsdb.path=tsdb", f"--web.listen-address=127.0.0.1:{port}"]
+    rig.spawn(find_tool("prometheus"), *options)
+
+    def query(expression):
+        status, text = http(port, f"/api/v1/query?query={expression}")
+        return json.loads(text)["data"]["result"] if status == 200 else []
+
+    return query
+
+
+def test_prometheus_alerts_after_an_oom_while_serving_and_status_tells_the_story(real):
+    query = start_prometheus(real, metrics_port := free_port())
+    run = real.serve(real.on(gib=26, serving_factor=20), "--safe-metrics", f"127.0.0.1:{metrics_port}").ready()
+    wait_for(lambda: query("safeserve_up==1"))
+    assert query("ALERTS") == []
+
+    assert real.complete([7] * 4000) == 500
+    wait_for(lambda: query("safeserve_up==0"))
+    assert http(real.port, "/health")[0] != 200
+    run.ready(2)
+
+    def firing():
+        return {one["metric"]["alertname"] for one in query("ALERTS") if one["metric"]["alertstate"] == "firing"}
+
+    wait_for(
+        lambda: firing() == {"SafeserveRestarted", "SafeserveDegraded"}, what=lambda: f"two alerts, not {firing()}"
+    )
+    assert query("max_over_time(safeserve_downtime_seconds_total[1m])>1")
+    story = real.safeserve("status")
+    assert story.wait() == 0 and "serving, degraded" in story.out
+    pattern = r"DOWN after .* ran out of memory while serving.*\n(.*\n)+.* -> .*\n(.*\n)*.*serving again, after \d"
+    assert re.search(pattern, story.out), story.out
+    report = real.call("report").out
+    assert "OutOfMemoryError: CUDA out of memory. Tried to allocate" in report and "prompt_token_ids" not in report
+
+
+def write_adapter(folder, hidden=576, rank=8):
+    """A LoRA adapter of zeros for one projection of the small model."""
+    folder.mkdir()
+    config = {"r": rank, "lora_alpha": rank, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    size, name = 4 * rank * hidden, "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
+    header = {
+        name.format("A"): {"dtype": "F32", "shape": [rank, hidden], "data_offsets": [0, size]},
+        name.format("B"): {"dtype": "F32", "shape": [hidden, rank], "data_offsets": [size, 2 * size]},
+    }
+    text = json.dumps(header).encode()
+    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + bytes(2 * size))
+
+
+def test_a_relative_template_and_an_adapter_export_to_every_format_and_serve_from_another_folder(real):
+    real.environ |= official.plain_cpu() | {"HF_TOKEN": "hunter2-hunter2"}
+    write_adapter(real.folder / "adapter")
+    (real.folder / "chat.jinja").write_text("The capital of {{ messages[0].content }} is")
+    words = ["--chat-template", "./chat.jinja", "--enable-lora", "--lora-modules", "own=adapter", "--enforce-eager"]
+    first = real.serve(official.SMALL_MODEL, *words, "--kv-cache-memory-bytes", "200M").ready()
+    assert first.stop() == 0
+    check_every_format(real, first.profile_path, [real.folder / "adapter", real.folder / "chat.jinja"])
+    assert "vllm-openai-cpu" in exported(real, "docker", profile=first.profile_path)
+
+    script, path = exported(real, "shell", profile=first.profile_path), f"{Path(real.vllm).parent}:{os.defpath}"
+    real.until_healthy(real.spawn("sh", "-c", script, cwd="/", env={"PATH": path}))
+    body = {"model": "own", "messages": [{"role": "user", "content": "France"}], "max_tokens": 3, "temperature": 0}
+    assert "Paris" in http(real.port, "/v1/chat/completions", body)[1]

@@ -28,7 +28,8 @@ spec:
             - {name: HOME, value: /var/lib/safeserve/home}
             - {name: USER, value: vllm}
             - {name: SAFESERVE_EVENTS, value: "-"}
-          ports: [{name: http, containerPort: 8000}]
+            - {name: SAFESERVE_METRICS, value: ":9400"}  # for alerts.yaml
+          ports: [{name: http, containerPort: 8000}, {name: metrics, containerPort: 9400}]
           resources: {limits: {nvidia.com/gpu: 1, memory: 32Gi}}
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
           # Six attempts of five minutes. If it runs out anyway, the next container resumes the search.

@@ -6,8 +6,10 @@ from safeserve.errors import Exit
 from scripts.tools.generate import current_files
 
 from .rigs.harness import ROOT
+from .rigs.models import write_hub_model
+from .rigs.tools import run_tool
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_generated_files_are_current():
@@ -26,5 +28,34 @@ def test_exit_codes_and_events_are_all_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_options_exist(page):
     text, options = page.read_text(), (ROOT / "docs/options.md").read_text()
-    assert [link for link in re.findall(r"\]\(([^)#:]+)[#)]", text) if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
     assert [option for option in re.findall(r"--safe-[a-z-]+", text) if f"| `{option}" not in options] == []
+
+
+def test_the_messages_that_troubleshooting_quotes_exist():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    source = "".join(path.read_text() for path in ROOT.glob("safeserve/**/*.py"))
+    quoted = [
+        part for words in re.findall(r"^\| `([^`]+)`", page, re.MULTILINE) for part in re.split(r"\.{3}|\d+", words)
+    ]
+    assert len(quoted) > 10 and [words for words in quoted if words not in source] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "gpu"), [("qwen3-8b-24gb", "qwen3-8b", "4090"), ("qwen3-32b-2xh100", "qwen3-32b", "H100")]
+)
+def test_an_example_profile_fits_the_card_that_it_names(rig, name, shape, gpu):
+    write_hub_model(rig.folder / "hub", shape.replace("qwen", "Qwen/Qwen").replace("b", "B"), shape)
+    words = ["--safe-profile", ROOT / f"profiles/{name}.yaml", "--gpu", gpu, "--vllm-version", "0.35.0", "--json"]
+    plan = rig.call("plan", *words, env={"HF_HUB_CACHE": str(rig.folder / "hub")}).json()
+    assert (plan["verdict"], plan["checks"]) == ("fits", []) and plan["max_concurrency"] > 2
+
+
+@pytest.mark.tools
+def test_the_workflow_passes_actionlint():
+    result = run_tool("actionlint", *ROOT.glob(".github/workflows/*.yaml"), cwd=ROOT)
+    assert (result.returncode, result.stdout) == (0, "")

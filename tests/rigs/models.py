@@ -79,3 +79,11 @@ def write_model(parent, shape, name=None, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[shape] | changes))
     return folder
+
+
+def write_hub_model(cache, name, shape):
+    """As the hub's cache would hold it. The commit is made up."""
+    repository, commit = Path(cache) / f"models--{name.replace('/', '--')}", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    return write_model(repository / "snapshots", shape, commit)

@@ -1,0 +1,84 @@
+"""Runs the tutorial's commands on the official vLLM, and gives the page with what they printed.
+
+In a `console` block, `$` marks a command and `^C` stops the server. A block with no command shows what the server
+prints next. Run as a module, this rewrites the page.
+"""
+
+import os
+import re
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from . import nvml, official
+from .harness import ROOT, SAFESERVE, wait_for
+from .models import write_hub_model
+from .official_rig import OfficialRig
+
+PAGE = ROOT / "docs/tutorial.md"
+BLOCK = re.compile(r"(?<=```console\n).*?(?=^```$)", re.DOTALL | re.MULTILINE)
+READY = "the same without safeserve"
+# A terminal shows these as one live line, which it erases.
+PROGRESS = re.compile(r"\[safeserve\] attempt \d+  \d+:\d\d  .*\n")
+
+
+class Terminals:
+    def __init__(self, rig):
+        self.rig, self.server, self.shown = rig, None, 0
+        rig.card(gib=23.5, serving_factor=20)
+        rig.gpus(nvml.StubGpu(23.5, name="NVIDIA GeForce RTX 4090"))
+        official.add_tokenizer(write_hub_model(rig.folder / "hub", "Qwen/Qwen3-8B", "qwen3-8b"))
+        rig.environ = {name: value for name, value in rig.environ.items() if not name.startswith("SAFESERVE_")}
+        path = os.pathsep.join([str(Path(SAFESERVE).parent), str(Path(rig.vllm).parent), os.defpath])
+        places = {"PATH": path, "HF_HUB_CACHE": rig.folder / "hub", "XDG_STATE_HOME": rig.folder / ".local/state"}
+        rig.environ |= {name: str(value) for name, value in places.items()} | {"TZ": "UTC", "no_proxy": "*"}
+
+    def _as_shown(self, text):
+        text = PROGRESS.sub("", text).replace(str(self.rig.folder / "hub"), "~/.cache/huggingface/hub")
+        return text.replace(str(self.rig.folder), "~").replace(f" on {os.uname().nodename},", " on localhost,")
+
+    def type(self, command):
+        run = self.rig.spawn("bash", "-o", "pipefail", "-c", command, merged=True)
+        wait_for(lambda: READY in run.err or run.process.poll() is not None, self.rig.patience, lambda: run.err)
+        if run.process.poll() is None:
+            self.server, self.shown = run, 0
+            return self.what_the_server_prints_next()
+        assert run.process.returncode == 0, f"{command}\n{run.err}"
+        return self._as_shown(run.err)
+
+    def what_the_server_prints_next(self):
+        server, start = self.server, self.shown
+        line = wait_for(
+            lambda: re.compile(f"{READY}.*\n").search(server.err, start), self.rig.patience, lambda: server.err
+        )
+        self.shown = line.end()
+        return self._as_shown(server.err[start : self.shown])
+
+    def play(self, block):
+        if not block.startswith("$ "):
+            return self.what_the_server_prints_next()
+        shown = ""
+        for line in block.splitlines():
+            if line.startswith("$ "):
+                shown += f"{line}\n{self.type(line[2:])}"
+            elif line == "^C":
+                assert self.server.stop(signal.SIGINT) == 0
+                shown += "^C\n"
+        return shown
+
+
+def as_it_runs_today(rig):
+    terminals = Terminals(rig)
+    return BLOCK.sub(lambda block: terminals.play(block[0]), PAGE.read_text())
+
+
+if __name__ == "__main__":
+    if not official.go_offline():
+        sys.exit("The tutorial uses fixed ports, so it needs a network namespace.")
+    with tempfile.TemporaryDirectory() as folder:
+        rig = OfficialRig(Path(folder), nvml.build(Path(folder)))
+        try:
+            PAGE.write_text(as_it_runs_today(rig))
+        finally:
+            rig.close()

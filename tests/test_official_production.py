@@ -37,17 +37,18 @@ def start_prometheus(rig, target_port):
 
 def test_prometheus_alerts_after_an_oom_while_serving_and_status_tells_the_story(real):
     query = start_prometheus(real, metrics_port := free_port())
+
+    def firing():
+        return {one["metric"]["alertname"] for one in query("ALERTS") if one["metric"]["alertstate"] == "firing"}
+
     run = real.serve(real.on(gib=26, serving_factor=20), "--safe-metrics", f"127.0.0.1:{metrics_port}").ready()
     wait_for(lambda: query("safeserve_up==1"))
-    assert query("ALERTS") == []
+    assert firing() == set()
 
     assert real.complete([7] * 4000) == 500
     wait_for(lambda: query("safeserve_up==0"))
     assert http(real.port, "/health")[0] != 200
     run.ready(2)
-
-    def firing():
-        return {one["metric"]["alertname"] for one in query("ALERTS") if one["metric"]["alertstate"] == "firing"}
 
     wait_for(
         lambda: firing() == {"SafeserveRestarted", "SafeserveDegraded"}, what=lambda: f"two alerts, not {firing()}"

@@ -9,6 +9,7 @@ from safeserve.diagnosis.frames import PINNING_LINE
 from safeserve.diagnosis.lines import Line, parse, shorten
 from safeserve.diagnosis.speakers import is_engines_own
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.telltales import telltales_in
 
 _MOST_PROCESSES = 256
 _MOST_FAILURES = 64
@@ -17,19 +18,6 @@ _MOST_WRAPPED_LINES = 14
 # How many lines after an error are all read, since its text and frames may follow without any telltale word.
 _ALERT_LINES = 60
 
-# Every line worth reading holds one of these, so the rest of a busy log is skipped at the speed of a string search.
-_COMMON_WORDS = (
-    "rror", "ERROR", "xception", "emory", "KV", "raph", "model", "engine", "Engine", "Traceback", "File ", ", in ",
-    "args: ", "version", "tokens per", "max_num_", "shards", "blocks: ", "block size", "Encoder cache", "Dynamo",
-    "Model load", "Starting vLLM", "startup complete", "is ready to", "oom", "OOM", "ALLOC", "alloc", "OUT_OF", "shm",
-    "fault", "Worker", "reempt", "in use", "gated", "peak", "died", "Killed", "supported", "Ignoring",
-    "shutdown", "Shutting", "Exit Code", "Invocation of",
-)  # fmt: skip
-_TELLTALES = _COMMON_WORDS + tuple(
-    max(row.literals, key=len)
-    for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.DECLARATIONS, *platforms.CIRCUMSTANCES)
-    if not any(word in row.template for word in _COMMON_WORDS)
-)
 _FRAME = re.compile(r"([\w-]{1,80}\.py)\"?(?:(?:, line |:)\d{1,7})?(?:,? in (?:\w{1,80}\.)?([\w<>]{1,80})|,$)")
 _METHOD = re.compile(
     r"(?:processing|executing) method '?(\w{1,80})|^\s{0,40}in (\w{1,80})$|(?:Invocation of|Call to) (\w{1,80}) method"
@@ -83,12 +71,11 @@ class LogReader:
         """Read whole lines. Streams are kept apart because their lines interleave."""
         if "traffic" not in self._all_frames and (sign := next((s for s in patterns.TRAFFIC if s in text), None)):
             self._all_frames["traffic"] = f"... {sign} ..."
-        present = [word for word in _TELLTALES if word in text]
-        if not (present or self._alert):
+        telltales = telltales_in(text)
+        if not (telltales or self._alert):
             return
-        telltale = re.compile("|".join(map(re.escape, present)) or "$^").search
         for raw in text.split("\n"):
-            if raw and (self._alert or telltale(raw)):
+            if raw and (self._alert or (telltales and telltales.search(raw))):
                 self._alert = max(0, self._alert - 1)
                 for line in parse(raw, self._live):
                     self.read(line, stream)

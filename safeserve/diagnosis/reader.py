@@ -9,7 +9,7 @@ from safeserve.diagnosis.frames import PINNING_LINE
 from safeserve.diagnosis.lines import Line, parse, shorten
 from safeserve.diagnosis.speakers import is_engines_own
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
-from safeserve.diagnosis.telltales import telltales_in
+from safeserve.diagnosis.telltales import telltale_lines
 
 _MOST_PROCESSES = 256
 _MOST_FAILURES = 64
@@ -71,11 +71,11 @@ class LogReader:
         """Read whole lines. Streams are kept apart because their lines interleave."""
         if "traffic" not in self._all_frames and (sign := next((s for s in patterns.TRAFFIC if s in text), None)):
             self._all_frames["traffic"] = f"... {sign} ..."
-        telltales = telltales_in(text)
-        if not (telltales or self._alert):
+        worth_reading = telltale_lines(text)
+        if not (worth_reading or self._alert):
             return
         for raw in text.split("\n"):
-            if raw and (self._alert or (telltales and telltales.search(raw))):
+            if raw and (self._alert or raw in worth_reading):
                 self._alert = max(0, self._alert - 1)
                 for line in parse(raw, self._live):
                     self.read(line, stream)

@@ -1,7 +1,5 @@
 """The quick test of whether a line is worth reading, which lets the rest of a busy log pass at speed."""
 
-import re
-
 from safeserve.diagnosis import patterns, platforms
 
 # Every line worth reading holds one of these, or the longest literal of a row that holds none of them.
@@ -20,12 +18,13 @@ _TELLTALES = _COMMON_WORDS + tuple(
 _LONGEST_WORDS = {telltale: max(telltale.split(), key=len) for telltale in _TELLTALES}
 
 
-def telltales_in(text: str) -> re.Pattern[str] | None:
-    """A pattern for the telltales that this text holds, if it holds any.
+def telltale_lines(text: str) -> set[str]:
+    """The lines that hold a telltale.
 
     A busy log repeats itself, so its distinct words are a small part of it. A telltale is looked for in the whole text
     only when its longest word is among them, which keeps a new row from slowing every line.
     """
     vocabulary = " ".join(set(text.split()))
     present = [telltale for telltale, word in _LONGEST_WORDS.items() if word in vocabulary and telltale in text]
-    return re.compile("|".join(map(re.escape, present))) if present else None
+    lines = text.split("\n") if present else []
+    return {line for telltale in present for line in lines if telltale in line}

@@ -260,6 +260,18 @@ def test_a_model_that_cannot_be_read_costs_one_warning(rig, config):
     assert rig.serve(rig.folder / "models/odd").ready().said.count("warning:") == 1
 
 
+@pytest.mark.parametrize("card", ["RTX 2060", "H100"])
+def test_a_plan_refuses_a_context_above_the_models_limit_whatever_a_remedy_would_cut_it_to(rig, card):
+    plan = planned(rig, "--gpu", card, "--max-model-len", "9999999")
+    assert plan["verdict"] == "does_not_fit" and plan["reason"].startswith("--max-model-len 9999999 is above")
+
+
+@pytest.mark.parametrize(("value", "verdict"), [("0", "does_not_fit"), ("True", "fits")])
+def test_only_a_true_value_allows_a_context_above_the_models_limit(rig, value, verdict):
+    plan = planned(rig, "--gpu", "H100", "--max-model-len", "50000", VLLM_ALLOW_LONG_MAX_MODEL_LEN=value)
+    assert plan["verdict"] == verdict
+
+
 def test_misleading_settings_and_unknown_releases_get_a_warning(rig):
     plan = planned(
         rig, "--swap-space", "4", "--skip-mm-profiling", "--vllm-version", "0.99.0", VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"

@@ -6,6 +6,8 @@ import shlex
 
 import pytest
 
+from safeserve.budget.cards import CATALOGUE, find_card
+
 from .rigs.nvml import StubGpu
 
 WORKLOAD = ["--max-model-len", "32K", "--safe-concurrency", "32", "--safe-typical-len", "8K"]
@@ -28,8 +30,20 @@ def test_any_card_gives_a_table_with_a_command_for_each_row(rig):
     assert len(counts) > 40 and counts == sorted(counts) and counts[0] == 1
     run = rig.safeserve("plan", rig.model("qwen3-32b"), "--gpu", "any", *WORKLOAD)
     assert run.wait() == 0 and run.out.count("vllm serve") == len(re.findall(r"32,768 +\d+ +\w", run.out)) > 5
+
+
+def test_each_card_can_be_named_as_the_list_shows_it(rig):
     listed = rig.safeserve("plan", "--gpu", "list")
-    assert listed.wait() == 0 and "RTX 4090" in listed.out
+    assert listed.wait() == 0
+    names = [line.split("  ")[0] for line in listed.out.splitlines()]
+    assert "GB10 (DGX Spark)" in names and tuple(map(find_card, names)) == CATALOGUE
+
+
+def test_a_plan_warns_once_of_a_flag_that_vllm_lacks(rig):
+    flags = ["--max-modle-len", "8", "--frobnicate", "--vllm-version", "0.35.0"]
+    checks = plan(rig, "--gpu", "H100", *flags).json()["checks"]
+    found = [(check["name"], check["message"].split()[0]) for check in checks if check["name"] != "uncertain"]
+    assert found == [("typo", "--max-modle-len"), ("flag", "--frobnicate")]
 
 
 def test_a_card_that_cannot_run_the_dtype_is_no_option(rig):

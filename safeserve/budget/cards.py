@@ -64,15 +64,17 @@ CATALOGUE = (
     KnownCard("GB10", int(121.70 * GIB), (12, 1), unified=True),
     *(KnownCard(name, int(gib * GIB), vendor="AMD") for name, gib in _AMD.items()),
 )
-# The last is how NVML names a GH200, by the memory of its CPU.
+SOLD_AS = {"GB10": "DGX Spark"}  # machines that are better known than their GPU
+# Keys as `_key` writes them.
 _OTHER_NAMES = {
     "dgxspark": "gb10",
+    "gb10dgxspark": "gb10",  # as `--gpu list` shows it
     "spark": "gb10",
     "thor": "jetsonagxthor",
     "r9700": "aipror9700",
     "w7900": "prow7900",
+    "gh200480": "gh20096",  # NVML names a GH200 by the memory of its CPU.
 }
-_OTHER_NAMES |= {"gh200480": "gh20096"}
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|amd|radeon|instinct|rtx|\brx|sxm\d?|pcie|hbm\de?|generation|max-q|workstation|server|edition"
     r"|(?<=\d) ?g(i?b)?\b(?<!a10g)|[^a-z0-9]"

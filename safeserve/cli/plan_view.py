@@ -50,9 +50,8 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
 
 def _capacity(plan: Plan, replicas: int) -> Iterator[Text]:
     if plan.capacity:
-        yield Text(
-            "\n    context   full requests at once" + f", on each of {replicas} replicas" * (replicas > 1), "bold"
-        )
+        each = f", on each of {replicas} replicas" if replicas > 1 else ""
+        yield Text(f"\n    context   full requests at once{each}", "bold")
     for length, requests in plan.capacity:
         yield Text(f"  {length:>9,}   {requests:.1f}" if requests >= 1 else f"  {length:>9,}   does not fit")
 
@@ -65,7 +64,7 @@ def _checks(checks: Sequence[Check]) -> Iterator[Text]:
 
 
 def _lines(server: PlannedServer) -> Iterator[Text]:
-    plan, machine, knobs, checks = server.plan, server.machine, server.invocation.asked, server.checks()
+    plan, machine, knobs, checks = server.plan, server.machine, server.invocation.asked, server.checks
     setup, model = machine.setup, without_credentials(machine.command.model or "")
     policy = server.settings.policy
     if better := server.better_layout:
@@ -120,7 +119,7 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
     typical = server.settings.typical_len
     length = f"{typical:,} tokens" if typical else "the whole context"
     yield Text(f"\nUsers are requests of {length} that the caches hold. Only memory is judged, not speed.")
-    yield from _checks(server.checks())
+    yield from _checks(server.checks)
 
 
 def _all_lines(servers: Sequence[PlannedServer], note: str) -> Iterator[Text]:

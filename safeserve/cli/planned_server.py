@@ -8,7 +8,7 @@ from safeserve.budget.estimate import Budget
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, changed_words
-from safeserve.preflight.checks import Check, command_checks, port_checks
+from safeserve.preflight.checks import Check, command_checks, likely_meant, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.remedies.layouts import Layout
 from safeserve.remedies.types import WayOut
@@ -17,10 +17,10 @@ from safeserve.run.invocation import Invocation
 from safeserve.settings import Settings
 
 
-def _mistakes(command: Command, found: Sequence[Check]) -> Iterator[Check]:
+def _mistakes(command: Command) -> Iterator[Check]:
     """A launch leaves these to vLLM's parser, which a plan never reaches."""
     for entry in command.entries:
-        if not entry.known and not any(check.message.startswith(f"--{entry.name} ") for check in found):
+        if not entry.known and not likely_meant(entry.name, command.release):  # A typo has its own check.
             yield Check("flag", "warning", f"--{entry.name} is not a known flag of vLLM {command.release}")
     for entry in [entry for entry in command.typed if not entry.flag and entry.words != ("--",)][1:]:
         message = f"vLLM serves one model, and would reject the further word {entry.words[0]!r}"
@@ -40,18 +40,21 @@ class PlannedServer:
     layouts: Sequence[Layout] | None = None  # with several cards to choose from
     without_layout: Sequence[str] = ()  # the cards that were named, and have none
     better_layout: Layout | None = None  # more of this card, where the context and the workload do not both fit
+    checks: Sequence[Check] = ()  # empty until `checked` has run them
 
     @property
     def knobs(self) -> Knobs:
         return self.plan.remedy.knobs if self.plan.remedy else self.invocation.asked
 
-    def checks(self) -> list[Check]:
+    def _run_checks(self) -> list[Check]:
         invocation, machine = self.invocation, self.machine
+        # A launch refuses a typed context above the model's limit before any remedy can shorten it.
+        knobs = replace(self.knobs, max_model_len=invocation.asked.max_model_len)
         checks = [
             *command_checks(invocation.command, invocation.environ),
-            *machine.checks(self.knobs, this_machine=self.on_this_machine),
+            *machine.checks(knobs, this_machine=self.on_this_machine),
+            *_mistakes(invocation.command),
         ]
-        checks += _mistakes(invocation.command, checks)
         typical, length = self.settings.typical_len or 0, machine.setup.limits(invocation.asked).length
         if length and typical > length:
             message = f"--safe-typical-len {typical} is above the context of {length}"
@@ -61,21 +64,19 @@ class PlannedServer:
             checks.append(Check("workload", "warning", message, "Raise --max-num-seqs."))
         if self.on_this_machine:
             # What holds the port may well be the server that this plan is to replace.
-            checks += [
-                replace(c, level="warning") for c in port_checks(machine.setup, read_address(invocation.command))
-            ]
+            taken = port_checks(machine.setup, read_address(invocation.command))
+            checks += [replace(check, level="warning") for check in taken]
         return [replace(check, message=invocation.scrubber(check.message)) for check in checks]
 
     def checked(self) -> "PlannedServer":
-        """With the verdict that a failed check forces."""
-        if error := next((check for check in self.checks() if check.level == "error"), None):
-            # The layouts have other cards and parallel sizes, so only an error about those leaves them standing.
-            stand = error.name in ("dtype", "heads", "gpus")
-            return replace(self.refused(error.message), layouts=self.layouts if stand else None, better_layout=None)
-        return self
-
-    def refused(self, reason: str) -> "PlannedServer":
-        return replace(self, plan=replace(self.plan, verdict="does_not_fit", reason=reason, remedy=None, ways_out=()))
+        """With its checks, and the verdict that a failed one forces."""
+        checks = self._run_checks()
+        if not (error := next((check for check in checks if check.level == "error"), None)):
+            return replace(self, checks=checks)
+        refused = replace(self.plan, verdict="does_not_fit", reason=error.message, remedy=None, ways_out=())
+        # The layouts have other cards and parallel sizes, so only an error about those leaves them standing.
+        layouts = self.layouts if error.name in ("dtype", "heads", "gpus") else None
+        return replace(self, checks=checks, plan=refused, layouts=layouts, better_layout=None)
 
     @property
     def command(self) -> str | None:
@@ -128,7 +129,7 @@ class PlannedServer:
             "short_of": plan.short_of,
             "changes": [asdict(change) for change in plan.remedy.changes] if plan.remedy else [],
             "alternatives": [asdict(way) for way in ways_out],
-            "checks": [asdict(check) for check in self.checks()],
+            "checks": [asdict(check) for check in self.checks],
             "command": self.command,
             **options,
         }

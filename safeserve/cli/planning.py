@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, get_args
 
-from safeserve.budget.cards import CATALOGUE, KnownCard, find_card, parse_vram
+from safeserve.budget.cards import CATALOGUE, SOLD_AS, KnownCard, find_card, parse_vram
 from safeserve.budget.setup import Card
 from safeserve.cli.plain import print_json, warn
 from safeserve.cli.planned_server import PlannedServer
@@ -58,7 +58,7 @@ def _card(name: str, vram: str | None) -> Card:
 
 def _cards(options: PlanOptions) -> list[Card]:
     """Empty for this machine's own."""
-    names = list(options.gpus or ["GPU"] * bool(options.vram))
+    names = options.gpus or (["GPU"] if options.vram else [])
     if options.vram and (len(names) > 1 or _ANY in names):
         raise UsageError("--vram gives the size of one card, so it goes with at most one --gpu")
     every = [known.idle() for known in CATALOGUE] if _ANY in names else []
@@ -70,7 +70,9 @@ def _list_cards(options: PlanOptions) -> int:
         print_json({"gpus": [known._asdict() for known in CATALOGUE]})
     else:
         for known in CATALOGUE:
-            print(f"{known.name:<24}{size(known.total_bytes):>11}  {known.vendor}{', unified memory' * known.unified}")
+            name = f"{known.name} ({SOLD_AS[known.name]})" if known.name in SOLD_AS else known.name
+            memory = ", unified memory" if known.unified else ""
+            print(f"{name:<24}{size(known.total_bytes):>11}  {known.vendor}{memory}")
     return Exit.OK
 
 
@@ -84,9 +86,10 @@ def _release(version: str | None, settings: Settings) -> Release:
     return Release()
 
 
-def _take(words: list[str], options: PlanOptions) -> PlannedServer:
+def _planned(words: list[str], options: PlanOptions, cards: Sequence[Card]) -> PlannedServer:
+    """On the last of the cards."""
     settings, rest = read_settings(words)
-    card = next(reversed(_cards(options)), None)
+    card = cards[-1] if cards else None
     invocation = read_invocation(rest, settings, _release(options.vllm_version, settings), warn)
     if not invocation.command.model:
         raise UsageError('name a model first, as in `safeserve plan Qwen/Qwen3-8B --gpu "RTX 4090"`')
@@ -98,9 +101,9 @@ def _take(words: list[str], options: PlanOptions) -> PlannedServer:
     return PlannedServer(invocation, settings, machine, plan, on_this_machine=not card)
 
 
-def _with_layouts(server: PlannedServer, options: PlanOptions) -> PlannedServer:
+def _with_layouts(server: PlannedServer, options: PlanOptions, cards: Sequence[Card]) -> PlannedServer:
     setup, asked, policy = server.machine.setup, server.invocation.asked, server.settings.policy
-    cards = list(dict.fromkeys(_cards(options)))
+    cards = list(dict.fromkeys(cards))
     if len(cards) > 1:
         able = [card for card in cards if not any(dtype_checks(replace(setup, card=card)))]
         found = layouts(setup, asked, policy, able)
@@ -128,22 +131,29 @@ def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
         yield replace(server, invocation=replace(server.invocation, command=command.changed(flags)))
 
 
-def _share(groups: list[list[str]], options: PlanOptions) -> list[PlannedServer]:
+def _share(words: list[str], options: PlanOptions, cards: Sequence[Card]) -> list[PlannedServer]:
+    groups: list[list[str]] = [[]]
+    for word in words:
+        if word == _AND:
+            groups.append([])
+        else:
+            groups[-1].append(word)
     if not all(groups):
         raise UsageError("a model must stand on each side of +")
-    if len(_cards(options)) > 1:
+    if len(cards) > 1:
         raise UsageError("servers that share cards are planned for one kind of card: give one --gpu")
-    servers = list(_on_own_ports([replace(_take(words, options), safe_words=safe_words(words)) for words in groups]))
+    alone = [replace(_planned(group, options, cards), safe_words=safe_words(group)) for group in groups]
+    servers = list(_on_own_ports(alone))
     for server in servers:
         if not server.machine.setup.model:
             problem = server.machine.files.problem or "its architecture is not understood"
             raise UsageError(server.invocation.scrubber(f"cannot size {server.invocation.command.model}: {problem}"))
-    cards = [card for server in servers if (card := server.machine.setup.card)]
-    if len(cards) < len(servers):
+    used = [card for server in servers if (card := server.machine.setup.card)]
+    if len(used) < len(servers):
         raise UsageError(_NO_GPU)
     tenants = [Tenant(one.machine.setup, one.invocation.asked, one.settings.policy) for one in servers]
     # Every server's first rank is on the first card, so that one binds.
-    card = min(cards, key=lambda card: card.free_bytes)
+    card = min(used, key=lambda card: card.free_bytes)
     shares, shortfall = split(card, tenants)
     servers = [
         replace(server, plan=as_tenant(tenant.setup, tenant.asked, tenant.policy, share))
@@ -204,14 +214,8 @@ def plan(rest: list[str], options: PlanOptions) -> int:
         return _list_cards(options)
     if options.measure:
         return _measure(rest, options)
-    if _AND not in rest:
-        return _report([_with_layouts(_take(rest, options), options)], options)
-    groups: list[list[str]] = [[]]
-    for word in rest:
-        if word == _AND:
-            groups.append([])
-        else:
-            groups[-1].append(word)
-    return _report(
-        _share(groups, options), options, "Start them in any order or at once: safeserve makes them take turns."
-    )
+    cards = _cards(options)
+    if _AND in rest:
+        note = "Start them in any order or at once: safeserve makes them take turns."
+        return _report(_share(rest, options, cards), options, note)
+    return _report([_with_layouts(_planned(rest, options, cards), options, cards)], options)

@@ -11,7 +11,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import Address
 from safeserve.engine.flags import CURRENT
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
+from safeserve.engine.release import NEWEST_KNOWN, Feature, Release, Sizing
 from safeserve.preflight import host
 from safeserve.preflight.gpus import Gpu
 from safeserve.preflight.model_files import ModelFiles
@@ -24,6 +24,7 @@ _SHM_FOR_SEVERAL_RANKS = GIB // 2
 _BFLOAT16_CAPABILITY = (8, 0)
 # With weights under this share of the card, another server would fit beside the model.
 _SMALL_MODEL_SHARE = 0.25
+_TYPO_SIMILARITY = 0.85  # by difflib's ratio: a letter or two in a flag of the usual length
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,29 @@ def _level(setup: Setup, proven: bool = True) -> Literal["warning", "error"]:
     return "error" if proven and not setup.options.unmodelled else "warning"
 
 
+def _allows_long_context(environ: Mapping[str, str]) -> bool:
+    return environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
+
+
+def likely_meant(unknown_flag: str, release: Release) -> str | None:
+    """The flag of which this may be a typo. An older or newer release has real flags that are not known here."""
+    near = get_close_matches(f"--{unknown_flag}", CURRENT, 1, _TYPO_SIMILARITY)
+    return near[0] if near and release.number == NEWEST_KNOWN else None
+
+
 def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Check]:
     """Settings that do not do what they seem to."""
     for ignored in command.ignored():
         yield Check("ignored", "warning", ignored)
     for entry in command.entries:
-        # An older or newer release has real flags that are not known here.
-        if not entry.known and command.release.number == NEWEST_KNOWN:
-            for near in get_close_matches(f"--{entry.name}", CURRENT, 1, 0.85):
-                yield Check("typo", "warning", f"--{entry.name} is passed on as it is; did you mean {near}?")
+        if not entry.known and (near := likely_meant(entry.name, command.release)):
+            yield Check("typo", "warning", f"--{entry.name} is passed on as it is; did you mean {near}?")
     if command.release.newer_than_known:
         newest = ".".join(map(str, NEWEST_KNOWN))
         yield Check("release", "warning", f"vLLM {command.release} is newer than any known; treating it as {newest}")
     misleading = {
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN saves no memory: it only lets a context exceed what the model was trained for": (
-            environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
+            _allows_long_context(environ)
         ),
         "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS=0 leaves no room for CUDA graphs, moving the OOM to capture": (
             environ.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS") == "0"
@@ -88,7 +97,7 @@ def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping
         message = f"{shape.heads} attention heads are not divisible by --tensor-parallel-size {knobs.tensor_parallel}"
         yield Check("heads", level, message, f"Use one of {sizes}, or --pipeline-parallel-size.")
     limit = setup.length_limit
-    if limit and (knobs.max_model_len or 0) > limit and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in environ:
+    if limit and (knobs.max_model_len or 0) > limit and not _allows_long_context(environ):
         # Releases read RoPE scaling differently, and other files of a pooling or Mistral model may state a limit.
         doubtful = shape.lengths.scaled or shape.pooling or "istral" in str((files.config or {}).get("model_type"))
         message = f"--max-model-len {knobs.max_model_len} is above the model's own limit of {limit}"

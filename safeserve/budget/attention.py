@@ -38,9 +38,8 @@ def _multi_head(text: Config, kind: Kind, heads: int, kv_heads: int, key: int, v
         Matrix("self_attn.k_proj", hidden, kv_heads * key, kv_heads),
         Matrix("self_attn.v_proj", hidden, kv_heads * value, kv_heads),
     )
-    window = (
-        0 if kind is Kind.FULL else text.number("attention_chunk_size" if kind is Kind.CHUNKED else "sliding_window")
-    )
+    window_key = "attention_chunk_size" if kind is Kind.CHUNKED else "sliding_window"
+    window = 0 if kind is Kind.FULL else text.number(window_key)
     rotating = text.section("rope_parameters").factor("partial_rotary_factor")
     rotary = int(key * min(rotating, text.factor("partial_rotary_factor")))
     return Block(matrices, (Tokens(kind, key + value, kv_heads, window),), rotary)
@@ -95,7 +94,7 @@ def mimo(text: Config, kind: Kind, index: int) -> Block:
     prefix = "swa_" if kind is Kind.SLIDING else ""
     heads, kv_heads = (text.number(f"{prefix}num_{key}_heads", default=1) for key in ("attention", "key_value"))
     key = text.number(f"{prefix}head_dim", default=1)
-    text.get("sliding_window_size", "attention_chunk_size", "attention_projection_layout")  # These change no size.
+    text.ignore("sliding_window_size", "attention_chunk_size", "attention_projection_layout")
     return _multi_head(text, kind, heads, kv_heads, key, text.number(f"{prefix}v_head_dim", default=key))
 
 
@@ -115,7 +114,7 @@ def latent(text: Config, kind: Kind, index: int) -> Block:
     hidden, heads = hidden_size(text), head_counts(text)[0]
     rank, query_rank = text.number("kv_lora_rank"), text.number("q_lora_rank")
     rotary, plain, value = (text.number(key) for key in ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
-    text.get("head_dim")  # MLA ignores it.
+    text.ignore("head_dim")  # MLA ignores it.
     matrices = (
         Matrix("self_attn.q_a_proj", hidden, query_rank, most_ranks=1),
         Matrix(

@@ -15,6 +15,7 @@ from safeserve.engine.release import Feature, Release
 from safeserve.units import ceil_div, round_up
 
 _NO_LIMIT = 2**62
+_BLOCK_TOKENS, _OLD_BLOCK_TOKENS = 64, 16  # vLLM's default, since the extensible cache and before it
 _FP4_BYTES = 0.5625  # with an 8-bit scale for each 16 elements
 _HYBRID_MLA_ALIGNMENT = 128  # MLA kernels need a hybrid's blocks to be a multiple of this.
 
@@ -31,6 +32,11 @@ class Workload:
 
 
 ONE_REQUEST = Workload()
+
+
+def in_whole_blocks(length: int) -> int:
+    """A context, rounded down to blocks of either default size."""
+    return length - length % _BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,8 @@ def _caches(model: Model, options: FixedFlags) -> Counter[Cache]:
 
 def _block_tokens(caches: Counter[Cache], settings: _Settings) -> int:
     """In a hybrid, blocks grow until a page of attention can hold a state."""
-    block = settings.options.block_size or (64 if settings.release.has(Feature.EXTENSIBLE_CACHE) else 16)
+    default = _BLOCK_TOKENS if settings.release.has(Feature.EXTENSIBLE_CACHE) else _OLD_BLOCK_TOKENS
+    block = settings.options.block_size or default
     tokens = [cache for cache in caches if isinstance(cache, Tokens)]
     states = [_state_bytes(cache, settings) for cache in caches if isinstance(cache, State)]
     if not (tokens and states):

@@ -37,6 +37,10 @@ class Config:
         self._read.update(keys)
         return next((self.values[key] for key in keys if self.values.get(key) is not None), None)
 
+    def ignore(self, *keys: str) -> None:
+        """Count these keys as understood: they change no size."""
+        self._read.update(keys)
+
     def number(self, *keys: str, default: int = 0) -> int:
         """The first value that can be a dimension. Any other stays unread, so that it is reported."""
         usable = [key for key in keys if _is_dimension(self.values.get(key))]

@@ -48,7 +48,7 @@ def vision_tower(config: Config, text: Config) -> Encoder | None:
 
 def whisper_encoder(text: Config) -> Encoder:
     hidden, positions = hidden_size(text), text.number("max_source_positions", default=1)
-    text.get("encoder_attention_heads", "is_encoder_decoder")  # These change no size.
+    text.ignore("encoder_attention_heads", "is_encoder_decoder")
     convolutions = 3 * hidden * (hidden + text.number("num_mel_bins"))
     width, layers = 2 * text.number("encoder_ffn_dim"), text.number("encoder_layers")
     return _encoder(hidden, width, layers, convolutions + positions * hidden, 1, positions)

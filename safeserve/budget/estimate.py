@@ -12,7 +12,7 @@ from safeserve.units import GIB, MIB, ceil_div
 # The CUDA context exists before vLLM takes its snapshot of free memory, so it lies outside the utilization.
 CONTEXT_BYTES = 450 * MIB
 # What vLLM leaves free beyond the transient peak when it sizes an extensible cache: a floor, and a share of that peak.
-MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
+_MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
 # The most tokens that one image or video becomes, in models that keep its resolution.
 _MEDIA_TOKENS = 16384
 # MLA expands up to this many cached tokens at once during prefill, and the profile run allocates for them.
@@ -145,7 +145,7 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
 
 def margin_bytes(setup: Setup) -> int:
     """The least that vLLM leaves free when it sizes an extensible cache."""
-    return _ROCM_MARGIN_BYTES if setup.card and setup.card.rocm else MARGIN_BYTES
+    return _ROCM_MARGIN_BYTES if setup.card and setup.card.rocm else _MARGIN_BYTES
 
 
 def graphs_are_budgeted(setup: Setup, knobs: Knobs) -> bool:

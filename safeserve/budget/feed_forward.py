@@ -16,7 +16,7 @@ def _mlp(name: str, hidden: int, width: int, gated: bool = True, experts: int = 
 
 def _dense_width(text: Config) -> int:
     stated = text.number("intermediate_size_mlp", "block_ff_dim", "decoder_ffn_dim", "ffn_dim", "n_inner")
-    text.get("intermediate_size")  # Where another key gives the width, this one is the experts' or repeats it.
+    text.ignore("intermediate_size")  # Where another key gives the width, this one is the experts' or repeats it.
     return stated or text.needed("intermediate_size", guess=4 * hidden_size(text))
 
 
@@ -66,12 +66,12 @@ def ungated(text: Config, kind: Kind, index: int) -> Block:
 
 
 def nothing(text: Config, kind: Kind, index: int) -> Block:
-    text.get("intermediate_size")  # Mamba's configs repeat the width of the state under this name.
+    text.ignore("intermediate_size")  # Mamba's configs repeat the width of the state under this name.
     return Block()
 
 
 def experts(text: Config, kind: Kind, index: int) -> Block:
-    text.get("intermediate_size")  # Configs state it even when no layer is dense.
+    text.ignore("intermediate_size")  # Configs state it even when no layer is dense.
     return _mixture(text) if _is_sparse(text, index) and _expert_count(text) else dense(text, kind, index)
 
 
@@ -93,7 +93,7 @@ def nemotron(text: Config, kind: Kind, index: int) -> Block:
 
 def searched(text: Config, kind: Kind, index: int) -> Block:
     hidden, own = hidden_size(text), searched_block(text, index, "ffn")
-    text.get("intermediate_size")  # Each layer has its own.
+    text.ignore("intermediate_size")  # Each layer has its own.
     width = own.number("intermediate_size", default=round_up(int(2 * own.factor("ffn_mult") * hidden / 3), 256))
     return Block() if own.get("no_op") else _mlp("mlp", hidden, width)
 

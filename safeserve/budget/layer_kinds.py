@@ -12,7 +12,7 @@ _NAMES = {
     Kind.EXPERTS: ("moe", "E"),
 }
 _BY_NAME = {name: kind for kind, names in _NAMES.items() for name in names}
-LIST_KEYS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
+_LIST_KEYS = ("layer_types", "layers_block_type", "hybrid_override_pattern")
 
 
 def named(text: Config, *keys: str) -> list[Kind]:
@@ -20,7 +20,7 @@ def named(text: Config, *keys: str) -> list[Kind]:
 
 
 def unknown_names(text: Config) -> list[str]:
-    return [name for name in dict.fromkeys(map(str, text.entries(*LIST_KEYS))) if name not in _BY_NAME]
+    return [name for name in dict.fromkeys(map(str, text.entries(*_LIST_KEYS))) if name not in _BY_NAME]
 
 
 def _periodic(count: int, period: int, others: Kind) -> list[Kind]:
@@ -38,7 +38,7 @@ def usual(text: Config, count: int) -> list[Kind]:
     local = Kind.SLIDING if window(text) else Kind.FULL
     state_period, window_period = text.number("full_attention_interval"), text.number("sliding_window_pattern")
     attending = text.entries("full_attn_idxs", "attn_layer_indices")
-    if listed := named(text, *LIST_KEYS):
+    if listed := named(text, *_LIST_KEYS):
         return [local if kind is Kind.SLIDING else kind for kind in listed[:count]]
     if attending:
         return [Kind.FULL if index in attending else Kind.STATE for index in range(count)]

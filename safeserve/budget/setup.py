@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from safeserve.budget.parts import Weights
 from safeserve.budget.shape import Shape, read_shape
+from safeserve.engine.capture_sizes import default_capture_sizes
 from safeserve.engine.fixed_flags import FixedFlags
-from safeserve.engine.knobs import AUTO, Knobs, default_capture_sizes
+from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Release, Sizing
 from safeserve.units import GIB
 
@@ -24,11 +25,21 @@ _TYPICAL = read_shape(
 assert _TYPICAL
 # Stands in where the model is unknown: a remedy then needs only the proportions between settings.
 TYPICAL_SHAPE: Shape = _TYPICAL
+# vLLM's default utilization: with an extensible cache, where the budget includes the graphs, and before either.
+_EXTENSIBLE_UTILIZATION, _UTILIZATION_WITH_GRAPHS, _OLD_UTILIZATION = 1.0, 0.92, 0.9
+# vLLM's default batched tokens and sequences: for each rank on a CPU, and by the size of the card.
+_CPU_BATCH, _SMALL_BATCH, _LARGE_BATCH, _HUGE_BATCH = (2048, 128), (2048, 256), (8192, 1024), (16384, 1024)
+_LARGE_CARD_BYTES, _HUGE_CARD_BYTES = 70 * GIB, 160 * GIB
+# vLLM logs its default for batched tokens but not for sequences, which it picks with them.
+_SEQS_FOR_BATCH = dict((_SMALL_BATCH, _LARGE_BATCH, _HUGE_BATCH))
+# The largest graph by default, and the most that it is where prefill and decode share one list of sizes.
+_USUAL_CAPTURE_TOKENS, _MOST_SHARED_CAPTURE_TOKENS = 512, 1024
+_CAPTURE_SIZES = default_capture_sizes(_MOST_SHARED_CAPTURE_TOKENS)
 # On compute capability 10, prefill graphs go up to this many tokens, whatever the sequences.
 _BLACKWELL_CAPTURE_TOKENS = 8192
-# vLLM logs its default for batched tokens but not for sequences. It picks the two together, by the size of the card.
-_SEQS_FOR_BATCH = {2048: 256, 8192: 1024, 16384: 1024}
-_CAPTURE_SIZES = default_capture_sizes(1024)
+# From 0.34 a limit on capture sizes selects grids that are denser at small sizes. Their graphs are approximated as this
+# factor times the square root of the limit, and taken to grow no more beyond this limit.
+_GRID_GRAPHS_FACTOR, _GRID_FLAT_TOKENS = 2.5, 380
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,18 @@ class Model:
     shape: Shape
     stored: Weights | None = None  # as the checkpoint shows them; None when only the config is known
     draft: "Model | None" = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What vLLM runs with, once it has filled in its defaults."""
+
+    utilization: float
+    length: int | None
+    seqs: int
+    batched_tokens: int
+    capture_size: int  # zero without CUDA graphs
+    graph_count: int
 
 
 @dataclass(frozen=True)
@@ -111,10 +134,12 @@ class Setup:
             return False  # vLLM first adds those weights to what is free, and their size is not known here.
         return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(knobs) is not Sizing.EXTENSIBLE
 
-    def limits(self, knobs: Knobs) -> "Limits":
-        default = 0.92 if self.release.has(Feature.GRAPH_ESTIMATE) else 0.9
-        utilization = knobs.utilization or (1.0 if self.sizing(knobs) is Sizing.EXTENSIBLE else default)
-        length = self.default_length if knobs.max_model_len in (None, AUTO) else knobs.max_model_len
+    def limits(self, knobs: Knobs) -> Limits:
+        default = _UTILIZATION_WITH_GRAPHS if self.release.has(Feature.GRAPH_ESTIMATE) else _OLD_UTILIZATION
+        utilization = knobs.utilization or (
+            _EXTENSIBLE_UTILIZATION if self.sizing(knobs) is Sizing.EXTENSIBLE else default
+        )
+        length = knobs.fixed_length or self.default_length
         batched, seqs = self._default_batch(knobs)
         seqs = knobs.max_num_seqs or seqs
         if length and not knobs.max_num_batched_tokens:
@@ -125,9 +150,7 @@ class Setup:
         largest = self._capture_size(knobs, seqs, batched)
         graphs = bisect_right(_CAPTURE_SIZES, largest)
         if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
-            graphs = round(
-                2.5 * min(largest, 380) ** 0.5
-            )  # Giving a limit selects a grid that is denser at small sizes.
+            graphs = round(_GRID_GRAPHS_FACTOR * min(largest, _GRID_FLAT_TOKENS) ** 0.5)
         return Limits(utilization, length, seqs, batched, largest, graphs)
 
     def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
@@ -139,34 +162,23 @@ class Setup:
 
     def _usual_batch(self, knobs: Knobs) -> tuple[int, int]:
         total, name = (self.card.total_bytes, self.card.name.lower()) if self.card else (0, "")
+        # vLLM exempts these from its large batch. The features only date the releases that began to.
+        exempt = ("a100" in name and self.release.has(Feature.FREE_MEMORY_CHECK)) or (
+            "gb10" in name and self.release.has(Feature.EXTENSIBLE_CACHE)
+        )
         if self.cpu:
-            batched, seqs = 2048 * self.ranks(knobs), 128 * self.ranks(knobs)
-        elif total >= 160 * GIB and self.release.has(Feature.LARGE_BATCH_DEFAULT):
-            batched, seqs = 16384, 1024
-        elif total >= 70 * GIB and not (
-            ("a100" in name and self.release.has(Feature.FREE_MEMORY_CHECK))
-            or ("gb10" in name and self.release.has(Feature.EXTENSIBLE_CACHE))
-        ):
-            batched, seqs = 8192, 1024
+            batched, seqs = (each * self.ranks(knobs) for each in _CPU_BATCH)
+        elif total >= _HUGE_CARD_BYTES and self.release.has(Feature.LARGE_BATCH_DEFAULT):
+            batched, seqs = _HUGE_BATCH
         else:
-            batched, seqs = 2048, 256
+            batched, seqs = _LARGE_BATCH if total >= _LARGE_CARD_BYTES and not exempt else _SMALL_BATCH
         return (2 * batched, 2 * seqs) if self.options.throughput_mode else (batched, seqs)
 
     def _capture_size(self, knobs: Knobs, seqs: int, batched: int) -> int:
         if knobs.eager or knobs.graph_mode == "NONE" or self.options.optimization_level == 0 or self.cpu:
             return 0
         large = self.generation == 10 and self.release.has(Feature.SPLIT_CAPTURE_SIZES)
-        default = max(_BLACKWELL_CAPTURE_TOKENS if large else 512, self.logged_capture_size or 0)
-        if self.release.has(Feature.SIZES_FOLLOW_SEQS) and default <= 1024:
+        default = max(_BLACKWELL_CAPTURE_TOKENS if large else _USUAL_CAPTURE_TOKENS, self.logged_capture_size or 0)
+        if self.release.has(Feature.SIZES_FOLLOW_SEQS) and default <= _MOST_SHARED_CAPTURE_TOKENS:
             default = min(default, 2 * seqs * (1 + self.options.speculative_tokens))
         return min(knobs.max_capture_size or default, batched)
-
-
-@dataclass(frozen=True)
-class Limits:
-    utilization: float
-    length: int | None
-    seqs: int
-    batched_tokens: int
-    capture_size: int  # zero without CUDA graphs
-    graph_count: int

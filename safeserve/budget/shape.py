@@ -90,12 +90,8 @@ def _draft_layers(family: Family, text: Config, first: int) -> list[Block]:
 def _matrix_shares(matrix: Matrix, bits: float, draft: bool) -> Iterator[Share]:
     copies = matrix.experts or 1
     size = copies * matrix.inputs * matrix.outputs * (bits if matrix.quantizable else PLAIN_BITS) / 8
-    yield Share(
-        Part.DRAFT if draft else Part.EXPERTS if matrix.experts else Part.LAYERS,
-        matrix.most_ranks,
-        size,
-        bits * matrix.quantizable,
-    )
+    part = Part.DRAFT if draft else Part.EXPERTS if matrix.experts else Part.LAYERS
+    yield Share(part, matrix.most_ranks, size, bits if matrix.quantizable else 0)
     if matrix.name.endswith("kv_b_proj") and bits < PLAIN_BITS and not draft:  # MLA decodes with a 16-bit copy.
         yield Share(Part.COMPUTED, ANY_RANKS, matrix.inputs * matrix.outputs * PLAIN_BYTES)
     if size and matrix.quantizable and not draft:

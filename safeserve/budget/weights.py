@@ -37,11 +37,8 @@ def _expert_padding(setup: Setup, shape: Shape, tensor: int) -> float:
         return 1
     on_hopper = setup.generation == 9
     hidden_step, mlp_step = (1, 64) if on_hopper and setup.release.has(Feature.TRITON_SAMPLER) else (256, 128)
-    mlp = (
-        shape.expert_mlp
-        if setup.options.expert_parallel
-        else ceil_div(shape.expert_mlp, tensor * setup.options.data_parallel)
-    )
+    ranks = 1 if setup.options.expert_parallel else tensor * setup.options.data_parallel
+    mlp = ceil_div(shape.expert_mlp, ranks)
     return round_up(shape.expert_hidden, hidden_step) / shape.expert_hidden * round_up(mlp, mlp_step) / mlp
 
 

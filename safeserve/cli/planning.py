@@ -11,8 +11,7 @@ from safeserve.budget.setup import Card
 from safeserve.cli.plain import print_json, warn
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.cli.supervised import supervise
-from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import AUTO
+from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
 from safeserve.engine.release import Release
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.checks import dtype_checks
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 
 _AND = "+"  # between servers that share the cards
 _ANY, _LIST = "any", "list"  # in place of a card's name
-_FIRST_PORT = 8000  # vLLM's default
 _NO_GPU = 'no GPU can be read here; name one with --gpu "RTX 4090" or --vram 24GiB'
 
 
@@ -113,7 +111,7 @@ def _with_layouts(server: PlannedServer, options: PlanOptions, cards: Sequence[C
         missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
         return replace(server, layouts=found, without_layout=missing)
     loses_context = server.plan.verdict == "does_not_fit" or server.knobs.max_model_len != asked.max_model_len
-    if setup.card and policy.concurrency and asked.max_model_len not in (None, AUTO) and loses_context:
+    if setup.card and policy.concurrency and asked.fixed_length and loses_context:
         more = (one for one in layouts(setup, asked, policy, [setup.card]) if one.count > setup.ranks(asked))
         return replace(server, better_layout=next(more, None))
     return server
@@ -125,7 +123,7 @@ def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
     if len(set(addresses)) < len(addresses):
         raise UsageError("two of the servers have the same address; leave out --port to have each given its own")
     typed = {address.port for address in addresses}
-    free = (port for port in count(_FIRST_PORT) if port not in typed)
+    free = (port for port in count(DEFAULT_PORT) if port not in typed)
     for server, command in zip(servers, commands, strict=True):
         flags = {} if command.given("port") or command.given("uds") else {"port": str(next(free))}
         yield replace(server, invocation=replace(server.invocation, command=command.changed(flags)))

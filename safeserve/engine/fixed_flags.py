@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from safeserve.engine.command import Command
 from safeserve.engine.flags import human_int
-from safeserve.engine.knobs import number
 from safeserve.engine.memory_inputs import unmodelled_inputs
+from safeserve.engine.values import first_integer, number, speculation
+
+DEFAULT_PORT = 8000
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,6 @@ _EXTERNAL_RANKS = """headless data-parallel-rank data-parallel-start-rank data-p
     data-parallel-hybrid-lb"""
 
 
-def speculation(command: Command) -> dict[str, Any]:
-    shorthand = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
-    typed = {key: command.text(flag) for key, flag in shorthand.items() if command.text(flag)}
-    return command.mapping("speculative-config") | typed
-
-
 def draft_model(command: Command) -> str | None:
     """The name of a separate model that speculation loads."""
     name = speculation(command).get("model")
@@ -78,9 +73,9 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
     local_ranks = number(command, "data-parallel-size-local", int, 0)
     ranks_elsewhere = not ray and local_ranks is not None and local_ranks < count("data-parallel-size")
     external = any(command.switch(name) for name in _EXTERNAL_RANKS.split())
-    drafts = str(speculation(command).get("num_speculative_tokens", ""))
-    looks_up = any(speculation(command).get(key) in _LOOKUP_METHODS for key in ("method", "model"))
-    level = command.text("optimization-level") or ""
+    drafting = speculation(command)
+    looks_up = any(drafting.get(key) in _LOOKUP_METHODS for key in ("method", "model"))
+    level = first_integer(command.text("optimization-level"))
     offloading = bool(command.given("kv-transfer-config") or command.given("kv-offloading-size"))
     return FixedFlags(
         pipeline_parallel=count("pipeline-parallel-size"),
@@ -100,10 +95,10 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         hybrid_cache=not command.switch("disable-hybrid-kv-cache-manager"),
         state_dtype=command.text("mamba-ssm-cache-dtype"),
         throughput_mode=command.text("performance-mode") == "throughput",
-        optimization_level=int(level) if level.isdecimal() else 2,
-        speculative_tokens=int(drafts) if drafts.isdecimal() and len(drafts) < 10 else 0,
+        optimization_level=FixedFlags.optimization_level if level is None else level,
+        speculative_tokens=first_integer(drafting.get("num_speculative_tokens")) or 0,
         lora_slots=count("max-loras") if command.switch("enable-lora") else 0,
-        lora_rank=count("max-lora-rank", 16),
+        lora_rank=count("max-lora-rank", FixedFlags.lora_rank),
         whole_media_items=bool(command.switch("disable-chunked-mm-input")),
         least_seqs=count("max-num-active-seqs"),
         least_length=count("long-prefill-token-threshold"),
@@ -117,7 +112,7 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         api_servers=count("api-server-count", count("data-parallel-size")),
         weights_held_elsewhere=command.text("load-format") == "ipc_cache",
         expert_parallel=bool(command.switch("enable-expert-parallel")),
-        own_draft_layers=bool(speculation(command)) and not (looks_up or draft_model(command)),
+        own_draft_layers=bool(drafting) and not (looks_up or draft_model(command)),
     )
 
 
@@ -143,7 +138,7 @@ def read_address(command: Command) -> Address:
     no_server = command.switch("headless") or command.text("api-server-count") == "0"
     return Address(
         host=command.text("host") or "",
-        port=8000 if port is None else port,
+        port=DEFAULT_PORT if port is None else port,
         unix_socket=command.text("uds"),
         certificate=command.text("ssl-certfile") if tls else None,
         key=command.text("ssl-keyfile") if tls else None,

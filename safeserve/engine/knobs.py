@@ -8,13 +8,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from safeserve.engine.capture_sizes import SIZE_FLAGS, cap_capture_sizes, largest_capture_size
-from safeserve.engine.capture_sizes import default_capture_sizes as default_capture_sizes
 from safeserve.engine.command import Command, Value, spell
 from safeserve.engine.flags import human_int
 from safeserve.engine.release import Feature, Release
 from safeserve.engine.secrets import secrets_in
 from safeserve.engine.values import AUTO as AUTO
-from safeserve.engine.values import SPECULATION_SHORTHAND, draft_tokens, integers, length_or_auto
+from safeserve.engine.values import SPECULATION_SHORTHAND, draft_tokens, first_integer, integers, length_or_auto
 from safeserve.engine.values import number as number
 
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
@@ -22,6 +21,7 @@ _ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_A
 _EXPANDABLE = "expandable_segments:True"
 # With smaller media, a video keeps half of vLLM's default of 32 frames.
 VIDEO_FRAMES = 16
+_MOST_GIB = 10**6  # More is a slip, such as a size in bytes.
 _MODALITIES = ("image", "video", "audio")
 Changes = dict[str, Value]
 
@@ -109,7 +109,7 @@ def _write_text_only(command: Command, changes: Changes, on: bool) -> None:
 def _read_pixels(command: Command) -> int | None:
     options = command.mapping("mm-processor-kwargs")
     edges = options["size"] if isinstance(options.get("size"), dict) else {}
-    return next(iter(integers([options.get("max_pixels"), edges.get("longest_edge")])), None)
+    return first_integer([options.get("max_pixels"), edges.get("longest_edge")])
 
 
 def _write_pixels(command: Command, changes: Changes, most: int) -> None:
@@ -168,7 +168,7 @@ class Knobs:
     )
     eager: bool = _switch("enforce-eager")
     kv_cache_dtype: str | None = _knob(None, "kv-cache-dtype", read=_read_cache_dtype)
-    cpu_offload_gb: float | None = _number("cpu-offload-gb", float, 0, 10**6)
+    cpu_offload_gb: float | None = _number("cpu-offload-gb", float, 0, _MOST_GIB)
     tensor_parallel: int = _number("tensor-parallel-size", int, default=1)
     text_only: bool = _knob(
         False, "language-model-only", "limit-mm-per-prompt", read=_read_text_only, write=_write_text_only
@@ -192,7 +192,7 @@ class Knobs:
     processor_cache_gb: float | None = _knob(
         None,
         "mm-processor-cache-gb",
-        read=lambda command: number(command, "mm-processor-cache-gb", float, 0, 10**6),
+        read=lambda command: number(command, "mm-processor-cache-gb", float, 0, _MOST_GIB),
         write=_write_processor_cache,
         needs=Feature.MEDIA_OPTIONS,
     )
@@ -212,6 +212,11 @@ class Knobs:
         read=lambda command: command.switch("enable-flashinfer-autotune"),
         needs=Feature.AUTOTUNE_SWITCH,
     )
+
+    @property
+    def fixed_length(self) -> int | None:
+        """--max-model-len, where it is a number of tokens."""
+        return None if self.max_model_len == AUTO else self.max_model_len
 
     def differences(self, other: "Knobs") -> list[str]:
         theirs = vars(other)
@@ -237,7 +242,7 @@ def label_of(knob: str) -> str:
 def _read_variable(name: str, environ: Mapping[str, str]) -> int | None:
     if name == ALLOCATOR_VARIABLE:
         return any(_EXPANDABLE in environ.get(alias, "") for alias in _ALLOCATOR_VARIABLES)
-    return next(iter(integers(environ.get(name))), None)
+    return first_integer(environ.get(name))
 
 
 def _allocator_changes(environ: Mapping[str, str], expandable: bool) -> Iterator[tuple[str, str]]:

@@ -10,11 +10,12 @@ from safeserve.errors import UsageError
 
 AUTO = -1  # as --max-model-len
 SPECULATION_SHORTHAND = {"method": "spec-method", "model": "spec-model", "num_speculative_tokens": "spec-tokens"}
+_LARGEST = 2**60  # Beyond any real setting, and small enough for the budget's floats.
 _Number = TypeVar("_Number", int, float)
 
 
 def number(
-    command: Command, name: str, read: Callable[[str], _Number], least: float = 1, most: float = 2**60
+    command: Command, name: str, read: Callable[[str], _Number], least: float = 1, most: float = _LARGEST
 ) -> _Number | None:
     text = command.text(name)
     if text is None:
@@ -30,7 +31,7 @@ def number(
     wanted = "a whole number above 0"
     if read in (human_int, length_or_auto):
         wanted += ", such as 32768, 32K (x 1024) or 32k (x 1000)"
-    elif most < 2**60:
+    elif most < _LARGEST:
         wanted = f"a number from {least:.0f} to {most:.0f}"
     raise UsageError(f"--{name} {text!r}: vLLM takes {wanted}")
 
@@ -42,6 +43,10 @@ def length_or_auto(text: str) -> int:
 def integers(value: object) -> list[int]:
     items = value if isinstance(value, list | tuple) else [value]
     return [int(item) for item in items if isinstance(item, int | str) and re.fullmatch(r"\d{1,18}", str(item))]
+
+
+def first_integer(value: object) -> int | None:
+    return next(iter(integers(value)), None)
 
 
 def speculation(command: Command) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from safeserve.budget.lengths import ROPE_KEYS
 from safeserve.budget.setup import Model
 from safeserve.budget.shape import MOST_LAYERS, Shape, read_shape
 from safeserve.engine.command import Command
-from safeserve.engine.fixed_flags import draft_model, speculation, wants_pooling
+from safeserve.engine.fixed_flags import draft_model, wants_pooling
+from safeserve.engine.values import speculation
 from safeserve.preflight.model_files import ModelFiles, find_model
 
 # The names in Mistral's params.json, at its top level or under `moe`.
@@ -41,9 +42,8 @@ def _from_mistral_params(params: Mapping[str, Any], usual: Mapping[str, Any]) ->
     config.setdefault("max_position_embeddings", fallback or _MISTRAL_DEFAULT_LENGTH)
     if stated.section("quantization").get("qformat_weight") == "fp8_e4m3":
         config["quantization_config"] = {"quant_method": "fp8"}
-    if isinstance(
-        windows := config.setdefault("sliding_window", None), list
-    ):  # A pattern that repeats; null is a global layer.
+    windows = config.setdefault("sliding_window", None)
+    if isinstance(windows, list):  # A pattern that repeats; null is a global layer.
         kinds = ["sliding_attention" if window else "full_attention" for window in windows]
         config["layer_types"] = kinds * (min(stated.number("n_layers"), MOST_LAYERS) // max(1, len(kinds)))
         config["sliding_window"] = next(filter(None, windows), None)

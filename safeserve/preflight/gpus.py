@@ -38,12 +38,11 @@ class Holder:
             name = psutil.Process(self.pid).name()
         except psutil.Error:
             name = "not visible from here"
-        kind = (
-            ", a desktop" if self.graphics else ", a vLLM worker, perhaps left over" if "vllm" in name.lower() else ""
-        )
-        return (
-            f"pid {self.pid} ({name}{kind}) holds {size(self.used_bytes) if self.used_bytes else 'an unknown amount'}"
-        )
+        if self.graphics:
+            name += ", a desktop"
+        elif "vllm" in name.lower():
+            name += ", a vLLM worker, perhaps left over"
+        return f"pid {self.pid} ({name}) holds {size(self.used_bytes) if self.used_bytes else 'an unknown amount'}"
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ def oom_kills() -> int:
     texts = list(cgroup_files("memory.events", "memory.oom_control"))[:1]
     with suppress(OSError):
         texts.append(Path("/proc/vmstat").read_text())
-    return next((int(line[9:]) for text in texts for line in text.splitlines() if line.startswith("oom_kill ")), 0)
+    rows = (line.partition(" ") for text in texts for line in text.splitlines())
+    return next((int(count) for name, _, count in rows if name == "oom_kill"), 0)
 
 
 def shared_memory_bytes() -> int | None:

@@ -48,7 +48,8 @@ class _Advice:
     keywords: Mapping[str, Any]  # the flags as arguments of `LLM(...)`, where the log is from that
 
 
-def _request(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
+def _settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
+    """What vLLM was started with, as far as the log shows."""
     release = Release.parse(reader.version)
     if not release.version and "extensible" not in found.figures:
         release = _UNSTATED_RELEASE
@@ -142,7 +143,7 @@ def run(arguments: Namespace) -> int:
         starts.feed(text)
     reader = starts.latest
     found = reader.diagnosis()
-    command, asked, options = _request(reader, found)
+    command, asked, options = _settings(reader, found)
     scrub = Scrubber.of(command, {})
     found = replace(found, evidence=tuple(map(scrub, found.evidence)))
     notes = list(_notes(starts, found))

@@ -15,6 +15,8 @@ from safeserve.errors import UsageError
 from safeserve.files import reason
 
 _CHUNK_BYTES = 256 * 1024
+_SAMPLE_BYTES = 8192  # from which the encoding is told
+_MOST_CONTROLS_SHARE = 0.05  # With more control characters than this, a file is not text.
 _OTHER_ARCHIVES = {b"PK\3\4": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh9": "bzip2"}
 # What a web page or a word processor puts in pasted text.
 _ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
@@ -34,14 +36,15 @@ def _encoding(head: bytes, name: str) -> str:
     for magic, kind in _OTHER_ARCHIVES.items():
         if head.startswith(magic):
             raise UsageError(f"{name} is a {kind} archive; unpack it first, or pipe it to `safeserve diagnose -`")
-    sample = head[:8192]
+    # UTF-16 without its mark: in mostly ASCII text, most high bytes are zero and hardly any low ones.
+    sample = head[:_SAMPLE_BYTES]
     for encoding, high, low in (("utf-16-le", sample[1::2], sample[::2]), ("utf-16-be", sample[::2], sample[1::2])):
         if high.count(0) > 0.7 * len(high) and low.count(0) < 0.1 * len(low):
             return encoding
     # Rotating a log in place leaves a run of zeros before the text.
-    sample = head.lstrip(b"\0")[:8192]
+    sample = head.lstrip(b"\0")[:_SAMPLE_BYTES]
     controls = sum(byte < 32 and byte not in b"\t\n\r\b\x1b\f\a" for byte in sample)
-    if controls > 0.05 * len(sample) or (not sample and len(head) < _CHUNK_BYTES):
+    if controls > _MOST_CONTROLS_SHARE * len(sample) or (not sample and len(head) < _CHUNK_BYTES):
         raise UsageError(f"{name} is a binary file, not a log")
     return "utf-8"
 

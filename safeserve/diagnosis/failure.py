@@ -17,7 +17,7 @@ from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.templates import Signature
 
-LONGEST_TEXT = 4000
+_LONGEST_TEXT = 4000
 
 
 def recognise(text: str) -> Signature | None:
@@ -41,7 +41,7 @@ class Failure:
 
     def add(self, message: str, line: str) -> None:
         """Take one more line of the error's text, which a terminal may have wrapped at a space or inside a word."""
-        self.pieces.append(message[:LONGEST_TEXT])
+        self.pieces.append(message[:_LONGEST_TEXT])
         self.lines.append(line)
         if not self.is_memory:
             self.signature = next(filter(None, map(recognise, self._readings())), None)

@@ -10,7 +10,8 @@ from safeserve.diagnosis.patterns import QUOTATIONS
 
 # Only the head of a longer line is read. vLLM's longest, the engine's config, has about 6,000 characters.
 LONGEST_LINE = 32 * 1024
-_PREFIX_LENGTH = 400
+_PREFIX_LENGTH = 400  # of all that collectors and vLLM put before a message
+_OPENING_LENGTH = 300  # of a message, in which it says what it is about
 
 _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b|\^\[)?\[[0-9;]{1,16}m|\x1b\[[0-9;?]{0,16}[A-Za-z]")
 _PROCESS = re.compile(r"\bpid=(\d{1,10})[^()]{0,60}\)|\[rank(\d{1,5})\]:")
@@ -77,6 +78,16 @@ class Line:
     may_be_forked: bool = False  # an engine's prefix follows the API server's, as a client's text could too
     is_record: bool = False  # one line of a JSON record's message
 
+    @property
+    def is_routine(self) -> bool:
+        """Advice, and errors that were caught, are logged below ERROR. Ray's own warnings carry no such level."""
+        return self.level in ("DEBUG", "INFO", "WARNING")
+
+    @property
+    def is_quotation(self) -> bool:
+        """Whether it begins by quoting a request or an answer, whose text proves nothing."""
+        return QUOTATIONS.search(self.message, 0, _OPENING_LENGTH) is not None
+
 
 def parse(raw: str, live: bool = False) -> Iterator[Line]:
     """The messages in one line. A JSON record may hold a whole traceback, and so may a line of a collected log."""
@@ -90,7 +101,7 @@ def parse(raw: str, live: bool = False) -> Iterator[Line]:
         line = _from_text(text)
         # Syslog, and pasting into a form, can put a whole traceback on one line.
         flattened = "#012" in line.message or line.message.count('File "') > line.message.lstrip().startswith('File "')
-        if live or not flattened or line.level in ("DEBUG", "INFO") or QUOTATIONS.search(line.message, 0, 300):
+        if live or not flattened or line.level in ("DEBUG", "INFO") or line.is_quotation:
             yield line
             return
         yield from (replace(line, message=piece, text=piece) for piece in _FLATTENED.split(line.message) if piece)

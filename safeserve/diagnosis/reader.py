@@ -10,6 +10,7 @@ from safeserve.diagnosis.lines import Line, parse, shorten
 from safeserve.diagnosis.speakers import is_engines_own
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.telltales import telltale_lines
+from safeserve.diagnosis.templates import Marker
 
 _MOST_PROCESSES = 256
 _MOST_FAILURES = 64
@@ -27,6 +28,8 @@ _EXCEPTION = re.compile(
     r"([A-Za-z]\w{0,60}(?:Error|Exception|Interrupt)|Exception)(?:\(\w{1,60}\))?(?:[:(]|$)"
 )
 _PREEMPTION = re.compile(r"Preemptions: (\d{1,9})|is preempted by")
+# Searches stop after this many characters, which bounds the work on a long line.
+_SEARCHED_LENGTH = 600
 _CHAINED = ("During handling of the above", "The above exception was the direct cause")
 
 
@@ -78,7 +81,7 @@ class LogReader:
             if raw and (self._alert or raw in worth_reading):
                 self._alert = max(0, self._alert - 1)
                 for line in parse(raw, self._live):
-                    self.read(line, stream)
+                    self._read(line, stream)
 
     def forgive(self) -> None:
         """Forget the errors so far: the server has shown that it survived them."""
@@ -106,11 +109,11 @@ class LogReader:
             return replace(found, stage=Stage.KV_NONE)
         return replace(found, stage=Stage.NOT_MEMORY, cause=last_word) if last_word else found
 
-    def read(self, line: Line, stream: str = "") -> None:
+    def _read(self, line: Line, stream: str = "") -> None:
         message = line.message
-        if not message.strip() or patterns.QUOTATIONS.search(message, 0, 300):
+        if not message.strip() or line.is_quotation:
             return
-        if line.level in ("INFO", "WARNING") and (preempted := _PREEMPTION.search(message, 0, 600)):
+        if line.level in ("INFO", "WARNING") and (preempted := _PREEMPTION.search(message, 0, _SEARCHED_LENGTH)):
             self.preemptions += int(preempted[1] or 1)
         if line.may_be_forked:
             if not self.is_serving and self.phase < Phase.ENGINE_READY and len(self._forked) < _MOST_PROCESSES:
@@ -118,14 +121,12 @@ class LogReader:
             line = replace(line, from_api_server=line.process not in self._forked)
         if self.is_serving and not is_engines_own(line, self._engine_has_prefix):
             return
-        is_routine = line.level in ("DEBUG", "INFO", "WARNING")
-        if not (is_routine and self.phase is Phase.SERVING):  # Those lines may name a request, in its client's words.
+        if not (line.is_routine and self.phase is Phase.SERVING):  # Those may name a request in a client's words.
             self._signs |= {sign.sets: 1 for sign in platforms.CIRCUMSTANCES if sign.read(message) is not None}
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process = self._processes.setdefault((stream, line.process), _Process())
-        # Advice, and errors that were caught, are logged below ERROR. Ray's own warnings carry no such level.
-        if is_routine:
+        if line.is_routine:
             process.open_failure = None
             self._read_progress(line, process)
         elif self._read_error(line, process, stream):
@@ -151,21 +152,23 @@ class LogReader:
             if "'disable_log_stats': True" in message and not ("'model_tag'" in message or line.from_api_server):
                 self._signs["offline"] = 1
         for marker in patterns.TYPED_LIMITS if arguments else patterns.MARKERS:
-            if (figures := marker.read(message)) is None:
-                continue
-            if (items := figures.pop("encoder_items", 0)) >= 1 and self.figures.get("whole_media_items"):
-                # A step must hold a whole item. Its size is not logged, but this many of them fit the budget.
-                self.figures.setdefault("least_batched_tokens", self.figures.get("encoder_tokens", 0) // items)
-            if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
-                figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
-            self.figures |= figures | ({marker.sets: 1} if marker.sets else {})
-            if figures.get("available_kv_bytes", 1) <= 0 or marker.sets == "no_blocks":
-                self._empty_cache_line = self._empty_cache_line or shorten(line.text)
-            elif figures.get("kv_tokens") or marker.phase >= Phase.CAPTURED:  # --num-gpu-blocks-override goes on.
-                self._empty_cache_line = ""
-            # Ray holds repeated lines back, so they say nothing of where the start is now.
-            if marker.phase and (marker.phase > self.phase or not message.endswith("across cluster]")):
-                self._advance(line.process, process, marker.phase)
+            if (figures := marker.read(message)) is not None:
+                self._read_marker(line, process, marker, figures)
+
+    def _read_marker(self, line: Line, process: _Process, marker: Marker, figures: dict[str, float]) -> None:
+        if (items := figures.pop("encoder_items", 0)) >= 1 and self.figures.get("whole_media_items"):
+            # A step must hold a whole item. Its size is not logged, but this many of them fit the budget.
+            self.figures.setdefault("least_batched_tokens", self.figures.get("encoder_tokens", 0) // items)
+        if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
+            figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
+        self.figures |= figures | ({marker.sets: 1} if marker.sets else {})
+        if figures.get("available_kv_bytes", 1) <= 0 or marker.sets == "no_blocks":
+            self._empty_cache_line = self._empty_cache_line or shorten(line.text)
+        elif figures.get("kv_tokens") or marker.phase >= Phase.CAPTURED:  # --num-gpu-blocks-override goes on.
+            self._empty_cache_line = ""
+        # Ray holds repeated lines back, so they say nothing of where the start is now.
+        if marker.phase and (marker.phase > self.phase or not line.message.endswith("across cluster]")):
+            self._advance(line.process, process, marker.phase)
 
     def _advance(self, name: str, process: _Process, phase: Phase) -> None:
         if phase is Phase.PROFILED and "extensible" in self.figures and self.phase >= Phase.CAPTURED:
@@ -206,7 +209,7 @@ class LogReader:
                 process.frames = {}
             process.in_traceback, process.chained, process.open_failure = True, False, None
             return True
-        frame, method = _FRAME.search(message, 0, 600), _METHOD.search(message, 0, 300)
+        frame, method = _FRAME.search(message, 0, _SEARCHED_LENGTH), _METHOD.search(message, 0, _SEARCHED_LENGTH // 2)
         exception = _EXCEPTION.match(line.message)
         names = [*(frame.groups() if frame else ()), *(method.groups() if method else ()), line.source]
         for name in filter(None, [*names, exception and exception[1]]):

@@ -33,6 +33,8 @@ class Stage(str, Enum):
 # The cache came out too small, and the opposite: it left too little for what follows it.
 SHORTAGES = (Stage.KV_NONE, Stage.KV_TOO_SMALL)
 OVERRUNS = (Stage.KV_ALLOC, Stage.GRAPH_CAPTURE, Stage.WARMUP, Stage.SERVING, Stage.UNKNOWN_OOM)
+# A larger cache also cures having too few blocks for a hybrid model's states.
+NEEDS_MORE_CACHE = (*SHORTAGES, Stage.STATE_BLOCKS)
 
 WHAT_HAPPENED = {
     Stage.FREE_MEMORY: "found too little memory free at startup",
@@ -79,6 +81,12 @@ class Diagnosis:
     cause: str = ""  # the error's own words
     fix: str = ""  # what the user can do, in words
     phase: Phase = Phase.UNKNOWN  # how far the start had come
+
+    @property
+    def refused_bytes(self) -> float:
+        """By how much the request that failed exceeded what was free. Zero where the error does not say."""
+        figures = self.figures
+        return max(0, figures.get("tried_bytes", figures.get("requested_bytes", 0)) - figures.get("free_bytes", 0))
 
     def summary(self) -> str:
         """What happened, with figures, to follow a subject such as "attempt 1"."""

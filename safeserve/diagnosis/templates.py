@@ -22,7 +22,7 @@ _SLOT = r"(\{\w*\}|\.\.\.)"
 @dataclass(frozen=True)
 class Row:
     template: str
-    # The releases whose own source holds the words, as "first-last" or "first-". Empty for another program's words.
+    # The releases whose own source holds the words, as "0.11.1-0.21" or "0.30-". Empty for another program's words.
     releases: str = field(default="", kw_only=True)
 
     @cached_property

@@ -102,6 +102,6 @@ def unmodelled_inputs(command: Command, environ: Mapping[str, str]) -> Iterator[
         if not understood:
             yield f"--{name}"
     for variable, value in sorted(environ.items()):
-        understood = (variable, value) == ("VLLM_USE_V1", "1") or bool(_VARIABLES.match(variable.removeprefix("VLLM_")))
-        if variable.startswith("VLLM_") and value and not understood:
+        selects_usual_engine = (variable, value) == ("VLLM_USE_V1", "1")
+        if variable.startswith("VLLM_") and value and not (selects_usual_engine or _VARIABLES.match(variable[5:])):
             yield variable

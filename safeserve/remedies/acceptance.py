@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from safeserve.budget.cache import Workload, layout
+from safeserve.budget.cache import Workload, in_whole_blocks, layout
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -19,7 +19,7 @@ _SETBACK_LAUNCHES = 3
 
 
 def with_slack(length: float) -> int:
-    return int(length * (1 - _CONTEXT_SLACK)) // 64 * 64
+    return in_whole_blocks(int(length * (1 - _CONTEXT_SLACK)))
 
 
 def _requests_held(setup: Setup, knobs: Knobs, workload: Workload, context: int, full_requests: float) -> float:
@@ -36,7 +36,7 @@ def shortfall_in_log(setup: Setup, policy: Policy, asked: Knobs, knobs: Knobs, s
     length = figures.get("final_len") or figures.get("fitted_len")
     if not length:
         return None
-    typed = asked.max_model_len if asked.max_model_len not in (None, AUTO) else None
+    typed = asked.fixed_length
     floor = min(policy.least_length, typed or figures.get("model_max_len", policy.least_length))
     workload = policy.workload(setup)
     held = _requests_held(setup, knobs, workload, int(length), figures.get("max_concurrency", workload.requests))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.stages import OVERRUNS, SHORTAGES, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.changes import ROWS
@@ -55,7 +55,7 @@ def _alternatives(problem: Problem) -> Iterator[Knobs]:
         main = [knob for knob in changed if knob != "max_model_len"] or changed
         if problem.withdrawn.issuperset(main):
             return
-        problem, first = replace(problem, withdrawn=problem.withdrawn.union(main)), False
+        problem, first = problem.without(*main), False
 
 
 def _rise(problem: Problem) -> float | None:
@@ -117,17 +117,17 @@ def _less_cache(problem: Problem, candidates: list[Remedy]) -> Iterator[Remedy]:
 
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
     last, found = problem.last, problem.last.diagnosis
-    is_short = found.stage in (*SHORTAGES, Stage.STATE_BLOCKS)
+    is_short = found.stage in NEEDS_MORE_CACHE
     is_small = (last.knobs.utilization or 1) <= _SMALL_UTILIZATION
     is_unseen = not (knows_settings or last.knobs.utilization)
     may_take_all = is_short and not (is_small or is_unseen or is_unified(problem))
     blind_weights = found.stage is Stage.WEIGHTS and not (knows_settings or found.part)
     # A cut that the user has made already frees nothing, so neither the context nor a way out may count on one.
-    uncut = problem if knows_settings else replace(problem, withdrawn=problem.withdrawn | _unseen(problem) | _GRAPHS)
+    uncut = problem if knows_settings else problem.without(*_unseen(problem), *_GRAPHS)
     stated_length = "estimated_max_model_len" in found.figures
     alternatives = [remedy(problem, knobs) for knobs in _alternatives(uncut if stated_length else problem)]
     # What changes outputs or hardware is worth naming only where it keeps the context that was asked for.
-    whole = replace(uncut, withdrawn=uncut.withdrawn | {"eager", "max_model_len"}) if alternatives else uncut
+    whole = uncut.without("eager", "max_model_len") if alternatives else uncut
     permitted = [
         remedy(problem, candidate.knobs, PERMISSIONS[permission])
         for permission, candidate in with_permission(whole)
@@ -175,7 +175,7 @@ def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | W
         return
     if found.stage in SHORTAGES and not graphs_are_budgeted(problem.setup, last.knobs):
         # The graphs took nothing from this cache. The loop may still hope that compiling did; advice must be surer.
-        problem = replace(problem, withdrawn=frozenset({"eager"}))
+        problem = problem.without("eager")
     given: set[Knobs | WayOut] = set()
     for item in _everything(problem, knows_settings):
         if isinstance(item, Remedy) and not knows_settings:

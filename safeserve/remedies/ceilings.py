@@ -12,14 +12,11 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
-from safeserve.remedies.memory_share import NEED_SLACK
+from safeserve.remedies.memory_share import NEED_SLACK, NOMINAL_UTILIZATION, UTILIZATION_STEPS
 from safeserve.remedies.types import Policy, Remedy
 from safeserve.units import MIB, size
 
 HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
-# vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
-_NOMINAL_UTILIZATION = 0.01
-UTILIZATION_STEPS = 1000  # A utilization is written with three decimals.
 # For a model whose need is not known: vLLM then fails and states it, unless this is enough.
 _PROBING_CACHE_BYTES = 256 * MIB
 
@@ -54,7 +51,7 @@ def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) 
     inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
     # Before its check of free memory came, vLLM charged itself all that was in use on the card.
     inside += -CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
-    return max(_NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)
+    return max(NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)
 
 
 def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knobs, str]]:
@@ -64,7 +61,7 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
     if memory.is_needed:
         cache = needed_cache_bytes(setup, asked, setup.limits(asked).length, policy)
         if setup.release.has(Feature.KV_CACHE_BYTES):
-            yield Knobs(_NOMINAL_UTILIZATION, cache), because
+            yield Knobs(NOMINAL_UTILIZATION, cache), because
         elif card and setup.model:
             yield Knobs(utilization_for(setup, asked, card, footprint_bytes(setup, asked, cache))), because
     elif card and (memory.share or memory.size_bytes):
@@ -73,31 +70,28 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
         yield Knobs(memory.share), because
     elif memory.size_bytes and setup.model and setup.release.has(Feature.KV_CACHE_BYTES):
         # Without the card's size no utilization can be worked out, so the cache is pinned to what the size leaves.
-        yield Knobs(_NOMINAL_UTILIZATION, max(MIB, int(memory.size_bytes - footprint_bytes(setup, asked, 0)))), because
+        yield Knobs(NOMINAL_UTILIZATION, max(MIB, int(memory.size_bytes - footprint_bytes(setup, asked, 0)))), because
     if card and (reserve := host_reserve_bytes(card, policy)) and not (asked.utilization or asked.kv_cache_bytes):
-        because = (
-            f"the GPU shares the host's memory, so {size(reserve)} of the {size(card.free_bytes)} available is left"
-        )
-        yield Knobs(utilization_for(setup, asked, card, card.free_bytes - reserve)), f"{because} (--safe-host-reserve)"
+        left = f"{size(reserve)} of the {size(card.free_bytes)} available is left"
+        because = f"the GPU shares the host's memory, so {left} (--safe-host-reserve)"
+        yield Knobs(utilization_for(setup, asked, card, card.free_bytes - reserve)), because
 
 
 def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> Knobs:
     """vLLM's default limit on sequences would keep the workload's requests waiting, however large the cache."""
     limits, requests = setup.limits(asked), policy.workload(setup).requests
-    if (
-        requests <= limits.seqs
-        or requests > limits.batched_tokens
-        or asked.max_num_seqs
-        or policy.locks("max_num_seqs")
-    ):
-        return asked
-    return replace(asked, max_num_seqs=requests)
+    may_raise = not (asked.max_num_seqs or policy.locks("max_num_seqs"))
+    return (
+        replace(asked, max_num_seqs=requests)
+        if may_raise and limits.seqs < requests <= limits.batched_tokens
+        else asked
+    )
 
 
 def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
     """The settings that were asked for, lowered where they would take more than is permitted."""
     knobs = _with_room_for_the_workload(setup, asked, policy)
-    reasons = [f"--safe-concurrency {policy.concurrency}"] * (knobs != asked)
+    reasons = [f"--safe-concurrency {policy.concurrency}"] if knobs != asked else []
     for ceiling, because in _ceilings(setup, asked, policy):
         lowered = knobs
         if ceiling.kv_cache_bytes and not (knobs.kv_cache_bytes or policy.locks("kv_cache_bytes")):
@@ -105,7 +99,8 @@ def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
         lower = (ceiling.utilization or 1) < setup.limits(lowered).utilization
         if lower and not policy.locks("utilization") and (lowered.kv_cache_bytes or not ceiling.kv_cache_bytes):
             lowered = replace(lowered, utilization=ceiling.utilization)
-        reasons += [because] * (lowered != knobs)
+        if lowered != knobs:
+            reasons.append(because)
         knobs = lowered
     changes = describe(learn(setup, []), asked, knobs) if reasons else ()
     raised = (

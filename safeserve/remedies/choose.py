@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import SHORTAGES, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.remedies.acceptance import setback_price
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
@@ -20,9 +20,9 @@ from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
 
 # By then the figures do not explain the failure, and further launches would only creep.
-MOST_FAILURES_OF_A_STAGE = 8
+_MOST_FAILURES_OF_A_STAGE = 8
 # One OOM while serving may have been one unusual request, so it keeps this share of the sequences where that can work.
-KEPT_SEQS_SHARE = 0.25
+_KEPT_SEQS_SHARE = 0.25
 
 
 def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | None:
@@ -63,10 +63,10 @@ def transient(problem: Problem) -> str | None:
 def searched(problem: Problem) -> Candidate | None:
     stage = problem.last.diagnosis.stage
     repeats = sum(attempt.diagnosis.stage is stage for attempt in problem.history)
-    if repeats >= MOST_FAILURES_OF_A_STAGE or not is_about_gpu_bytes(problem.last):
+    if repeats >= _MOST_FAILURES_OF_A_STAGE or not is_about_gpu_bytes(problem.last):
         return None
     if stage is Stage.SERVING and repeats == 1:
-        kept = int(KEPT_SEQS_SHARE * problem.setup.limits(problem.last.knobs).seqs)
+        kept = int(_KEPT_SEQS_SHARE * problem.setup.limits(problem.last.knobs).seqs)
         policy = replace(problem.policy, min_seqs=max(kept, problem.policy.min_seqs))
         if found := Search(replace(problem, policy=policy)).best():
             return found
@@ -76,7 +76,7 @@ def searched(problem: Problem) -> Candidate | None:
 
 def remedy(problem: Problem, knobs: Knobs, why: str = "") -> Remedy:
     changes = describe(problem.costs, problem.last.knobs, knobs)
-    short = problem.last.diagnosis.stage in (*SHORTAGES, Stage.STATE_BLOCKS, Stage.NONE)
+    short = problem.last.diagnosis.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
     aim = "fits what is asked of the KV cache to its size" if short else "makes room for the step that failed"
     return Remedy(knobs, why or aim, changes)
 
@@ -111,7 +111,7 @@ def choose(
             accepted.append(attempt)
     costs = learn(setup, [*earlier, *accepted])
     problem = Problem(costs, asked, policy, accepted, frozenset(withdrawn))
-    if not blamed:
+    if not blamed:  # for the last attempt
         why = transient(problem)
         return Remedy(problem.last.knobs, why) if why else _next(problem)
     outcome = _next(problem) if accepted else Remedy(asked, "")

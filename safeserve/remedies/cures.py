@@ -40,9 +40,8 @@ def _is_unexplained(found: Diagnosis, first: Phase = Phase.UNKNOWN, last: Phase 
 
 def _segments_on(problem: Problem, knobs: Knobs, found: Diagnosis) -> bool | None:
     setup, figures = problem.setup, found.figures
-    refused = figures.get("tried_bytes", 0) - figures.get("free_bytes", 0)
     # Repacking frees each layer's weights as it makes larger ones, so a small gap there is no accident.
-    least = max(1 if found.part == "repack" else _FRAGMENTED_BYTES, refused)
+    least = max(1 if found.part == "repack" else _FRAGMENTED_BYTES, found.refused_bytes)
     fragmented = figures.get("reserved_unallocated_bytes", 0) >= least
     # They crash custom all-reduce, and need the driver's virtual memory calls, which WSL2 and vGPU lack.
     unusable = setup.options.allocator_is_fixed or problem.logged("virtualized") or problem.logged("segments_failed")
@@ -84,7 +83,7 @@ def _fewer_jobs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
         return max(1, min(jobs, knobs.build_jobs // 2) if knobs.build_jobs else jobs)
     # Kernels are built on first use, without a word in the log. That is only a guess, so it gets one launch.
     may_be_building = _is_unexplained(found, Phase.PROFILING, Phase.EXTENDING) and not problem.setup.cpu
-    return max(1, jobs) if may_be_building and (knobs.build_jobs or _MOST_JOBS + 1) > _MOST_JOBS else None
+    return max(1, jobs) if may_be_building and (not knobs.build_jobs or knobs.build_jobs > _MOST_JOBS) else None
 
 
 def _unpinned(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
@@ -113,9 +112,8 @@ def _less_unified_memory(problem: Problem, knobs: Knobs, found: Diagnosis) -> fl
     lower = round(min(problem.setup.limits(knobs).utilization, _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
     # Until the weights are in, the utilization has taken nothing. Beside a pinned cache it never does.
     has_effect = not knobs.kv_cache_bytes and found.phase not in (Phase.STARTING, Phase.LOADING)
-    return (
-        lower if is_unified(problem) and _is_unexplained(found) and has_effect and lower >= _LEAST_UTILIZATION else None
-    )
+    host_is_short = is_unified(problem) and _is_unexplained(found)
+    return lower if host_is_short and has_effect and lower >= _LEAST_UTILIZATION else None
 
 
 def _leanest_on_unified_memory(knob: Knob) -> Cure:

@@ -34,8 +34,7 @@ def _shortfall(problem: Problem) -> str:
     if problem.setup.card and weights > free:
         return f"the weights need {size(weights)} on each GPU and {size(free)} is free: {size(weights - free)} short"
     if found.stage is Stage.WEIGHTS:
-        refused = found.figures.get("tried_bytes", 0) - found.figures.get("free_bytes", 0)
-        amount = f" (at least {size(refused)} short)" if refused > 0 else ""
+        amount = f" (at least {size(found.refused_bytes)} short)" if found.refused_bytes else ""
         return f"the weights do not fit{amount}, and no context, batch or utilization setting makes them smaller"
     if found.stage is Stage.FREE_MEMORY and found.part == "context":
         return "the card has no room even for a CUDA context"
@@ -87,7 +86,8 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
         search = Search(allowed)
         if _uses(problem, search.leanest(), permission) and search.best_chance() >= LIKELY:
             best = search.best()
-            found += [(permission, best)] if best and _uses(problem, best.knobs, permission) else []
+            if best and _uses(problem, best.knobs, permission):
+                found.append((permission, best))
     return sorted(found, key=lambda pair: pair[1].score)
 
 
@@ -96,8 +96,8 @@ def more_room(problem: Problem) -> Iterator[WayOut]:
     yield from _with_lighter_checkpoint(problem)
     problem = replace(problem, policy=replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH)))
     # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
-    limits = frozenset(knob.name for knob in KNOBS if knob.price and not knob.permission)
-    alone = dict(with_permission(replace(problem, withdrawn=problem.withdrawn | limits)))
+    limits = [knob.name for knob in KNOBS if knob.price and not knob.permission]
+    alone = dict(with_permission(problem.without(*limits)))
     for permission, with_limits in with_permission(problem):
         found = alone.get(permission, with_limits)
         changes = describe(problem.costs, problem.asked, found.knobs)

@@ -14,7 +14,7 @@ from safeserve.units import GIB
 
 FP8_TRADE_OFF = "halves the cache's size; may lose accuracy, and is slower below about 7k tokens"
 FEWEST_BATCHED_TOKENS = 256
-SMALLEST_CAPTURE = 8
+_SMALLEST_CAPTURE = 8
 # The values worth trying for a count: each power of two, and the number halfway to the next.
 _COUNTS = sorted((base << shift for base in (2, 3) for shift in range(16)), reverse=True)
 _POWERS_OF_TWO = [count for count in _COUNTS if count % 3]
@@ -106,7 +106,7 @@ def _batch_has_room(problem: Problem, knobs: Knobs, limits: Limits) -> bool:
 
 
 def _capture_sizes(problem: Problem) -> Iterable[int]:
-    smallest = max(SMALLEST_CAPTURE, 1 + problem.setup.options.speculative_tokens)
+    smallest = max(_SMALLEST_CAPTURE, 1 + problem.setup.options.speculative_tokens)
     return [count for count in _POWERS_OF_TWO if smallest <= count < problem.first_limits.capture_size]
 
 
@@ -114,7 +114,7 @@ def _graph_modes(problem: Problem) -> Iterable[str]:
     setup, mode = problem.setup, problem.first.graph_mode
     # Piecewise graphs were the default until full ones joined them.
     full = mode in ("FULL_AND_PIECEWISE", "FULL") or (mode is None and setup.release.number >= (0, 11))
-    return ["PIECEWISE"] * bool(full and problem.first_limits.capture_size and setup.options.optimization_level != 1)
+    return ["PIECEWISE"] if full and problem.first_limits.capture_size and setup.options.optimization_level != 1 else []
 
 
 def _tensor_parallel_sizes(problem: Problem) -> Iterable[int]:
@@ -179,13 +179,13 @@ KNOBS = (
         "eager",
         "no compilation or CUDA graphs: decoding is slower, most of all for small batches",
         Price(14, "eager mode"),
-        lambda problem: [True] * (not problem.setup.cpu),
+        lambda problem: [] if problem.setup.cpu else [True],
     ),
     Knob(
         "text_only",
         "images, video and audio are rejected",
         Price(13, "text only"),
-        lambda problem: [True] * is_multimodal(problem),
+        lambda problem: [True] if is_multimodal(problem) else [],
         permission=("text-only", "turn multimodal input off"),
     ),
     Knob(
@@ -201,7 +201,7 @@ KNOBS = (
         "kv_cache_dtype",
         FP8_TRADE_OFF,
         Price(8, "an fp8 KV cache"),
-        lambda problem: ["fp8"] * (not (problem.first.kv_cache_dtype or problem.setup.shape.fp8_cache)),
+        lambda problem: [] if problem.first.kv_cache_dtype or problem.setup.shape.fp8_cache else ["fp8"],
         permission=("kv-fp8", "store the KV cache in fp8"),
         mention="fp8",
     ),
@@ -209,7 +209,7 @@ KNOBS = (
         "speculation",
         "no speculative decoding: the same answers, more slowly",
         Price(7, "no speculative decoding"),
-        lambda problem: [False] * bool(problem.first.speculation),
+        lambda problem: [False] if problem.first.speculation else [],
         permission=_LESS_SPECULATION,
         risky=False,
     ),
@@ -245,7 +245,7 @@ KNOBS = (
         "media_limit",
         "a prompt may hold at most {new} of each kind of media",
         Price(3, "one image, video or sound in a prompt"),
-        lambda problem: [1] * (is_multimodal(problem) and problem.first.media_limit not in (0, 1)),
+        lambda problem: [1] if is_multimodal(problem) and problem.first.media_limit not in (0, 1) else [],
         permission=("less-media", "accept fewer images, videos and sounds in a prompt"),
     ),
     Knob(
@@ -268,7 +268,7 @@ KNOBS = (
         "batches of more than {new} tokens run without a CUDA graph, a little slower",
         Price(0.3, "CUDA graphs up to 8 tokens; less for a smaller cut"),
         _capture_sizes,
-        share=_cut("capture_size", SMALLEST_CAPTURE),
+        share=_cut("capture_size", _SMALLEST_CAPTURE),
         allows=lambda _, knobs, __: not knobs.eager,
         mention="cudagraph.capture|capture.size",
     ),

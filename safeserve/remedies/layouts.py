@@ -8,13 +8,13 @@ from safeserve.budget.cache import layout, most_seqs
 from safeserve.budget.cards import CARDS_IN_A_NODE
 from safeserve.budget.estimate import estimate, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Card, Setup
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.knobs import Knobs
 from safeserve.remedies.ceilings import within_ceilings
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
 from safeserve.remedies.types import Policy
 
 _COUNTS = (1, 2, 4, 8, 16)
-_CONTEXT_MULTIPLE = 1024
+_CONTEXT_MULTIPLE = 1024  # A shortened context is offered as a round number.
 _PARALLEL_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 
 
@@ -53,8 +53,8 @@ def _judged(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
     budget, wanted, workload = estimate(setup, knobs), setup.limits(knobs).length, policy.workload(setup)
     if not (budget and wanted):
         return None
-    blocks, typed = layout(setup, knobs), asked.max_model_len not in (None, AUTO)
-    least = wanted if typed else min(wanted, max(USEFUL_LENGTH, policy.least_length))
+    blocks = layout(setup, knobs)
+    least = wanted if asked.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
     surely, likely = (
         blocks.longest(one, wanted, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
     )
@@ -84,7 +84,7 @@ def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy, card: Card) -> Iter
             options = replace(setup.options, pipeline_parallel=pipeline, data_parallel=data)
             split = replace(setup, card=card, options=options)
             found.append(_judged(split, replace(asked, tensor_parallel=tensor), policy))
-        best = min(filter(None, found), key=lambda one: one.verdict, default=None)
+        best = min(filter(None, found), key=lambda one: one.verdict != "fits", default=None)
         if best and (best.verdict == "fits" or not has_offered):
             has_offered = True
             yield best
@@ -95,4 +95,4 @@ def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy, card: Card) -> Iter
 def layouts(setup: Setup, asked: Knobs, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
     """Fewest GPUs first; among equals, sure fits before close calls, and smaller cards before larger."""
     found = (one for card in cards for one in _on_one_kind(setup, asked, policy, card)) if setup.model else ()
-    return sorted(found, key=lambda one: (one.count, one.verdict, one.card.total_bytes))
+    return sorted(found, key=lambda one: (one.count, one.verdict != "fits", one.card.total_bytes))

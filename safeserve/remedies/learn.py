@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import SHORTAGES, Stage
-from safeserve.engine.knobs import AUTO
-from safeserve.remedies.card_evidence import FreeMemory, free_at_startup, free_memory, with_free
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, Stage
+from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
 from safeserve.remedies.overheads import explain_overhead
 from safeserve.remedies.predict import Costs, Guess, Load, Step, load_of, predict
 from safeserve.remedies.types import Attempt
@@ -18,9 +17,9 @@ from safeserve.units import GIB, MIB
 USUAL_CARD_BYTES, USUAL_WEIGHT_SHARE, USUAL_CONTEXT_SHARE, USUAL_LENGTH = 24 * GIB, 0.55, 0.4, 8192
 # A log that gives the card another size than NVML does, by more than this share, is about another card.
 _OTHER_CARD_SHARE = 0.05
-# How far the cache may be from its prediction: after a launch that logged it, by the estimate alone, and as a share of
+# How far the cache may be from its prediction until a launch has logged it: by the estimate alone, and as a share of
 # the card where even the estimate is a guess.
-_MEASURED_SPREAD_BYTES, _ESTIMATED_SPREAD_BYTES, _GUESSED_SPREAD_SHARE = 100 * MIB, 500 * MIB, 0.06
+_ESTIMATED_SPREAD_BYTES, _GUESSED_SPREAD_SHARE = 500 * MIB, 0.06
 # vLLM logs sizes to a hundredth of a GiB.
 _ROUNDING_BYTES = 0.02 * GIB
 
@@ -37,7 +36,7 @@ _BEFORE_SIZING = (Step.WEIGHTS, Step.PROFILE)
 # What the unforeseen cost of each step may grow with, and the odds of each.
 _IN_A_BATCH = {"tokens": 4, "sequences": 3, "context": 1.5, "nothing": 1.5}
 _IN_GRAPHS = {"largest graph": 5, "graphs": 4, "nothing": 1}
-SUSPECTS: Mapping[Step, Mapping[str, float]] = {
+_SUSPECTS: Mapping[Step, Mapping[str, float]] = {
     Step.WEIGHTS: {"weights": 1},
     Step.PROFILE: _IN_A_BATCH | {"compiling": 0.3},
     Step.TRIAL: _IN_GRAPHS,
@@ -65,7 +64,7 @@ _SHORTFALLS = {0.5 * 1.5**power: 1 / (1 + (power / 5) ** 2) ** 2 for power in ra
 _AS_ESTIMATED_ODDS = 20
 
 
-def failed_step(attempt: Attempt) -> Step | None:
+def _failed_step(attempt: Attempt) -> Step | None:
     found = attempt.diagnosis
     if found.part == "workspace":  # It has a fixed size, so the card may well have had room.
         return None
@@ -76,7 +75,7 @@ def is_about_gpu_bytes(attempt: Attempt) -> bool:
     found = attempt.diagnosis
     if found.stage is Stage.FREE_MEMORY:
         return found.part != "context"  # No flag makes the CUDA context smaller.
-    return bool(failed_step(attempt)) or found.stage in (*SHORTAGES, Stage.STATE_BLOCKS, Stage.NONE)
+    return bool(_failed_step(attempt)) or found.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
 
 
 def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
@@ -94,7 +93,7 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
             setup = replace(setup, cpu=True, card=None)
         length = figures.get("model_max_len", figures.get("max_model_len"))
         length = length or (None if knobs.max_model_len else figures.get("final_len"))
-        if length and knobs.max_model_len in (None, AUTO):
+        if length and not knobs.fixed_length:
             setup = replace(setup, logged_length=int(length))
         default_batch = not (knobs.max_num_batched_tokens or knobs.max_num_seqs)
         if default_batch and figures.get("max_num_batched_tokens"):
@@ -193,11 +192,11 @@ def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
 
 
 def _first_guesses(step: Step, attempt: Attempt, load: Load, spare: float) -> list[Guess]:
-    suspects: dict[str, float] = dict(SUSPECTS[step])
+    suspects: dict[str, float] = dict(_SUSPECTS[step])
     for accused, odds in _ACCUSED.get(attempt.diagnosis.part, {}).items():
         suspects[accused] = suspects.get(accused, 0) + odds
     suspects = {follows: odds for follows, odds in suspects.items() if load.units[follows]}
-    least, scale = max(0, spare + _refused_bytes(attempt)), max(GIB, spare)
+    least, scale = max(0, spare + attempt.diagnosis.refused_bytes), max(GIB, spare)
     return [Guess(_AS_ESTIMATED_ODDS * sum(suspects.values()), "nothing", 0)] + [
         Guess(odds * size_odds, follows, (least + multiple * scale) / load.units[follows])
         for follows, odds in suspects.items()
@@ -205,20 +204,15 @@ def _first_guesses(step: Step, attempt: Attempt, load: Load, spare: float) -> li
     ]
 
 
-def _refused_bytes(attempt: Attempt) -> float:
-    figures = attempt.diagnosis.figures
-    return max(0, figures.get("tried_bytes", figures.get("requested_bytes", 0)) - figures.get("free_bytes", 0))
-
-
 def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
-    failed, stage = failed_step(attempt), attempt.diagnosis.stage
+    failed, stage = _failed_step(attempt), attempt.diagnosis.stage
     if attempt.predicted:
         return ()
     if failed in steps and failed is not Step.UNKNOWN:
         return steps[: steps.index(failed)]
     if stage is Stage.NONE:
         return [step for step in steps if attempt.held_load or step not in (Step.SERVING, Step.UNKNOWN)]
-    return _BEFORE_SIZING if stage in (*SHORTAGES, Stage.STATE_BLOCKS) else ()
+    return _BEFORE_SIZING if stage in NEEDS_MORE_CACHE else ()
 
 
 def _step(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs], step: Step) -> Costs:
@@ -230,24 +224,19 @@ def _step(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], C
         spares = predict(marked, attempt.knobs, load).spare_bytes
         if (spare := spares.get(step)) is None:
             continue
-        if failed_step(attempt) is step:
+        if _failed_step(attempt) is step:
             guesses = _first_guesses(step, attempt, load, spare) if guesses is None else guesses
-            least = spare + _refused_bytes(attempt) * (not attempt.predicted)
-            guesses = [guess for guess in guesses if guess.bytes_each * load.units[guess.follows] >= least]
+            least = spare + (0 if attempt.predicted else attempt.diagnosis.refused_bytes)
+            guesses = [guess for guess in guesses if guess.extra_bytes(load) >= least]
         elif step in _passed(attempt, list(spares)):
             passed_with[step] = min(spare, passed_with.get(step, spare))
-            guesses = guesses and (
-                [one for one in guesses if one.bytes_each * load.units[one.follows] <= spare] or None
-            )
+            if guesses:  # If no guess lets it pass, the failure had a passing cause and is forgotten.
+                guesses = [guess for guess in guesses if guess.extra_bytes(load) <= spare] or None
     if guesses is None:
         return replace(costs, passed_with=passed_with)
     total = sum(guess.share for guess in guesses)
     kept = tuple(guess._replace(share=guess.share / total) for guess in guesses)
     return replace(costs, guesses={**costs.guesses, step: kept})
-
-
-def _finding(costs: Costs, free: FreeMemory) -> Costs:
-    return replace(costs, card=with_free(costs.card, free), late_bytes=free.late_bytes)
 
 
 def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
@@ -266,7 +255,7 @@ def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
 
     def at(costs: Costs, number: int) -> Costs:
         """The costs with the card as it was during that attempt."""
-        return _finding(replace(costs, card=card), free[number])
+        return replace(costs, card=with_free(card, free[number]), late_bytes=free[number].late_bytes)
 
     costs = _requests(_graphs(at(costs, -1), history), history)
     # Each step's room depends on what the steps before it take, and on the cache where that comes first.

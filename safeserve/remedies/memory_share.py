@@ -17,7 +17,10 @@ from safeserve.units import GIB, MIB
 
 # An untyped utilization may rise to this on a card that nothing else uses.
 HIGHEST_UTILIZATION = 0.95
-DESKTOP_RESERVE_BYTES = GIB
+# vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
+NOMINAL_UTILIZATION = 0.01
+UTILIZATION_STEPS = 1000  # A utilization is written with three decimals.
+_DESKTOP_RESERVE_BYTES = GIB
 # A cache that is pinned to what the context needs gets this much more, since vLLM rounds what it logs.
 NEED_SLACK = 1.02
 # Left below what is free for vLLM's check at startup: more while the size of the CUDA context is only a guess.
@@ -29,7 +32,7 @@ _CONTEXT_MARGIN = 3
 
 
 def _rounded_down(utilization: float) -> float:
-    return math.floor(round(utilization * 1000, 3)) / 1000
+    return math.floor(round(utilization * UTILIZATION_STEPS, 3)) / UTILIZATION_STEPS
 
 
 def highest_utilization(problem: Problem, knobs: Knobs) -> float:
@@ -47,7 +50,7 @@ def highest_utilization(problem: Problem, knobs: Knobs) -> float:
         passes = first * card.total_bytes <= free - (0 if logged else _LOGGED_MARGIN_BYTES)
         ceilings.append(max(first if passes else 0, (free - margin) / card.total_bytes))
     if card.desktop and not knobs.kv_cache_bytes:
-        reserve = DESKTOP_RESERVE_BYTES + (margin_bytes(setup) if setup.sizing(knobs) is Sizing.EXTENSIBLE else 0)
+        reserve = _DESKTOP_RESERVE_BYTES + (margin_bytes(setup) if setup.sizing(knobs) is Sizing.EXTENSIBLE else 0)
         ceilings.append((free - reserve) / card.total_bytes)
     return min(ceilings)
 
@@ -55,14 +58,12 @@ def highest_utilization(problem: Problem, knobs: Knobs) -> float:
 def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]:
     """`knobs` has the first launch's utilization and pinned bytes."""
     costs, first, highest = problem.costs, problem.first_limits.utilization, highest_utilization(problem, knobs)
+    exceeds_free = first * costs.card.total_bytes > costs.card.free_bytes - CONTEXT_BYTES
     if problem.may_change("utilization") and highest != first:
         if _rounded_down(highest) <= 0:
             return
         top = replace(knobs, utilization=_rounded_down(highest))
-    elif (
-        problem.setup.checks_free_memory(knobs)
-        and first * costs.card.total_bytes > costs.card.free_bytes - CONTEXT_BYTES
-    ):
+    elif exceeds_free and problem.setup.checks_free_memory(knobs):
         return
     else:
         top = knobs

@@ -28,7 +28,7 @@ _SIZES = (0.3, 0.45, 0.6, 0.75, 0.9, 1.5, 3)
 # Real starts take up to 2 GiB more outside PyTorch than estimated, but rarely much less.
 _MORE_OUTSIDE_BYTES, _LESS_OUTSIDE_BYTES = GIB, 400 * MIB
 # Starts of one command usually differ by less than this, though by up to 0.9 GiB at times.
-MEASURED_SPREAD_BYTES = 150 * MIB
+_MEASURED_SPREAD_BYTES = 150 * MIB
 # A cache that is known only to be too small is taken to be this far below the bound.
 _BELOW_BOUND_BYTES = 400 * MIB
 _MOST_KEPT = 24
@@ -97,9 +97,9 @@ def _fitted(overhead: Overhead, sizes: Sequence[_Size]) -> Overhead:
     bounds = [short + _BELOW_BOUND_BYTES for size, short in shortfalls if size.is_bound]
     outside = max([exact[-1] if exact else 0, *bounds])
     odds = overhead.share * _likelihood(outside, _MORE_OUTSIDE_BYTES if outside > 0 else _LESS_OUTSIDE_BYTES)
-    odds *= math.prod(_likelihood(short - outside, 3 * MEASURED_SPREAD_BYTES) for short in exact)
+    odds *= math.prod(_likelihood(short - outside, 3 * _MEASURED_SPREAD_BYTES) for short in exact)
     logged = {size.outside_bytes for size in sizes if size.outside_bytes is not None}
-    odds *= math.prod(_likelihood(one - outside, 3 * MEASURED_SPREAD_BYTES) for one in logged)
+    odds *= math.prod(_likelihood(one - outside, 3 * _MEASURED_SPREAD_BYTES) for one in logged)
     return overhead._replace(share=odds, outside_bytes=outside)
 
 
@@ -133,5 +133,5 @@ def explain_overhead(costs: Costs, history: Sequence[Attempt], at: Callable[[Cos
         overheads=_likeliest(sizes),
         is_measured=True,
         measured_graph_bytes=0 if newest.is_ceiling and seen.ceiling_bytes != seen.cache_bytes else seen.graph_bytes,
-        spread_bytes=_BELOW_BOUND_BYTES if newest.is_bound else MEASURED_SPREAD_BYTES,
+        spread_bytes=_BELOW_BOUND_BYTES if newest.is_bound else _MEASURED_SPREAD_BYTES,
     )

@@ -4,19 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.learn import learn
+from safeserve.remedies.memory_share import NOMINAL_UTILIZATION
 from safeserve.remedies.predict import load_of, longest, request_bytes
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import MIB, size
 
 # Of the cache that existed. A pinned cache is taken before graph capture and without vLLM's own margin.
-SLACK_SHARE = 0.03
-MOST_SLACK_BYTES = 1024 * MIB
-# The least utilization that is pinned, and the one for a card of unknown size.
-_LEAST_UTILIZATION, _BLIND_UTILIZATION = 0.01, 0.1
+_SLACK_SHARE = 0.03
+_MOST_SLACK_BYTES = 1024 * MIB
+_BLIND_UTILIZATION = 0.1  # for a card of unknown size
 
 
 def pin(
@@ -35,24 +36,25 @@ def pin(
     }
     if setup.options.chunked_prefill is False:
         del values["max_num_batched_tokens"]  # It follows the context.
+    if knobs.max_capture_size:
+        del values["max_capture_size"]  # It stays as it is spelled.
     pinnable = setup.release.has(Feature.KV_CACHE_BYTES) and not setup.options.fixed_blocks
     if cache and length and pinnable and not policy.locks("kv_cache_bytes"):
-        pinned = knobs.kv_cache_bytes or (cache - min(int(SLACK_SHARE * cache), MOST_SLACK_BYTES)) // MIB * MIB
+        pinned = knobs.kv_cache_bytes or (cache - min(int(_SLACK_SHARE * cache), _MOST_SLACK_BYTES)) // MIB * MIB
         fits = longest(costs, load, pinned, length, workload)
         if fits < length and not knobs.kv_cache_bytes:
             if keep_length or policy.locks("max_model_len") or fits < policy.least_length:
                 # The log rounds the cache to 0.01 GiB, so what the context needs may be a little above it.
                 pinned = math.ceil(request_bytes(costs, load, length, workload) / MIB) * MIB
             else:
-                values["max_model_len"] = (fits // 64 * 64, "the longest that the pinned cache holds")
+                values["max_model_len"] = (in_whole_blocks(fits), "the longest that the pinned cache holds")
         slack = size(max(0, cache - pinned))
         values["kv_cache_bytes"] = (pinned, f"the {size(cache)} that really existed, less {slack} of slack")
         # vLLM still checks that this share is free, though it no longer sizes anything.
         share = (load.weight_bytes + pinned) / costs.card.total_bytes if setup.card else _BLIND_UTILIZATION
-        utilization = max(_LEAST_UTILIZATION, math.floor(min(share, limits.utilization) * 100) / 100)
+        utilization = max(NOMINAL_UTILIZATION, math.floor(min(share, limits.utilization) * 100) / 100)
         values["utilization"] = (utilization, "only for vLLM's check of free memory at startup; it sizes nothing")
-    typed_graphs = {"max_capture_size"} if knobs.max_capture_size else set()
-    usable = {k: v for k, v in values.items() if v[0] and not policy.locks(k) and k not in typed_graphs}
+    usable = {knob: (value, why) for knob, (value, why) in values.items() if value and not policy.locks(knob)}
     if length and "max_model_len" not in usable:  # Writing out a locked default changes nothing.
         usable["max_model_len"] = (length, "the context that was served")
     changes = {knob: value for knob, (value, _) in usable.items()}

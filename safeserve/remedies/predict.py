@@ -15,11 +15,11 @@ from safeserve.engine.release import Sizing
 from safeserve.units import GIB, MIB
 
 # How far a step that has never failed may be from its estimate: with this much to spare, it passes three times in four.
-STEP_SPREAD_BYTES = 150 * MIB
+_STEP_SPREAD_BYTES = 150 * MIB
 # A step that has failed counts as cured in full once it has this much to spare.
-CUSHION_BYTES = 200 * MIB
+_CUSHION_BYTES = 200 * MIB
 # What graphs, and steps that have failed, take from the cache is an estimate, which may be off by this share.
-ESTIMATE_SPREAD = 0.4
+_ESTIMATE_SPREAD = 0.4
 # A pinned cache is exact, but what a request needs of it may be off by this share.
 _NEED_SPREAD = 0.003
 # The estimate knows only part of what compiling takes. Starts of one command differ by up to 0.9 GiB through it.
@@ -50,6 +50,9 @@ class Guess(NamedTuple):
     share: float  # of all the guesses for its step
     follows: str  # a key of `Load.units`
     bytes_each: float
+
+    def extra_bytes(self, load: "Load") -> float:
+        return self.bytes_each * load.units[self.follows]
 
 
 class Overhead(NamedTuple):
@@ -183,7 +186,8 @@ class Prediction:
 
 
 def _passes(spare_bytes: float) -> float:
-    return 1 / (1 + math.exp(min(50, -spare_bytes / STEP_SPREAD_BYTES)))
+    """A logistic curve, whose exponent is capped so that it cannot overflow."""
+    return 1 / (1 + math.exp(min(50, -spare_bytes / _STEP_SPREAD_BYTES)))
 
 
 def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
@@ -198,7 +202,7 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
         chance = excess = 0.0
         for share, follows, bytes_each in costs.guesses[step]:
             if (more := bytes_each * load.units[follows]) < spare:
-                passing = share * min(1, (spare - more) / CUSHION_BYTES)
+                passing = share * min(1, (spare - more) / _CUSHION_BYTES)
                 chance, excess = chance + passing, excess + passing * more
         result.chance *= chance
         return usual + (excess / chance if chance else 0)
@@ -238,10 +242,9 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
     if Step.UNKNOWN in costs.guesses:
         take(Step.UNKNOWN, room - graphs, load.batch_bytes)
     result.graph_bytes = estimated
-    guessed = (
-        abs(estimated - costs.measured_graph_bytes) + peak - max(aside.profile_bytes, aside.warmup_bytes * extensible)
-    )
-    spread = math.hypot(costs.spread_bytes, aside.spread_bytes, ESTIMATE_SPREAD * guessed)
+    explained_peak = max(aside.profile_bytes, aside.warmup_bytes * extensible)
+    guessed = abs(estimated - costs.measured_graph_bytes) + peak - explained_peak
+    spread = math.hypot(costs.spread_bytes, aside.spread_bytes, _ESTIMATE_SPREAD * guessed)
     result.spread_bytes = _NEED_SPREAD * fixed if fixed else spread
     return result
 

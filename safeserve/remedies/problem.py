@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Limits, Setup
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.learn import USUAL_LENGTH, is_about_gpu_bytes, learn
 from safeserve.remedies.predict import Costs
@@ -45,9 +45,8 @@ class Problem:
         first = self.history[0].knobs
         for before, after in pairwise(self.history):
             if not is_about_gpu_bytes(before):
-                first = replace(
-                    first, **{knob: getattr(after.knobs, knob) for knob in before.knobs.differences(after.knobs)}
-                )
+                cures = {knob: getattr(after.knobs, knob) for knob in before.knobs.differences(after.knobs)}
+                first = replace(first, **cures)
         return first
 
     @cached_property
@@ -60,6 +59,10 @@ class Problem:
 
     def may_change(self, knob: str) -> bool:
         return not self.policy.locks(knob) and knob not in self.withdrawn
+
+    def without(self, *knobs: str) -> "Problem":
+        """The same problem, where these may not change either."""
+        return replace(self, withdrawn=self.withdrawn.union(knobs))
 
     def logged(self, figure: str) -> float:
         """The highest value that any attempt logged, or zero."""
@@ -80,7 +83,7 @@ class Problem:
 
     @property
     def length_is_typed(self) -> bool:
-        return self.asked.max_model_len not in (None, AUTO)
+        return self.asked.fixed_length is not None
 
     @cached_property
     def may_shorten(self) -> bool:

@@ -1,14 +1,14 @@
 """The cheapest untried settings, counting the launches that they are likely to waste.
 
-It changes one knob at a time for as long as that lowers the score, once from the leanest settings and once from the
-last launch's. For each combination it solves for the share of the card and the context.
+It changes one knob at a time for as long as that lowers the score, from the leanest settings, with and without eager
+mode, and from the last launch's. For each combination it solves for the share of the card and the context.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from safeserve.budget.cache import most_seqs
+from safeserve.budget.cache import in_whole_blocks, most_seqs
 from safeserve.diagnosis.stages import SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import knob_table as table
@@ -21,12 +21,11 @@ from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
 
 # Settings that are less likely than this to work are not worth a launch.
-LEAST_CHANCE = 0.01
+_LEAST_CHANCE = 0.01
 # A context is fitted this many spreads below the cache that is expected.
 _CONTEXT_MARGINS = (1.2, 3)
-_CONTEXT_MULTIPLE = 64  # vLLM's block
-_NEAR_CERTAINTY = 0.99
-_LEAST_AGREEMENT = 0.99
+_NEAR_CERTAINTY = 0.99  # Beyond this chance, no smaller cache or context is tried.
+_LEAST_AGREEMENT = 0.99  # between what a log shows and what the model's files imply
 _STRIDE = 2  # how many values up and down from its present one a knob is tried at
 
 
@@ -59,13 +58,10 @@ class Search:
         """The first launch's settings, with the context that is wanted and the fixed cures made since."""
         problem = self._problem
         base = replace(problem.last.knobs, **{knob.name: getattr(problem.first, knob.name) for knob in KNOBS})
-        length = problem.asked.max_model_len
-        if problem.promised_length and (length == AUTO or problem.promised_length != self._asked_length()):
-            length = problem.promised_length
+        length, promised = problem.asked.max_model_len, problem.promised_length
+        if promised and (length == AUTO or promised != problem.setup.limits(problem.asked).length):
+            length = promised
         return replace(base, max_model_len=length)
-
-    def _asked_length(self) -> int | None:
-        return self._problem.setup.limits(self._problem.asked).length
 
     def _leanest_limits(self, without: str = "") -> Knobs:
         leanest = self._base
@@ -86,7 +82,7 @@ class Search:
         # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
         starts = (self._leanest_limits(without="eager"), self._leanest_limits(), replace(self._base, **kept))
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
-        hopeful = (one for one in found if one.chance >= LEAST_CHANCE and not self._is_doomed(one.knobs))
+        hopeful = (one for one in found if one.chance >= _LEAST_CHANCE and not self._is_doomed(one.knobs))
         return min(hopeful, key=lambda one: one.score, default=None)
 
     def _is_doomed(self, knobs: Knobs) -> bool:
@@ -172,7 +168,7 @@ class Search:
         knobs = working.knobs
         load = load_of(self._costs, knobs)
         seen = predict(self._costs, knobs, load)
-        length = min(load.limits.length or 1, int(working.diagnosis.figures.get("final_len", 2**31)))
+        length = int(min(load.limits.length or 1, working.diagnosis.figures.get("final_len", math.inf)))
         return (self._setting_price(knobs) or 0) + self._cache_price(load, seen) + context_price(self._problem, length)
 
     def _cache_price(self, load: Load, seen: Prediction) -> float:
@@ -182,9 +178,8 @@ class Search:
         request = request_bytes(costs, load, min(table.REQUEST_TOKENS, problem.wanted_length))
         cache = max(seen.cache_bytes, request)
         halvings = math.log2(problem.first_limits.seqs / min(cache / request, load.limits.seqs))
-        return table.REQUESTS_HALVING.amount * halvings + table.CACHE_HALVING.amount * max(
-            0, math.log2(costs.card.total_bytes / cache)
-        )
+        cache_halvings = max(0, math.log2(costs.card.total_bytes / cache))
+        return table.REQUESTS_HALVING.amount * halvings + table.CACHE_HALVING.amount * cache_halvings
 
     def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[int, float]]:
         """The contexts worth trying with this cache, and the chance that each fits."""
@@ -212,7 +207,7 @@ class Search:
         if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
             for cache in {seen.cache_bytes - margin * seen.spread_bytes for margin in _CONTEXT_MARGINS}:
                 length = longest(costs, load, cache, most, problem.workload)
-                if length < most and (length := max(least, length - length % _CONTEXT_MULTIPLE)) < most:
+                if length < most and (length := max(least, in_whole_blocks(length))) < most:
                     yield length, fits(length)
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:

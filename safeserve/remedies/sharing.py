@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 from safeserve.budget.estimate import margin_bytes
 from safeserve.budget.setup import Card, Setup
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.knobs import Knobs
 from safeserve.remedies.ceilings import (
-    UTILIZATION_STEPS,
     footprint_bytes,
     host_reserve_bytes,
     needed_cache_bytes,
     utilization_for,
     within_ceilings,
 )
+from safeserve.remedies.memory_share import UTILIZATION_STEPS
 from safeserve.remedies.types import Policy
 
 
@@ -34,12 +34,11 @@ class Tenant:
         if knobs := self.fixed_knobs:
             if knobs.kv_cache_bytes:
                 return footprint_bytes(self.setup, knobs, knobs.kv_cache_bytes)
-            outside = 1 - utilization_for(
-                self.setup, knobs, replace(card, free_bytes=card.total_bytes), card.total_bytes
-            )
+            idle = replace(card, free_bytes=card.total_bytes)
+            outside = 1 - utilization_for(self.setup, knobs, idle, card.total_bytes)
             return (self.setup.limits(knobs).utilization + outside) * card.total_bytes
         length = self.setup.limits(self.asked).length or self.policy.min_len
-        if shortest and self.asked.max_model_len in (None, AUTO) and not self.policy.locks("max_model_len"):
+        if shortest and not (self.asked.fixed_length or self.policy.locks("max_model_len")):
             length = min(length, self.policy.least_length)
         cache = needed_cache_bytes(self.setup, self.asked, length, self.policy)
         return footprint_bytes(self.setup, self.asked, cache) + card.total_bytes / UTILIZATION_STEPS

@@ -139,17 +139,13 @@ def _judge(
     sizes = sizes if setup.shape.caches else "the model keeps no KV cache"
     seqs = setup.limits(asked).seqs
     shrinkage = shrinkage_bytes(setup, asked, budget)
-    blocks = [
-        most_seqs(setup, asked, cache + shrinkage) for cache in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
-    ]
-    if not failure and blocks[0] is not None and seqs > blocks[0] and need <= budget.kv_cache_bytes_low:
-        return (
-            "uncertain",
-            f"vLLM needs a Mamba state block for each of {seqs} sequences, and has about {blocks[1]}",
-            outcome,
-        )
     if not failure and need <= budget.kv_cache_bytes_low:
-        return "fits", sizes, None
+        fewest = most_seqs(setup, asked, budget.kv_cache_bytes_low + shrinkage)
+        if fewest is None or seqs <= fewest:
+            return "fits", sizes, None
+        likely = most_seqs(setup, asked, budget.kv_cache_bytes + shrinkage)
+        reason = f"vLLM needs a Mamba state block for each of {seqs} sequences, and has about {likely}"
+        return "uncertain", reason, outcome
     if not failure and need <= budget.kv_cache_bytes_high:
         return "uncertain", f"{sizes}, which is too close to call", outcome
     if not expected.failure:

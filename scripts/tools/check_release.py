@@ -53,6 +53,12 @@ EVIDENCE = {
     Feature.DELTA_NET_CHECKPOINTS: ("model_executor/layers/mamba/gdn/qwen", CHECKPOINTS),
     Feature.SAMPLING_PROFILE: ("v1/worker/gpu/model_runner", "for_sampler_warmup"),
     Feature.CONVOLUTION_CHECKPOINTS: ("model_executor/layers/mamba/short_conv", CHECKPOINTS),
+    Feature.MEDIA_OPTIONS: ("engine/arg_utils", "--mm-processor-cache-gb"),
+    Feature.LOAD_STRATEGY: ("engine/arg_utils", "--safetensors-load-strategy"),
+    Feature.WORKSPACE_SIZE: ("envs", "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"),
+    Feature.AUTOTUNE_SWITCH: ("engine/arg_utils", "--enable-flashinfer-autotune"),
+    Feature.UNPINNED_OFFLOAD: ("envs", "VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY"),
+    Feature.WSL_PINNED_MEMORY: ("envs", "VLLM_WSL2_ENABLE_PIN_MEMORY"),
 }
 
 
@@ -89,9 +95,9 @@ def strings_and_functions(files):
 
 
 def applies(row, release):
-    first, _, last = row.releases.partition("-")
-    within = Release.parse(first).number[:2] <= release.number[:2]
-    return bool(row.releases) and within and (not last or release.number[:2] <= Release.parse(last).number[:2])
+    """A bound that names no patch release takes in all of them."""
+    first, last = (tuple(map(int, re.findall(r"\d+", bound))) for bound in row.releases.partition("-")[::2])
+    return bool(first) and first <= release.number and release.number[: len(last)] <= last
 
 
 def emitted(release):

@@ -135,10 +135,9 @@ class Setup:
         return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(knobs) is not Sizing.EXTENSIBLE
 
     def limits(self, knobs: Knobs) -> Limits:
-        default = _UTILIZATION_WITH_GRAPHS if self.release.has(Feature.GRAPH_ESTIMATE) else _OLD_UTILIZATION
-        utilization = knobs.utilization or (
-            _EXTENSIBLE_UTILIZATION if self.sizing(knobs) is Sizing.EXTENSIBLE else default
-        )
+        utilization = _UTILIZATION_WITH_GRAPHS if self.release.has(Feature.GRAPH_ESTIMATE) else _OLD_UTILIZATION
+        if self.sizing(knobs) is Sizing.EXTENSIBLE:
+            utilization = _EXTENSIBLE_UTILIZATION
         length = knobs.fixed_length or self.default_length
         batched, seqs = self._default_batch(knobs)
         seqs = knobs.max_num_seqs or seqs
@@ -151,7 +150,7 @@ class Setup:
         graphs = bisect_right(_CAPTURE_SIZES, largest)
         if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
             graphs = round(_GRID_GRAPHS_FACTOR * min(largest, _GRID_FLAT_TOKENS) ** 0.5)
-        return Limits(utilization, length, seqs, batched, largest, graphs)
+        return Limits(knobs.utilization or utilization, length, seqs, batched, largest, graphs)
 
     def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
         """The batched tokens and sequences of a command that sets neither."""

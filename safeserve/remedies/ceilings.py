@@ -80,12 +80,9 @@ def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knob
 def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> Knobs:
     """vLLM's default limit on sequences would keep the workload's requests waiting, however large the cache."""
     limits, requests = setup.limits(asked), policy.workload(setup).requests
-    may_raise = not (asked.max_num_seqs or policy.locks("max_num_seqs"))
-    return (
-        replace(asked, max_num_seqs=requests)
-        if may_raise and limits.seqs < requests <= limits.batched_tokens
-        else asked
-    )
+    if asked.max_num_seqs or policy.locks("max_num_seqs"):
+        return asked
+    return replace(asked, max_num_seqs=requests) if limits.seqs < requests <= limits.batched_tokens else asked
 
 
 def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:

@@ -14,6 +14,7 @@ BUFFER_BYTES = 8 * MIB
 # A reader that has taken something this recently is only slow, and is waited for as vLLM itself would.
 _PATIENCE_SECONDS = 0.25
 _WRITE_BYTES = 64 * 1024
+_BACKLOG_BYTES = 4 * _WRITE_BYTES  # From here a slow reader is waited for, so that only a stuck one fills the buffer.
 # safeserve's messages and events outlast a flood, as long as they are a small part of it.
 _OWN_LINE = re.compile(rb'\n((?:\x1b\[[\d;]*m)?\[safeserve\][^\n]*|\{"schema": [^\n]*)')
 _MOST_OWN_BYTES = _WRITE_BYTES // 2
@@ -36,7 +37,7 @@ class Outlet:
     def relay(self, data: bytes) -> None:
         """Pass vLLM's bytes on."""
         with self._changed:
-            while len(self._buffer) + len(data) > BUFFER_BYTES and self._is_moving(_PATIENCE_SECONDS):
+            while len(self._buffer) > _BACKLOG_BYTES and self._is_moving(_PATIENCE_SECONDS):
                 self._changed.wait(_PATIENCE_SECONDS)
             self._put(data)
 

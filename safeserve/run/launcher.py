@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safeserve.budget.setup import Card, Setup
+from safeserve.diagnosis.lines import parse
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
@@ -167,7 +168,8 @@ class ProcessLauncher:
             lines = [*(line for line in lines if line not in last), *last]
         if lines:
             self._console.say(f"from the log of attempt {running.number}:")
-            self._console.say("\n".join(f"  {line}" for line in lines), Tone.QUOTED)
+            without_prefixes = (line.message.strip() for text in lines for line in parse(text, live=True))
+            self._console.say("\n".join(f"  {message}" for message in without_prefixes if message), Tone.QUOTED)
 
     def _learn_from(self, running: Running) -> None:
         """The log overrules a version that was cached or could not be found, and a 401 shows that a key is needed."""

@@ -17,7 +17,7 @@ from .models import write_hub_model
 from .official_rig import OfficialRig
 
 PAGE = ROOT / "docs/tutorial.md"
-BLOCK = re.compile(r"(?<=```console\n).*?(?=^```$)", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```console\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 READY = "the same without safeserve"
 # A terminal shows these as one live line, which it erases.
 PROGRESS = re.compile(r"\[safeserve\] attempt \d+  \d+:\d\d  .*\n")
@@ -26,6 +26,7 @@ PROGRESS = re.compile(r"\[safeserve\] attempt \d+  \d+:\d\d  .*\n")
 class Terminals:
     def __init__(self, rig):
         self.rig, self.server, self.shown = rig, None, 0
+        rig.patience = 400
         rig.card(gib=23.5, serving_factor=20)
         rig.gpus(nvml.StubGpu(23.5, name="NVIDIA GeForce RTX 4090"))
         official.add_tokenizer(write_hub_model(rig.folder / "hub", "Qwen/Qwen3-8B", "qwen3-8b"))
@@ -36,6 +37,7 @@ class Terminals:
 
     def _as_shown(self, text):
         text = PROGRESS.sub("", text).replace(str(self.rig.folder / "hub"), "~/.cache/huggingface/hub")
+        text = text.replace(str(official.environment()), "~/venv")
         return text.replace(str(self.rig.folder), "~").replace(f" on {os.uname().nodename},", " on localhost,")
 
     def type(self, command):
@@ -70,7 +72,7 @@ class Terminals:
 
 def as_it_runs_today(rig):
     terminals = Terminals(rig)
-    return BLOCK.sub(lambda block: terminals.play(block[0]), PAGE.read_text())
+    return BLOCK.sub(lambda block: f"```console\n{terminals.play(block[1])}```", PAGE.read_text())
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def test_our_options_are_taken_from_anywhere():
 )
 def test_a_mistake_gets_a_suggestion_and_launches_nothing(rig, line, message):
     (rig.folder / "logs").mkdir()
-    run = rig.safeserve(*line.split())
+    run = rig.call(*line.split())
     assert run.wait() == 2 and message in run.said and not rig.launches
 
 

@@ -40,6 +40,7 @@ def container(rig):
     rig.journal.unlink(missing_ok=True)  # Its process ids belong to the namespace.
 
 
+@pytest.mark.slow
 def test_as_pid_1_it_recovers_reaps_and_drains(rig, container):
     rig.world(gib=20, behaviour={"workers": ["orphan", "stubborn"]})
     run = container(rig.model(), "--shutdown-timeout", "30").ready()
@@ -106,6 +107,7 @@ STACKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", STACKS)
 def test_each_stack_recovers_under_its_override(shimmed, stack):
     shimmed.world(gib=20)
@@ -128,6 +130,7 @@ def test_the_shim_passes_other_commands_on_and_never_calls_itself(shimmed):
     assert shimmed.spawn("env", "vllm", "chat").wait() == 127
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--nnodes 2 --node-rank 0", "--headless", "-dp 2 --data-parallel-rank 1"])
 def test_a_rank_among_several_launchers_is_diagnosed_but_never_changed(rig, flags):
     rig.world(gib=20)

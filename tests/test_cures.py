@@ -296,6 +296,7 @@ def test_a_secret_in_a_file_does_not_follow_its_flag_into_the_arguments():
     assert "hush" not in str(flag_changes(command, asked, replace(asked, draft_tokens=1)))
 
 
+@pytest.mark.slow
 def test_a_killed_kernel_build_is_cured_and_the_profile_keeps_the_cure(rig):
     rig.world(behaviour={"compilers_that_fit": 1})
     model, environ = rig.model(), {"MAX_JOBS": "2"}
@@ -346,6 +347,7 @@ sys.exit(main())"""
     return rig.spawn(sys.executable, "-c", code, *words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["memory limit", "far from the limit", "liveness probe", "node restart"])
 def test_only_a_container_killed_near_its_limit_gets_the_host_cure(rig, end):
     rig.model(name="m")

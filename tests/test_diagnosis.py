@@ -321,6 +321,7 @@ def test_standard_input_is_read(rig):
     assert run.json()["stage"] == "kv_too_small"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("piece", ["x" * 50000, "1," * 25000, "(a pid=1) " * 5000, "plain line\n" * 5000], ids=range(4))
 def test_memory_stays_flat_on_a_long_log_or_an_endless_line(piece):
     lines, reader = LineBuffer(), LogReader()

@@ -88,5 +88,5 @@ def test_likely_typos_get_a_hint(rig):
 
 
 def test_help_needs_no_vllm(rig):
-    run = rig.safeserve("some/model", "--help", env={"SAFESERVE_VLLM": "/no/such/vllm"})
+    run = rig.call("some/model", "--help", env={"SAFESERVE_VLLM": "/no/such/vllm"})
     assert run.wait() == 0 and "--safe-min-len" in run.out

@@ -158,6 +158,7 @@ def test_only_what_was_typed_is_recovered_from_logged_arguments(version, logged)
     assert json.loads(graphs) == {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 2]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "state",
     [

@@ -11,6 +11,7 @@ def measure(rig, *words):
     return rig.safeserve("plan", rig.model(), *words, "--measure", "--json").json()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nvml", [True, False])
 def test_the_next_real_start_fits_at_once_and_never_has_dummy_weights(rig, nvml):
     rig.world(non_torch_gib=2)
@@ -42,6 +43,7 @@ def test_measuring_is_for_this_machine(rig):
     assert run.wait() == 2 and "--gpu" in run.err and not rig.launches
 
 
+@pytest.mark.slow
 def test_an_earlier_start_corrects_the_plan_and_the_first_launch_of_another_command(rig):
     rig.world(non_torch_gib=2.2)
     rig.gpus(StubGpu(24))

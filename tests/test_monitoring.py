@@ -131,6 +131,7 @@ def start(rig, *words):
     return run.said, next(json.loads(line) for line in run.err.splitlines() if '"event": "ready"' in line)
 
 
+@pytest.mark.slow
 def test_what_tune_pinned_is_not_degraded_until_it_no_longer_holds(rig):
     rig.gpus(StubGpu(24))
     words, named = [rig.model(), *SHORT], ["--safe-profile", "pinned.yaml"]

@@ -3,6 +3,8 @@ import re
 import subprocess
 import time
 
+import pytest
+
 from safeserve.report.output import Outlet
 
 from .rigs.harness import wait_for
@@ -51,6 +53,7 @@ def test_a_reader_that_pauses_still_gets_the_error(rig):
     assert b"[safeserve]   ValueError: the real cause" in run.process.stdout.read() and run.wait() == 1
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_wait_for_a_reader(rig):
     assert fail_unread(rig).stop() == 1
 

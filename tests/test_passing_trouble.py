@@ -31,6 +31,7 @@ def age(record_path, days):
     record_path.write_text(json.dumps(record | {"created": then, "cut_while_serving": then}))
 
 
+@pytest.mark.slow
 def test_cuts_after_an_oom_while_serving_lapse_a_week_after_the_first(rig):
     words = [rig.model(), "--max-model-len", "4096"]
     record = crash_and_stop(rig, rig.serve(*words).ready()).profile_path.with_suffix(".record.json")

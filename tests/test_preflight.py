@@ -23,7 +23,7 @@ COMMIT = "ab" * 20
 
 
 def planned(rig, *flags, model=None, **environ):
-    return rig.safeserve("plan", model or rig.model("qwen3-0.6b"), *flags, *rig.address, "--json", env=environ).json()
+    return rig.call("plan", model or rig.model("qwen3-0.6b"), *flags, *rig.address, "--json", env=environ).json()
 
 
 def messages(plan):
@@ -71,6 +71,7 @@ def other_server(rig, program, *words):
     return server, int(server.stdout.readline())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "model"),
     [
@@ -132,6 +133,7 @@ def test_unified_memory_is_not_told_to_find_more_ram(rig):
     ]
 
 
+@pytest.mark.slow
 def test_the_next_attempt_waits_for_memory_to_return(rig):
     rig.gpus(StubGpu(24))
     rig.world(graph_mib=200, behaviour={"launches": {"1": {"busy_seconds": 1}}})
@@ -374,6 +376,7 @@ def test_a_model_that_cannot_be_had_is_refused(rig, hub, model, words):
     assert run.wait() == 3 and words in run.said and not rig.launches
 
 
+@pytest.mark.slow
 def test_a_hub_that_hangs_does_not_stop_a_launch(rig, hub):
     rig.world(behaviour={"model_folder": str(rig.model())})
     assert "no answer within 6 s" in rig.serve("org/slow").ready().said

@@ -43,6 +43,7 @@ def test_a_profile_that_changed_nothing_adds_nothing(rig):
     assert rig.launches[0]["argv"] == ["serve", str(rig.model()), *rig.address]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("drift", "words"),
     [
@@ -65,6 +66,7 @@ def test_drift_is_named_and_fitted_again(rig, drift, words):
     assert words in said and "starting from the saved" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nvml", [True, False])
 @pytest.mark.parametrize("when", ["at startup", "while serving"])
 def test_what_was_given_up_for_a_neighbour_is_taken_back(rig, when, nvml):
@@ -93,6 +95,7 @@ def test_a_saved_profile_that_fails_re_enters_the_loop(rig):
     assert rig.serve(rig.model()).ready().profile["max-model-len"] < first and len(rig.launches) == 2
 
 
+@pytest.mark.slow
 def test_fresh_ignores_the_saved_profile(rig):
     rig.world(gib=20)
     first_run(rig)
@@ -100,6 +103,7 @@ def test_fresh_ignores_the_saved_profile(rig):
     assert len(rig.launches) == 2
 
 
+@pytest.mark.slow
 def test_a_named_profile_is_locked_beaten_by_flags_and_never_overwritten(rig):
     rig.world(gib=20)
     path = first_run(rig, "--max-num-seqs", "64", env={"VLLM_USE_FLASHINFER_SAMPLER": "0"}).profile_path
@@ -120,6 +124,7 @@ def test_a_named_profile_combines_with_a_config_file(rig):
     assert rig.context("hush-hush") == first.profile["max-model-len"] and "hush-hush" not in rig.launches[0]["argv"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "content", "words"),
     [(".yaml", "model: [", "line 1"), (".record.json", "{", "cannot read"), (".record.json", '{"schema": 2}', "newer")],
@@ -161,6 +166,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_two_writers_and_a_kill_leave_whole_files(rig):
     source, folder = first_run(rig).profile_path, rig.folder / "shared"
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, source, folder, letter]) for letter in "ab"]
@@ -175,7 +181,8 @@ def test_two_writers_and_a_kill_leave_whole_files(rig):
         for writer in writers:
             writer.send_signal(signal.SIGKILL)
             writer.wait()
-    assert [Profile.read(path).config["max-model-len"] for path in folder.glob("*.yaml")] == [40960]
+    # The second writer saves under a new name if the first was killed between its profile and its record.
+    assert {Profile.read(path).config["max-model-len"] for path in folder.glob("*.yaml")} == {40960}
 
 
 def test_logs_are_private_and_bounded(rig):
@@ -225,6 +232,7 @@ def test_a_search_killed_in_its_second_attempt_resumes_there(rig):
     assert [launch["argv"] for launch in rig.launches[2:]] == [rig.launches[1]["argv"]]
 
 
+@pytest.mark.slow
 def test_a_hopeless_search_fails_at_once_while_nothing_has_changed(rig):
     def launches(*words):
         before, run = len(rig.launches), rig.serve(rig.model(), *words)

@@ -52,6 +52,7 @@ def test_the_socket_of_a_server_that_is_still_loading_is_left_alone(rig):
         assert path.stat().st_ino == inode
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seen_through", ["the lock's holder", "the shared cache"])
 def test_waiting_for_a_download_is_a_stall_only_once_that_stops(rig, seen_through):
     model, lock = rig.model(), rig.folder / "model.lock"

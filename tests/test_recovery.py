@@ -82,6 +82,7 @@ def test_a_profiling_race_is_retried_unchanged_once(rig):
     assert first["argv"] == second["argv"]
 
 
+@pytest.mark.slow
 def test_a_start_that_has_failed_and_hangs_is_ended(rig):
     rig.world(gib=20, behaviour={"hangs_after_failure": True, "workers": ["stubborn"]})
     rig.serve(rig.model()).ready()
@@ -89,6 +90,7 @@ def test_a_start_that_has_failed_and_hangs_is_ended(rig):
     assert second["time"] - first["time"] < 15  # The promise is 10 s from the declaration, on a machine not shared.
 
 
+@pytest.mark.slow
 def test_the_words_of_an_oom_alone_do_not_end_a_start(rig):
     noise = b"torch.OutOfMemoryError: CUDA out of memory.\n".hex()
     rig.world(behaviour={"raw": [[2, noise]], "busy_seconds": 6})
@@ -106,6 +108,7 @@ def test_an_oom_while_serving_is_cured_and_the_profile_corrected(rig, death):
     assert run.profile["max-num-batched-tokens"] < 2048 and len(list(rig.store.glob("*.yaml"))) == 1
 
 
+@pytest.mark.slow
 def test_text_in_a_request_restarts_nothing_and_blames_nothing(rig):
     rig.world(behaviour={"echoes_prompts": True})
     run = rig.serve(rig.model()).ready()
@@ -117,6 +120,7 @@ def test_text_in_a_request_restarts_nothing_and_blames_nothing(rig):
     assert run.wait() == 1 and "a bug" in run.said and len(rig.launches) == 1
 
 
+@pytest.mark.slow
 def test_a_hung_engine_that_still_looks_healthy_is_restarted(rig):
     rig.world(serving_factor=20, behaviour={"on_engine_death": "hang"})
     run = rig.hurried(rig.model()).ready()
@@ -125,6 +129,7 @@ def test_a_hung_engine_that_still_looks_healthy_is_restarted(rig):
     assert rig.complete(LONG_PROMPT) == 200
 
 
+@pytest.mark.slow
 def test_restarts_are_counted_afresh_after_a_spell_of_health(rig):
     run = rig.hurried(rig.model(), "--max-model-len", "4096", "--safe-restarts", "1").ready()
     for servers in (2, 3):
@@ -134,6 +139,7 @@ def test_restarts_are_counted_afresh_after_a_spell_of_health(rig):
     assert len(rig.launches) == 3
 
 
+@pytest.mark.slow
 def test_sustained_preemption_is_reported_once(rig):
     rig.world(behaviour={"preemptions": 50})
     run = rig.hurried(rig.model()).until("the KV cache stays full")

@@ -392,6 +392,7 @@ def assert_vllm_accepts(command, setup, asked, knobs):
     assert 0 < (again.utilization or 1) <= 1
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(
     st.lists(st.sampled_from(TYPED), max_size=4),
@@ -448,6 +449,7 @@ def test_a_command_that_works_is_never_changed_or_refused():
         assert case.start(result.flags).length == case.start().length
 
 
+@pytest.mark.slow
 def test_on_a_small_seeded_run_it_rescues_nearly_all_and_sooner_than_fixed_responses():
     cases = [case for case in map(situation, range(120)) if not case.start().serves and scoring.can_be_served(case)]
     ours, theirs = ([strategy(case) for case in cases] for strategy in (product.in_process, rivals.fixed_responses))

@@ -25,7 +25,7 @@ def test_no_secret_reaches_anything_that_safeserve_writes(rig, command):
     assert (run.wait() if command == "tune" else run.ready().stop()) == 0
     texts = [run.said, *(path.read_text() for path in (*rig.store.rglob("*"), rig.folder / "events") if path.is_file())]
     for words in (["show"], *(["export", "--format", target] for target in FORMATS)):
-        shown = rig.safeserve("profile", *words, run.profile_path)
+        shown = rig.call("profile", *words, run.profile_path)
         assert shown.wait() == 0
         texts += [shown.out, shown.err]
     assert [secret for secret in SECRETS if secret in "".join(texts)] == []
@@ -34,6 +34,7 @@ def test_no_secret_reaches_anything_that_safeserve_writes(rig, command):
     assert "set VLLM_API_KEY" in run.said and "--tool-server" in run.profile_path.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_by", ["flag", "variable"])
 def test_a_profile_made_with_a_key_does_not_start_without_one(rig, given_by):
     key = {"VLLM_API_KEY": "hush-hush"}

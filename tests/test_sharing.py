@@ -23,6 +23,7 @@ def answers(port):
     return http(port, "/v1/completions", {"prompt": "Hi", "max_tokens": 1})[0] == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.35.0", "0.30.0"])
 @pytest.mark.parametrize(("limit", "least", "most"), [("6GiB", 4, 6), ("50%", 10, 12), ("needed", 1.5, 3.5)])
 def test_a_server_takes_no_more_than_safe_memory(rig, version, limit, least, most):
@@ -38,6 +39,7 @@ def test_an_unclear_safe_memory_is_refused(rig, value):
     assert run.wait() == 2 and "a share such as 25%" in run.said and not rig.launches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["0.35.0", "0.30.0"])
 def test_three_servers_started_together_all_answer_with_the_commands_of_plan(rig, version):
     card, ports = share(rig, 32, version, load_seconds=1), [free_port() for _ in range(3)]
@@ -53,9 +55,9 @@ def test_three_servers_started_together_all_answer_with_the_commands_of_plan(rig
 
 def test_plan_gives_each_server_a_port_and_refuses_a_set_that_cannot_fit(rig):
     small, large = rig.model("qwen3-0.6b"), rig.model()
-    plan = rig.safeserve("plan", small, "+", small, "--port", "8000", "--gpu", "L4", "--json").json()
+    plan = rig.call("plan", small, "+", small, "--port", "8000", "--gpu", "L4", "--json").json()
     assert ["--port 8001" in server["command"] for server in plan["servers"]] == [True, False]
-    run = rig.safeserve("plan", large, "+", large, "--gpu", "L4", "--json")
+    run = rig.call("plan", large, "+", large, "--gpu", "L4", "--json")
     assert run.json()["verdict"] == "does_not_fit" and "together" in run.json()["reason"] and run.wait() == 3
 
 
@@ -105,6 +107,7 @@ def test_a_typed_utilization_or_no_reserve_is_left_alone(rig, words):
     assert rig.flag("--gpu-memory-utilization") == (None if "0" in words else "0.95")
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_start_that_starves_the_host_and_it_recovers(rig):
     run, _ = on_a_spark(rig, host_gib=20)
     assert "the host had only" in run.ready().said and answers(rig.port)
@@ -126,5 +129,5 @@ def test_a_limit_below_the_weights_is_named_and_every_command_keeps_it(rig):
 
 @pytest.mark.parametrize("rest", [["+"], ["--port", "8000", "+", "other", "--port", "8000"]])
 def test_a_set_of_servers_that_makes_no_sense_is_refused(rig, rest):
-    run = rig.safeserve("plan", rig.model(), *rest, "--gpu", "H100")
+    run = rig.call("plan", rig.model(), *rest, "--gpu", "H100")
     assert run.wait() == 2 and ("each side of +" in run.err or "same address" in run.err)

@@ -50,6 +50,7 @@ def test_a_second_ctrl_c_kills(rig):
     assert run.stop(signal.SIGINT) == 0 and not rig.survivors
 
 
+@pytest.mark.slow
 def test_requests_drain_within_the_shutdown_timeout(rig):
     run = rig.serve(rig.model(), "--shutdown-timeout", "30").ready()
     with ThreadPoolExecutor() as pool:

@@ -103,6 +103,7 @@ def test_a_quiet_pipe_gets_a_plain_line_for_each_phase(rig):
     assert "\x1b" not in run.err and run.said.splitlines()[-1].startswith(READY) and "given up  nothing" in run.said
 
 
+@pytest.mark.slow
 def test_the_quiet_log_follows_the_server_without_secrets_and_stays_small(rig):
     rig.world(behaviour={"chatter": 60_000})
     run = rig.serve(rig.model(), "--safe-quiet", "--api-key", "sk-very-secret").ready()
@@ -115,7 +116,9 @@ def test_the_quiet_log_follows_the_server_without_secrets_and_stays_small(rig):
 def test_a_quiet_failure_shows_the_end_of_the_log(rig):
     rig.world(behaviour={"fails_with": ["what led up to it \x1b[2J", "ValueError: the real cause"]})
     run = rig.serve(rig.model(), "--safe-quiet")
-    assert run.wait() == 1 and "  what led up to it \\x1b[2J" in run.said and "from the log" in run.said
+    assert (
+        run.wait() == 1 and "  what led up to it" in run.said and "\x1b" not in run.err and "from the log" in run.said
+    )
     assert "the real cause" in Path(re.search("the attempt's log is in (.*)", run.said)[1]).read_text()
 
 

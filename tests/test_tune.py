@@ -55,6 +55,7 @@ def test_a_server_that_takes_no_load_is_not_called_stressed(rig):
     assert tune(rig, rejects_requests=True).record["verified"] == "booted"
 
 
+@pytest.mark.slow
 def test_a_load_that_gets_no_answer_has_failed(rig):
     rig.world(behaviour={"request_seconds": 600})
     run = rig.serve("tune", rig.model(), "--safe-stress-seconds", "1")
@@ -75,6 +76,7 @@ def test_the_proof_has_a_flag_whose_credential_the_profile_leaves_out(rig):
     assert "hush-hush" not in run.profile_path.read_text() and run.record["verified"] == "stressed"
 
 
+@pytest.mark.slow
 def test_pooling_models_get_inputs_and_vision_models_images(rig):
     assert {request["path"] for request in tune(rig, "--runner", "pooling").requests[1:3]} == {"/v1/embeddings"}
     rig.world(gib=48)
@@ -84,6 +86,7 @@ def test_pooling_models_get_inputs_and_vision_models_images(rig):
     assert len(urls) == len(images) > 0 and all(url.startswith("data:image/png;base64,iVBOR") for url in urls)
 
 
+@pytest.mark.slow
 def test_a_pinned_file_that_fails_is_remedied_and_proved_again(rig):
     oom = ['  File "x.py", line 1, in initialize_kv_cache', "RuntimeError: CUDA error: out of memory"]
     run = tune(rig, "--max-model-len", "4096", launches={"2": {"fails_with": oom}})
@@ -120,6 +123,7 @@ def test_a_search_that_fails_leaves_an_existing_file_alone(rig):
     assert yaml.safe_load((rig.folder / "out.yaml").read_text()) == {"model": "mine"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [[], ["--safe-verify", "stress"]])
 def test_verify_stress_tunes_once_and_then_serves(rig, again):
     rig.world(serving_factor=20)

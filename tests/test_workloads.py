@@ -14,7 +14,7 @@ WORKLOAD = ["--max-model-len", "32K", "--safe-concurrency", "32", "--safe-typica
 
 
 def plan(rig, *words, shape="qwen3-32b"):
-    return rig.safeserve("plan", rig.model(shape), *words, "--json")
+    return rig.call("plan", rig.model(shape), *words, "--json")
 
 
 def test_the_fewest_gpus_that_keep_the_context_come_first_and_their_command_fits(rig):
@@ -33,7 +33,7 @@ def test_any_card_gives_a_table_with_a_command_for_each_row(rig):
 
 
 def test_each_card_can_be_named_as_the_list_shows_it(rig):
-    listed = rig.safeserve("plan", "--gpu", "list")
+    listed = rig.call("plan", "--gpu", "list")
     assert listed.wait() == 0
     names = [line.split("  ")[0] for line in listed.out.splitlines()]
     assert "GB10 (DGX Spark)" in names and tuple(map(find_card, names)) == CATALOGUE
@@ -52,7 +52,7 @@ def test_a_card_that_cannot_run_the_dtype_is_no_option(rig):
 
 
 def test_one_card_that_cannot_keep_both_leads_with_the_layout_that_can(rig):
-    run = rig.safeserve("plan", rig.model("qwen3-32b"), "--gpu", "H100", *WORKLOAD)
+    run = rig.call("plan", rig.model("qwen3-32b"), "--gpu", "H100", *WORKLOAD)
     assert run.wait() == 3 and run.out.startswith("It takes 2 x H100")
     assert plan(rig, "--gpu", "H100", *WORKLOAD).json()["alternatives"][0]["flags"] == ["--tensor-parallel-size", "2"]
 
@@ -81,7 +81,7 @@ def test_plan_warns_of_what_vllm_would_reject(rig):
 
 def test_plan_needs_no_api_key(rig):
     saved = rig.serve(rig.model(), "--api-key", "s3cret-key").ready().profile_path
-    assert rig.safeserve("plan", "--safe-profile", saved, "--gpu", "H100", "--json").json()["verdict"] == "fits"
+    assert rig.call("plan", "--safe-profile", saved, "--gpu", "H100", "--json").json()["verdict"] == "fits"
 
 
 def test_a_server_keeps_its_context_when_the_typical_requests_fit(rig):
@@ -120,5 +120,5 @@ def test_a_model_without_a_cache_has_layouts(rig, tmp_path):
         "max_position_embeddings": 512,
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    options = rig.safeserve("plan", tmp_path, "--gpu", "L4", "--gpu", "T4", "--json").json()["options"]
+    options = rig.call("plan", tmp_path, "--gpu", "L4", "--gpu", "T4", "--json").json()["options"]
     assert [(option["gpu"], option["count"]) for option in options] == [("T4", 1), ("L4", 1)]

@@ -1,5 +1,7 @@
 """Picks the command, and turns errors into a message and an exit code. Slow imports wait until they are needed."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -14,12 +16,19 @@ from safeserve.report.style import Tone, say_now
 
 _INTERRUPTED = 130
 _CLOSED_PIPE = 141
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # a few MiB
 
 
 def _restart_in_utf8_mode() -> None:
     """In an ASCII locale Python could neither read a name such as "modèle" nor pass one on. vLLM is not affected."""
     if os.name == "posix" and sys.getfilesystemencoding() == "ascii" and sys.executable:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
+def _collect_garbage_less_often() -> None:
+    """Imports make many objects that stay. Looking through them, then and again at exit, takes a fifth of the time."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def _run(words: Sequence[str]) -> int:
@@ -36,6 +45,7 @@ def _run(words: Sequence[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         _restart_in_utf8_mode()
+        _collect_garbage_less_often()
     try:
         code = _run(sys.argv[1:] if arguments is None else arguments)
         if sys.stdout:

@@ -132,7 +132,7 @@ def _add_profile(root: Parser) -> None:
     check, export = profile.commands["check"], profile.commands["export"]
     check.add("--gpu", metavar="NAME", help="check for this card, and not this machine; no secret is then needed")
     check.add("--vllm-version", metavar="X", help="check for this release, and not the installed one")
-    export.add("--format", choices=FORMATS, default="shell", help="what to print (default: shell)")
+    export.add("--format", metavar="FORMAT", choices=FORMATS, default="shell", help="%(choices)s (default: shell)")
     export.add("--name", help="of the unit, the container or the Kubernetes objects (default: vllm)")
     export.add("--namespace", metavar="NAME", help="of the Kubernetes objects")
     export.add("--image", help="the container's image (default: vLLM's own, of the profile's release)")

@@ -4,9 +4,8 @@ The lists name what is understood, so anything that a new release or a plugin ad
 a plan uncertain and turns a refusal into a warning. Entries are shell patterns.
 """
 
-import re
 from collections.abc import Iterator, Mapping
-from fnmatch import translate
+from fnmatch import fnmatchcase
 
 from safeserve.engine.command import Command
 
@@ -84,12 +83,13 @@ PORT *_PORT *PORT_[0-9]*_TCP* *SERVICE_HOST *SERVICE_PORT_*
 """
 
 
-def _any_of(*lists: str) -> re.Pattern[str]:
-    return re.compile("|".join(translate(pattern) for patterns in lists for pattern in patterns.split()))
+_FLAGS = f"{_MODELLED_FLAGS} {_MINOR_FLAGS} {_UNRELATED_FLAGS}".split()
+_VARIABLES = f"{_MODELLED_VARIABLES} {_MINOR_VARIABLES} {_UNRELATED_VARIABLES}".split()
 
 
-_FLAGS = _any_of(_MODELLED_FLAGS, _MINOR_FLAGS, _UNRELATED_FLAGS)
-_VARIABLES = _any_of(_MODELLED_VARIABLES, _MINOR_VARIABLES, _UNRELATED_VARIABLES)
+def _is_listed(name: str, patterns: list[str]) -> bool:
+    """Plain names come first, since compiling every pattern would add 30 ms to each start."""
+    return name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns if "*" in pattern)
 
 
 def unmodelled_inputs(command: Command, environ: Mapping[str, str]) -> Iterator[str]:
@@ -98,10 +98,10 @@ def unmodelled_inputs(command: Command, environ: Mapping[str, str]) -> Iterator[
         if name in _MODELLED_VALUES:
             understood = command.text(name) in (None, *_MODELLED_VALUES[name].split())
         else:
-            understood = entries[-1].known and bool(_FLAGS.match(name))
+            understood = entries[-1].known and _is_listed(name, _FLAGS)
         if not understood:
             yield f"--{name}"
     for variable, value in sorted(environ.items()):
-        selects_usual_engine = (variable, value) == ("VLLM_USE_V1", "1")
-        if variable.startswith("VLLM_") and value and not (selects_usual_engine or _VARIABLES.match(variable[5:])):
+        may_matter = variable.startswith("VLLM_") and value and (variable, value) != ("VLLM_USE_V1", "1")
+        if may_matter and not _is_listed(variable.removeprefix("VLLM_"), _VARIABLES):
             yield variable

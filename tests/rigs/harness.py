@@ -144,7 +144,7 @@ class Rig:
         self.store, self.journal = folder / "store", folder / "launches.jsonl"
         self.vllm = folder / "bin" / "vllm"
         self.vllm.parent.mkdir(parents=True)
-        code = f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom tests.rigs.standin.main import main\nmain()\n"
+        code = f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom tests.rigs.standin import run\nrun()\n"
         self.vllm.write_text(f"#!{sys.executable}\n{code}")
         self.vllm.chmod(0o755)
         own = ("SAFESERVE_", "VLLM_", "CUDA_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "NOTIFY_SOCKET")
@@ -185,9 +185,12 @@ class Rig:
         return self.spawn(SAFESERVE, *words, **options)
 
     def call(self, *words, env=None):
-        """A command that only prints, run in this process, which takes a tenth of the time. It sees no stub NVML."""
+        """A command that only prints, run in this process, which takes a tenth of the time."""
         from safeserve.cli.main import main
 
+        if "STUB_NVML" in self.environ:  # Only a new process loads that library.
+            run = self.safeserve(*words, env=env)
+            return Printed(run.wait(), run.out, run.err)
         out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
         before = os.getcwd()
         os.chdir(self.folder)

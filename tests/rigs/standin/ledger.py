@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
+from . import NEWEST
 from .anatomy import Blocks, weight_bytes
 
 MIB, GIB = 2**20, 2**30
@@ -12,7 +13,7 @@ SHORTEST_BUSY_STEP = 64
 
 @dataclass
 class World:
-    version: str = "0.35.0"
+    version: str = NEWEST
     gib: float = 24
     count: int = 1
     context_gib: float = 0.4

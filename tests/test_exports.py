@@ -329,3 +329,9 @@ def test_local_files_reach_every_format_and_a_supervised_script_serves_from_anot
     script = exported(rig, "shell", "--supervised", profile=first.profile_path)
     rig.spawn("sh", "-c", script, cwd="/", env={"PATH": f"{Path(SAFESERVE).parent}:{os.defpath}"}).ready()
     assert rig.complete() == 200
+
+
+@pytest.mark.parametrize(("comment", "end"), [("# ", "\r"), ("# ", "\r\n"), ("  #", "\n")])
+def test_however_a_profile_was_saved_its_exports_demand_the_key(rig, comment, end):
+    (rig.folder / "p.yaml").write_bytes(f"# mine{end}{comment}needs secret: VLLM_API_KEY{end}model: m{end}".encode())
+    assert run_with_recorder(rig, "vllm", ["sh", "-c", exported(rig, "shell")], "") is None

@@ -1,6 +1,7 @@
 """A YAML file for `--config`, read as vLLM reads it."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def read_config_text(name: str) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
         raise UsageError(f"{name} is UTF-16 or binary, which vLLM cannot read; save it as UTF-8")
     try:
-        return data.decode("utf-8-sig")
+        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))  # Line ends are read as vLLM's `open` reads them.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{name}, line {line}: this is not UTF-8, which vLLM cannot read; save it as UTF-8") from None

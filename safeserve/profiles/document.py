@@ -21,7 +21,7 @@ _BEHAVIOUR = re.compile(
 )
 # YAML allows 1,024 characters in a key that is not marked with "?".
 _LONGEST_PLAIN_KEY = 1000
-_HEADER_LINE = re.compile(r"^# needs (variable|secret|flag): ([\w.-]+)(?:=(\".*\"))?", re.MULTILINE)
+_HEADER_LINE = re.compile(r"^[ \t]*#[ \t]*needs (variable|secret|flag): ([\w.-]+)(?:=(\".*\"))?", re.MULTILINE)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def _capacity(state: ServerState) -> str:
     return ", ".join(parts + ([f"{requests:.1f} full requests at once"] if isinstance(requests, float) else []))
 
 
-def _words(event: Event, down_seconds: float | None) -> Iterator[str]:
+def _words(event: Event, follows_failure: bool, down_seconds: float | None) -> Iterator[str]:
     fields = event.fields
     if event.name == "started":
         yield f"{_JOBS.get(str(fields.get('job')), 'started')} as pid {fields.get('pid')}"
@@ -74,6 +74,7 @@ def _words(event: Event, down_seconds: float | None) -> Iterator[str]:
         yield from [f"  log: {fields['log']}"] if fields.get("log") else []
     elif event.name == "remedy":
         changes = [f"{one['flag']} {one['old']} -> {one['new']}   {one['cost']}" for one in fields.get("changes", ())]
+        yield from [] if follows_failure else [str(fields.get("why"))]
         yield from changes or ["launching again with the same settings"]
     elif event.name == "ready":
         downtime = "" if down_seconds is None else f" again, after {duration(down_seconds)} of downtime"
@@ -94,11 +95,13 @@ def _timelines(runs: Sequence[Run]) -> Iterator[list[list[str]]]:
     down_since: dict[tuple[str, str], datetime] = {}
     for run in runs:
         server, entries = (str(run.about.get("host")), str(run.about.get("address"))), []
+        follows_failure = False
         for event in run.events:
+            follows_failure = event.name == "diagnosis" or (follows_failure and event.name != "attempt")
             if event.fields.get("served_seconds") is not None:
                 down_since[server] = event.time
             began = down_since.pop(server, None) if event.name == "ready" else None
-            lines = _words(event, max(0, (event.time - began).total_seconds()) if began else None)
+            lines = _words(event, follows_failure, max(0, (event.time - began).total_seconds()) if began else None)
             time = local_time(event.time)
             entries.append([f"{' ' * len(time) if at else time}  {line}" for at, line in enumerate(lines)])
         yield [entry for entry in entries if entry]

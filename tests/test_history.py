@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeserve.profiles.store import Store
-from safeserve.report.archive import MOST_OF_A_KIND, Archive
+from safeserve.report.archive import HISTORIES, LOGS, MOST_OF_A_KIND, Archive
 from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.events import Event
 from safeserve.report.history import History
@@ -142,8 +142,8 @@ def test_an_empty_store_is_no_error(rig):
 
 
 def failed_run(store, model, while_serving=False):
-    archive = Archive(store, model)
-    log, history = AttemptLog(archive), History(archive, {"model": model, "job": "serve"})
+    log = AttemptLog(Archive(store, LOGS, model))
+    history = History(Archive(store, HISTORIES, model), {"model": model, "job": "serve"})
     log.begin(1)
     path = log.save("text\n", is_incident=while_serving)
     history.hear(Event("diagnosis", {"stage": "weights", "served_seconds": 5 if while_serving else None}))
@@ -159,15 +159,15 @@ def test_failed_starts_push_out_neither_an_incident_nor_a_running_server(rig):
     assert incident_log.exists() and len(list(incident_log.parent.glob("*.log"))) == 2 * MOST_OF_A_KIND + 1
     assert len(rig.call("status", "--json").json()["servers"]) == 1 and "DOWN after 5 s" in rig.call("status").out
     old = (datetime.now(timezone.utc) - timedelta(days=91)).timestamp()
-    for path in incident_log.parent.iterdir():
+    for path in rig.store.glob("*/*"):
         os.utime(path, (old, old))
-    Archive(store, "c").prune()
-    assert [path.suffix for path in incident_log.parent.iterdir()] == [".jsonl"]
+    failed_run(store, "c")[0].close()
+    assert sorted(path.name.split("-")[2] for path in rig.store.glob("*/*")) == ["a", "c", "c"]
     running.close()
 
 
 def test_a_history_with_any_one_bad_value_is_shown_or_warned_of(incident, rig):
-    (source,) = incident.store.glob("logs-*/*.jsonl")
+    (source,) = incident.store.glob("history-*/*.jsonl")
     (path := rig.store / source.relative_to(incident.store)).parent.mkdir(parents=True)
     events = [json.loads(line) for line in source.read_text().splitlines()][:-2]
     for event in events:

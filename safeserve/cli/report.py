@@ -21,7 +21,7 @@ from safeserve.preflight.gpus import NoGpuInfo
 from safeserve.preflight.machine import visible_gpus
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.store import Profile, Store
-from safeserve.report.archive import is_incident
+from safeserve.report.archive import LOGS, is_incident
 from safeserve.report.events import now
 from safeserve.report.request_text import without_request_text
 from safeserve.report.runs import Run, read_runs, readable_files
@@ -117,7 +117,7 @@ def run(arguments: Namespace) -> int:
     settings, _ = read_settings(arguments.rest)
     store = Store(settings.profile_dir, warn)
     runs = read_runs(store, warn)
-    logs = sorted(readable_files(store, "*.log", lambda _: None), key=lambda path: path.name)
+    logs = sorted(readable_files(store, LOGS, "*.log", lambda _: None), key=lambda path: path.name)
     if not (runs or logs):
         warn(f"{store.folder} holds no history or log; if your server uses another, name it with --safe-profile-dir")
     text = Scrubber.of(Command.parse([], Release()), os.environ)("\n".join(_document(settings, store, runs, logs)))

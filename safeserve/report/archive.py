@@ -1,4 +1,4 @@
-"""The folder of attempt logs and histories: how its files are named, and which of them are kept."""
+"""The folders of attempt logs and of histories: how their files are named, and which of them are kept."""
 
 import fcntl
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from safeserve.profiles.store import Store, modified_at, slug_of, sweep
 
+LOGS, HISTORIES = "logs", "history"  # A folder's name is one of these and a user's id.
 # Of each kind for each model, so that neither another model's failed starts nor its own push out an incident.
 MOST_OF_A_KIND = 20
 KEPT_SECONDS = 90 * 24 * 3600
@@ -44,19 +45,19 @@ def is_held(path: Path) -> bool | None:
     return False
 
 
-def folders_of(store: Store) -> list[Path]:
+def folders_of(store: Store, holds: str) -> list[Path]:
     """Those of every user, readable or not."""
     with suppress(OSError):
-        return sorted(store.folder / name for name in os.listdir(store.folder) if re.fullmatch(r"logs-\d+", name))
+        return sorted(store.folder / name for name in os.listdir(store.folder) if re.fullmatch(rf"{holds}-\d+", name))
     return []
 
 
 class Archive:
     """This user's folder. Replicas that share a volume may run under different ids, and a log can hold prompts."""
 
-    def __init__(self, store: Store, model: str) -> None:
+    def __init__(self, store: Store, holds: str, model: str) -> None:
         self._store, self._slug = store, slug_of(model)
-        self.folder = store.folder / f"logs-{os.getuid()}"
+        self.folder = store.folder / f"{holds}-{os.getuid()}"
 
     def new_name(self, ending: str) -> str:
         return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{os.getpid()}-{self._slug}-{ending}"

@@ -17,13 +17,11 @@ from safeserve import __version__
 from safeserve.report.archive import Archive, as_incident
 from safeserve.report.events import Event, Listener
 
-HISTORY_ENDING = "history.jsonl"
-
 
 class History(Listener):
     def __init__(self, archive: Archive, about: Mapping[str, Any]) -> None:
         """`about` must hold no secret."""
-        self._archive, self._name = archive, archive.new_name(HISTORY_ENDING)
+        self._archive, self._name = archive, archive.new_name("events.jsonl")
         self._file: FileIO | None = None
         process = {"pid": os.getpid(), "host": socket.gethostname(), "safeserve_version": __version__}
         partial = archive.folder / f".{self._name}.partial"

@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, Field
 from safeserve.files import reason, require_plain_file
 from safeserve.profiles.record import Count, Strict
 from safeserve.profiles.store import Store
-from safeserve.report.archive import folders_of, is_held, is_incident
+from safeserve.report.archive import HISTORIES, folders_of, is_held, is_incident
 from safeserve.report.events import Event
 from safeserve.report.state import LAST_EVENTS, ServerState
 from safeserve.units import MIB
@@ -110,8 +110,8 @@ def _read(path: Path, warn: Callable[[str], None]) -> Run:
     return Run(path, events, not has_ended and held is not False)
 
 
-def readable_files(store: Store, pattern: str, warn: Callable[[str], None]) -> Iterator[Path]:
-    for folder in folders_of(store):
+def readable_files(store: Store, holds: str, pattern: str, warn: Callable[[str], None]) -> Iterator[Path]:
+    for folder in folders_of(store, holds):
         if os.access(folder, os.R_OK | os.X_OK):
             yield from folder.glob(pattern)
         else:
@@ -121,7 +121,7 @@ def readable_files(store: Store, pattern: str, warn: Callable[[str], None]) -> I
 def read_runs(store: Store, warn: Callable[[str], None]) -> list[Run]:
     """Oldest first."""
     runs = []
-    for path in readable_files(store, "*.jsonl", warn):
+    for path in readable_files(store, HISTORIES, "*.jsonl", warn):
         try:
             runs.append(_read(path, warn))
         except FileNotFoundError:  # It was pruned a moment ago.

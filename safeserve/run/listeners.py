@@ -10,7 +10,7 @@ from safeserve.errors import UsageError
 from safeserve.files import reason
 from safeserve.preflight.machine import model_name
 from safeserve.profiles.store import Store
-from safeserve.report.archive import Archive
+from safeserve.report.archive import HISTORIES, LOGS, Archive
 from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
 from safeserve.report.events import EventsFile
@@ -33,7 +33,6 @@ def open_archive(
     console: Console, store: Store, invocation: Invocation, job: str, options: Sequence[str]
 ) -> AttemptLog:
     model = console.scrub(without_credentials(model_name(invocation.command) or "unknown"))
-    archive = Archive(store, model)
     about = {
         "job": job,
         "model": model,
@@ -42,7 +41,7 @@ def open_archive(
         "address": str(read_address(invocation.command)),
         "vllm_version": invocation.command.release.version,
     }
-    log, history = AttemptLog(archive), History(archive, about)
+    log, history = AttemptLog(Archive(store, LOGS, model)), History(Archive(store, HISTORIES, model), about)
     console.listeners += [log, history]
     return log
 

@@ -16,22 +16,22 @@ groups:
           summary: "vLLM on {{ $labels.instance }} does not run the settings that were asked for or tested"
           description: "`safeserve status` shows what differs. `safeserve tune` pins settings that hold."
 
+      # These two look at a range, because in a crash loop the metrics are gone between one safeserve and the next.
       - alert: SafeserveDown
         # The downtime grows only after a failure while serving, so a slow first start does not count here.
-        expr: safeserve_up == 0 and safeserve_downtime_seconds_total > 0
-        for: 5m
+        expr: max_over_time(safeserve_up[5m]) == 0 and max_over_time(safeserve_downtime_seconds_total[5m]) > 0
         labels: {severity: critical}
         annotations:
           summary: "vLLM on {{ $labels.instance }} has been down for over 5 minutes"
           description: "It failed while serving, and is not back. `safeserve status` shows the attempts."
 
       - alert: SafeserveNotStarted
-        expr: safeserve_up == 0 and safeserve_downtime_seconds_total == 0
+        expr: max_over_time(safeserve_up[10m]) == 0 and max_over_time(safeserve_downtime_seconds_total[10m]) == 0
         for: 30m
-        labels: {severity: warning}
+        labels: {severity: critical}
         annotations:
           summary: "vLLM on {{ $labels.instance }} has not come up in 30 minutes"
-          description: "It may still be downloading. `safeserve status` shows the attempts."
+          description: "It is in a crash loop, or still downloading. `safeserve status` shows the attempts."
 
       - alert: SafeserveGone
         # A target that had safeserve's metrics no longer answers, or a file of them is no longer rewritten.

@@ -16,6 +16,7 @@ from safeserve.profiles.exports.mounts import mounts_for
 from safeserve.profiles.record import digest
 
 from .rigs.harness import ROOT, SAFESERVE
+from .rigs.nvml import StubGpu
 from .rigs.tools import run_tool
 
 PINNED = ROOT / "tests/fixtures/format-1/pinned.yaml"
@@ -335,3 +336,18 @@ def test_local_files_reach_every_format_and_a_supervised_script_serves_from_anot
 def test_however_a_profile_was_saved_its_exports_demand_the_key(rig, comment, end):
     (rig.folder / "p.yaml").write_bytes(f"# mine{end}{comment}needs secret: VLLM_API_KEY{end}model: m{end}".encode())
     assert run_with_recorder(rig, "vllm", ["sh", "-c", exported(rig, "shell")], "") is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["50%", "needed"])
+def test_a_supervised_export_keeps_the_users_limits_and_names_the_variables_that_it_drops(rig, memory):
+    rig.gpus(StubGpu(24))
+    limits = ["--safe-memory", memory, "--safe-lock", "max-num-seqs", "--max-model-len", "4096"]
+    words = ["tune", rig.model("qwen3-0.6b"), *limits, "--output", "p.yaml"]
+    assert rig.serve(*words, env={"CUDA_VISIBLE_DEVICES": "0"}).wait() == 0
+    result = rig.call("profile", "export", "p.yaml", "--supervised")
+    assert "not exported: CUDA_VISIBLE_DEVICES" in result.said
+    for text in (result.out, exported(rig, "docker", "--supervised")):
+        assert f"--safe-memory {memory}" in text and "--safe-lock max-model-len,max-num-seqs" in text
+    run = rig.spawn("sh", "-c", result.out, env={"PATH": f"{Path(SAFESERVE).parent}:{os.defpath}"}).ready()
+    assert " -> " not in run.said and "warning" not in run.said

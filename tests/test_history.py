@@ -109,6 +109,8 @@ SHAPES = [
     engine("torch.OutOfMemoryError: CUDA out of memory. {}"),
     engine('  File "/a/b.py", line 1, in f {}'),
     engine("Engine 000: Avg prompt throughput: 1.0 tokens/s, {}"),
+    engine("Dumping scheduler output for model execution: stop=['{}'], max_tokens=16"),
+    api("RuntimeError: CUDA error: {}"),
     "{} " + engine("ValueError"),
     '{{"message": "KeyError: {}", "levelname": "ERROR"}}',
 ]
@@ -121,6 +123,16 @@ def test_no_shape_of_line_carries_a_request_into_a_report(shapes, logs_progress)
     assert kept[: len(start)] == start and "Ada" not in "".join(kept)
 
 
+def test_the_engines_own_account_of_a_fault_stays():
+    errors = ["RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "RuntimeError: NCCL error: unhandled cuda error"]
+    bars = [f"Capturing CUDA graphs (FULL): {percent}%|#|" for percent in (0, 50, 100)]
+    dump = f"Dumping scheduler output for model execution: (prompt_token_ids_len=3897,stop=['{PRIVATE}'])"
+    log = [*bars, api("Starting vLLM server on a socket"), *map(engine, [dump, *errors])]
+    kept = list(without_request_text("\n".join(log)))
+    assert kept[:2] == log[2:4] and kept[-2:] == log[-2:] and kept[-3].endswith("[...] prompt_token_ids_len=3897")
+
+
+@pytest.mark.slow
 def test_a_killed_server_is_not_running_and_its_outage_ends_in_the_next_run(rig):
     rig.world(behaviour={"launches": {"2": {"stalls": True}}})
     words = [rig.model(), "--max-model-len", "4096"]
@@ -132,8 +144,10 @@ def test_a_killed_server_is_not_running_and_its_outage_ends_in_the_next_run(rig)
     wait_for(lambda: not rig.survivors)
     status = rig.call("status", "--json").json()
     assert status["servers"] == [] and status["history"][-1]["event"] == "vanished"
-    rig.serve(*words).ready()
+    again = rig.serve(*words, "--safe-metrics", "m.prom").ready()
+    assert "of downtime" in again.said and "safeserve_restarts_total 1" in (rig.folder / "m.prom").read_text()
     assert re.search(r"it was killed(.*\n)+.*is serving again, after \d+ s of downtime", rig.call("status").out)
+    assert again.stop() == 0 and "downtime" not in rig.serve(*words).ready().said
 
 
 def test_an_empty_store_is_no_error(rig):
@@ -143,7 +157,8 @@ def test_an_empty_store_is_no_error(rig):
 
 def failed_run(store, model, while_serving=False):
     log = AttemptLog(Archive(store, LOGS, model))
-    history = History(Archive(store, HISTORIES, model), {"model": model, "job": "serve"})
+    history = History(Archive(store, HISTORIES, model))
+    history.hear(Event("started", {"model": model, "job": "serve"}))
     log.begin(1)
     path = log.save("text\n", is_incident=while_serving)
     history.hear(Event("diagnosis", {"stage": "weights", "served_seconds": 5 if while_serving else None}))

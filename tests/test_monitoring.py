@@ -116,7 +116,7 @@ def test_systemds_limit_is_put_off_only_while_a_start_goes_on(tmp_path, monkeypa
         manager.settimeout(10)
         listener = systemd.Systemd(address, state := ServerState())
         assert {manager.recv(99) for _ in range(3)} == {b"EXTEND_TIMEOUT_USEC=90000000"}
-        state.state, deadline = "serving", time.monotonic() + 10
+        state.ready, deadline = {"attempt": 1}, time.monotonic() + 10
         manager.settimeout(0.2)
         with pytest.raises(TimeoutError):
             while time.monotonic() < deadline:
@@ -139,7 +139,12 @@ def test_what_tune_pinned_is_not_degraded_until_it_no_longer_holds(rig):
     for command in (words, named):
         said, ready = start(rig, *command)
         assert (ready["degraded"], ready["changed"]) == (False, []) and "warning" not in said
-        assert "fitting again" not in said
+        assert "fitting again" not in said and "saved the profile" not in said
+    other = [*words, "--max-num-seqs", "32"]
+    assert start(rig, *other)[1]["degraded"]
+    tuned_port, rig.port = rig.port, free_port()
+    assert not start(rig, *other)[1]["degraded"]  # That is a second server.
+    rig.port = tuned_port
 
     run = rig.serve(*words, "--safe-events", "-").ready()
     rig.complete(crash=OOM)
@@ -161,7 +166,8 @@ def test_what_tune_pinned_is_not_degraded_until_it_no_longer_holds(rig):
 
 def test_a_share_that_the_user_gave_is_not_degraded(rig):
     rig.gpus(StubGpu(24))
-    assert not start(rig, rig.model("qwen3-0.6b"), *SHORT, "--safe-memory", "50%")[1]["degraded"]
+    said, ready = start(rig, rig.model("qwen3-0.6b"), *SHORT, "--safe-memory", "50%")
+    assert not ready["degraded"] and "given up  nothing" in said
     assert rig.flag("--gpu-memory-utilization")
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from safeserve.profiles.document import USAGE_LINE
 from safeserve.profiles.record import digest, digest_without_address
 from safeserve.profiles.store import Profile, keep_backup
 
@@ -60,6 +61,22 @@ def test_memory_is_checked_where_the_model_can_be_read(rig, check):
     assert check("--gpu", "4090", text="model: /only/on/the/server\n")[0] == 0
     code, text = check("--gpu", "4090", text=f"model: {rig.model('qwen3-32b')}\n")
     assert code == 3 and "cannot fit the weights" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (f"{USAGE_LINE}\nmodel: m\n", "p.record.json, is missing"),
+        ("model: m\nmax-modle-len: 4096\n", "`max-modle-len` is not a flag"),
+        ("max-model-len: 4096\n", "names no model"),
+        ("model: m\n", None),
+    ],
+)
+def test_a_file_without_a_record_passes_only_if_it_is_a_sound_one_of_the_users(rig, text, problem):
+    (rig.folder / "p.yaml").write_text(text)
+    result = rig.call("profile", "check", "p.yaml", "--gpu", "H100", "--vllm-version", "0.35.0")
+    assert (result.code, (problem or "is valid") in result.out) == (3 if problem else 0, True)
+    assert rig.call("profile", "check", "p.yaml", "--gpu", "H100", "--gpu", "L4").code == 2
 
 
 def test_only_the_address_may_change(rig, check):

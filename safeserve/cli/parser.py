@@ -130,7 +130,8 @@ def _add_profile(root: Parser) -> None:
         if name not in ("export", "remove"):
             _add_json(action)
     check, export = profile.commands["check"], profile.commands["export"]
-    check.add("--gpu", metavar="NAME", help="check for this card, and not this machine; no secret is then needed")
+    gpu = "check for this card, and not this machine; no secret is then needed"
+    check.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=gpu)
     check.add("--vllm-version", metavar="X", help="check for this release, and not the installed one")
     export.add("--format", metavar="FORMAT", choices=FORMATS, default="shell", help="%(choices)s (default: shell)")
     export.add("--name", help="of the unit, the container or the Kubernetes objects (default: vllm)")
@@ -146,7 +147,9 @@ def _add_status(root: Parser) -> None:
 
 def _add_report(root: Parser) -> None:
     text = "gather what a bug report needs, without secrets or requests"
-    report = root.add_command("report", text, ["report --output report.md"])
+    report = root.add_command(
+        "report", text, ["report --output report.md", "report --safe-profile-dir /var/lib/safeserve"]
+    )
     report.add("-o", "--output", metavar="FILE", help="write the Markdown here, and not to standard output")
 
 

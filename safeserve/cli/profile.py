@@ -75,7 +75,9 @@ def _show(profile: Profile, as_json: bool) -> None:
 
 
 def _check(profile: Profile, arguments: Namespace, settings: Settings, store: Store) -> int:
-    target = Target(arguments.gpu, arguments.vllm_version)
+    if len(arguments.gpus) > 1:
+        raise UsageError("a profile is made for one kind of card: give one --gpu")
+    target = Target(next(iter(arguments.gpus), None), arguments.vllm_version)
     problems = list(problems_of(profile, target, settings, store))
     if arguments.json:
         print_json({"valid": not problems, "problems": problems})
@@ -91,9 +93,7 @@ def _export(profile: Profile, arguments: Namespace) -> None:
     unused = {"name": arguments.format == "shell", "namespace": arguments.format != "kubernetes", "image": is_on_host}
     for option in (option for option, is_unused in unused.items() if is_unused and getattr(arguments, option)):
         warn(f"--{option} means nothing for --format {arguments.format}")
-    for flag in service.needs.flags:
-        warn(f"--{flag} holds a credential and is left out; add it where the server starts")
-    for caveat in () if is_on_host else service.container_caveats():
+    for caveat in (*service.caveats(), *(() if is_on_host else service.container_caveats())):
         warn(caveat)
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # It is for a program, whatever the terminal.
 

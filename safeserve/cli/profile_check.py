@@ -13,12 +13,13 @@ from safeserve.budget.setup import Card
 from safeserve.cli.plain import warn
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import read_knobs
-from safeserve.engine.release import Release
+from safeserve.engine.release import NEWEST_KNOWN, Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, has_api_key
 from safeserve.errors import SafeserveError, UsageError
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
-from safeserve.profiles.record import Fingerprint, GpuKind
+from safeserve.profiles.document import USAGE_LINE
+from safeserve.profiles.record import Fingerprint, GpuKind, record_path
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, Policy
@@ -76,6 +77,18 @@ def _named_release(version: str, recorded: Release) -> Release:
     return recorded if is_meant else release
 
 
+def _mistakes(profile: Profile, command: Command) -> Iterator[str]:
+    """What would otherwise let a file pass in CI with little or nothing checked."""
+    if not profile.record and USAGE_LINE in profile.text:
+        yield f"its record, {record_path(profile.path).name}, is missing; commit that beside it"
+    if not command.model:
+        yield "it names no model"
+    for name in (entry.name for entry in command.entries if not entry.known):
+        # Another release, or a plugin, has real flags that are not known here. A record shows that they worked.
+        if command.release.number == NEWEST_KNOWN and not profile.record:
+            yield f"`{name}` is not a flag of vLLM {command.release}"
+
+
 def problems_of(profile: Profile, target: Target, settings: Settings, store: Store) -> Iterator[str]:
     record, release = profile.record, Release()
     if target.vllm_version is not None:
@@ -100,8 +113,9 @@ def problems_of(profile: Profile, target: Target, settings: Settings, store: Sto
         warn(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
     if target.is_elsewhere and not release.version:
         warn("no vLLM is installed, so its release is not checked; name one with --vllm-version")
+    yield from _mistakes(profile, command) if target.is_elsewhere else ()
     if not record:
-        warn("there is no record beside it, so there is nothing to compare this machine with")
+        warn("there is no record beside it, so only its flags and its memory are checked")
     else:
         now = Fingerprint.of(machine, knobs, Policy())
         if card:

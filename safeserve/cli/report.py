@@ -14,6 +14,7 @@ from safeserve.diagnosis.lines import shorten
 from safeserve.engine.command import Command
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
+from safeserve.engine.variables import engine_variables
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import read_bounded, reason, require_own_file, require_plain_file, write_atomically
 from safeserve.preflight import host
@@ -31,8 +32,6 @@ from safeserve.settings import Settings, read_settings
 from safeserve.units import MIB, counted, size
 
 _TITLE = "# safeserve report"
-# Those that bear on memory. SAFESERVE_VLLM is a command, which may hold a secret in any form.
-_VARIABLE = re.compile(r"(SAFESERVE_(?!VLLM$)|VLLM_|PYTORCH_|CUDA_|NCCL_|HIP_|ROCR_)\w+|MAX_JOBS|HF_HUB_OFFLINE")
 # With these limits a report has about 100 KiB: enough for a recovery's launches, and still readable.
 _NEWEST_LOGS, _NEWEST_INCIDENTS, _NEWEST_PROFILES = 3, 2, 2
 _LINES_FROM_EACH_END, _LONGEST_LINE = 120, 2000
@@ -64,7 +63,11 @@ def _machine(settings: Settings, store: Store) -> Iterator[str]:
     yield f"host RAM, or the container's limit: {size(host.memory_limit_bytes())}"
     if (shared := host.shared_memory_bytes()) is not None:
         yield f"/dev/shm: {size(shared)} free"
-    yield from (f"{name}={value}" for name, value in sorted(os.environ.items()) if _VARIABLE.fullmatch(name))
+    yield f"variables where this report was made: {' '.join(engine_variables(os.environ)) or 'none'}"
+
+
+def _command(run: Run) -> str:
+    return "\n  ".join([str(run.about.get("command")), *run.about.get("options", ()), *run.about.get("variables", ())])
 
 
 def _without_last_words(run: Run) -> Run:
@@ -102,8 +105,7 @@ def _document(settings: Settings, store: Store, runs: Sequence[Run], logs: Seque
     yield from _section("Machine", _machine(settings, store))
     servers = (line for run in runs if run.is_running for line in (*describe_server(run, now()), ""))
     yield from _section("Running servers", servers)
-    commands = ("\n  ".join([str(run.about.get("command")), *run.about.get("options", ())]) for run in reversed(runs))
-    yield from _section("Commands, newest first", list(dict.fromkeys(commands))[:_NEWEST_LOGS])
+    yield from _section("Commands, newest first", list(dict.fromkeys(map(_command, reversed(runs))))[:_NEWEST_LOGS])
     yield from _section("History", describe_history(list(map(_without_last_words, runs))))
     paths = dict.fromkeys(filter(None, (run.state.ready.get("profile") for run in reversed(runs))))
     for path in list(paths)[:_NEWEST_PROFILES]:

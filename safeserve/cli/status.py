@@ -1,5 +1,6 @@
 """`safeserve status`."""
 
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -48,7 +49,8 @@ def run(arguments: Namespace) -> int:
         return Exit.OK
     lines = [line for run in running for line in ("", *describe_server(run, now()))][1:]
     if not lines:
-        lines = [f"No server is running from {store.folder}."]
+        absent = "" if os.path.isdir(store.folder) else ", which does not exist"
+        lines = [f"No server is running from {store.folder}{absent}."]
         lines += [] if runs else ["If yours keeps its profiles elsewhere, name that folder with --safe-profile-dir."]
     print_lines([*lines, *describe_history(runs)])
     return Exit.OK

@@ -19,6 +19,7 @@ _BEHAVIOUR = re.compile(
     r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|VLLM_(USE_\w+|MEMORY_\w+|ROCM_\w+|\w+_BACKEND|ALLOW_LONG_MAX_MODEL_LEN"
     r"|CPU_KVCACHE_SPACE|PP_LAYER_PARTITION|BATCH_INVARIANT)|" + "|".join(sorted(KNOB_VARIABLES))
 )
+USAGE_LINE = "# Start it with: vllm serve --config THIS_FILE"  # Every profile that safeserve writes has it.
 # YAML allows 1,024 characters in a key that is not marked with "?".
 _LONGEST_PLAIN_KEY = 1000
 _HEADER_LINE = re.compile(r"^[ \t]*#[ \t]*needs (variable|secret|flag): ([\w.-]+)(?:=(\".*\"))?", re.MULTILINE)
@@ -133,5 +134,5 @@ def yaml_lines(config: Mapping[str, Any], reasons: Mapping[str, str]) -> Iterato
 
 
 def render(command: Command, needs: Needs, heading: str, reasons: Mapping[str, str]) -> str:
-    header = [f"# {heading}", "# Start it with: vllm serve --config THIS_FILE", *needs.header()]
+    header = [f"# {heading}", USAGE_LINE, *needs.header()]
     return "\n".join([*header, *yaml_lines(settings_of(command), reasons)]) + "\n"

@@ -79,15 +79,6 @@ class Fingerprint(Strict):
             if name not in _UNRELATED_FLAGS:
                 flags[f"--{name}"] = _masked(command, name, text) if holds_secret(command, name) else text
         flags |= {"--api-key": MASK} if has_api_key(command, environ) else {}
-        limits = {
-            "--safe-min-len": str(policy.min_len),
-            "--safe-min-seqs": str(policy.min_seqs) if policy.min_seqs != Policy.min_seqs else "",
-            "--safe-concurrency": str(policy.concurrency or ""),
-            "--safe-typical-len": str(policy.typical_len or ""),
-            "--safe-memory": "" if policy.memory == Policy.memory else policy.memory.text,
-            "--safe-lock": ",".join(sorted(policy.locked)),
-            "--safe-allow": ",".join(sorted(policy.allowed)),
-        }
         return cls(
             model=_printable(without_credentials(model_name(command) or "unknown")),
             model_digest=machine.files.digest,
@@ -97,7 +88,7 @@ class Fingerprint(Strict):
             flags={
                 name: _printable(text) for name, text in (flags | dict(Needs.of(command, environ).variables)).items()
             },
-            policy={name: value for name, value in limits.items() if value},
+            policy={name: value for name, value in limits_of(policy).items() if value},
         )
 
     @property
@@ -129,6 +120,19 @@ class Fingerprint(Strict):
             yield "the model's config has changed"
         elif self.revision and now.revision and self.revision != now.revision:
             yield f"the model's revision was {self.revision[:10]} and is now {now.revision[:10]}"
+
+
+def limits_of(policy: Policy) -> dict[str, str]:
+    """The options that limit remedies. One that is empty was not given."""
+    return {
+        "--safe-min-len": str(policy.min_len),
+        "--safe-min-seqs": str(policy.min_seqs) if policy.min_seqs != Policy.min_seqs else "",
+        "--safe-concurrency": str(policy.concurrency or ""),
+        "--safe-typical-len": str(policy.typical_len or ""),
+        "--safe-memory": "" if policy.memory == Policy.memory else policy.memory.text,
+        "--safe-lock": ",".join(sorted(policy.locked)),
+        "--safe-allow": ",".join(sorted(policy.allowed)),
+    }
 
 
 def _masked(command: Command, name: str, text: str) -> str:
@@ -197,6 +201,9 @@ class Record(Strict):
     )
     sha256_without_address: str | None = Field(
         default=None, description="Of the profile without its host, port and uds, which may be changed"
+    )
+    variables_left_out: list[str] = Field(
+        default_factory=list, description="Names of other variables for vLLM or the GPU that were set"
     )
     platform: str | None = Field(default=None, description="cuda, rocm or cpu; null if it could not be told")
 

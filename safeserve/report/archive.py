@@ -62,6 +62,13 @@ class Archive:
     def new_name(self, ending: str) -> str:
         return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%f}-{os.getpid()}-{self._slug}-{ending}"
 
+    def newest_first(self, ending: str) -> list[Path]:
+        """This model's files, with or without an incident."""
+        kinds = (f"-{self._slug}-{ending}", as_incident(f"-{self._slug}-{ending}"))
+        with suppress(OSError):
+            return sorted((path for path in self.folder.iterdir() if _SERIAL.sub("", path.name) in kinds), reverse=True)
+        return []
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Turns a failure to write into the store's one warning."""

@@ -6,6 +6,7 @@ From the moment that a client could have connected, only lines of a few known sh
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from safeserve.diagnosis.lines import parse
 from safeserve.diagnosis.patterns import QUOTATIONS, TRAFFIC
@@ -34,6 +35,15 @@ _HARMLESS = re.compile(
         ]
     )
 )
+# A library's account of a fault on the GPU. Only its plain words are kept, and only from the engine or a worker.
+_GPU_FAULT = re.compile(r"[\w.]+Error: (?:CUDA|HIP|NCCL|cuDNN|GPU driver) error(?: \d+)?: [A-Za-z_ -]{1,80}")
+# When the engine dies, it logs the batch that it was running. These figures say how large that was.
+_BATCH_FIGURE = re.compile(
+    r"\b(?:prompt_token_ids_len|total_num_scheduled_tokens|num_(?:running|waiting)_reqs|kv_cache_usage|max_tokens"
+    r"|(?:prompt_)?logprobs)=[\d.]+"
+)
+_MOST_BATCH_FIGURES = 40
+_PROGRESS_BAR = re.compile(r"(.{1,200}?) +\d{1,3}%(?:\|| Completed)")
 _PREFIX = re.compile(r"(?:\(\w{1,40} pid=\d+\) )*(?:[A-Z]{4,8} [\d-]+ [\d:]+ \[[\w./-]+:\d+\] )?")
 
 
@@ -51,11 +61,23 @@ def _lines_before_clients(lines: Sequence[str]) -> int:
 
 
 def _harmless_part(raw: str) -> str | None:
-    line = next(parse(raw, live=True), None)
-    if not (line and (kept := _HARMLESS.match(line.message))):
+    if not (line := next(parse(raw, live=True), None)):
         return None
-    prefix = _PREFIX.match(raw)
-    return f"{prefix[0] if prefix else ''}{kept[0]}{'' if kept.end() == len(line.message) else ' [...]'}"
+    prefix, is_engines = (
+        match[0] if (match := _PREFIX.match(raw)) else "",
+        bool(line.process) and not line.from_api_server,
+    )
+    if is_engines and line.message.startswith("Dumping scheduler"):
+        return f"{prefix}Dumping scheduler [...] {' '.join(_BATCH_FIGURE.findall(line.message)[:_MOST_BATCH_FIGURES])}"
+    matches = (_HARMLESS.match(line.message), _GPU_FAULT.match(line.message) if is_engines else None)
+    kept = max((one[0] for one in matches if one), key=len, default=None)
+    return kept and f"{prefix}{kept}{'' if kept == line.message else ' [...]'}"
+
+
+def _without_redraws(lines: Sequence[str]) -> Iterator[str]:
+    """Of each progress bar, only its last drawing."""
+    for label, group in groupby(lines, lambda line: (bar := _PROGRESS_BAR.match(line)) and bar[1]):
+        yield from list(group)[-1 if label else 0 :]
 
 
 def without_request_text(log: str) -> Iterator[str]:
@@ -63,7 +85,7 @@ def without_request_text(log: str) -> Iterator[str]:
     lines = [line for line in log.split("\n") if line.strip() and not line.startswith(MARK)]
     before = _lines_before_clients(lines)
     kept = list(filter(None, map(_harmless_part, lines[before:])))
-    yield from lines[:before]
+    yield from _without_redraws(lines[:before])
     if removed := len(lines) - before - len(kept):
         yield f"[{counted(removed, 'line')} removed from what follows, since clients could connect from here on]"
     yield from kept

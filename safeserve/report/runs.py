@@ -14,8 +14,9 @@ from pydantic import AwareDatetime, Field
 from safeserve.files import reason, require_plain_file
 from safeserve.profiles.record import Count, Strict
 from safeserve.profiles.store import Store
-from safeserve.report.archive import HISTORIES, folders_of, is_held, is_incident
-from safeserve.report.events import Event
+from safeserve.report.archive import HISTORIES, Archive, folders_of, is_held, is_incident
+from safeserve.report.events import Event, now
+from safeserve.report.history import ENDING
 from safeserve.report.state import LAST_EVENTS, ServerState
 from safeserve.units import MIB
 
@@ -23,6 +24,8 @@ from safeserve.units import MIB
 _MOST_BYTES = 16 * MIB
 # Three centuries. Far more could not be shown as a time.
 _EPOCH, _LONGEST_SECONDS = datetime.fromtimestamp(0, timezone.utc), 1e10
+# After this long, a new start is no longer taken to be the recovery from a failure.
+_LONGEST_OUTAGE_SECONDS = 24 * 3600
 
 
 class _Change(Strict):
@@ -42,6 +45,9 @@ class _Line(Strict):
     requested: dict[str, Any] = Field(default_factory=dict)
     served: dict[str, Count | float | str | None] = Field(default_factory=dict)
     served_seconds: float | None = Field(None, ge=0, lt=_LONGEST_SECONDS, strict=True)
+    downtime_seconds: float | None = Field(None, ge=0, lt=_LONGEST_SECONDS, strict=True)
+    down_seconds: float | None = Field(None, ge=0, lt=_LONGEST_OUTAGE_SECONDS, strict=True)
+    variables: list[str] = Field(default_factory=list)
     options: list[str] = Field(default_factory=list)
     model: str = ""
     message: str = ""
@@ -129,3 +135,18 @@ def read_runs(store: Store, warn: Callable[[str], None]) -> list[Run]:
         except (OSError, ValueError) as error:
             warn(f"ignoring {path}: {reason(error)}")
     return sorted(runs, key=lambda run: run.began)
+
+
+def seconds_already_down(archive: Archive, host: str, address: str) -> float | None:
+    """If this server's last run ended before it had recovered from a failure: the time since that failure.
+
+    A liveness probe often ends a container during a restart, and systemd starts safeserve anew when it gives up.
+    """
+    for path in archive.newest_first(ENDING):
+        with suppress(OSError, ValueError):
+            run = _read(path, lambda _: None)
+            if [run.about.get(key) for key in ("job", "host", "address")] == ["serve", host, address]:
+                since = None if run.is_running else run.state.down_since
+                seconds = round((now() - since).total_seconds(), 1) if since else -1
+                return seconds if 0 <= seconds < _LONGEST_OUTAGE_SECONDS else None
+    return None

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from safeserve.report.events import Event
@@ -15,6 +15,7 @@ LAST_EVENTS = ("stopped", "gave_up", "finished")  # `tune` and `plan --measure` 
 class ServerState:
     state: Literal["starting", "serving", "restarting", "ended"] = "starting"
     since: datetime | None = None  # when it came into that state
+    down_since: datetime | None = None  # the failure while serving from which it has not come back
     launches: int = 0
     restarts: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by stage
@@ -23,7 +24,9 @@ class ServerState:
     _has_relaunched: bool = False
 
     def apply(self, event: Event) -> None:
-        if event.name == "attempt":
+        if event.name == "started" and (earlier := event.fields.get("down_seconds")) is not None:
+            self._enter("restarting", event.time - timedelta(seconds=earlier))
+        elif event.name == "attempt":
             self.launches += 1
             # A restart may take several launches, and a failure that is not retried is no restart.
             self.restarts += self.state == "restarting" and not self._has_relaunched
@@ -41,6 +44,7 @@ class ServerState:
 
     def _enter(self, state: Literal["serving", "restarting", "ended"], time: datetime) -> None:
         self._past_downtime_seconds = self.downtime_seconds(time)
+        self.down_since = time if state == "restarting" else self.down_since if state == "ended" else None
         self.state, self.since = state, time
 
     def seconds_in_state(self, now: datetime) -> float:

@@ -12,7 +12,7 @@ from safeserve.units import counted, duration, local_time, size
 
 # Shown even where they are as asked, since they say how much the server can take.
 _ALWAYS_SHOWN = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
-# For each model: its last runs, its last runs with an incident, and the last events of each.
+# For each server: its last runs, its last runs with an incident, and the last events of each.
 _RECENT_RUNS, _RECENT_EVENTS = 3, 30
 _JOBS = {"serve": "started", "tune": "began tuning", "measure": "began measuring"}
 _ENDINGS = {
@@ -63,10 +63,10 @@ def _capacity(state: ServerState) -> str:
     return ", ".join(parts + ([f"{requests:.1f} full requests at once"] if isinstance(requests, float) else []))
 
 
-def _words(event: Event, follows_failure: bool, down_seconds: float | None) -> Iterator[str]:
+def _words(event: Event, follows_failure: bool) -> Iterator[str]:
     fields = event.fields
     if event.name == "started":
-        yield f"{_JOBS.get(str(fields.get('job')), 'started')} as pid {fields.get('pid')}"
+        yield f"{_JOBS.get(str(fields.get('job')), 'started')} as pid {fields.get('pid')} on {fields.get('host')}"
     elif event.name == "diagnosis":
         served = fields.get("served_seconds")
         heading = "" if served is None else f"DOWN after {duration(served)}: "
@@ -77,6 +77,7 @@ def _words(event: Event, follows_failure: bool, down_seconds: float | None) -> I
         yield from [] if follows_failure else [str(fields.get("why"))]
         yield from changes or ["launching again with the same settings"]
     elif event.name == "ready":
+        down_seconds = fields.get("downtime_seconds")
         downtime = "" if down_seconds is None else f" again, after {duration(down_seconds)} of downtime"
         yield f"attempt {fields.get('attempt')} is serving{downtime}{' (degraded)' if fields.get('degraded') else ''}"
     elif event.name == "warning":
@@ -90,32 +91,29 @@ def _words(event: Event, follows_failure: bool, down_seconds: float | None) -> I
         yield _ENDINGS[event.name]
 
 
-def _timelines(runs: Sequence[Run]) -> Iterator[list[list[str]]]:
-    """Each run's events in words. An outage may end in a later run, as when a container is replaced."""
-    down_since: dict[tuple[str, str], datetime] = {}
-    for run in runs:
-        server, entries = (str(run.about.get("host")), str(run.about.get("address"))), []
-        follows_failure = False
-        for event in run.events:
-            follows_failure = event.name == "diagnosis" or (follows_failure and event.name != "attempt")
-            if event.fields.get("served_seconds") is not None:
-                down_since[server] = event.time
-            began = down_since.pop(server, None) if event.name == "ready" else None
-            lines = _words(event, follows_failure, max(0, (event.time - began).total_seconds()) if began else None)
-            time = local_time(event.time)
-            entries.append([f"{' ' * len(time) if at else time}  {line}" for at, line in enumerate(lines)])
-        yield [entry for entry in entries if entry]
+def _timeline(run: Run) -> Iterator[list[str]]:
+    """The lines for each event that has any."""
+    follows_failure = False
+    for event in run.events:
+        follows_failure = event.name == "diagnosis" or (follows_failure and event.name != "attempt")
+        time = local_time(event.time)
+        if lines := list(_words(event, follows_failure)):
+            yield [f"{' ' * len(time) if at else time}  {line}" for at, line in enumerate(lines)]
 
 
 def describe_history(runs: Sequence[Run]) -> Iterator[str]:
-    """`runs` are oldest first. The model with the newest run comes last, where a terminal shows it."""
-    for model in reversed(dict.fromkeys(run.model for run in reversed(runs))):
-        own = [run for run in runs if run.model == model]
+    """`runs` are oldest first. The server with the newest run comes last, where a terminal shows it."""
+    by_server: dict[str, list[Run]] = {}
+    for run in runs:
+        server = f"{run.model} on {run.about.get('address')}"
+        by_server[server] = [*by_server.pop(server, []), run]
+    for server, own in by_server.items():
         incidents = [run for run in own if run.had_incident]
         shown = {run.path for run in (*own[-_RECENT_RUNS:], *incidents[-_RECENT_RUNS:])}
-        yield from ("", f"History of {model}")
+        yield from ("", f"History of {server}")
         left_out = 0
-        for run, entries in zip(own, _timelines(own), strict=True):
+        for run in own:
+            entries = list(_timeline(run))
             kept = entries[-_RECENT_EVENTS:] if run.is_running or run.path in shown else []
             left_out += len(entries) - len(kept)
             yield from (f"  {line}" for entry in kept for line in entry)

@@ -27,7 +27,7 @@ class Systemd(Listener):
             channel.sendto("\n".join(assignments).encode(errors="replace"), socket.MSG_DONTWAIT, self._address)
 
     def _extend(self) -> None:
-        if self._state.state == "starting":
+        if not self._state.ready:
             self._send(f"EXTEND_TIMEOUT_USEC={_EXTEND_BY_SECONDS * 1_000_000}")
 
     def _show(self, status: str, *more: str) -> None:

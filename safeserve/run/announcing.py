@@ -13,7 +13,7 @@ from safeserve.report.events import now
 from safeserve.report.style import Tone
 from safeserve.report.summary import Endpoint, summary
 from safeserve.run import messages, saving
-from safeserve.run.intent import Intent
+from safeserve.run.intent import Intent, users_choice
 from safeserve.run.launcher import Running
 from safeserve.run.session import Session
 from safeserve.units import duration, local_time
@@ -47,7 +47,7 @@ def _save(session: Session, running: Running, knobs: Knobs, reused: Profile | No
 
 def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs) -> list[str]:
     # A value that vLLM itself chose, such as the context of a model that we could not read, was not given up.
-    ours = session.invocation.asked.differences(running.knobs)
+    ours = users_choice(session).differences(running.knobs)
     changes = describe(learn(running.setup, running.attempts), requested, actual)
     given_up = [change for change in changes if change.knob in ours]
     return list(summary(_endpoint(session, running), given_up, running.server.transcript.live_file))
@@ -92,6 +92,6 @@ def announce(session: Session, running: Running, intent: Intent, reused: Profile
         changed=changed,
         requested=vars(in_effect(setup, requested)),
         served=vars(in_effect(setup, actual)) | got.model_dump(),
-        profile=str(path) if path else None,
+        profile=os.path.abspath(path) if path else None,
         downtime_seconds=None if downtime is None else round(downtime, 1),
     )

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
 from safeserve.engine.knobs import Knobs
+from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile
 from safeserve.remedies.types import Policy
 from safeserve.run.session import Session, Start
@@ -24,6 +26,13 @@ def _of_named(session: Session, profile: Profile, asked: Knobs) -> Intent:
     return Intent(asked, True, problem if drift else None)
 
 
+def _is_for_this_server(session: Session, profile: Profile, record: Record) -> bool:
+    """Other flags on another port are a second server of the model, which was never pinned."""
+    port = read_address(session.invocation.command).port
+    has_same_port = str(profile.config.get("port", DEFAULT_PORT)) == str(port)
+    return has_same_port or record.fingerprint.flags == session.fingerprint.flags
+
+
 def _of_saved(session: Session, asked: Knobs) -> Intent:
     """It is judged on every start, also when a working profile has since taken the pinned one's place."""
     for profile in session.usable_profiles():
@@ -32,7 +41,7 @@ def _of_saved(session: Session, asked: Knobs) -> Intent:
     dropped = [
         (session.drift(profile.record) or ["it has been edited"], profile.path)
         for profile in session.store.pinned_for(session.fingerprint.model)
-        if profile.record
+        if profile.record and _is_for_this_server(session, profile, profile.record)
     ]
     if not dropped:
         return Intent(asked)
@@ -40,9 +49,13 @@ def _of_saved(session: Session, asked: Knobs) -> Intent:
     return Intent(asked, untested_because=f"the pinned profile {path} is not used: {'; '.join(drift)}")
 
 
+def users_choice(session: Session) -> Knobs:
+    """The share that --safe-memory leaves is part of it. The host's reserve on unified memory is safeserve's choice."""
+    return session.invocation.asked if session.settings.memory == Policy.memory else session.asked
+
+
 def intent_of(session: Session, start: Start) -> Intent:
-    # The share that --safe-memory leaves is the user's choice. The host's reserve on unified memory is safeserve's.
-    asked = session.invocation.asked if session.settings.memory == Policy.memory else session.asked
+    asked = users_choice(session)
     if start.is_tuned:
         return Intent(start.knobs, is_pinned=True)
     if profile := session.invocation.named_profile:

@@ -1,11 +1,14 @@
 """Who listens to a run, besides the terminal."""
 
 import os
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from safeserve import __version__
 from safeserve.engine.fixed_flags import Address, read_address
 from safeserve.engine.secrets import without_credentials
+from safeserve.engine.variables import engine_variables
 from safeserve.errors import UsageError
 from safeserve.files import reason
 from safeserve.preflight.machine import model_name
@@ -15,9 +18,11 @@ from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
 from safeserve.report.events import EventsFile
 from safeserve.report.history import History
+from safeserve.report.runs import seconds_already_down
 from safeserve.report.systemd import SOCKET_VARIABLE, Systemd
 from safeserve.run.invocation import Invocation
-from safeserve.settings import MetricsTarget, Settings
+from safeserve.settings import MetricsTarget, Settings, options_given
+from safeserve.units import duration
 
 
 def open_files(console: Console, settings: Settings) -> None:
@@ -29,20 +34,27 @@ def open_files(console: Console, settings: Settings) -> None:
         console.warn(f"cannot write events to {settings.events}: {reason(error)}")
 
 
-def open_archive(
-    console: Console, store: Store, invocation: Invocation, job: str, options: Sequence[str]
-) -> AttemptLog:
+def open_archives(console: Console, store: Store, invocation: Invocation, job: str, words: Sequence[str]) -> AttemptLog:
     model = console.scrub(without_credentials(model_name(invocation.command) or "unknown"))
-    about = {
-        "job": job,
-        "model": model,
-        "command": console.scrub(invocation.shown(invocation.asked)),
-        "options": list(map(console.scrub, options)),
-        "address": str(read_address(invocation.command)),
-        "vllm_version": invocation.command.release.version,
-    }
-    log, history = AttemptLog(Archive(store, LOGS, model)), History(Archive(store, HISTORIES, model), about)
-    console.listeners += [log, history]
+    host, address = socket.gethostname(), str(read_address(invocation.command))
+    log, histories = AttemptLog(Archive(store, LOGS, model)), Archive(store, HISTORIES, model)
+    down_seconds = seconds_already_down(histories, host, address) if job == "serve" else None
+    console.listeners += [log, History(histories)]
+    console.event(
+        "started",
+        "" if down_seconds is None else f"the last run failed while serving, {duration(down_seconds)} ago",
+        job=job,
+        model=model,
+        command=invocation.shown(invocation.asked),
+        options=options_given(words, os.environ),
+        variables=engine_variables(os.environ),
+        address=address,
+        pid=os.getpid(),
+        host=host,
+        vllm_version=invocation.command.release.version,
+        safeserve_version=__version__,
+        down_seconds=down_seconds,
+    )
     return log
 
 

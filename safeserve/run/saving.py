@@ -16,6 +16,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.engine.variables import engine_variables
 from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
@@ -97,6 +98,7 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
     figures = running.ready.figures
     session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
     needs = Needs.read(text)
+    set_variables = [variable.partition("=")[0] for variable in engine_variables(session.invocation.environ)]
     attempts = [
         AttemptRecord(
             settings=messages.settings_of(attempt.knobs, session.invocation.asked),
@@ -122,6 +124,7 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
         attempts=attempts,
         stress=running.stress,
         sha256_without_address=digest_without_address(text),
+        variables_left_out=[name for name in set_variables if name not in (*needs.variables, *needs.secrets)],
         platform=_platform(running.setup),
     )
 

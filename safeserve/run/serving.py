@@ -6,6 +6,7 @@ from typing import NoReturn
 from safeserve.probes.health import HealthWatch
 from safeserve.process.server import Ended
 from safeserve.profiles.progress import ProgressFile
+from safeserve.profiles.store import Profile
 from safeserve.run import saving
 from safeserve.run.announcing import announce
 from safeserve.run.intent import intent_of
@@ -19,14 +20,18 @@ _TICK_SECONDS = 5
 _TUNE_AGAIN = "The server counts as degraded until you run `safeserve tune` again or remove that profile"
 
 
-def _is_proved_here(session: Session) -> bool:
-    """Whether the profile that the user named was stressed on this machine, with these settings."""
+def _named_as_it_was_saved(session: Session) -> Profile | None:
+    """The profile that the user named, if neither an edit nor a flag has changed its settings."""
     named = session.invocation.profile
-    if not (named and named.record and named.stressed):
-        return False
     harmless = ("", "config", "host", "port", "uds", "api-key", "hf-token", "served-model-name")
     retyped = any(entry.name not in harmless for entry in session.invocation.command.typed)
-    return not retyped and not named.record.drift_of_machine(session.fingerprint)
+    return named if named and named.record and not (named.edited or retyped) else None
+
+
+def _is_proved_here(session: Session) -> bool:
+    """Whether the profile that the user named was stressed on this machine, with these settings."""
+    named = _named_as_it_was_saved(session)
+    return bool(named and named.record and named.stressed and not named.record.drift_of_machine(session.fingerprint))
 
 
 def _start(session: Session) -> Start:
@@ -57,7 +62,8 @@ def serve(session: Session) -> None:
 
     def serve_until_failure() -> NoReturn:
         running = launcher.running
-        announce(session, running, intent, start.profile if running.knobs == start.knobs else None)
+        named = _named_as_it_was_saved(session) if running.knobs == session.invocation.asked else None
+        announce(session, running, intent, (start.profile if running.knobs == start.knobs else None) or named)
         launcher.save_log()
         since = time.monotonic()
         try:

@@ -31,7 +31,7 @@ from safeserve.run import listeners, messages
 from safeserve.run.invocation import Invocation, read_invocation
 from safeserve.run.neighbours import held_by_others, may_have_left
 from safeserve.run.turns import Turn
-from safeserve.settings import Settings, mistyped_variables, options_given, read_settings
+from safeserve.settings import Settings, mistyped_variables, read_settings
 from safeserve.units import size
 
 
@@ -68,7 +68,7 @@ class Session:
         store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
         invocation = read_invocation(rest, settings, find_release(program, store.cache), console.warn, program)
         console.scrub = invocation.scrubber
-        log = listeners.open_archive(console, store, invocation, job, options_given(words, os.environ))
+        log = listeners.open_archives(console, store, invocation, job, words)
         if job == "serve" and settings.metrics:
             listeners.open_metrics(console, settings.metrics, read_address(invocation.command))
         make_pipes_rereadable(word for entry in invocation.command.entries for word in entry.words)

@@ -1,7 +1,7 @@
 """Runs the tutorial's commands on the official vLLM, and gives the page with what they printed.
 
-In a `console` block, `$` marks a command and `^C` stops the server. A block with no command shows what the server
-prints next. Run as a module, this rewrites the page.
+In a `console` block, `$` marks a command. A block with no command shows what the server prints next. Where the text
+says Ctrl-C, the server is stopped. Run as a module, this rewrites the page.
 """
 
 import os
@@ -37,8 +37,9 @@ class Terminals:
 
     def _as_shown(self, text):
         text = PROGRESS.sub("", text).replace(str(self.rig.folder / "hub"), "~/.cache/huggingface/hub")
+        text = re.sub(rf"(pid \d+ on ){re.escape(os.uname().nodename)}", r"\1localhost", text)
         text = text.replace(str(official.environment()), "~/venv")
-        return text.replace(str(self.rig.folder), "~").replace(f" on {os.uname().nodename},", " on localhost,")
+        return text.replace(str(self.rig.folder), "~")
 
     def type(self, command):
         run = self.rig.spawn("bash", "-o", "pipefail", "-c", command, merged=True)
@@ -64,15 +65,17 @@ class Terminals:
         for line in block.splitlines():
             if line.startswith("$ "):
                 shown += f"{line}\n{self.type(line[2:])}"
-            elif line == "^C":
-                assert self.server.stop(signal.SIGINT) == 0
-                shown += "^C\n"
         return shown
+
+    def follow(self, step):
+        if step[1] is None:
+            assert self.server.stop(signal.SIGINT) == 0
+            return step[0]
+        return f"```console\n{self.play(step[1])}```"
 
 
 def as_it_runs_today(rig):
-    terminals = Terminals(rig)
-    return BLOCK.sub(lambda block: f"```console\n{terminals.play(block[1])}```", PAGE.read_text())
+    return re.sub(f"{BLOCK.pattern}|Ctrl-C", Terminals(rig).follow, PAGE.read_text(), flags=BLOCK.flags)
 
 
 if __name__ == "__main__":

@@ -79,9 +79,10 @@ def docker(service: Service) -> str:
         options += ["--mount", ",".join(["type=bind", *fields])]
     for variable in (*(f"{name}={value}" for name, value in service.needs.variables.items()), *service.needs.secrets):
         options += ["--env", variable]
-    start = f'exec docker run --rm --volume "${{HF_HOME:-$HOME/.cache/huggingface}}:{HUB_CACHE}"'
+    home = "${HF_HOME:-$HOME/.cache/huggingface}"
+    caches = [f'--volume "{home}:{HUB_CACHE}"', f'--volume "${{HF_HUB_CACHE:-{home}/hub}}:{HUB_CACHE}/hub"']
     image = shlex.join(["--entrypoint", service.program, service.image, "serve"])
-    lines = [start, *shell_lines(options), image, *shell_lines(service.arguments)]
+    lines = ["exec docker run --rm", *caches, *shell_lines(options), image, *shell_lines(service.arguments)]
     return script([*container.notes, *service.guards], lines)
 
 

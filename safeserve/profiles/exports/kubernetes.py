@@ -93,9 +93,12 @@ def _variables(service: Service, metrics_port: int | None) -> Iterator[dict[str,
         }
 
 
+def _metrics_port(container: Container) -> int | None:
+    return _METRICS_PORT + (container.port == _METRICS_PORT) if container.service.is_supervised else None
+
+
 def _pod(container: Container) -> dict[str, Any]:
-    service, port = container.service, container.port
-    metrics_port = _METRICS_PORT + (port == _METRICS_PORT) if service.is_supervised else None
+    service, port, metrics_port = container.service, container.port, _metrics_port(container)
     ports = {"api": port, "metrics": metrics_port}
     # A secret that exists but is empty would start an open server.
     guarded = ["sh", "-c", literal("; ".join([*service.guards, f'exec {service.program} serve "$@"'])), service.program]
@@ -136,9 +139,12 @@ def manifest(service: Service) -> str:
     container, labels = Container.of(service, runtime_picks_gpus=True), {"app": service.name}
 
     def resource(version: str, kind: str, name: str, **spec: Any) -> dict[str, Any]:
-        metadata = {"name": name} | ({"namespace": service.namespace} if service.namespace else {})
-        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+        names = {"name": name} | ({"namespace": service.namespace} if service.namespace else {})
+        return {"apiVersion": version, "kind": kind, "metadata": names, "spec": spec}
 
+    # They are on the pod, because a Service leaves out a pod while its vLLM is down.
+    scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(_metrics_port(container))}
+    metadata = {"labels": labels} | ({"annotations": scraping} if service.is_supervised else {})
     deployment = resource(
         "apps/v1",
         "Deployment",
@@ -147,7 +153,7 @@ def manifest(service: Service) -> str:
         strategy={"type": "Recreate"},  # In a rolling update, the new pod would wait for the old one's GPUs for ever.
         progressDeadlineSeconds=_START_SECONDS,
         selector={"matchLabels": labels},
-        template={"metadata": {"labels": labels}, "spec": _pod(container)},
+        template={"metadata": metadata, "spec": _pod(container)},
     )
     front = resource("v1", "Service", service.name, selector=labels, ports=[{"port": container.port}])
     room = {"requests": {"storage": f"{_volume_gib(service)}Gi"}}

@@ -12,8 +12,9 @@ from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.values import number
 from safeserve.errors import UsageError
 from safeserve.profiles.document import Needs, settings_of
-from safeserve.profiles.record import GpuKind
+from safeserve.profiles.record import GpuKind, limits_of
 from safeserve.profiles.store import Profile
+from safeserve.remedies.types import Policy
 
 DEFAULT_NAME = "vllm"
 # The strictest of the formats' rules: that for the name of a Kubernetes Service. A namespace may begin with a digit.
@@ -47,7 +48,7 @@ class Service:
         for option, value, rule in (("--name", name, _NAME), ("--namespace", namespace, _NAMESPACE)):
             if value is not None and not rule.fullmatch(value):
                 raise UsageError(
-                    f"{option} {value!r}: give up to 63 lower-case letters, digits and dashes, as in qwen-8b"
+                    f"{option} {value!r}: give up to 63 lower-case letters, digits and dashes, with a letter first"
                 )
         if image is not None and not _IMAGE.fullmatch(image):
             raise UsageError(f"--image {image!r}: give a name such as vllm/vllm-openai:v0.35.0")
@@ -73,11 +74,21 @@ class Service:
 
     @property
     def arguments(self) -> list[str]:
-        """What follows `serve`. As with --safe-profile, safeserve must keep the context that clients rely on."""
+        """What follows `serve`."""
         config = settings_of(self.command)
         model = config.pop("model", None)
-        lock = ["--safe-lock", "max-model-len"] if self.is_supervised else []
-        return [*([str(model)] if model else []), *config_words(config), *lock]
+        return [*([str(model)] if model else []), *config_words(config), *self.safe_options]
+
+    @property
+    def safe_options(self) -> list[str]:
+        """The limits on remedies under which the profile was made. The context is locked, since clients rely on it."""
+        made_with = self.profile.record.fingerprint.policy if self.profile.record else {}
+        limits = {name: value for name, value in made_with.items() if name in limits_of(Policy())}
+        if limits.get("--safe-min-len") == str(Policy.min_len):
+            del limits["--safe-min-len"]
+        locks = {"max-model-len", *filter(None, limits.get("--safe-lock", "").split(","))}
+        limits["--safe-lock"] = ",".join(sorted(locks))
+        return [word for pair in limits.items() for word in pair] if self.is_supervised else []
 
     @property
     def address(self) -> Address:
@@ -98,7 +109,26 @@ class Service:
         """Comment lines for what the export cannot hold."""
         return Needs(flags=self.needs.flags).header()
 
+    def caveats(self) -> Iterator[str]:
+        """What the person who exports it should know."""
+        record = self.profile.record
+        if not self.command.model:
+            yield "the profile names no model, so give one where the server starts"
+        yield from (
+            f"--{flag} holds a credential and is left out; add it where the server starts" for flag in self.needs.flags
+        )
+        if record and record.variables_left_out:
+            yield f"set when the profile was made, but not exported: {', '.join(record.variables_left_out)}"
+        if self.profile.edited:
+            yield "the profile has been edited since it was tested"
+        elif record and record.first_serving_cut:
+            yield "the profile holds untested cuts for an OOM while serving, which an export keeps for good; run `tune`"
+
     def container_caveats(self) -> Iterator[str]:
+        if self.is_supervised and self.image.startswith("vllm/"):
+            yield f"{self.image} has no safeserve in it; build an image from safeserve's Dockerfile"
+        if not self.typed_image and self.image.endswith(":latest"):
+            yield f"the profile's release of vLLM is not known, so the image is {self.image}; pin one with --image"
         fixed = read_fixed_flags(self.command, {})
         if fixed.ray or fixed.one_of_several_launchers:
             yield "this is the container of one node: give it the host's network, so that the others can reach it"

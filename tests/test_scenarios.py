@@ -12,7 +12,7 @@ import pytest
 from safeserve import __version__
 from safeserve.preflight.nvidia import visible_gpus
 
-from .rigs import official
+from .rigs import loopback, official
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 SIMULATED_GIB = 24
@@ -33,6 +33,8 @@ def leave_free(request, real, record_property):
     elif request.config.getoption("--gpu"):
         gpu = visible_gpus(os.environ)[0]
         real.environ |= official.LOOPBACK_ONLY | {"CUDA_VISIBLE_DEVICES": gpu.uuid, "SAFESERVE_NO_PREFLIGHT": ""}
+        if loopback.is_the_only_network():  # vLLM then finds by itself that it cannot fetch FlashInfer's kernels.
+            del real.environ["VLLM_HAS_FLASHINFER_CUBIN"]
         ballast_words, name = [], f"{gpu.name} ({gpu.total_bytes / 2**30:.1f} GiB, {gpu.free_bytes / 2**30:.1f} free)"
     else:
         pytest.skip("needs an NVIDIA card: run scripts/test --gpu")

@@ -83,10 +83,9 @@ def _mistakes(profile: Profile, command: Command) -> Iterator[str]:
         yield f"its record, {record_path(profile.path).name}, is missing; commit that beside it"
     if not command.model:
         yield "it names no model"
-    for name in (entry.name for entry in command.entries if not entry.known):
-        # Another release, or a plugin, has real flags that are not known here. A record shows that they worked.
-        if command.release.number == NEWEST_KNOWN and not profile.record:
-            yield f"`{name}` is not a flag of vLLM {command.release}"
+    # Another release, or a plugin, has real flags that are not known here. A record shows that they worked.
+    if command.release.number == NEWEST_KNOWN and not profile.record:
+        yield from (f"`{one.name}` is not a flag of vLLM {command.release}" for one in command.entries if not one.known)
 
 
 def problems_of(profile: Profile, target: Target, settings: Settings, store: Store) -> Iterator[str]:

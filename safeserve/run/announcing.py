@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safeserve.engine.knobs import AUTO, Knobs, label_of
 from safeserve.engine.secrets import API_KEY_VARIABLE
@@ -53,7 +54,7 @@ def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs
     return list(summary(_endpoint(session, running), given_up, running.server.transcript.live_file))
 
 
-def announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
+def _announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
     console, invocation, address = session.console, session.invocation, running.server.address
     got, setup, knobs = saving.served(running), running.setup, saving.resolved(running, session.settings.min_len)
     requested = replace(invocation.asked, max_model_len=(wanted := setup.limits(invocation.asked).length))
@@ -78,7 +79,7 @@ def announce(session: Session, running: Running, intent: Intent, reused: Profile
     try:
         path = _save(session, running, knobs, reused)
         lines = _summary(session, running, requested, actual)
-    except Exception as error:  # A fault of ours must not take a working server down, or keep it from being ready.
+    except Exception as error:  # The rest can still be said.
         console.warn(f"the server is up, but its profile could not be made ({error!r})")
     lines.append(f"the same without safeserve: {invocation.shown(knobs)}")  # Scripts wait for it, so it comes last.
     console.event(
@@ -95,3 +96,14 @@ def announce(session: Session, running: Running, intent: Intent, reused: Profile
         profile=os.path.abspath(path) if path else None,
         downtime_seconds=None if downtime is None else round(downtime, 1),
     )
+
+
+def announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
+    """A fault of ours must not take a working server down, or leave systemd waiting until it does."""
+    try:
+        _announce(session, running, intent, reused)
+    except Exception as error:
+        session.console.warn(f"the server is up, but what it got could not be worked out ({error!r})")
+        unknown: dict[str, Any] = {"changed": [], "requested": {}, "served": {}, "profile": None}
+        where = {"attempt": running.number, "address": str(running.server.address)}
+        session.console.event("ready", degraded=False, degraded_because=[], downtime_seconds=None, **where, **unknown)

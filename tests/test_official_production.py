@@ -59,7 +59,7 @@ def test_prometheus_alerts_after_an_oom_while_serving_and_status_tells_the_story
     pattern = r"DOWN after .* ran out of memory while serving.*\n(.*\n)+.* -> .*\n(.*\n)*.*serving again, after \d"
     assert re.search(pattern, story.out), story.out
     report = real.call("report").out
-    assert "OutOfMemoryError: CUDA out of memory. Tried to allocate" in report and "prompt_token_ids" not in report
+    assert "OutOfMemoryError: CUDA out of memory. Tried to allocate" in report and "prompt_token_ids_len=4000" in report
 
 
 def write_adapter(folder, hidden=576, rank=8):

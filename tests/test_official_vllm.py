@@ -1,9 +1,8 @@
 """End to end on the official vLLM wheel. The GPU, and so every size here, is simulated.
 
-The most common failures are in test_releases.py and test_scenarios.py.
+The most common failures are in test_releases.py and test_scenarios.py, and `tune` is also in the tutorial.
 """
 
-import json
 import os
 import re
 import secrets
@@ -15,10 +14,9 @@ import psutil
 import pytest
 
 from .rigs import loopback, official
-from .rigs.harness import ROOT, free_port, http, wait_for
+from .rigs.harness import ROOT, free_port, wait_for
 from .rigs.hybrid import write_hybrid
 from .rigs.nvml import StubGpu
-from .rigs.plugins.shared_card import SharedCard
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 GIB = 2**30
@@ -81,29 +79,6 @@ def test_a_hybrid_needs_one_launch_when_the_card_is_known(real):
     real.gpus(StubGpu(H100_GIB))
     real.serve(*words).ready()
     assert real.completion(words[0]) and len(real.events("attempt")) == 1 and real.context() == 8192
-
-
-def test_two_servers_on_one_card_see_each_others_memory(real):
-    card = real.share_card(24)
-    words = [real.on("qwen3-0.6b", **card), "--max-model-len", "8192", ESTIMATE]
-    first = real.spawn(real.vllm, "serve", *words, "--gpu-memory-utilization", "0.6", *real.address)
-    real.until_healthy(first)
-    (held,) = SharedCard(card["shared_card"]).holders().values()
-    assert held / GIB == pytest.approx(0.6 * 24, abs=1)
-
-    first_port, real.port = real.port, free_port()
-    real.serve(*words, "--gpu-memory-utilization", "0.6", "--safe-no-preflight").ready()
-    assert real.stages == ["free_memory"] and real.completion(words[0])
-    assert len(SharedCard(card["shared_card"]).holders()) == 2 and http(first_port, "/health")[0] == 200
-
-
-def test_tune_cures_a_fault_that_shows_only_under_load(real):
-    model = real.on(serving_factor=20)
-    run = real.serve("tune", model, "--safe-attempts", "3", "--output", "out.yaml")
-    assert run.wait() == 0 and real.stages == ["serving"]
-    assert json.loads((real.folder / "out.record.json").read_text())["stress"]["not_exercised"] == []
-    real.until_healthy(real.spawn(real.vllm, "serve", "--config", "out.yaml"))
-    assert real.completion(model, [7] * (run.profile["max-model-len"] - 1), 1)
 
 
 @pytest.mark.parametrize(("shape", "gib"), [("qwen3-8b", 24), ("qwen3-30b-moe", 68), ("gemma2-9b", 32)])

@@ -63,6 +63,14 @@ def check_the_recovery(real, first_stage):
     assert len(real.events("attempt")) <= MOST_LAUNCHES, real.runs[-1].said
 
 
+def test_tune_shortens_a_context_and_plain_vllm_boots_its_profile(real, leave_free):
+    leave_free(5.5)
+    run = real.serve("tune", *small_model(real), "--safe-attempts", "3", "--output", "pinned.yaml")
+    assert run.wait() == 0 and 2048 <= run.profile["max-model-len"] < 40960, run.said
+    real.until_healthy(real.spawn(real.vllm, "serve", "--config", "pinned.yaml"))
+    assert real.complete([7] * (run.profile["max-model-len"] - 1)) == 200
+
+
 def test_a_real_checkpoint_with_too_small_a_cache(real, leave_free):
     real.serve(official.SMALL_MODEL, "--kv-cache-memory-bytes", "100M", *BLIND).ready()
     check_the_recovery(real, "kv_too_small")
@@ -102,11 +110,3 @@ def test_a_neighbour_that_grows_while_vllm_serves(real, leave_free):
     assert real.complete([7] * 8000, prompt_logprobs=1) != 200, "the request found enough memory"
     run.ready(2)
     assert real.complete([7] * 8000) == 200 and "serving" in real.stages and real.context() == 8192, run.said
-
-
-def test_tune_shortens_a_context_and_plain_vllm_boots_its_profile(real, leave_free):
-    leave_free(5.5)
-    run = real.serve("tune", *small_model(real), "--safe-attempts", "3", "--output", "pinned.yaml")
-    assert run.wait() == 0 and 2048 <= run.profile["max-model-len"] < 40960, run.said
-    real.until_healthy(real.spawn(real.vllm, "serve", "--config", "pinned.yaml"))
-    assert real.complete([7] * (run.profile["max-model-len"] - 1)) == 200

@@ -7,9 +7,6 @@ from pathlib import Path
 
 from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.cli.profile_check import Target, problems_of
-from safeserve.engine.command import Command
-from safeserve.engine.release import Release
-from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.profiles.exports import FORMATS
@@ -59,7 +56,7 @@ def _list(store: Store, as_json: bool) -> None:
 
 
 def _show(profile: Profile, as_json: bool) -> None:
-    record, text = profile.record, Scrubber.of(Command.parse([], Release(), profile.config), {})(profile.text)
+    record, text = profile.record, profile.text_without_secrets
     if as_json:
         document = record.model_dump(by_alias=True) if record else None
         print_json({"path": str(profile.path), "text": text, "edited": profile.edited, "record": document})

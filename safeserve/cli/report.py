@@ -84,7 +84,7 @@ def _profile(path: str) -> Iterator[str]:
     except UsageError:
         yield "it can no longer be read"
         return
-    yield Scrubber.of(Command.parse([], Release(), profile.config), {})(profile.text)
+    yield profile.text_without_secrets
     if profile.record:
         yield profile.record.model_dump_json(by_alias=True, include={"verified", "budget", "served", "stress"})
 

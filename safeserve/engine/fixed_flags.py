@@ -144,3 +144,8 @@ def read_address(command: Command) -> Address:
         key=command.text("ssl-keyfile") if tls else None,
         protocol="none" if no_server else "grpc" if command.switch("grpc") else "http",
     )
+
+
+def read_drain_seconds(command: Command) -> float:
+    """How long vLLM lets requests in flight go on after it is told to stop."""
+    return number(command, "shutdown-timeout", float, 0, 10**9) or 0

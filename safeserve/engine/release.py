@@ -35,6 +35,7 @@ class Feature(Enum):
     GRAPH_ESTIMATE = "0.20.0", "graphs come out of the budget, and utilization defaults to 0.92"
     STATE_BLOCK_CHECK = "0.20.0", "full CUDA graphs need a Mamba block for each sequence"
     AUTO_LENGTH = "0.20.0", "the result of --max-model-len auto reaches the API server"
+    GRPC_HEALTH = "0.20.0", "with --grpc, the server has the standard health service"
     WSL_PINNED_MEMORY = "0.24.0", "VLLM_WSL2_ENABLE_PIN_MEMORY"
     IN_FLIGHT_BATCHES = "0.26.0", "a sliding window also holds every batch in flight"
     EXCLUSIVE_PORT = "0.26.0", "a single API server does not share its port"

@@ -32,10 +32,14 @@ _REFUSALS = {
 }
 
 
+def hub_home(environ: Mapping[str, str]) -> str:
+    """The folder of the hub's cache and token. It may begin with `~`."""
+    return environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+
+
 def has_hub_token(environ: Mapping[str, str]) -> bool:
     """In a variable, or where `hf auth login` keeps it. The client would tell too, but it is slow to import."""
-    home = environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    saved = os.path.expanduser(environ.get("HF_TOKEN_PATH") or f"{home}/token")
+    saved = os.path.expanduser(environ.get("HF_TOKEN_PATH") or f"{hub_home(environ)}/token")
     return bool(environ.get("HF_TOKEN") or environ.get("HUGGING_FACE_HUB_TOKEN")) or os.path.isfile(saved)
 
 

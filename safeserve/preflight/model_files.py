@@ -13,7 +13,7 @@ from typing import Any
 from safeserve.engine.command import Command
 from safeserve.engine.release import Feature
 from safeserve.files import read_json, reason, require_plain_file
-from safeserve.preflight.hub import SIDE_FILES, ask_hub
+from safeserve.preflight.hub import SIDE_FILES, ask_hub, hub_home
 from safeserve.preflight.weight_files import CONSOLIDATED, Checkpoint, read_checkpoint
 from safeserve.units import MIB
 
@@ -84,8 +84,7 @@ def _cache_folders(command: Command, environ: Mapping[str, str]) -> list[Path]:
 
     huggingface_hub works that out when it is imported, which is slow, and from this process's own variables.
     """
-    home = environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    usual = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    usual = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{hub_home(environ)}/hub"
     folders = (command.text("download-dir"), os.path.expandvars(os.path.expanduser(usual)))
     return [Path(os.path.expanduser(folder)) for folder in folders if folder]
 

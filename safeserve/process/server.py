@@ -17,8 +17,7 @@ from safeserve.diagnosis import fixes
 from safeserve.diagnosis.failure import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.command import DEFAULT_MODEL, Command
-from safeserve.engine.fixed_flags import Address, read_address
-from safeserve.engine.knobs import number as number_flag
+from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
 from safeserve.engine.release import Feature
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import Exit, SafeserveError, Stopped
@@ -81,7 +80,7 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
         environ={name: value for name, value in {**defaults, **environ}.items() if name != SOCKET_VARIABLE},
         address=read_address(command),
         api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
-        drain_seconds=number_flag(command, "shutdown-timeout", float, 0, 10**9) or 0,
+        drain_seconds=read_drain_seconds(command),
         model=command.model or DEFAULT_MODEL,
         download_dir=command.text("download-dir"),
     )

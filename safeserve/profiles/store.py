@@ -14,6 +14,9 @@ from typing import Any
 
 import platformdirs
 
+from safeserve.engine.command import Command
+from safeserve.engine.release import Release
+from safeserve.engine.secrets import Scrubber
 from safeserve.errors import UsageError
 from safeserve.files import reason, require_plain_file, write_atomically
 from safeserve.preflight.config_file import parse_config, read_config_text
@@ -61,6 +64,11 @@ class Profile:
         recorded = Needs.read("\n".join(Needs(self.record.variables, tuple(self.record.secrets)).header()))
         secrets = tuple(dict.fromkeys(header.secrets + recorded.secrets))
         return Needs({**recorded.variables, **header.variables}, secrets, header.flags)
+
+    @property
+    def text_without_secrets(self) -> str:
+        """A file that someone wrote or edited may hold some."""
+        return Scrubber.of(Command.parse([], Release(), self.config), {})(self.text)
 
     @property
     def is_untouched(self) -> bool:

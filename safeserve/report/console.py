@@ -12,14 +12,12 @@ from typing import Any
 from safeserve.engine.secrets import Scrubber
 from safeserve.files import reason
 from safeserve.report.events import Event, Listener, TerminationLog, now
-from safeserve.report.output import Outlet
+from safeserve.report.output import STOP_PATIENCE_SECONDS, Outlet
 from safeserve.report.state import ServerState
 from safeserve.report.style import Tone, columns, marked, obeys_escapes, room_in, wants_colour
 from safeserve.units import counted
 
 _DROP_REPORT_SECONDS = 30
-# How long a reader may keep a stop waiting. Docker sends SIGKILL after 10 s.
-_STOP_PATIENCE_SECONDS = 5
 
 
 def _is_background_job() -> bool:
@@ -102,7 +100,7 @@ class Console:
         """Like vLLM itself, wait for a reader that has paused, unless a signal asks for a stop."""
 
         def patience() -> float:
-            return _STOP_PATIENCE_SECONDS if is_stopping() else math.inf
+            return STOP_PATIENCE_SECONDS if is_stopping() else math.inf
 
         while self.listeners:
             self.listeners.pop().close()

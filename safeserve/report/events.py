@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from safeserve.report.output import Outlet
+from safeserve.report.output import STOP_PATIENCE_SECONDS, Outlet
 
 # The programs that read `--safe-events` know these kinds, so it gets no others.
 _IN_THE_EVENTS_FILE = ("attempt", "diagnosis", "remedy", "ready", "preemption", "tuned", "gave_up", "stopped")
 _KUBERNETES_LOG = "/dev/termination-log"
 _TERMINATION_BYTES = 4096  # what Kubernetes keeps
-# How long the reader of an events pipe may keep safeserve from exiting. Docker sends SIGKILL after 10 s.
-_PATIENCE_SECONDS = 5
 
 
 def now() -> datetime:
@@ -55,7 +53,7 @@ class EventsFile(Listener):
 
     def close(self) -> None:
         if self._is_own:
-            self._outlet.flush(lambda: _PATIENCE_SECONDS)
+            self._outlet.flush(lambda: STOP_PATIENCE_SECONDS)
 
 
 class TerminationLog(Listener):

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from safeserve.units import MIB
 
 BUFFER_BYTES = 8 * MIB
+# How long a reader may keep a stop waiting. Docker sends SIGKILL after 10 s.
+STOP_PATIENCE_SECONDS = 5
 # A reader that has taken something this recently is only slow, and is waited for as vLLM itself would.
 _PATIENCE_SECONDS = 0.25
 _WRITE_BYTES = 64 * 1024

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from safeserve.engine.secrets import API_KEY_VARIABLE
@@ -44,7 +45,7 @@ class Container:
         host = "127.0.0.1" if address.host == "localhost" else address.host
         return cls(service, host, None if address.protocol == "none" else address.port, ids)
 
-    @property
+    @cached_property
     def mounts(self) -> dict[str, str]:
         return mounts_for(local_paths(self.service.command))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeserve.engine.knobs import read_knobs
+from safeserve.engine.release import Feature
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.values import number
 from safeserve.profiles.exports.containers import HUB_CACHE, STORE, Container
@@ -17,7 +18,6 @@ _GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
 # The label that each maker's node labeller gives a card, and what it puts for a space.
 _CARD_LABELS = {"cuda": ("nvidia.com/gpu.product", "-"), "rocm": ("amd.com/gpu.product-name", "_")}
 _LONGEST_LABEL = 63
-_GRPC_HEALTH_SINCE = (0, 20, 0)
 _METRICS_PORT = 9400
 _PROBE_SECONDS = 10
 # A download and several attempts; a blip; a hang; and, under safeserve, a restart, which liveness must not cut short.
@@ -68,7 +68,7 @@ def _probes(service: Service, port: int) -> dict[str, Any]:
     check: dict[str, Any] = {
         "httpGet": {"path": "/health", "port": port, "scheme": "HTTPS" if address.certificate else "HTTP"}
     }
-    if address.protocol == "grpc" and service.command.release.number >= _GRPC_HEALTH_SINCE:
+    if address.protocol == "grpc" and service.command.release.has(Feature.GRPC_HEALTH):
         check = {"grpc": {"port": port}}
     elif address.protocol == "grpc" or (address.certificate and service.command.text("ssl-cert-reqs") == "2"):
         check = {"tcpSocket": {"port": port}}  # There is no health service, or it demands a client's certificate.

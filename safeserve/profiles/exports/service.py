@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from safeserve.engine.command import Command, config_words
-from safeserve.engine.fixed_flags import Address, read_address, read_fixed_flags
+from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds, read_fixed_flags
 from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE
@@ -28,7 +28,6 @@ _OFFICIAL_IMAGES = {
 }
 # After --shutdown-timeout, vLLM takes up to 20 s to end its workers. The rest is to spare.
 _STOP_SECONDS = 30
-_MOST_DRAIN_SECONDS = 10**9
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class Service:
 
     @property
     def stop_seconds(self) -> int:
-        return round(number(self.command, "shutdown-timeout", float, 0, _MOST_DRAIN_SECONDS) or 0) + _STOP_SECONDS
+        return round(read_drain_seconds(self.command)) + _STOP_SECONDS
 
     @property
     def guards(self) -> list[str]:

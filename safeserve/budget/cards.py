@@ -17,6 +17,7 @@ class KnownCard(NamedTuple):
     capability: tuple[int, int] | None = None  # CUDA's compute capability
     unified: bool = False  # it shares the host's memory
     vendor: str = "NVIDIA"
+    multiprocessors: int | None = None  # given for the cards that can be emulated
 
     def idle(self) -> Card:
         """As many of it as the flags need, with nothing else on them."""
@@ -25,33 +26,39 @@ class KnownCard(NamedTuple):
         return Card(self.name, total, total, True, usable_count=CARDS_IN_A_NODE, capability=self.capability, **facts)
 
 
-# GiB, by compute capability. Sizes with two decimals come from public vLLM logs. The others are the maker's size less
-# the driver's usual share. Where a name has variants, the more common one is first.
+# GiB and multiprocessors, by compute capability. Sizes with two decimals come from public vLLM logs. The others are the
+# maker's size less the driver's usual share. Where a name has variants, the more common one is first.
 _NVIDIA = {
-    (7, 0): {"V100 32GB": 31.74, "V100 16GB": 15.7},
-    (7, 5): {"T4": 14.56, "RTX 2060": 5.7, "RTX 2080 Ti": 10.6, "Titan RTX": 23.5, "Quadro RTX 8000": 47.3},
-    (8, 0): {"A100 80GB": 79.25, "A100 40GB": 39.4, "A800": 79.2, "A30": 23.6},
+    (7, 0): {"V100 32GB": (31.74, 80), "V100 16GB": (15.7, 80)},
+    (7, 5): {
+        "T4": (14.56, 40), "RTX 2060": (5.7, 30), "RTX 2080 Ti": (10.6, 68), "Titan RTX": (23.5, 72),
+        "Quadro RTX 8000": (47.3, 72),
+    },
+    (8, 0): {"A100 80GB": (79.25, 108), "A100 40GB": (39.4, 108), "A800": (79.2, 108), "A30": (23.6, 56)},
     (8, 6): {
-        "RTX 3060": 11.6, "RTX 3060 Ti": 7.7, "RTX 3070": 7.7, "RTX 3070 Ti": 7.7, "RTX 3080": 9.7, "RTX 3080 Ti": 11.6,
-        "RTX 3090": 23.56, "RTX 3090 Ti": 23.5, "RTX A4000": 15.6, "RTX A4500": 19.6, "RTX A5000": 23.56,
-        "RTX A6000": 47.40, "A10": 22.0, "A10G": 22.06, "A40": 44.4,
+        "RTX 3060": (11.6, 28), "RTX 3060 Ti": (7.7, 38), "RTX 3070": (7.7, 46), "RTX 3070 Ti": (7.7, 48),
+        "RTX 3080": (9.7, 68), "RTX 3080 Ti": (11.6, 80), "RTX 3090": (23.56, 82), "RTX 3090 Ti": (23.5, 84),
+        "RTX A4000": (15.6, 48), "RTX A4500": (19.6, 56), "RTX A5000": (23.56, 64), "RTX A6000": (47.40, 84),
+        "A10": (22.0, 72), "A10G": (22.06, 80), "A40": (44.4, 84),
     },
     (8, 9): {
-        "RTX 4060": 7.7, "RTX 4060 Ti 16GB": 15.6, "RTX 4060 Ti 8GB": 7.7, "RTX 4070": 11.6, "RTX 4070 Super": 11.6,
-        "RTX 4070 Ti": 11.6, "RTX 4070 Ti Super": 15.6, "RTX 4080": 15.6, "RTX 4080 Super": 15.6, "RTX 4090": 23.52,
-        "RTX 4090 D": 23.5, "RTX 2000 Ada": 15.6, "RTX 4000 Ada": 19.6, "RTX 5000 Ada": 31.5, "RTX 6000 Ada": 47.4,
-        "L4": 22.03, "L20": 44.4, "L40": 44.4, "L40S": 44.39,
+        "RTX 4060": (7.7, 24), "RTX 4060 Ti 16GB": (15.6, 34), "RTX 4060 Ti 8GB": (7.7, 34), "RTX 4070": (11.6, 46),
+        "RTX 4070 Super": (11.6, 56), "RTX 4070 Ti": (11.6, 60), "RTX 4070 Ti Super": (15.6, 66),
+        "RTX 4080": (15.6, 76), "RTX 4080 Super": (15.6, 80), "RTX 4090": (23.52, 128), "RTX 4090 D": (23.5, 114),
+        "RTX 2000 Ada": (15.6, 22), "RTX 4000 Ada": (19.6, 48), "RTX 5000 Ada": (31.5, 100),
+        "RTX 6000 Ada": (47.4, 142), "L4": (22.03, 58), "L20": (44.4, 92), "L40": (44.4, 142), "L40S": (44.39, 142),
     },
     (9, 0): {
-        "H100 80GB": 79.19, "H100 NVL": 93.0, "H800": 79.1, "H20": 95.0, "H200": 139.80, "H200 NVL": 139.8,
-        "GH200 96GB": 94.5, "GH200 144GB": 142.5,
+        "H100 80GB": (79.19, 132), "H100 NVL": (93.0, 132), "H800": (79.1, 132), "H20": (95.0, 78),
+        "H200": (139.80, 132), "H200 NVL": (139.8, 132), "GH200 96GB": (94.5, 132), "GH200 144GB": (142.5, 132),
     },
-    (10, 0): {"B200": 178.35, "GB200": 184.0},
-    (10, 3): {"B300": 267.7, "GB300": 276.5},
+    (10, 0): {"B200": (178.35, 148), "GB200": (184.0, 152)},
+    (10, 3): {"B300": (267.7, 148), "GB300": (276.5, 152)},
     (12, 0): {
-        "RTX 5060": 7.5, "RTX 5060 Ti 16GB": 15.5, "RTX 5060 Ti 8GB": 7.5, "RTX 5070": 11.6, "RTX 5070 Ti": 15.5,
-        "RTX 5080": 15.5, "RTX 5090": 31.36, "RTX 5090 D": 31.3, "RTX PRO 4000 Blackwell": 23.4,
-        "RTX PRO 4500 Blackwell": 31.3, "RTX PRO 5000 Blackwell": 47.2, "RTX PRO 6000 Blackwell": 94.97,
+        "RTX 5060": (7.5, 30), "RTX 5060 Ti 16GB": (15.5, 36), "RTX 5060 Ti 8GB": (7.5, 36), "RTX 5070": (11.6, 48),
+        "RTX 5070 Ti": (15.5, 70), "RTX 5080": (15.5, 84), "RTX 5090": (31.36, 170), "RTX 5090 D": (31.3, 170),
+        "RTX PRO 4000 Blackwell": (23.4, 70), "RTX PRO 4500 Blackwell": (31.3, 82),
+        "RTX PRO 5000 Blackwell": (47.2, 110), "RTX PRO 6000 Blackwell": (94.97, 188),
     },
 }  # fmt: skip
 _AMD = {
@@ -59,7 +66,11 @@ _AMD = {
     "MI300X": 191.9, "MI325X": 255.9, "MI350X": 287.98, "MI355X": 287.9,
 }  # fmt: skip
 CATALOGUE = (
-    *(KnownCard(name, int(gib * GIB), capability) for capability, row in _NVIDIA.items() for name, gib in row.items()),
+    *(
+        KnownCard(name, int(gib * GIB), capability, multiprocessors=multiprocessors)
+        for capability, row in _NVIDIA.items()
+        for name, (gib, multiprocessors) in row.items()
+    ),
     KnownCard("Jetson AGX Thor", int(122.8 * GIB), (11, 0), unified=True),
     KnownCard("GB10", int(121.70 * GIB), (12, 1), unified=True),
     *(KnownCard(name, int(gib * GIB), vendor="AMD") for name, gib in _AMD.items()),

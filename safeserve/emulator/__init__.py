@@ -1,0 +1,7 @@
+"""Emulated NVIDIA cards, on which the unmodified vLLM starts, serves and runs out of memory. See docs/emulator.md."""
+
+from safeserve.errors import SafeserveError
+
+
+class EmulatorError(SafeserveError):
+    """The emulator cannot do this. That says nothing about whether a command fits a card."""

@@ -1,0 +1,166 @@
+"""An emulated machine: its cards, the variables that put a process on it, its neighbours and its RAM guard."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from safeserve.budget.cards import KnownCard
+from safeserve.emulator import EmulatorError
+from safeserve.emulator.build import Build, build_emulator
+from safeserve.emulator.driver_costs import DriverCosts, driver_costs
+from safeserve.emulator.guard import RamGuard
+from safeserve.emulator.neighbour import Neighbour
+from safeserve.units import GIB, KIB, MIB, size
+
+MOST_CARDS = 16  # as in cuda/machine.h
+_MACHINE_VARIABLE = "EMULATED_MACHINE"
+# The RAM guard's limit. The largest starts that we have seen took about half of it.
+_RAM_FOR_THE_SERVER, _RAM_FOR_EACH_CARD = 4 * GIB, 3 * GIB
+
+
+class _Architecture(NamedTuple):
+    threads_per_multiprocessor: int
+    shared_bytes_per_multiprocessor: int
+    l2_bytes: int  # of its best-known card. Autotuners allocate a buffer of this size.
+
+
+# By compute capability. The first two figures are those of NVIDIA's CCCL, in arch_traits.h.
+_ARCHITECTURES = {
+    (7, 0): _Architecture(2048, 96 * KIB, 6 * MIB),
+    (7, 5): _Architecture(1024, 64 * KIB, 4 * MIB),
+    (8, 0): _Architecture(2048, 164 * KIB, 40 * MIB),
+    (8, 6): _Architecture(1536, 100 * KIB, 6 * MIB),
+    (8, 9): _Architecture(1536, 100 * KIB, 72 * MIB),
+    (9, 0): _Architecture(2048, 228 * KIB, 50 * MIB),
+    (10, 0): _Architecture(2048, 228 * KIB, 126 * MIB),
+    (10, 3): _Architecture(2048, 228 * KIB, 126 * MIB),
+    (12, 0): _Architecture(1536, 100 * KIB, 96 * MIB),
+}
+# An emulated start reports nothing to anyone, and fetches no kernels, since it runs none.
+OFFLINE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+}
+# What is compiled or autotuned here was chosen by meaningless timings, so no real start may ever find it.
+_CACHE_VARIABLES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": "flashinfer-autotune",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+    "DG_JIT_CACHE_DIR": "deep-gemm",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "CUDA_CACHE_PATH": "cuda",
+}
+
+
+@dataclass(frozen=True)
+class Cards:
+    """A machine's cards, which are all alike."""
+
+    kind: KnownCard
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if self.kind.multiprocessors is None:
+            raise EmulatorError(f"the {self.kind.name} cannot be emulated: only NVIDIA's cards with their own memory can")
+        if not 1 <= self.count <= MOST_CARDS:
+            raise EmulatorError(f"an emulated machine has 1 to {MOST_CARDS} cards, not {self.count}")
+
+    @property
+    def _architecture(self) -> _Architecture:
+        assert self.kind.capability
+        return _ARCHITECTURES[self.kind.capability]
+
+    @property
+    def resident_threads(self) -> int:
+        assert self.kind.multiprocessors
+        return self.kind.multiprocessors * self._architecture.threads_per_multiprocessor
+
+    def description(self, costs: DriverCosts) -> str:
+        """In the order in which cuda/machine.c reads it."""
+        assert self.kind.capability
+        figures = {
+            "cards": self.count,
+            "total_bytes": self.kind.total_bytes,
+            "major": self.kind.capability[0],
+            "minor": self.kind.capability[1],
+            "multiprocessors": self.kind.multiprocessors,
+            **self._architecture._asdict(),
+            **costs._asdict(),
+        }
+        return f"NVIDIA {self.kind.name}\n" + "".join(f"{name} {value}\n" for name, value in figures.items())
+
+
+@dataclass
+class Machine:
+    """Made by `emulate`."""
+
+    cards: Cards
+    guard: RamGuard
+    _build: Build
+    _folder: Path
+    _compile_caches: Path
+    _cleanup: ExitStack
+
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """The variables for a child of this process that is to see these cards, and no real one."""
+
+        def put_first(name: str, entry: str | Path) -> dict[str, str]:
+            return {name: os.pathsep.join(filter(None, [str(entry), environ.get(name)]))}
+
+        return {
+            **environ,
+            **OFFLINE,
+            **{name: str(self._compile_caches / folder) for name, folder in _CACHE_VARIABLES.items()},
+            **put_first("LD_LIBRARY_PATH", self._build.folder),
+            **put_first("LD_PRELOAD", self._build.library_name),  # By name, since its path may have spaces.
+            **put_first("PATH", self._build.programs),
+            "TRITON_LIBCUDA_PATH": str(self._build.folder),
+            "VLLM_NCCL_SO_PATH": str(self._build.library),
+            _MACHINE_VARIABLE: str(self._folder),
+        }
+
+    def add_neighbour(self, held_bytes: int = 0, card: int = 0, desktop: bool = False) -> Neighbour:
+        """Before a start or during one. It stays until it is closed or the machine ends."""
+        if not 0 <= card < self.cards.count:
+            raise EmulatorError(f"the emulated machine has no card {card}")
+        neighbour = self._cleanup.enter_context(closing(Neighbour(self.environment(os.environ), card, desktop)))
+        neighbour.hold(held_bytes)
+        return neighbour
+
+
+@contextmanager
+def emulate(
+    cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None, costs: DriverCosts | None = None
+) -> Iterator[Machine]:
+    """A machine for the vLLM that is installed in `environment`. `cache` keeps the emulator and what vLLM compiles.
+
+    Whatever this process starts on the machine is guarded, and is killed at the end of the block.
+    """
+    build = build_emulator(environment, cache)
+    limit_bytes = ram_limit_bytes or _RAM_FOR_THE_SERVER + cards.count * _RAM_FOR_EACH_CARD
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="emulated-machine-")))
+        (folder / "description").write_text(cards.description(costs or driver_costs(cards.resident_threads)))
+        (folder / "ledger").touch()
+        guard = RamGuard(lambda process: process.environ().get(_MACHINE_VARIABLE) == str(folder), limit_bytes)
+        cleanup.callback(guard.close)
+        try:
+            yield Machine(cards, guard, build, folder, cache.absolute() / "compiled", cleanup)
+        finally:
+            # This comes before whatever error the killing caused in the block.
+            if guard.tripped:
+                raise EmulatorError(f"the emulated start was ended, because it took over {size(limit_bytes)} of RAM")

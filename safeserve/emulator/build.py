@@ -18,7 +18,7 @@ from filelock import FileLock
 from safeserve.emulator import EmulatorError
 from safeserve.emulator.stubs import cute_redirections, stub_source
 from safeserve.emulator.toolkit import Toolkit, find_toolkit
-from safeserve.files import reason
+from safeserve.files import reason, write_atomically
 
 _PACKAGE = Path(__file__).parent
 # The functions must have CUDA's signatures, so many have parameters that they do not need.
@@ -40,6 +40,11 @@ class Build:
     def programs(self) -> Path:
         """A folder for the front of PATH."""
         return self.folder / "bin"
+
+    @property
+    def modules(self) -> Path:
+        """A folder for the front of PYTHONPATH."""
+        return self.folder / "python"
 
 
 def default_cache() -> Path:
@@ -89,14 +94,22 @@ def _compile(toolkit: Toolkit, build: Build) -> None:
     )
     for name in _OTHER_NAMES:
         (build.folder / name).symlink_to(build.library_name)
+
+
+def _add_compilers(toolkit: Toolkit, build: Build) -> None:
+    """With these, the build's folder passes for a CUDA_HOME."""
+    (build.folder / "include").symlink_to(toolkit.driver_header.parent)
     build.programs.mkdir()
-    shutil.copyfile(_PACKAGE / "flashinfer_ninja.py", build.programs / "ninja")
-    (build.programs / "ninja").chmod(0o755)
+    shutil.copyfile(_PACKAGE / "compilers.py", build.programs / "compilers.py")
+    for name in ("ninja", "nvcc", "ptxas"):
+        command = f'{shlex.quote(sys.executable)} -I -S "$(dirname "$0")/compilers.py" {name} "$@"'
+        write_atomically(build.programs / name, f"#!/bin/sh\nexec {command}\n", 0o755)
 
 
 def _digest(toolkit: Toolkit) -> str:
-    digest = hashlib.sha256(ascii(toolkit).encode())
-    for path in sorted([*_PACKAGE.glob("cuda/*.[ch]"), *_PACKAGE.glob("*.py"), toolkit.driver_header]):
+    digest = hashlib.sha256(ascii((toolkit, sys.executable)).encode())
+    recipes = [_PACKAGE / name for name in ("build.py", "compilers.py", "python_bindings.py", "stubs.py")]
+    for path in [*sorted(_PACKAGE.glob("cuda/*.[ch]")), *recipes, toolkit.driver_header]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -114,10 +127,14 @@ def build_emulator(environment: Path, cache: Path) -> Build:
         # Others see all of a build or none of it.
         with FileLock(cache / "build.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
             if not build.library.exists():
-                (draft := Path(scratch, "build")).mkdir()
-                _compile(toolkit, Build(draft, build.library_name))
+                draft = Build(Path(scratch, "build"), build.library_name)
+                draft.folder.mkdir()
+                _compile(toolkit, draft)
+                _add_compilers(toolkit, draft)
+                draft.modules.mkdir()
+                shutil.copyfile(_PACKAGE / "python_bindings.py", draft.modules / "sitecustomize.py")
                 shutil.rmtree(build.folder, ignore_errors=True)
-                draft.rename(build.folder)
+                draft.folder.rename(build.folder)
     except OSError as error:
         raise EmulatorError(f"the emulator could not be built: {error.filename}: {reason(error)}") from None
     return build

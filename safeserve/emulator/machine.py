@@ -48,7 +48,8 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    # With no repository to reach, vLLM picks kernels that need no download.
+    "FLASHINFER_CUBINS_REPOSITORY": "none://emulated/",
     "FLASHINFER_NO_DOWNLOAD": "1",
 }
 # What is compiled or autotuned here was chosen by meaningless timings, so no real start may ever find it.
@@ -128,8 +129,13 @@ class Machine:
             **put_first("LD_LIBRARY_PATH", self._build.folder),
             **put_first("LD_PRELOAD", self._build.library_name),  # By name, since its path may have spaces.
             **put_first("PATH", self._build.programs),
+            **put_first("PYTHONPATH", self._build.modules),
             "TRITON_LIBCUDA_PATH": str(self._build.folder),
-            "VLLM_NCCL_SO_PATH": str(self._build.library),
+            "TRITON_PTXAS_PATH": str(self._build.programs / "ptxas"),
+            "TRITON_PTXAS_BLACKWELL_PATH": str(self._build.programs / "ptxas"),
+            "DISABLE_LLVM_OPT": "1",  # Triton's. It saves time on kernels that never run.
+            "CUDA_HOME": str(self._build.folder),
+            "VLLM_NCCL_SO_PATH": self._build.library_name,  # A path would be part of vLLM's compile key.
             _MACHINE_VARIABLE: str(self._folder),
         }
 

@@ -10,6 +10,7 @@ _BEHAVIOURS = (
     (r"cublas(LtMatmul|\w*[gG]em[mv]\w*|\wdot\w*)", "multiply"),
     (r"(__cuda|cuda|cu)Launch\w*|cu(da)?Memset\w*|cudaGraphLaunch", "launch"),
     (r"nccl(AllReduce|AllGather|ReduceScatter|Reduce|Broadcast|Send|Recv)", "launch"),
+    (r"nvmlSystemGetConfCompute\w+", "succeed"),  # Their answer starts as zeros, which means "off".
     (r"nvml\w+", "refuse"),
     (r"(__cuda|cuda[A-Z]|cu[A-Z]|cublas|nccl)\w+|cuda_dialect_init_library_once", "succeed"),
 )

@@ -1,33 +1,21 @@
-"""The official vLLM wheels, on a simulated GPU or on the CPU, and kept on loopback."""
+"""The official vLLM wheels, on emulated cards or on the CPU, and kept on loopback."""
 
-import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from safeserve.budget.cards import find_card
+from safeserve.emulator.machine import OFFLINE, Cards, emulate
+
 from . import loopback
-from .models import write_model
+from .runnable_models import SMALL_MODEL, TOKENIZER_FILES
 
 RELEASES = ["0.35.0", "0.30.0", "0.11.0"]  # Those that scripts/environments.sh installs, newest first.
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 MODEL_FILES = [*TOKENIZER_FILES, "config.json", "generation_config.json", "model.safetensors"]
-LOOPBACK_ONLY = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    # Without these two, building some models looks up the host of FlashInfer's kernels.
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-}
-PLUGINS = {"PYTHONPATH": str(Path(__file__).with_name("plugins"))}
-FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # Saves importing vLLM again for its engine.
+LOOPBACK_ONLY = OFFLINE | {"HF_HUB_OFFLINE": "1"}
+# Forking saves importing vLLM again for its engine.
+QUICK_START = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "PYTHONPATH": str(Path(__file__).with_name("quick_start"))}
 NO_NAMESPACE = "Network namespaces are not allowed here, so only its settings keep vLLM on loopback."
 DOWNLOAD = """import sys, huggingface_hub
 for name in sys.argv[2:]:
@@ -59,22 +47,22 @@ def go_offline(files=TOKENIZER_FILES):
     return loopback.enter()
 
 
-def simulated_gpu(fork=True, **spec):
-    """The variables for a card described by `simulated_gpu.card.Spec`."""
-    return LOOPBACK_ONLY | PLUGINS | (FORK if fork else {}) | {"SIMULATED_GPU": json.dumps(spec)}
+def cards(name, count=1, gib=None):
+    """`gib` replaces their size."""
+    kind = find_card(name)
+    return Cards(kind._replace(total_bytes=int(gib * 2**30)) if gib else kind, count)
+
+
+def emulated(card="RTX 4090", count=1, gib=None, release=None, **options):
+    """A context manager for a machine with these cards."""
+    return emulate(cards(card, count, gib), environment(release), environment(release) / "emulator", **options)
+
+
+def on(machine, environ):
+    """The variables for a quick start on an emulated machine."""
+    return machine.environment(environ | LOOPBACK_ONLY | QUICK_START)
 
 
 def plain_cpu():
-    return LOOPBACK_ONLY | PLUGINS | FORK | {"PLAIN_CPU": "1"}
-
-
-def add_tokenizer(folder):
-    from huggingface_hub import hf_hub_download
-
-    for name in TOKENIZER_FILES:
-        shutil.copyfile(hf_hub_download(SMALL_MODEL, name, local_files_only=True), folder / name)
-    return folder
-
-
-def model_with_tokenizer(parent, shape, **changes):
-    return add_tokenizer(write_model(parent, shape, **changes))
+    paths = [str(Path(__file__).with_name("plugins")), QUICK_START["PYTHONPATH"]]
+    return LOOPBACK_ONLY | QUICK_START | {"PYTHONPATH": os.pathsep.join(paths), "PLAIN_CPU": "1"}

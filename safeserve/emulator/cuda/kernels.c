@@ -88,6 +88,22 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     return CUDA_SUCCESS;
 }
 
+CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_option *jit_options, void **jit_values,
+                               unsigned jit_count, CUlibraryOption *options, void **values, unsigned count) {
+    *library = (CUlibrary)&some_module;
+    return CUDA_SUCCESS;
+}
+
+/* DeepGEMM compiles one kernel into each library, and finds it by listing them. */
+CUresult cuLibraryGetKernelCount(unsigned *count, CUlibrary library) {
+    *count = 1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned count, CUlibrary library) {
+    return cuLibraryGetKernel(kernels, library, "");
+}
+
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
     *function = (CUfunction)kernel;
     return CUDA_SUCCESS;

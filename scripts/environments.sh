@@ -3,7 +3,7 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${SAFESERVE_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/safeserve-dev}
-# The simulated GPU overrides private parts of vLLM, so it has an adapter for each of these releases.
+# The releases that the tests run on. The oldest is built for CUDA 12, and has vLLM's older model runner.
 VLLM_VERSION=0.35.0
 OLDER_VLLM_VERSIONS=(0.30.0 0.11.0)
 DEV=$CACHE/dev-$(printf %s "$ROOT" | cksum | cut -d' ' -f1)
@@ -32,12 +32,14 @@ need_dev() {
 # need_vllm [VERSION]
 need_vllm() {
     local version=${1:-$VLLM_VERSION}
-    local folder=$CACHE/vllm-$version
+    local folder=$CACHE/vllm-$version packages=("vllm==$version" ray pip)
     need_uv
     [ -e "$folder/complete" ] && return
     echo "Installing vLLM $version in $folder: about 4 GB to download, 10 GB on disk." >&2
     "$UV" venv --quiet --clear --python python3 "$folder"
-    "$UV" pip install --quiet --python "$folder" --compile-bytecode "vllm==$version" ray pip
+    # 0.11 sets no upper bound on transformers, and reads a property that version 5 has dropped.
+    [ "$version" != 0.11.0 ] || packages+=("transformers<5")
+    "$UV" pip install --quiet --python "$folder" --compile-bytecode "${packages[@]}"
     touch "$folder/complete"
 }
 

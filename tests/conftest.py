@@ -18,30 +18,26 @@ def nvml_library(tmp_path_factory):
     return nvml.build(tmp_path_factory.mktemp("nvml")) if shutil.which("cc") else None
 
 
-def with_stub_nvml(rig):
-    if not rig.nvml_library:
-        rig.gpus = lambda *gpus: pytest.skip("the stub NVML needs a C compiler")
-    return rig
-
-
 @pytest.fixture
 def rig(tmp_path, nvml_library):
-    rig = with_stub_nvml(Rig(tmp_path, nvml_library))
+    rig = Rig(tmp_path, nvml_library)
+    if not nvml_library:
+        rig.gpus = lambda *gpus: pytest.skip("the stub NVML needs a C compiler")
     yield rig
     rig.close()
 
 
-@pytest.fixture
-def release():
+@pytest.fixture(scope="module")
+def release(request):
     """The version of the official vLLM under test."""
-    return official.RELEASES[0]
+    return getattr(request, "param", official.RELEASES[0])
 
 
 @pytest.fixture
-def real(tmp_path, nvml_library, release):
+def real(tmp_path, release):
     from .rigs.official_rig import OfficialRig  # Its OpenAI client is slow to import.
 
-    rig = with_stub_nvml(OfficialRig(tmp_path, nvml_library, release))
+    rig = OfficialRig(tmp_path, release)
     yield rig
     try:
         assert not rig.stop_all()
@@ -52,6 +48,7 @@ def real(tmp_path, nvml_library, release):
 def pytest_addoption(parser):
     parser.addoption("--official", action="store_true", help="run the official vLLM too, with loopback as the network")
     parser.addoption("--releases", action="store_true", help="with --official: run the older releases too")
+    parser.addoption("--families", action="store_true", help="with --official: start each model family too")
     parser.addoption("--gpu", action="store_true", help="with --official: run the scenarios on this machine's card too")
     parser.addoption("--scenario-report", metavar="FILE", help="write the outcomes there, as Markdown")
 
@@ -64,6 +61,13 @@ def pytest_configure(config):
         config.issue_config_time_warning(pytest.PytestWarning(official.NO_NAMESPACE), stacklevel=1)
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("releases") and metafunc.config.getoption("--releases"):
+        metafunc.parametrize("release", official.RELEASES, indirect=True, scope="module")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not item.config.getoption("--official"):
         pytest.skip("needs the official vLLM: run scripts/test")
+    if item.get_closest_marker("families") and not item.config.getoption("--families"):
+        pytest.skip("takes long: run scripts/test --families")

@@ -1,4 +1,4 @@
-"""What an operator sets up, around the official vLLM. The GPU, and so every size here, is simulated."""
+"""What an operator sets up, around the official vLLM. The GPU is emulated."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import yaml
 
 from .rigs import official
 from .rigs.harness import ROOT, free_port, http, wait_for
+from .rigs.official_rig import NO_HEADROOM
 from .rigs.tools import find_tool
 from .test_exports import check_every_format, exported
 
@@ -41,11 +42,12 @@ def test_prometheus_alerts_after_an_oom_while_serving_and_status_tells_the_story
     def firing():
         return {one["metric"]["alertname"] for one in query("ALERTS") if one["metric"]["alertstate"] == "firing"}
 
-    run = real.serve(real.on(gib=26, serving_factor=20), "--safe-metrics", f"127.0.0.1:{metrics_port}").ready()
+    real.emulate()
+    run = real.serve(real.small_model(), *NO_HEADROOM, "--safe-metrics", f"127.0.0.1:{metrics_port}").ready()
     wait_for(lambda: query("safeserve_up==1"))
     assert firing() == set()
 
-    assert real.complete([7] * 4000) == 500
+    assert real.complete([7] * 4000, prompt_logprobs=1) == 500
     wait_for(lambda: query("safeserve_up==0"))
     assert http(real.port, "/health")[0] != 200
     run.ready(2)

@@ -1,4 +1,4 @@
-"""End to end on the official vLLM wheel. The GPU, and so every size here, is simulated.
+"""End to end on the official vLLM wheel. The GPU is emulated.
 
 The most common failures are in test_releases.py and test_scenarios.py, and `tune` is also in the tutorial.
 """
@@ -15,41 +15,37 @@ import pytest
 
 from .rigs import loopback, official
 from .rigs.harness import ROOT, free_port, wait_for
-from .rigs.hybrid import write_hybrid
-from .rigs.nvml import StubGpu
+from .rigs.official_rig import DUMMY, NO_HEADROOM
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 GIB = 2**30
-ESTIMATE = "--no-enable-extensible-kv-cache"
-H100_GIB = 80
+EAGER = "--enforce-eager"
 
 
-@pytest.mark.parametrize(
-    ("card", "flags", "stage"),
-    [
-        ({"forward_factor": 60}, "", "profile"),
-        ({}, "--max-num-batched-tokens 24000 --gpu-memory-utilization 0.72", "kv_none"),
-        ({"arrivals": {"extend": 2.5}}, "", "kv_alloc"),
-        ({"graph_mib": 80, "graph_estimate_ratio": 0.1}, f"{ESTIMATE} --max-model-len 8192", "graph_capture"),
-        ({"gib": 14, "count": 2}, "--safe-allow more-gpus", "weights"),
-    ],
-    ids=["profile", "no cache", "extension", "capture, estimate", "weights, allowed more GPUs"],
-)
-def test_every_other_stage_recovers(real, card, flags, stage):
-    model = real.on(**card)
-    real.serve(model, *flags.split()).ready()
-    assert real.completion(model) and real.stages == [stage]
+def test_no_room_for_a_cache(real):
+    real.emulate()
+    real.serve(model := real.small_model(), EAGER, "--gpu-memory-utilization", "0.04").ready()
+    assert real.completion(model) and real.stages[0] == "kv_none"
+
+
+def test_weights_spread_over_two_cards_where_that_is_allowed(real):
+    real.emulate(gib=5.5, count=2)
+    model = real.model("qwen3-8b", num_hidden_layers=8)
+    run = real.serve(model, *DUMMY, EAGER, "--max-model-len", "8192", "--safe-allow", "more-gpus").ready()
+    assert real.completion(model) and real.stages == ["weights"] and run.profile["tensor-parallel-size"] == 2
 
 
 def test_an_oom_while_serving_with_tensor_parallel_2(real):
-    run = real.serve(real.on(gib=16, count=2, serving_factor=30), "-tp", "2").ready()
-    assert real.complete([7] * 4000) == 500
+    real.emulate(count=2)
+    run = real.serve(real.small_model(), *DUMMY, *NO_HEADROOM, "-tp", "2").ready()
+    assert real.complete([7] * 4000, prompt_logprobs=1) == 500
     run.ready(2)
     assert real.complete([7] * 4000) == 200 and real.context() == 40960 and real.stages == ["serving"]
 
 
 def test_a_failure_that_is_not_about_memory_stops_after_one_launch(real):
-    run = real.serve(real.on(), "--max-model-len", "99999")
+    real.emulate()
+    run = real.serve(real.small_model(), "--max-model-len", "99999")
     assert run.wait() == 1 and real.stages == ["not_memory"]
     assert "greater than the derived max_model_len" in run.err.splitlines()[-2]
 
@@ -57,42 +53,30 @@ def test_a_failure_that_is_not_about_memory_stops_after_one_launch(real):
 def test_a_real_model_on_the_cpu_recovers_and_answers(real):
     real.environ |= official.plain_cpu()
     real.serve(official.SMALL_MODEL, "--enforce-eager", "--kv-cache-memory-bytes", "100M").ready()
-    assert "Paris" in real.completion(official.SMALL_MODEL) and real.stages == ["kv_too_small"]
+    assert "Paris" in real.completion(official.SMALL_MODEL).text and real.stages == ["kv_too_small"]
 
 
-def hybrid_on_a_large_card(real):
-    """The cache holds the context many times over, but not a block of state for each of the default 1,024 sequences."""
-    real.card(gib=H100_GIB)
-    return [official.add_tokenizer(write_hybrid(real.folder)), "--max-model-len", "8192"]
-
-
-def test_a_hybrid_recovers_from_too_many_sequences_and_keeps_most_of_those_allowed(real):
-    words = hybrid_on_a_large_card(real)
+def test_a_hybrid_recovers_from_too_many_sequences_or_foresees_them(real):
+    """The cache holds the context many times over, but not a block of state for each of the default 256 sequences."""
+    real.emulate(gib=4.5)
+    words = [real.model("qwen3.5-4b", num_hidden_layers=8, layer_types=None), *DUMMY, "--max-model-len", "8192"]
     run = real.serve(*words).ready()
     blocks = int(re.search(r"exceeds available Mamba cache blocks \((\d+)\)", run.out + run.err)[1])
     assert real.completion(words[0]) and real.stages == ["state_blocks"] and real.context() == 8192
-    assert run.profile["max-num-seqs"] > blocks / 2
+    assert run.profile["max-num-seqs"] > blocks / 2 and run.stop() == 0
+
+    launches = len(real.events("attempt"))
+    real.foresee()
+    real.serve(*words, "--safe-fresh").ready()
+    assert real.completion(words[0]) and len(real.events("attempt")) == launches + 1 and real.context() == 8192
 
 
-def test_a_hybrid_needs_one_launch_when_the_card_is_known(real):
-    words = hybrid_on_a_large_card(real)
-    real.gpus(StubGpu(H100_GIB))
-    real.serve(*words).ready()
-    assert real.completion(words[0]) and len(real.events("attempt")) == 1 and real.context() == 8192
-
-
-@pytest.mark.parametrize(("shape", "gib"), [("qwen3-8b", 24), ("qwen3-30b-moe", 68), ("gemma2-9b", 32)])
-def test_the_plan_agrees_with_vllms_own_weights_and_capacity(real, shape, gib):
-    words = [
-        real.on(shape, gib=gib),
-        "--kv-cache-memory-bytes",
-        "5G",
-        "--max-model-len",
-        "8192",
-        "--max-num-batched-tokens",
-        "1024",
-    ]
-    plan = real.safeserve("plan", *words, "--vram", gib, "--json").json()
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-moe", "gemma2-9b"])
+def test_the_plan_agrees_with_vllms_own_weights_and_capacity(real, name):
+    real.emulate(gib=68)
+    flags = "--kv-cache-memory-bytes 5G --max-model-len 8192 --max-num-batched-tokens 1024 --enforce-eager"
+    words = [real.model(name), *DUMMY, *flags.split()]
+    plan = real.safeserve("plan", *words, "--json").json()
     log = real.serve(*words).ready().out
     weights, concurrency = (
         float(re.search(words, log)[1]) for words in (r"loading took ([\d.]+)", r"request: ([\d.]+)x")
@@ -111,17 +95,21 @@ def test_the_images_install_step_changes_no_package_and_its_shim_serves(real):
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels, "UV_OFFLINE": "1", "UV_FIND_LINKS": wheels}
     subprocess.run([ROOT / "scripts/install-isolated", prefix], env=os.environ | offline | {"PATH": path}, check=True)
     assert packages() == before
-    model = real.on(gib=20, fork=False)  # The image's vLLM spawns its engine, as it does by default.
-    del real.environ["SAFESERVE_VLLM"]
-    words = ["vllm", "serve", model, "--no-enable-prefix-caching", "--max_num_seqs", "64", *real.address]
-    real.spawn("env", f"PATH={prefix}/shim:{path}", *words).ready()
+    real.emulate(gib=5)
+    # The image's vLLM spawns its engine, as it does by default.
+    del real.environ["SAFESERVE_VLLM"], real.environ["VLLM_WORKER_MULTIPROC_METHOD"]
+    model = real.small_model()
+    words = ["vllm", "serve", model, EAGER, "--no-enable-prefix-caching", "--max_num_seqs", "64", *real.address]
+    real.spawn("env", f"PATH={prefix}/shim:{Path(real.vllm).parent}:{real.environ['PATH']}", *words).ready()
     assert real.completion(model) and real.stages == ["kv_too_small"]
 
 
 def test_a_recovery_over_a_local_ray_cluster(real):
     if not loopback.is_the_only_network():
         pytest.skip("Ray reaches beyond loopback, and network namespaces are not allowed here")
-    model, port = real.on(gib=12, count=2, fork=False), free_port()
+    real.emulate(gib=3.5, count=2)
+    del real.environ["VLLM_WORKER_MULTIPROC_METHOD"]
+    model, port = real.small_model(), free_port()
     # Ray otherwise swaps 127.0.0.1 for the machine's own address, and listens on every interface.
     real.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": f"127.0.0.1:{port}"}
     real.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
@@ -133,7 +121,7 @@ def test_a_recovery_over_a_local_ray_cluster(real):
     try:
         listeners = {c.laddr.ip for p in cluster for c in p.net_connections() if c.status == "LISTEN"}
         assert listeners <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-        run = real.serve(model, "-tp", "2", "--distributed-executor-backend", "ray").ready()
+        run = real.serve(model, *DUMMY, EAGER, "-tp", "2", "--distributed-executor-backend", "ray").ready()
         assert real.completion(model) and real.stages == ["kv_too_small"] and "Ray" in run.out + run.err
         assert run.stop() == 0
     finally:

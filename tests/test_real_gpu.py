@@ -1,20 +1,26 @@
 """What only real hardware can show. PyTorch runs in a child process, as it does under vLLM."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from safeserve.budget.cards import KnownCard
 from safeserve.diagnosis.reader import LogReader
+from safeserve.emulator.machine import Cards, emulate
 from safeserve.preflight.gpus import NoGpuInfo
 from safeserve.preflight.nvidia import visible_gpus
 
 from .rigs import official
+from .rigs.harness import ROOT
 
 pytestmark = pytest.mark.gpu
 GIB = 2**30
+GRAPH_NODES = 34_000  # of Qwen3-8B, with the default graphs
 HOLD = """import sys, torch
 held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
 print(*torch.cuda.mem_get_info(), flush=True)
@@ -57,3 +63,19 @@ def test_pytorchs_own_oom_is_read(gpu, python):
     assert found.stage.is_memory and found.figures["tried_bytes"] == 2**40
     assert found.figures["total_bytes"] == pytest.approx(gpu.total_bytes, abs=0.1 * GIB)
     assert 0 < found.figures["free_bytes"] <= found.figures["total_bytes"]
+
+
+def test_the_emulators_driver_costs(gpu, python, tmp_path, record_property):
+    def measure(environ):
+        return json.loads(subprocess.check_output([python, ROOT / "scripts/driver-costs.py", "--json"], env=environ))
+
+    real = measure(os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    kind = KnownCard(gpu.name, real["total_bytes"], gpu.capability, multiprocessors=real["multiprocessors"])
+    with emulate(Cards(kind, 2), Path(python).parents[1], tmp_path) as machine:
+        emulated = measure(machine.environment(os.environ) | {"CUDA_VISIBLE_DEVICES": "0,1"})
+    record_property("measurements", {name: (real[name], emulated[name]) for name in real})
+
+    def in_a_start(costs):
+        return costs["context_bytes"] + costs["library_bytes"] + GRAPH_NODES * costs["graph_node_bytes"]
+
+    assert in_a_start(emulated) == pytest.approx(in_a_start(real), abs=0.35 * GIB), (real, emulated)

@@ -4,11 +4,11 @@ import subprocess
 import sys
 
 from .rigs.harness import ROOT, is_running, wait_for
-from .rigs.plugins.shared_card import SharedCard
+from .rigs.standin.shared_card import SharedCard
 
 GIB = 2**30
 HOLD = """import sys
-from tests.rigs.plugins.shared_card import SharedCard
+from tests.rigs.standin.shared_card import SharedCard
 print("granted" if SharedCard(sys.argv[1]).hold(10 * 2**30, 24 * 2**30) else "refused", flush=True)
 sys.stdin.read()"""
 LOOK = """import json, pynvml

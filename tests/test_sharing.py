@@ -7,7 +7,7 @@ import pytest
 
 from .rigs.harness import ROOT, free_port, http, wait_for
 from .rigs.nvml import StubGpu
-from .rigs.plugins.shared_card import SharedCard
+from .rigs.standin.shared_card import SharedCard
 
 GIB = 2**30
 SHORT = ["--max-model-len", "4096"]
@@ -86,7 +86,7 @@ def on_a_spark(rig, *words, **behaviour):
     rig.gpus(StubGpu(120, name="NVIDIA GB10", ledger=str(ledger)))
     code = f"""import sys, psutil
 sys.path.insert(0, {str(ROOT)!r})
-from tests.rigs.plugins.shared_card import SharedCard
+from tests.rigs.standin.shared_card import SharedCard
 from safeserve.cli.main import main
 real, total = psutil.virtual_memory(), 120 * 2**30
 card = SharedCard({str(ledger)!r})

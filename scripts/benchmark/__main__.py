@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tests.rigs import nvml
 
-from . import agreement, overhead, product, rivals, scoring
+from . import overhead, product, rivals, scoring
 from .situations import situation
 
 # Remedies are tuned on the first range only. The second is for reporting.
 SEEDS = {"tuning": 0, "held-out": 2_000_000}
-PARTS = [*SEEDS, "overhead", "official"]
+PARTS = [*SEEDS, "overhead"]
 RIVALS = {
     "fixed responses": rivals.fixed_responses,
     "looping ladder": rivals.looping_ladder,
@@ -25,8 +25,8 @@ def play(strategies, seed):
     return {name: scoring.judge(case, strategy(case)) for name, strategy in strategies.items()}
 
 
-parser = argparse.ArgumentParser("scripts/bench")
-parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all but the last")
+parser = argparse.ArgumentParser("scripts/bench", epilog="See also: scripts/bench emulated --help")
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
 parser.add_argument("--situations", type=int, default=400, help="in each range of seeds")
 parser.add_argument("--in-process", action="store_true", help="run safeserve's loop without processes: much quicker")
 parser.add_argument(
@@ -47,10 +47,10 @@ with tempfile.TemporaryDirectory() as folder, Pool(2 * os.cpu_count()) as pool:
     strategies = {"safeserve": product.in_process if arguments.in_process else as_processes}
     for number, commit in enumerate(arguments.against):
         strategies[commit] = partial(as_processes, source=product.check_out(commit, Path(folder, str(number))))
-    for part in arguments.parts or PARTS[:-1]:
+    for part in arguments.parts or PARTS:
         if part in SEEDS:
             seeds = range(SEEDS[part], SEEDS[part] + arguments.situations)
             text = scoring.table(pool.map(partial(play, strategies | RIVALS), seeds, 4))
         else:
-            text = overhead.table(library) if part == "overhead" else agreement.table(pool)
+            text = overhead.table(library)
         print(f"## {part}\n\n{text}\n", flush=True)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from statistics import mean, median
 
+from scripts.tools.tables import markdown_table
+
 from .exhaustive import can_be_served, every_start
 
 TYPICAL_REQUEST_TOKENS = 2000
@@ -72,7 +74,4 @@ def _column(rows):
 def table(games):
     """Each game maps a strategy's name to its judged result in one situation."""
     columns = {name: _column([game[name] for game in games]) for name in games[0]}
-    measures = next(iter(columns.values()))
-    lines = [["Measure (simulated)", *columns], ["---"] * (len(columns) + 1)]
-    lines += [[measure, *(column[measure] for column in columns.values())] for measure in measures]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown_table("Measure (simulated)", columns)

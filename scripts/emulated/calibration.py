@@ -46,7 +46,7 @@ def go(folder, row):
     except Exception as e:
         return print(row["id"], "EXC", str(e)[-500:], flush=True)
     Path(f"/tmp/logs/{row['id']}.log").write_text(rec.log)
-    print(row["id"], row["vllm_version"], row["gpu"], row["model"], rec.held, "nodes", rec.used_bytes % PAGE_BYTES, rec.served, flush=True)
+    print(row["id"], row["vllm_version"], row["gpu"], row["model"], rec.held, "nodes", rec.used_bytes % PAGE_BYTES, flush=True)
 
 
 folder = Path("../shared/budgets")

@@ -49,7 +49,6 @@ class Recording:
     load_log: str = ""
     exit_code: int | None = None  # None if the server outlived its load
     replies: dict[str, str] = field(default_factory=dict)  # by path, from a server that came up
-    served: dict[str, int] = field(default_factory=dict)  # the limits with which it came up
     used_bytes: int = 0  # of the first card, by vLLM, when it came up
     arrived_bytes: int = 0
     held: bool = False  # it answered its load
@@ -66,21 +65,6 @@ class Recording:
     @property
     def log(self):
         return self.start_log + self.load_log
-
-
-def _limits(port, context):
-    """As vLLM itself reports them."""
-    config = json.loads(http(port, "/server_info?config_format=json")[1])["vllm_config"]
-    scheduler, cache, graphs = config["scheduler_config"], config["cache_config"], config["compilation_config"]
-    sequences = scheduler.get("max_num_active_seqs") or scheduler["max_num_seqs"]
-    largest_graph = graphs.get("max_decode_cudagraph_capture_requests") or graphs["max_cudagraph_capture_size"] or 0
-    return {
-        "context": context,
-        "cache_tokens": cache["num_gpu_blocks"] * cache["block_size"],
-        "batched_tokens": scheduler.get("max_num_scheduled_tokens") or scheduler["max_num_batched_tokens"],
-        "sequences": sequences,
-        "graph_requests": 0 if config["model_config"]["enforce_eager"] else min(sequences, largest_graph),
-    }
 
 
 def _wait_until_up(server, port, log):
@@ -111,7 +95,6 @@ def _try_out(launch, machine, server, port, log):
     recording, latecomer = Recording(log()), machine.add_neighbour()
     recording.replies = {path: http(port, path)[1] for path in ("/v1/models", "/metrics")}
     context = json.loads(recording.replies["/v1/models"])["data"][0]["max_model_len"]
-    recording.served = _limits(port, context)
     free_bytes = latecomer.hold(0)
     recording.used_bytes = machine.cards.kind.total_bytes - free_bytes - int(launch.neighbour_gib * 2**30)
     recording.arrived_bytes = min(free_bytes, int(launch.arriving_gib * 2**30))
@@ -136,14 +119,8 @@ def run(launch, compile_cache):
         if launch.neighbour_gib:
             machine.add_neighbour(int(launch.neighbour_gib * 2**30), desktop=launch.desktop)
         inherited = {name: os.environ[name] for name in ("HOME", "PATH") if name in os.environ}
-        environ = official.on(machine, inherited) | dict(launch.variables)
-        # What vLLM has found out about model classes costs a start ten seconds, and no GPU memory.
-        (model_classes := Path(environ["VLLM_CACHE_ROOT"], "modelinfos")).mkdir(parents=True, exist_ok=True)
-        Path(scratch, "modelinfos").symlink_to(model_classes)
+        environ = official.on(machine, inherited, scratch) | dict(launch.variables)
         Path(scratch, "torch_compile_cache").symlink_to(compile_cache)
-        environ |= {"VLLM_CACHE_ROOT": scratch, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
-        environ["VLLM_SERVER_DEV_MODE"] = "1"  # for /server_info
-        environ["TRITON_CACHE_AUTOTUNING"] = "0"  # Autotuning takes memory, which must not depend on earlier launches.
         argv = [official.program(release=launch.release), "serve", launch.model, *launch.words]
         argv += ["--load-format", "dummy", "--host", "127.0.0.1", "--port", str(port)]
         output = Path(scratch, "output")

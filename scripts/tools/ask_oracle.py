@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safeserve.cli.main import main as safeserve
 from tests.rigs import loopback
-from tests.rigs.oracle.cases import ANSWERS, CARDS, CASES, frozen, is_exact, siblings
+from tests.rigs.oracle.cases import ANSWERS, CASES, frozen, is_exact, siblings
 from tests.rigs.oracle.client import oracle
 from tests.rigs.oracle.shapes import write_config
 
@@ -20,10 +20,13 @@ FOLDERS = ENVIRONMENT.with_name("oracle")  # Kept, for vLLM's log of each case.
 
 
 def answers(cases):
-    with oracle() as ask:
-        for number, case in enumerate(cases):
-            folder = write_config(FOLDERS / f"{number}-{case.shape.replace(', ', '-').replace(' ', '-')}", case.config)
-            yield case, folder, ask(folder, case.flags, CARDS[case.card])
+    for card in sorted({case.card for case in cases}):
+        with oracle(card) as ask:
+            for number, case in enumerate(cases):
+                if case.card == card:
+                    name = f"{number}-{case.shape.replace(', ', '-').replace(' ', '-')}"
+                    folder = write_config(FOLDERS / name, case.config)
+                    yield case, folder, ask(folder, case.flags)
 
 
 def refresh(shapes):
@@ -38,7 +41,7 @@ def refresh(shapes):
 
 def score(count, seed):
     asked = exact = overconfident = 0
-    for case, folder, answer in answers(siblings(count, seed)):
+    for case, folder, answer in answers(list(siblings(count, seed))):
         if "error" in answer:
             print(f"  no answer for {case.name}: {answer['error']}", flush=True)
             continue

@@ -1,8 +1,9 @@
 """The harness, with an official vLLM in place of the stand-in."""
 
 import json
+import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import openai
@@ -10,29 +11,45 @@ import psutil
 
 from . import official
 from .harness import Rig
+from .runnable_models import add_qwen3_checkpoint, write_runnable_model
+
+DUMMY = ["--load-format", "dummy"]
+# On an RTX 4090 the small model starts with these, but a long prompt's logprobs then find no room.
+NO_HEADROOM = ["--enforce-eager", "--max-num-seqs", "16", "--kv-cache-memory-bytes", "23300M"]
 
 
 class OfficialRig(Rig):
-    def __init__(self, folder, nvml_library=None, release=None):
-        super().__init__(folder, nvml_library)
+    """Preflight is off until `foresee`, so that vLLM meets the failures that safeserve would otherwise prevent."""
+
+    def __init__(self, folder, release=None):
+        super().__init__(folder)
         self.release, self.patience, self.events_path = release, 600, folder / "events"
-        self.vllm = official.program(release=release)
+        self.vllm, self.machine, self._cleanup = official.program(release=release), None, ExitStack()
         self.environ |= official.installed(release) | {"SAFESERVE_EVENTS": str(self.events_path)}
-        # vLLM must see the simulated card. On a machine with a real GPU, preflight would then describe the wrong one.
-        del self.environ["CUDA_VISIBLE_DEVICES"]
         self.environ["SAFESERVE_NO_PREFLIGHT"] = "1"
+        del self.environ["CUDA_VISIBLE_DEVICES"]
 
-    def gpus(self, *gpus):
-        super().gpus(*gpus)
-        self.environ.pop("SAFESERVE_NO_PREFLIGHT", None)
+    def foresee(self):
+        del self.environ["SAFESERVE_NO_PREFLIGHT"]
 
-    def card(self, **spec):
-        self.environ |= official.simulated_gpu(**spec)
+    def emulate(self, card="RTX 4090", **options):
+        """Put everything that this rig starts on an emulated machine."""
+        self.machine = self._cleanup.enter_context(official.emulated(card, release=self.release, **options))
+        self.environ = official.on(self.machine, self.environ, self.folder / "compiled")
+        return self.machine
 
-    def on(self, shape="qwen3-8b", **card):
-        """Describe the simulated card, and return the folder of a model."""
-        self.card(**card)
-        return official.model_with_tokenizer(self.folder, shape)
+    def model(self, name="qwen3-0.6b", **changes):
+        """A dense Qwen3 gets a checkpoint. Any other model needs DUMMY."""
+        folder = write_runnable_model(self.folder, name, **changes)
+        return add_qwen3_checkpoint(folder) if re.fullmatch(r"qwen3-[\d.]+b", name) else folder
+
+    def small_model(self):
+        """Qwen3-0.6B's cache, 4.4 GiB for its whole context, in few layers, which are quick to start."""
+        return self.model(num_hidden_layers=4, num_attention_heads=56, num_key_value_heads=56)
+
+    def close(self):
+        super().close()
+        self._cleanup.close()
 
     def events(self, name):
         return [event for event in map(json.loads, self.events_path.read_text().splitlines()) if event["event"] == name]
@@ -42,10 +59,12 @@ class OfficialRig(Rig):
         return [event["stage"] for event in self.events("diagnosis")]
 
     def completion(self, model, prompt="The capital of France is", tokens=4):
+        """Its `text` is nonsense on an emulated card."""
         url, direct = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=url, api_key="none", http_client=direct, max_retries=0) as client:
             answer = client.completions.create(model=str(model), prompt=prompt, max_tokens=tokens, temperature=0)
-        return answer.choices[0].text
+        assert answer.usage.completion_tokens == tokens
+        return answer.choices[0]
 
     def stop_all(self):
         """Stop what still runs, as a user would. Returns the processes that were left behind."""

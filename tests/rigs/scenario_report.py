@@ -26,6 +26,10 @@ class ScenarioReport:
         for name, row in self.rows.items():
             cells = [name, row["outcome"], row.get("launches", ""), row.get("stages", ""), round(row["seconds"])]
             lines.append(f"| {' | '.join(map(str, cells))} |")
+        for row in self.rows.values():
+            if measured := row.get("measurements"):
+                lines += ["", "| Measurement | Real | Emulated |", "| --- | --- | --- |"]
+                lines += [f"| {name} | {real} | {emulated} |" for name, (real, emulated) in measured.items()]
         for name, text in self.failures:
             lines += ["", f"## {name}", "", "````", text, "````"]
             lines += ["", self.rows[name].get("report", "").replace("\n## ", "\n### ").partition("\n")[2]]

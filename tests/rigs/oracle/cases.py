@@ -8,7 +8,6 @@ from pathlib import Path
 from .shapes import SHAPES
 
 ANSWERS = Path(__file__).with_name("answers.json")
-CARDS = {"L4": (8, 9), "H100": (9, 0), "B200": (10, 0)}
 MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":2}'
 PER_LAYER = ("layer", "pattern", "ratios", "block_configs")  # Words in the keys that describe each layer.
 # Beside each shape with no flags.

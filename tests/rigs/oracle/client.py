@@ -1,4 +1,4 @@
-"""Starts the planner in vLLM's environment, with loopback as its only network, and puts questions to it."""
+"""Starts the planner in vLLM's environment, on emulated cards and with loopback as its only network, and asks it."""
 
 import json
 import os
@@ -9,30 +9,22 @@ from pathlib import Path
 
 from .. import loopback, official
 
-HERE = Path(__file__).parent
-CARD = {"gib": 20000, "count": 16}  # Room for any model, and for any number of ranks.
-SETTINGS = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-}
+ROOM = {"count": 8, "gib": 2000}  # for any model, and for any number of ranks
+SETTINGS = {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
 @contextmanager
-def oracle():
-    """Gives `ask(folder, flags, capability)`. vLLM's output for the last question is in `oracle.log` in that folder."""
+def oracle(card):
+    """Gives `ask(folder, flags)`. vLLM's output for the last question is in `oracle.log` in that folder."""
     assert loopback.is_the_only_network(), "vLLM may run only where loopback is the only network"
-    with tempfile.TemporaryDirectory() as scratch:
-        driver = f"{scratch}/libcuda.so.1"
-        subprocess.run(["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", driver, HERE / "no_driver.c"], check=True)
-        environ = os.environ | official.simulated_gpu(**CARD) | SETTINGS
-        environ |= {"ORACLE_LIBCUDA": driver, "VLLM_CACHE_ROOT": scratch}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([official.program("python"), HERE / "planner.py"], env=environ, **pipes) as planner:
+    with tempfile.TemporaryDirectory() as scratch, official.emulated(card, **ROOM, ram_limit_bytes=8 * 2**30) as machine:
+        argv = [official.program("python"), Path(__file__).with_name("planner.py")]
+        environ = official.on(machine, os.environ, scratch) | SETTINGS
+        with subprocess.Popen(argv, env=environ, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as planner:
 
-            def ask(folder, flags, capability):
-                question = {"folder": str(folder), "flags": flags, "capability": capability}
-                print(json.dumps(question | {"log": f"{folder}/oracle.log"}), file=planner.stdin, flush=True)
+            def ask(folder, flags):
+                question = {"folder": str(folder), "flags": flags, "log": f"{folder}/oracle.log"}
+                print(json.dumps(question), file=planner.stdin, flush=True)
                 return json.loads(planner.stdout.readline())
 
             yield ask

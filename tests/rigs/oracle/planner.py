@@ -1,6 +1,7 @@
 """Runs in vLLM's environment. Reads one JSON question to a line, and answers with vLLM's own weights and cache plan.
 
-Importing vLLM takes most of the time, so it is done once and each question is answered in a fork.
+It builds the model for the first rank alone, and starts no server: that takes seconds, and little RAM for any number of
+ranks. Importing vLLM takes most of the time, so it is done once and each question is answered in a fork.
 """
 
 import gc
@@ -10,15 +11,13 @@ import sys
 import traceback
 from types import SimpleNamespace
 
-import meta_gpu
 import torch
-from simulated_gpu.tensors import nothing, on_the_card
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.model_loader import base_loader, dummy_loader
+from vllm.model_executor.model_loader import dummy_loader
 from vllm.model_executor.model_loader import utils as loader_utils
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.utils import StageMissingLayer
@@ -42,8 +41,12 @@ STEPS_THAT_NEED_A_GPU = [
 ]
 
 
+def nothing(*args, **kwargs):
+    pass
+
+
 def held_bytes(root):
-    """What the model keeps. The allocator's count would include tensors that are on meta on a real GPU too."""
+    """What the model keeps. The allocator's count would include the workspaces of libraries."""
     seen, storages, pending = set(), {}, [root]
     while pending:
         item = pending.pop()
@@ -51,7 +54,7 @@ def held_bytes(root):
             continue
         seen.add(id(item))
         if torch.is_tensor(item):
-            storages[item.untyped_storage()._cdata] = item.untyped_storage().nbytes() if item.is_meta else 0
+            storages[item.untyped_storage()._cdata] = item.untyped_storage().nbytes() if item.is_cuda else 0
         elif isinstance(item, dict | list | tuple):
             pending += item.values() if isinstance(item, dict) else item
         elif isinstance(item, torch.nn.Module) or type(item).__module__.startswith(HOLDERS):
@@ -70,24 +73,14 @@ def join_imaginary_ranks(config):
     gpu_worker.init_worker_distributed_environment(config, 0, None, 0, "fake")
 
 
-def load(config, answer):
-    repack = base_loader.process_weights_after_loading
-
-    def repack_if_possible(*args):
-        try:
-            repack(*args)
-        except Exception:  # Some formats are repacked by a kernel.
-            traceback.print_exc()
-            answer["repacked"] = False
-
-    base_loader.process_weights_after_loading = repack_if_possible
-    workspace.init_workspace_manager(torch.device("meta"))
+def load(config):
+    workspace.init_workspace_manager(torch.device("cuda:0"))
     model = dummy_loader.DummyModelLoader(config.load_config).load_model(config, config.model_config)
     parts = [model]
     if config.lora_config:
         from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
-        parts.append(LoRAModelRunnerMixin().load_lora_model(model, config, torch.device("meta")))
+        parts.append(LoRAModelRunnerMixin().load_lora_model(model, config, torch.device("cuda:0")))
     if config.speculative_config and config.speculative_config.method == "mtp":
         layers = config.compilation_config.static_forward_context
         targets = set(layers)
@@ -109,15 +102,12 @@ def plan_cache(config):
     return EngineCore._initialize_kv_caches(SimpleNamespace(model_executor=executor), config)
 
 
-def ask(folder, flags, capability):
-    meta_gpu.set_capability(*capability)
+def ask(folder, flags):
     arguments = PARSER.parse_args(["--model", folder, "--skip-tokenizer-init", "--load-format", "dummy", *flags])
     config = EngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    config.load_config.device = "meta"
-    answer = {"repacked": True}
-    with set_current_vllm_config(config), on_the_card(), meta_gpu.ScalesReadAsOne():
+    with set_current_vllm_config(config):
         join_imaginary_ranks(config)
-        parts = load(config, answer)
+        parts = load(config)
         plan = plan_cache(config)
     gc.collect()
     for name, parameter in parts[0].named_parameters():  # For whoever reads the log to add a family.
@@ -134,7 +124,7 @@ def ask(folder, flags, capability):
         for group in plan.kv_cache_groups
     ]
     concurrency = config.cache_config.kv_cache_max_concurrency if groups else None
-    return answer | {
+    return {
         "weights_bytes": held_bytes(parts),
         "max_concurrency": concurrency,
         "blocks": plan.num_blocks,
@@ -162,11 +152,8 @@ def answer_in_a_fork(question):
 
 
 def main():
-    del os.environ["CUDA_VISIBLE_DEVICES"]  # While it is empty, importing vLLM keeps the real Triton.
-    meta_gpu.quiet_streams()
     loader_utils.record_metadata_for_reloading = nothing  # Its records would keep replaced weights alive.
     registry._run_in_subprocess = lambda function: function()
-    dummy_loader.DummyModelLoader.load_weights = nothing
     import vllm.model_executor.models.qwen3_vl  # noqa: F401  (it imports most of what other models need)
 
     gc.freeze()

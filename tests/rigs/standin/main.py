@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from ..plugins.shared_card import SharedCard
+from .shared_card import SharedCard
 from . import arguments, narration
 from .ledger import GIB, Failed, Start, World
 from .server import Server, bind

@@ -1,0 +1,78 @@
+"""`scripts/bench emulated`: safeserve and its rivals on commands that fail by themselves on the unmodified vLLM."""
+
+import argparse
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.rigs import official
+
+from . import players, scoring
+from .kept_apart import KEPT_APART
+from .situation import Series, write_models
+from .situations import FOR_TUNING
+
+SETS = {"for tuning": FOR_TUNING, "kept apart": KEPT_APART}
+PLAYERS = {
+    "expert": players.expert,
+    "safeserve": players.safeserve,
+    "fixed responses": players.fixed_responses,
+    "`--max-model-len auto`": players.auto_length,
+}
+
+
+def flaws(situation):
+    """A situation judges nobody unless its command fails, its answer works, and nothing smaller does."""
+    typed, answered = (step.recording for step in players.expert(situation).steps)
+    if typed.held:
+        yield "the typed command works"
+    if not answered.held:
+        yield "the expert's answer fails"
+    too_little = situation.too_little
+    if too_little is not None and players.after_the_typed_launch(situation, too_little).steps[-1].recording.held:
+        yield f"{too_little or 'starting again'} is enough"
+
+
+def play(situation):
+    found = [f"{situation.name}: {flaw}" for flaw in flaws(situation)]
+    game = {} if found else {name: player(situation) for name, player in PLAYERS.items()}
+    print(f"played {situation.name}", file=sys.stderr, flush=True)
+    return game, found
+
+
+def explain(situation):
+    print(situation)
+    for name, player in PLAYERS.items():
+        print(f"\n## {name}")
+        series = player(situation, print) if player is players.safeserve else player(situation)
+        for number, step in enumerate(series.steps, 1):
+            alone = Series(situation, [step])
+            changes = " ".join(scoring.changed_settings(alone)) or "as typed"
+            outcome = "held" if step.recording.held else "failed"
+            print(f"launch {number} {outcome}: {changes}; {scoring.served(alone) if step.recording.replies else 'not up'}")
+
+
+def main():
+    everything = {situation.name: situation for situations in SETS.values() for situation in situations}
+    parser = argparse.ArgumentParser("scripts/bench emulated", description=__doc__)
+    parser.add_argument("--tuning-only", action="store_true", help="leave out the situations that are kept apart")
+    parser.add_argument("--explain", choices=everything, metavar="NAME", help="print the launches in one situation")
+    arguments = parser.parse_args()
+    if not official.go_offline():
+        sys.exit("This system allows no network namespace, and vLLM may run only where loopback is the only network.")
+    write_models(everything.values())
+    if arguments.explain:
+        return explain(everything[arguments.explain])
+    sets = {"for tuning": FOR_TUNING} if arguments.tuning_only else SETS | {"all": everything.values()}
+    chosen = FOR_TUNING if arguments.tuning_only else list(everything.values())
+    with ThreadPoolExecutor(min(os.cpu_count(), 4)) as pool:  # More would need over 16 GiB of RAM.
+        results = dict(zip(chosen, pool.map(play, chosen), strict=True))
+    if found := [flaw for _, some in results.values() for flaw in some]:
+        sys.exit("\n".join(["These situations need new trials:", *found]))
+    for name, situations in sets.items():
+        print(f"## {name}\n\n{scoring.table([results[situation][0] for situation in situations])}\n")
+    return None
+
+
+if __name__ == "__main__":
+    main()

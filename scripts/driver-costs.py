@@ -55,8 +55,8 @@ def library_bytes():
     return outside_pytorch() - before
 
 
-def graph_node_bytes():
-    """Each product is taken for one node."""
+def graph_bytes():
+    """For what all graphs share, and for each node. Each product is taken for one node."""
     weights = torch.randn(WIDTH, WIDTH, device="cuda", dtype=torch.float16)
     hidden = torch.randn(64, WIDTH, device="cuda", dtype=torch.float16)
     result = hidden @ weights
@@ -68,10 +68,12 @@ def graph_node_bytes():
         graph.replay()
         return graph
 
-    graphs = [capture()]  # The first also pays for what all of them share.
-    before = outside_pytorch()
+    with_none = outside_pytorch()
+    graphs = [capture()]
+    with_one = outside_pytorch()
     graphs += [capture() for _ in range(GRAPHS)]
-    return (outside_pytorch() - before) // (GRAPHS * PRODUCTS_IN_A_GRAPH)
+    each = (outside_pytorch() - with_one) // GRAPHS
+    return {"first_graph_bytes": with_one - with_none - each, "graph_node_bytes": each // PRODUCTS_IN_A_GRAPH}
 
 
 def _communicate(rank, folder, results):
@@ -107,7 +109,7 @@ def main():
         "multiprocessors": card.multi_processor_count,
         "context_bytes": context_bytes(processes),
         "library_bytes": library_bytes(),
-        "graph_node_bytes": graph_node_bytes(),
+        **graph_bytes(),
         "communicator_bytes": communicator_bytes(processes),
     }
     lines = (f"{name:20}{'needs two cards' if value is None else value}" for name, value in found.items())

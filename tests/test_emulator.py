@@ -13,7 +13,6 @@ import pytest
 from safeserve.budget.cards import CATALOGUE, find_card
 from safeserve.emulator import EmulatorError
 from safeserve.emulator.build import build_emulator
-from safeserve.emulator.driver_costs import driver_costs
 from safeserve.emulator.machine import Cards, emulate
 
 from .rigs import official
@@ -53,7 +52,7 @@ def machine():
 
 
 def context_bytes(machine):
-    return driver_costs(machine.cards.resident_threads).context_bytes
+    return machine.cards.costs.context_bytes
 
 
 @needs_headers
@@ -106,7 +105,8 @@ def test_a_graph_has_a_private_pool_and_expandable_segments_return_their_pages(m
         print(json.dumps([with_graph, used() - before]))"""
     variables = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     with_graph, without = run(machine, dedent(code), official.program("python"), **variables)
-    assert GIB < with_graph < GIB + 50 * MIB and without <= 2 * MIB
+    assert with_graph - without == pytest.approx(GIB, abs=30 * MIB)
+    assert without == pytest.approx(machine.cards.costs.first_graph_bytes, abs=2 * MIB)
 
 
 @needs_headers
@@ -114,7 +114,7 @@ def test_the_script_for_real_cards_finds_the_emulators_constants():
     with official.emulated("H100", count=2) as machine:
         argv = [official.program("python"), ROOT / "scripts/driver-costs.py", "--json"]
         found = json.loads(subprocess.check_output(argv, env=machine.environment(os.environ)))
-    costs = driver_costs(machine.cards.resident_threads)._asdict()
+    costs = machine.cards.costs._asdict()
     assert {name: found[name] for name in costs} == costs and found["multiprocessors"] == 132
 
 
@@ -245,5 +245,4 @@ def test_each_known_card_is_emulated_under_a_name_that_leads_back_to_it_or_is_re
         with pytest.raises(EmulatorError, match="cannot be emulated"):
             Cards(kind)
     else:
-        cards = Cards(kind)
-        assert find_card(cards.description(driver_costs(cards.resident_threads)).splitlines()[0]) == kind
+        assert find_card(Cards(kind).description().splitlines()[0]) == kind

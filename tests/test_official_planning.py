@@ -34,7 +34,9 @@ def test_measuring_a_folder_without_weights_on_the_emulated_gpu(real):
 def test_measuring_a_folder_without_weights_on_the_cpu(real):
     real.environ |= official.plain_cpu()
     words = ["--max-model-len", "2048", "--enforce-eager", "--kv-cache-memory-bytes", "100M"]
-    plan = real.safeserve("plan", write_model(real.folder, "qwen3-0.6b", num_hidden_layers=2), *words, "--measure", "--json").json()
+    plan = real.safeserve(
+        "plan", write_model(real.folder, "qwen3-0.6b", num_hidden_layers=2), *words, "--measure", "--json"
+    ).json()
     assert plan["measured"] and plan["verdict"] == "fits" and plan["max_concurrency"] == pytest.approx(6.2, abs=0.1)
     assert plan["budget"]["kv_cache_bytes"] == 100 * 2**20
 

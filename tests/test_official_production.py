@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import struct
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,12 @@ import yaml
 from .rigs import official
 from .rigs.harness import ROOT, free_port, http, wait_for
 from .rigs.official_rig import NO_HEADROOM
+from .rigs.runnable_models import write_lora_adapter
 from .rigs.tools import find_tool
 from .test_exports import check_every_format, exported
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+SMALL_MODEL_WIDTH = 576
 
 
 def start_prometheus(rig, target_port):
@@ -64,23 +65,9 @@ def test_prometheus_alerts_after_an_oom_while_serving_and_status_tells_the_story
     assert "OutOfMemoryError: CUDA out of memory. Tried to allocate" in report and "prompt_token_ids_len=4000" in report
 
 
-def write_adapter(folder, hidden=576, rank=8):
-    """A LoRA adapter of zeros for one projection of the small model."""
-    folder.mkdir()
-    config = {"r": rank, "lora_alpha": rank, "target_modules": ["o_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    size, name = 4 * rank * hidden, "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
-    header = {
-        name.format("A"): {"dtype": "F32", "shape": [rank, hidden], "data_offsets": [0, size]},
-        name.format("B"): {"dtype": "F32", "shape": [hidden, rank], "data_offsets": [size, 2 * size]},
-    }
-    text = json.dumps(header).encode()
-    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + bytes(2 * size))
-
-
 def test_a_relative_template_and_an_adapter_export_to_every_format_and_serve_from_another_folder(real):
     real.environ |= official.plain_cpu() | {"HF_TOKEN": "hunter2-hunter2"}
-    write_adapter(real.folder / "adapter")
+    write_lora_adapter(real.folder / "adapter", SMALL_MODEL_WIDTH)
     (real.folder / "chat.jinja").write_text("The capital of {{ messages[0].content }} is")
     words = ["--chat-template", "./chat.jinja", "--enable-lora", "--lora-modules", "own=adapter", "--enforce-eager"]
     first = real.serve(official.SMALL_MODEL, *words, "--kv-cache-memory-bytes", "200M").ready()

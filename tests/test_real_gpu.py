@@ -76,6 +76,7 @@ def test_the_emulators_driver_costs(gpu, python, tmp_path, record_property):
     record_property("measurements", {name: (real[name], emulated[name]) for name in real})
 
     def in_a_start(costs):
-        return costs["context_bytes"] + costs["library_bytes"] + GRAPH_NODES * costs["graph_node_bytes"]
+        once = costs["context_bytes"] + costs["library_bytes"] + costs["first_graph_bytes"]
+        return once + GRAPH_NODES * costs["graph_node_bytes"]
 
     assert in_a_start(emulated) == pytest.approx(in_a_start(real), abs=0.35 * GIB), (real, emulated)

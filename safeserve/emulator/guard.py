@@ -40,10 +40,14 @@ class RamGuard:
     def _update_members(self) -> None:
         """A member stays one when it loses its parent, or overwrites its variables with a process title."""
         members = {member for member in self._members if member.is_running()}
-        for process in {*psutil.Process().children(recursive=True), *members}:
+        candidates = psutil.Process().children(recursive=True)  # Each comes after its parent.
+        for orphan in members.difference(candidates):
             with suppress(psutil.Error):
-                if process in members or self._is_guarded(process):
-                    members |= {process, *process.children(recursive=True)}
+                candidates += orphan.children(recursive=True)
+        for process in candidates:
+            with suppress(psutil.Error):
+                if process not in members and (process.parent() in members or self._is_guarded(process)):
+                    members.add(process)
         self._members = members
 
     def _kill_members(self) -> None:

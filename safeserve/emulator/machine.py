@@ -76,7 +76,9 @@ class Cards:
 
     def __post_init__(self) -> None:
         if self.kind.multiprocessors is None:
-            raise EmulatorError(f"the {self.kind.name} cannot be emulated: only NVIDIA's cards with their own memory can")
+            raise EmulatorError(
+                f"the {self.kind.name} cannot be emulated: only NVIDIA's cards with their own memory can"
+            )
         if not 1 <= self.count <= MOST_CARDS:
             raise EmulatorError(f"an emulated machine has 1 to {MOST_CARDS} cards, not {self.count}")
 
@@ -86,11 +88,12 @@ class Cards:
         return _ARCHITECTURES[self.kind.capability]
 
     @property
-    def resident_threads(self) -> int:
-        assert self.kind.multiprocessors
-        return self.kind.multiprocessors * self._architecture.threads_per_multiprocessor
+    def costs(self) -> DriverCosts:
+        assert self.kind.capability and self.kind.multiprocessors
+        resident_threads = self.kind.multiprocessors * self._architecture.threads_per_multiprocessor
+        return driver_costs(self.kind.capability, resident_threads)
 
-    def description(self, costs: DriverCosts) -> str:
+    def description(self) -> str:
         """In the order in which cuda/machine.c reads it."""
         assert self.kind.capability
         figures = {
@@ -100,7 +103,7 @@ class Cards:
             "minor": self.kind.capability[1],
             "multiprocessors": self.kind.multiprocessors,
             **self._architecture._asdict(),
-            **costs._asdict(),
+            **self.costs._asdict(),
         }
         return f"NVIDIA {self.kind.name}\n" + "".join(f"{name} {value}\n" for name, value in figures.items())
 
@@ -139,6 +142,10 @@ class Machine:
             _MACHINE_VARIABLE: str(self._folder),
         }
 
+    def graph_nodes(self) -> int:
+        """In all the CUDA graphs that have been made and not destroyed."""
+        return sum(map(int, (self._folder / "graph-nodes").read_text().split()))
+
     def add_neighbour(self, held_bytes: int = 0, card: int = 0, desktop: bool = False) -> Neighbour:
         """Before a start or during one. It stays until it is closed or the machine ends."""
         if not 0 <= card < self.cards.count:
@@ -149,9 +156,7 @@ class Machine:
 
 
 @contextmanager
-def emulate(
-    cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None, costs: DriverCosts | None = None
-) -> Iterator[Machine]:
+def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None) -> Iterator[Machine]:
     """A machine for the vLLM that is installed in `environment`. `cache` keeps the emulator and what vLLM compiles.
 
     Whatever this process starts on the machine is guarded, and is killed at the end of the block.
@@ -160,8 +165,9 @@ def emulate(
     limit_bytes = ram_limit_bytes or _RAM_FOR_THE_SERVER + cards.count * _RAM_FOR_EACH_CARD
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="emulated-machine-")))
-        (folder / "description").write_text(cards.description(costs or driver_costs(cards.resident_threads)))
+        (folder / "description").write_text(cards.description())
         (folder / "ledger").touch()
+        (folder / "graph-nodes").touch()
         guard = RamGuard(lambda process: process.environ().get(_MACHINE_VARIABLE) == str(folder), limit_bytes)
         cleanup.callback(guard.close)
         try:

@@ -1,13 +1,12 @@
 """`scripts/bench emulated`: safeserve and its rivals on commands that fail by themselves on the unmodified vLLM."""
 
 import argparse
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.rigs import official
 
-from . import players, scoring
+from . import players, recordings, scoring
 from .kept_apart import KEPT_APART
 from .situation import Series, write_models
 from .situations import FOR_TUNING
@@ -49,7 +48,9 @@ def explain(situation):
             alone = Series(situation, [step])
             changes = " ".join(scoring.changed_settings(alone)) or "as typed"
             outcome = "held" if step.recording.held else "failed"
-            print(f"launch {number} {outcome}: {changes}; {scoring.served(alone) if step.recording.replies else 'not up'}")
+            print(
+                f"launch {number} {outcome}: {changes}; {scoring.served(alone) if step.recording.replies else 'not up'}"
+            )
 
 
 def main():
@@ -58,14 +59,13 @@ def main():
     parser.add_argument("--tuning-only", action="store_true", help="leave out the situations that are kept apart")
     parser.add_argument("--explain", choices=everything, metavar="NAME", help="print the launches in one situation")
     arguments = parser.parse_args()
-    if not official.go_offline():
-        sys.exit("This system allows no network namespace, and vLLM may run only where loopback is the only network.")
+    official.require_offline()
     write_models(everything.values())
     if arguments.explain:
         return explain(everything[arguments.explain])
     sets = {"for tuning": FOR_TUNING} if arguments.tuning_only else SETS | {"all": everything.values()}
     chosen = FOR_TUNING if arguments.tuning_only else list(everything.values())
-    with ThreadPoolExecutor(min(os.cpu_count(), 4)) as pool:  # More would need over 16 GiB of RAM.
+    with ThreadPoolExecutor(recordings.LAUNCHES_AT_ONCE) as pool:
         results = dict(zip(chosen, pool.map(play, chosen), strict=True))
     if found := [flaw for _, some in results.values() for flaw in some]:
         sys.exit("\n".join(["These situations need new trials:", *found]))

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from safeserve.emulator.driver_costs import DriverCosts
 from tests.rigs import loopback, official
 from tests.rigs.harness import free_port, http
 
@@ -40,7 +39,6 @@ class Launch:
     desktop: bool = False  # whether that neighbour is one
     arriving_gib: float = 0  # what another neighbour takes once the server is up, as far as there is room
     load: str = "hello"
-    costs: DriverCosts | None = None  # in place of the emulator's own
 
 
 @dataclass
@@ -49,7 +47,7 @@ class Recording:
     load_log: str = ""
     exit_code: int | None = None  # None if the server outlived its load
     replies: dict[str, str] = field(default_factory=dict)  # by path, from a server that came up
-    used_bytes: int = 0  # of the first card, by vLLM, when it came up
+    graph_nodes: int = 0  # on each card, when it came up
     arrived_bytes: int = 0
     held: bool = False  # it answered its load
 
@@ -95,9 +93,8 @@ def _try_out(launch, machine, server, port, log):
     recording, latecomer = Recording(log()), machine.add_neighbour()
     recording.replies = {path: http(port, path)[1] for path in ("/v1/models", "/metrics")}
     context = json.loads(recording.replies["/v1/models"])["data"][0]["max_model_len"]
-    free_bytes = latecomer.hold(0)
-    recording.used_bytes = machine.cards.kind.total_bytes - free_bytes - int(launch.neighbour_gib * 2**30)
-    recording.arrived_bytes = min(free_bytes, int(launch.arriving_gib * 2**30))
+    recording.graph_nodes = machine.graph_nodes() // launch.count
+    recording.arrived_bytes = min(latecomer.hold(0), int(launch.arriving_gib * 2**30))
     latecomer.hold(recording.arrived_bytes)
     seen = len(log())
     status, _ = http(port, *LOADS[launch.load](context), timeout=MOST_LOAD_SECONDS)
@@ -113,7 +110,7 @@ def run(launch, compile_cache):
     assert loopback.is_the_only_network(), "vLLM may run only where loopback is the only network"
     port = free_port()
     with (
-        official.emulated(launch.card, launch.count, launch.gib, launch.release, costs=launch.costs) as machine,
+        official.emulated(launch.card, launch.count, launch.gib, launch.release) as machine,
         tempfile.TemporaryDirectory() as scratch,
     ):
         if launch.neighbour_gib:

@@ -6,14 +6,14 @@ cache. The compilations themselves are kept too, by vLLM's own key, to make a ca
 
 import hashlib
 import json
+import os
 import shutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from filelock import FileLock
 
-from safeserve.emulator.driver_costs import driver_costs
 from safeserve.files import write_atomically
 from tests.rigs import official
 
@@ -23,6 +23,7 @@ from .loads import LOADS
 
 # Raise this after a change to the emulator or to launches.py that could change an outcome.
 GENERATION = 1
+LAUNCHES_AT_ONCE = min(os.cpu_count(), 4)  # Each takes a core, and 2 to 4 GiB of RAM.
 
 
 def folder():
@@ -30,9 +31,8 @@ def folder():
 
 
 def _name(launch):
-    costs = launch.costs or driver_costs(official.cards(launch.card).resident_threads)
     config = Path(launch.model, "config.json").read_text()
-    facts = [GENERATION, asdict(replace(launch, costs=costs)), config, LOADS[launch.load](2**20)]
+    facts = [GENERATION, asdict(launch), official.cards(launch.card).description(), config, LOADS[launch.load](2**20)]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:20]
 
 

@@ -37,7 +37,9 @@ def changed_settings(series):
     """What differs between the typed command and the last launch."""
     situation, last = series.situation, series.steps[-1]
     typed, final = situation.settings(situation.words()), situation.settings(last.words)
-    flags = [" ".join(final.get(name, [f"(no --{name})"])) for name in typed | final if typed.get(name) != final.get(name)]
+    flags = [
+        " ".join(final.get(name, [f"(no --{name})"])) for name in typed | final if typed.get(name) != final.get(name)
+    ]
     return flags + [f"{name}={value}" for name, value in last.variables.items()]
 
 

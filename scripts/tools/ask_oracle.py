@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from safeserve.cli.main import main as safeserve
-from tests.rigs import loopback
+from tests.rigs import official
 from tests.rigs.oracle.cases import ANSWERS, CASES, frozen, is_exact, siblings
 from tests.rigs.oracle.client import oracle
 from tests.rigs.oracle.shapes import write_config
@@ -62,6 +62,5 @@ parser.add_argument("shapes", nargs="*", help="refresh only these")
 parser.add_argument("--siblings", type=int, help="score `plan` on this many random variations, and change nothing")
 parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
-if not loopback.enter():
-    sys.exit("This system allows no network namespace, and vLLM may run only where loopback is the only network.")
+official.require_offline()
 sys.exit(not (score(options.siblings, options.seed) if options.siblings else refresh(options.shapes)))

@@ -17,7 +17,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
 from safeserve.preflight.machine import Machine
-from scripts.tools.fit_overhead import Start, fit, left_out
+from scripts.tools.fit_overhead import Start, fit, left_out, source_of
 from tests.rigs.harness import ROOT
 from tests.rigs.oracle.cases import is_exact
 
@@ -62,21 +62,20 @@ def score_architectures(folder):
 
 
 def real_start(folder, row):
-    """Its source is the author's page. Rows without one are told apart by their card."""
     words = [str(folder / "models" / row["model"]), *row["flags"]]
     command = Command.parse(words, Release.parse(row["vllm_version"]))
     known = find_card(row["gpu"]) if row["gpu"] else KnownCard("GPU", 0)
     card = known._replace(total_bytes=int((row["gpu_total_gib"] or 48) * GIB)).idle()
     knobs, seen = read_knobs(command, {}), row["observed"]
     setup = Machine.take(command, knobs, {}, use_hub=False, card=card).setup
-    source = "/".join(row["url"].split("/")[2:4]) if row["url"] else str(row["gpu"])
     graphs = seen.get("cudagraph_gib" if "final_kv_gib" in seen else "cudagraph_estimate_gib")
     non_torch = seen.get("non_torch_gib")
     if "consumed_gib" in seen:
         non_torch = seen["consumed_gib"] - estimate(setup, knobs).weights_bytes / GIB
     parts = {name: gib * GIB for name, gib in (("cuda_graph_bytes", graphs), ("non_torch_bytes", non_torch)) if gib}
     warm = seen.get("activation_gib", math.inf) * GIB < 0.75 * overhead(setup, knobs).compile
-    return Start(source, setup, knobs, seen.get("final_kv_gib", seen.get("available_kv_gib", 0)) * GIB, parts, warm)
+    cache_gib = seen.get("final_kv_gib", seen.get("available_kv_gib", 0))
+    return Start(source_of(row), setup, knobs, cache_gib * GIB, parts, warm)
 
 
 def score_caches(label, scored):

@@ -47,6 +47,11 @@ def go_offline(files=TOKENIZER_FILES):
     return loopback.enter()
 
 
+def require_offline():
+    if not go_offline():
+        sys.exit("This system allows no network namespace, and vLLM may run only where loopback is the only network.")
+
+
 def cards(name, count=1, gib=None):
     """`gib` replaces their size."""
     kind = find_card(name)

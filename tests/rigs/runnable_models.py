@@ -101,6 +101,17 @@ def write_zeros(path, shapes):
         file.truncate(file.tell() + end)
 
 
+def write_lora_adapter(folder, hidden, rank=8):
+    """Of zeros, for one projection."""
+    folder.mkdir()
+    config = {"r": rank, "lora_alpha": rank, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
+    write_zeros(
+        folder / "adapter_model.safetensors", {name.format("A"): [rank, hidden], name.format("B"): [hidden, rank]}
+    )
+
+
 def add_qwen3_checkpoint(folder):
     """For a dense Qwen3, so that its command needs no --load-format."""
     config = json.loads((folder / "config.json").read_text())

@@ -5,9 +5,11 @@
  */
 #include "emulator.h"
 
+#include <fcntl.h>
 #include <stdatomic.h>
-#include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* Every timing is this long, so that autotuners, which repeat a kernel until some time has passed, stop soon. */
 static const float ELAPSED_MILLISECONDS = 100;
@@ -17,7 +19,7 @@ enum { GREATEST_PRIORITY = -5 };
 struct CUstream_st { unsigned long long capture; };
 struct CUevent_st { unsigned long long capture; };
 struct CUgraph_st { size_t nodes; };
-struct CUgraphExec_st { int device; size_t bytes; };
+struct CUgraphExec_st { int device; size_t nodes; };
 
 static atomic_ullong captures_begun;
 /* Kernels are launched by the thread that began the capture, whatever their stream. */
@@ -140,12 +142,23 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
     return cudaSuccess;
 }
 
+/* The calibration adds these lines up, to learn how much a start's memory depends on the cost of a node. */
+static void report_nodes(long change) {
+    int descriptor = open_machine_file("graph-nodes", O_WRONLY | O_APPEND);
+    dprintf(descriptor, "%ld\n", change);
+    close(descriptor);
+}
+
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long flags) {
-    size_t bytes = graph->nodes * machine()->graph_node_bytes;
-    cudaError_t error = take_from_device(current_device(), bytes);
+    static bool had_a_graph[MOST_CARDS];
+    int device = current_device();
+    size_t bytes = graph->nodes * machine()->graph_node_bytes + (had_a_graph[device] ? 0 : machine()->first_graph_bytes);
+    cudaError_t error = take_from_device(device, bytes);
     if (error != cudaSuccess) return remember(error);
+    had_a_graph[device] = true;
+    report_nodes(graph->nodes);
     *executable = malloc(sizeof **executable);
-    **executable = (struct CUgraphExec_st){current_device(), bytes};
+    **executable = (struct CUgraphExec_st){device, graph->nodes};
     return cudaSuccess;
 }
 
@@ -154,7 +167,8 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
-    give_back_to_device(executable->device, executable->bytes);
+    give_back_to_device(executable->device, executable->nodes * machine()->graph_node_bytes);
+    report_nodes(-(long)executable->nodes);
     free(executable);
     return cudaSuccess;
 }

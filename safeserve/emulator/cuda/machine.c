@@ -46,8 +46,9 @@ static void read_description(void) {
     description.shared_bytes_per_multiprocessor = read_number(file, "shared_bytes_per_multiprocessor");
     description.l2_bytes = read_number(file, "l2_bytes");
     description.context_bytes = read_number(file, "context_bytes");
-    description.library_bytes = read_number(file, "library_bytes");
     description.communicator_bytes = read_number(file, "communicator_bytes");
+    description.library_bytes = read_number(file, "library_bytes");
+    description.first_graph_bytes = read_number(file, "first_graph_bytes");
     description.graph_node_bytes = read_number(file, "graph_node_bytes");
     fclose(file);
 }

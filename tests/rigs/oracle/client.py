@@ -17,7 +17,10 @@ SETTINGS = {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 def oracle(card):
     """Gives `ask(folder, flags)`. vLLM's output for the last question is in `oracle.log` in that folder."""
     assert loopback.is_the_only_network(), "vLLM may run only where loopback is the only network"
-    with tempfile.TemporaryDirectory() as scratch, official.emulated(card, **ROOM, ram_limit_bytes=8 * 2**30) as machine:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        official.emulated(card, **ROOM, ram_limit_bytes=8 * 2**30) as machine,
+    ):
         argv = [official.program("python"), Path(__file__).with_name("planner.py")]
         environ = official.on(machine, os.environ, scratch) | SETTINGS
         with subprocess.Popen(argv, env=environ, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as planner:

@@ -1,4 +1,4 @@
-"""What a start of vLLM does with a card's memory, in each sizing mode. Default costs are the simulated GPU's."""
+"""What a start of vLLM does with a card's memory, in each sizing mode. Its costs are invented."""
 
 import random
 from dataclasses import dataclass, field

@@ -11,10 +11,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from .shared_card import SharedCard
 from . import arguments, narration
 from .ledger import GIB, Failed, Start, World
 from .server import Server, bind
+from .shared_card import SharedCard
 
 
 def forever():

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from safeserve.emulator import EmulatorError
@@ -45,10 +44,6 @@ class Build:
     def modules(self) -> Path:
         """A folder for the front of PYTHONPATH."""
         return self.folder / "python"
-
-
-def default_cache() -> Path:
-    return platformdirs.user_cache_path("safeserve") / "emulator"
 
 
 def _run(argv: Sequence[str | Path]) -> str:
@@ -96,45 +91,55 @@ def _compile(toolkit: Toolkit, build: Build) -> None:
         (build.folder / name).symlink_to(build.library_name)
 
 
-def _add_compilers(toolkit: Toolkit, build: Build) -> None:
+def _add_compilers(toolkit: Toolkit, build: Build, python: str) -> None:
     """With these, the build's folder passes for a CUDA_HOME."""
     (build.folder / "include").symlink_to(toolkit.driver_header.parent)
     build.programs.mkdir()
     shutil.copyfile(_PACKAGE / "compilers.py", build.programs / "compilers.py")
     for name in ("ninja", "nvcc", "ptxas"):
-        command = f'{shlex.quote(sys.executable)} -I -S "$(dirname "$0")/compilers.py" {name} "$@"'
+        command = f'{shlex.quote(python)} -I -S "$(dirname "$0")/compilers.py" {name} "$@"'
         write_atomically(build.programs / name, f"#!/bin/sh\nexec {command}\n", 0o755)
 
 
-def _digest(toolkit: Toolkit) -> str:
-    digest = hashlib.sha256(ascii((toolkit, sys.executable)).encode())
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _sources_digest(toolkit: Toolkit, python: str) -> str:
     recipes = [_PACKAGE / name for name in ("build.py", "compilers.py", "python_bindings.py", "stubs.py")]
-    for path in [*sorted(_PACKAGE.glob("cuda/*.[ch]")), *recipes, toolkit.driver_header]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    files = [*sorted(_PACKAGE.glob("cuda/*.[ch]")), *recipes, toolkit.driver_header]
+    return _digest(ascii((toolkit, python)).encode(), *(path.read_bytes() for path in files))
+
+
+def _build_whole(toolkit: Toolkit, build: Build, python: str, stamp: str) -> None:
+    """A build that fails or is killed leaves nothing that passes for a whole one."""
+    with tempfile.TemporaryDirectory(dir=build.folder.parent) as scratch:
+        draft = Build(Path(scratch, "build"), build.library_name)
+        draft.modules.mkdir(parents=True)
+        _compile(toolkit, draft)
+        _add_compilers(toolkit, draft, python)
+        shutil.copyfile(_PACKAGE / "python_bindings.py", draft.modules / "sitecustomize.py")
+        (draft.folder / stamp).touch()
+        if build.folder.exists():
+            build.folder.rename(Path(scratch, "outdated"))
+        draft.folder.rename(build.folder)
 
 
 def build_emulator(environment: Path, cache: Path) -> Build:
     """For the vLLM that is installed in `environment`. A build of the same sources for the same wheels is reused."""
     if sys.platform != "linux":
         raise EmulatorError("the emulator runs only on Linux")
+    environment, cache = environment.absolute(), cache.absolute()
+    python = shutil.which("python3", path=environment / "bin") or sys.executable
     try:
         toolkit = find_toolkit(environment)
-        build = Build(cache.absolute() / f"build-{_digest(toolkit)}", toolkit.runtime.name)
-        if build.library.exists():
-            return build
+        # The folder is part of vLLM's compile key, so it keeps its name when the sources change.
+        build = Build(cache / f"build-{_digest(os.fsencode(environment))}", toolkit.runtime.name)
+        stamp = f"made-from-{_sources_digest(toolkit, python)}"
         cache.mkdir(parents=True, exist_ok=True)
-        # Others see all of a build or none of it.
-        with FileLock(cache / "build.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
-            if not build.library.exists():
-                draft = Build(Path(scratch, "build"), build.library_name)
-                draft.folder.mkdir()
-                _compile(toolkit, draft)
-                _add_compilers(toolkit, draft)
-                draft.modules.mkdir()
-                shutil.copyfile(_PACKAGE / "python_bindings.py", draft.modules / "sitecustomize.py")
-                shutil.rmtree(build.folder, ignore_errors=True)
-                draft.folder.rename(build.folder)
+        with FileLock(cache / "build.lock"):
+            if not (build.folder / stamp).exists():
+                _build_whole(toolkit, build, python, stamp)
     except OSError as error:
         raise EmulatorError(f"the emulator could not be built: {error.filename}: {reason(error)}") from None
     return build

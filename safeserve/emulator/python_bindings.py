@@ -1,4 +1,4 @@
-"""Points CUDA's Python bindings at the emulator. build.py copies this file to be `sitecustomize` on an emulated machine.
+"""Points CUDA's Python bindings at the emulator. build.py copies this file to be a machine's `sitecustomize`.
 
 `cuda.bindings.runtime`, which CuTe DSL uses, has its own copy of the CUDA runtime linked in, and that copy cannot work
 without a real driver. But the bindings call it through a table of Cython's, whose entries can be replaced.

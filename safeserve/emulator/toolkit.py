@@ -22,7 +22,7 @@ def find_toolkit(environment: Path) -> Toolkit:
     """`environment` is the folder whose `bin` has the `vllm` command."""
 
     def matches(pattern: str) -> list[Path]:
-        return sorted(environment.absolute().glob(f"lib/python3*/*-packages/{pattern}"))
+        return sorted(environment.glob(f"lib/python3*/*-packages/{pattern}"))
 
     def require(pattern: str) -> Path:
         if not (found := matches(pattern)):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.rigs import official
 
-from . import players, recordings, scoring
+from . import fixtures, players, recordings, scoring
 from .kept_apart import KEPT_APART
 from .situation import Series, write_models
 from .situations import FOR_TUNING
@@ -39,18 +39,19 @@ def play(situation):
     return game, found
 
 
+def print_launches(series):
+    for number, step in enumerate(series.steps, 1):
+        alone, recording = Series(series.situation, [step]), step.recording
+        outcome = "held" if recording.held else players.diagnose(recording).summary()
+        print(f"launch {number} ({' '.join(scoring.changed_settings(alone)) or 'as typed'}): {outcome}")
+        if recording.replies:
+            print(f"  {scoring.served(alone)}")
+
+
 def explain(situation):
-    print(situation)
     for name, player in PLAYERS.items():
         print(f"\n## {name}")
-        series = player(situation, print) if player is players.safeserve else player(situation)
-        for number, step in enumerate(series.steps, 1):
-            alone = Series(situation, [step])
-            changes = " ".join(scoring.changed_settings(alone)) or "as typed"
-            outcome = "held" if step.recording.held else "failed"
-            print(
-                f"launch {number} {outcome}: {changes}; {scoring.served(alone) if step.recording.replies else 'not up'}"
-            )
+        print_launches(player(situation, print) if player is players.safeserve else player(situation))
 
 
 def main():
@@ -58,9 +59,15 @@ def main():
     parser = argparse.ArgumentParser("scripts/bench emulated", description=__doc__)
     parser.add_argument("--tuning-only", action="store_true", help="leave out the situations that are kept apart")
     parser.add_argument("--explain", choices=everything, metavar="NAME", help="print the launches in one situation")
+    parser.add_argument("--trial", metavar="=FLAGS", help="with --explain: only try this change after the typed launch")
+    parser.add_argument("--write-logs", action="store_true", help="only renew the logs that the quick tests read")
     arguments = parser.parse_args()
     official.require_offline()
     write_models(everything.values())
+    if arguments.write_logs:
+        return fixtures.write_logs(FOR_TUNING)
+    if arguments.explain and arguments.trial is not None:
+        return print_launches(players.after_the_typed_launch(everything[arguments.explain], arguments.trial))
     if arguments.explain:
         return explain(everything[arguments.explain])
     sets = {"for tuning": FOR_TUNING} if arguments.tuning_only else SETS | {"all": everything.values()}

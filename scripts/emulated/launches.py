@@ -20,8 +20,9 @@ MOST_START_SECONDS = 1200
 MOST_LOAD_SECONDS = 300
 # After a fatal error vLLM gets this long to exit. With several ranks it may never.
 LAST_WORDS_SECONDS = 15
-# vLLM names a compilation's folder by the hash of all that it depends on.
-COMPILE_KEY = re.compile(r"(saved AOT compiled function to|Directly load AOT compilation from path) \S+?/(\w{64})/")
+# vLLM names a compilation's folder by a hash of all that it depends on. Most models are compiled ahead of time (AOT).
+AOT_KEY = re.compile(r"AOT compil.* \S+/(torch_aot_compile/\w+)/")
+OTHER_KEY = re.compile(r"Using cache directory: \S+/torch_compile_cache/(\w+)/")
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ class Recording:
 
     @property
     def compile_keys(self):
-        return {key for _, key in COMPILE_KEY.findall(self.start_log)}
+        """The folders of the compile cache that it used."""
+        return set(AOT_KEY.findall(self.start_log) or OTHER_KEY.findall(self.start_log))
 
     @property
     def compiled(self):
-        """Whether it compiled, or began to."""
-        return "Dynamo bytecode transform time" in self.start_log
+        return "Compiling a graph for" in self.start_log
 
     @property
     def log(self):

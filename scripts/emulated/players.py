@@ -75,11 +75,15 @@ def auto_length(situation):
     return series
 
 
-def _responses(situation, words, recording):
-    """Changes, of which the script makes the first that changes anything. It is given safeserve's diagnosis."""
+def diagnose(recording):
     reader = LogReader()
     reader.feed(recording.log.replace("\r", "\n"))
-    found, card = reader.diagnosis(), official.cards(situation.card).kind
+    return reader.diagnosis()
+
+
+def _responses(situation, words, recording):
+    """Changes, of which the script makes the first that changes anything. It is given safeserve's diagnosis."""
+    found, card = diagnose(recording), official.cards(situation.card).kind
     stage, figures = found.stage.value, found.figures
     now = read_knobs(situation.command(words), {})
     tokens, sequences = situation.batch_limits(words)
@@ -93,6 +97,7 @@ def _responses(situation, words, recording):
         less_cache = f"--gpu-memory-utilization {min(now.utilization or 0.92, free_share) - 0.05:.3f}"
     permitted = {
         "more-gpus": f"--tensor-parallel-size {situation.count}",
+        "more-memory": "--gpu-memory-utilization 0.92",
         "fewer-loras": f"--max-loras {max(1, (now.max_loras or 1) // 4)}",
     }.get(situation.allow, "")
     if stage == "weights":

@@ -36,27 +36,35 @@ def _name(launch):
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:20]
 
 
+def _state(recording, compiled_keys):
+    return "warm" if recording.compile_keys & compiled_keys else "cold"
+
+
 def _find(name, compiled_keys):
     for state in ("warm", "cold"):
         if (path := folder() / f"{name}-{state}.json").exists():
             recording = Recording(**json.loads(path.read_text()))
-            is_warm_now = bool(recording.compile_keys) and recording.compile_keys <= compiled_keys
-            if is_warm_now == (state == "warm"):
+            if _state(recording, compiled_keys) == state:
                 return recording
     return None
 
 
+def _compilation(key):
+    return folder() / "compilations" / Path(key).name
+
+
 def _record(launch, name, compiled_keys):
-    compilations = folder() / "compilations"
     with tempfile.TemporaryDirectory() as cache:
         for key in compiled_keys:
-            shutil.copytree(compilations / key, Path(cache, "torch_aot_compile", key))
+            shutil.copytree(_compilation(key), Path(cache, key))
         recording = launches.run(launch, cache)
         with FileLock(folder() / "compilations.lock"):
-            for key in recording.compile_keys - {path.name for path in compilations.iterdir()}:
-                shutil.move(Path(cache, "torch_aot_compile", key), compilations / key)
-    state = "warm" if recording.compile_keys and recording.compile_keys <= compiled_keys else "cold"
-    write_atomically(folder() / f"{name}-{state}.json", json.dumps(asdict(recording)))
+            for key in recording.compile_keys:
+                if not _compilation(key).exists():
+                    shutil.move(Path(cache, key), _compilation(key))
+    if (path := folder() / f"{name}-{_state(recording, compiled_keys)}.json").exists():
+        raise RuntimeError(f"vLLM's compile key is not what it was, so the recordings are outdated: delete {folder()}")
+    write_atomically(path, json.dumps(asdict(recording)))
     return recording
 
 

@@ -29,7 +29,8 @@ def serve(recording, port):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             if self.path != LOAD_PATH:  # safeserve's test request
-                return self.reply(200, "{}")
+                self.reply(200, "{}")
+                return
             print(recording.load_log, end="", flush=True)
             self.reply(200 if recording.held else 400 if recording.exit_code is None else 500)
             if recording.exit_code is not None:

@@ -65,9 +65,10 @@ def _kept(rows, key):
 
 def _column(rows):
     rescued = [row for row in rows if row["rescued"]]
+    most_launches = max((row["launches"] for row in rescued), default=0)
     return {
         "Rescued": f"{len(rescued)}/{len(rows)}",
-        "Launches of a rescue: mean; most": f"{_mean(rescued, 'launches')}; {max([0, *(r['launches'] for r in rescued)])}",
+        "Launches of a rescue: mean; most": f"{_mean(rescued, 'launches')}; {most_launches}",
         "Compiles of a rescue: mean": _mean(rescued, "compiles"),
         "Settings changed: mean": _mean(rescued, "settings"),
         "No more settings changed than by the expert": f"{sum(r['no_more_settings'] for r in rescued)}/{len(rescued)}",

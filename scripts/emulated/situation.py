@@ -22,10 +22,10 @@ class Situation:
     model: str  # in tests/rigs/runnable_models.py
     card: str
     typed: str
-    stage: str  # at which it fails, model-labelled from the traceback
     # The expert's answer, found by trial: the smallest change that serves and holds the load, in the launch after the
     # typed one. Utilization goes in steps of 0.01, a cache in steps of 0.1 GB, and limits in halves.
     answer: str
+    stage: str  # at which it fails, model-labelled
     too_little: str | None = None  # the next smaller change, which fails. "" is the typed command again.
     load: str = "long_prompt"
     release: str = "0.35.0"

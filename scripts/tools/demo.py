@@ -1,7 +1,6 @@
 """What `scripts/demo` runs."""
 
 import argparse
-import ctypes.util
 import os
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 
@@ -17,32 +17,25 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from safeserve.preflight.gpus import NoGpuInfo
-from safeserve.preflight.nvidia import visible_gpus
+from safeserve.emulator import EmulatorError
 from tests.rigs import official
 from tests.rigs.harness import SAFESERVE, free_port
+from tests.rigs.runnable_models import add_qwen3_checkpoint, write_runnable_model
 from tests.rigs.terminal import Terminal
 
 READY = b"the same without safeserve"
-PICTURE_COLUMNS = 80
+PICTURE_COLUMNS = 100
+MODEL, CARD = "qwen3-8b", "RTX 4090"
+# People raise the batch limit for throughput. vLLM's profile run then takes a step of that size.
+FLAGS = ["--max-model-len", "8192", "--max-num-batched-tokens", "131072"]
 
 
-def has_driver():
-    """Asked without loading NVML, which may start threads, and a process with threads cannot enter a namespace."""
-    return bool(ctypes.util.find_library("nvidia-ml"))
-
-
-def scene(folder):
-    if not official.go_offline(official.MODEL_FILES if has_driver() else official.TOKENIZER_FILES):
-        print(official.NO_NAMESPACE)
-    try:
-        name = visible_gpus(os.environ)[0].name
-    except NoGpuInfo:
-        print("There is no GPU here, so the real vLLM runs on a SIMULATED 20 GiB card, and its answer is not text.")
-        official.model_with_tokenizer(folder, "qwen3-8b")
-        return ["qwen3-8b"], official.simulated_gpu(gib=20)
-    print(f"Running on the {name}, with a cache made too small on purpose, and no preflight to catch that.")
-    return [official.SMALL_MODEL, "--kv-cache-memory-bytes", "100M", "--safe-no-preflight"], official.LOOPBACK_ONLY
+def put_on_an_emulated_card(folder, cleanup):
+    """Returns the variables for it. The model's checkpoint holds zeros, and takes no disk."""
+    add_qwen3_checkpoint(write_runnable_model(folder, MODEL))
+    machine = cleanup.enter_context(official.emulated(CARD))
+    environ = os.environ | official.installed() | {"SAFESERVE_PROFILE_DIR": str(folder / "state")}
+    return official.on(machine, environ | {"CUDA_VISIBLE_DEVICES": "0"}, folder / "compiled")
 
 
 def watch(process, terminal):
@@ -79,21 +72,19 @@ def draw(words, terminal, live_lines, path):
         moments = [row for row in live_lines if row.endswith("%")] or list(live_lines)
         console.print(Text("\nWhile vLLM was starting, the last line was live:", "dim italic"))
         console.print(styled(live_lines[moments[len(moments) // 2]]), no_wrap=True)
-        console.save_svg(path, title="vLLM 0.35.0" + ("" if has_driver() else " on a simulated 20 GiB GPU"))
+        console.save_svg(path, title=f"vLLM {official.RELEASES[0]} on an emulated {CARD}")
     # The picture must not fetch fonts from anywhere.
     head, _, rest = Path(path).read_text().partition("@font-face")
     Path(path).write_text(head + rest[rest.index(".terminal-") :])
 
 
-def main():
-    warnings.simplefilter("ignore", DeprecationWarning)  # The client frowns on the completions endpoint.
-    parser = argparse.ArgumentParser("scripts/demo")
-    parser.add_argument("--picture", metavar="FILE.svg")
-    picture, port = parser.parse_args().picture, free_port()
-    folder = Path(tempfile.mkdtemp(prefix="demo-"))
-    words, environ = scene(folder)
-    words += ["--host", "127.0.0.1", "--port", str(port), "--safe-quiet"]
-    environ = os.environ | environ | official.installed() | {"SAFESERVE_PROFILE_DIR": str(folder / "state")}
+def show(picture, cleanup):
+    folder, port = Path(tempfile.mkdtemp(prefix="demo-")), free_port()
+    print(
+        f"The unmodified vLLM runs on an EMULATED {CARD}: its memory behaves as a real card's, but nothing is computed."
+    )
+    environ = put_on_an_emulated_card(folder, cleanup)
+    words = [MODEL, *FLAGS, "--host", "127.0.0.1", "--port", str(port), "--safe-quiet"]
     if picture:
         environ |= {"TERM": "xterm", "NO_COLOR": ""}
     elif not sys.stdout.isatty():
@@ -112,7 +103,21 @@ def main():
         process.terminate()
         process.wait()
     (profile,) = (folder / "state").glob("*.yaml")
-    print(f"\nThe completion was {answer.choices[0].text!r}.\n\n{profile}:\n{profile.read_text()}")
+    print(f"\nA request got its {answer.usage.completion_tokens} tokens.\n\n{profile}:\n{profile.read_text()}")
+
+
+def main():
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client frowns on the completions endpoint.
+    parser = argparse.ArgumentParser("scripts/demo")
+    parser.add_argument("--picture", metavar="FILE.svg")
+    picture = parser.parse_args().picture
+    if not official.go_offline():
+        print(official.NO_NAMESPACE)
+    try:
+        with ExitStack() as cleanup:
+            show(picture, cleanup)
+    except EmulatorError as error:
+        sys.exit(f"The demo failed: {error}")
 
 
 main()

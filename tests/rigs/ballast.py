@@ -1,4 +1,4 @@
-"""A process that takes a card's memory through PyTorch. For each number of GiB on its input, it leaves only that free."""
+"""Takes a card's memory through PyTorch. For each number of GiB on its input, it leaves only that free."""
 
 import sys
 

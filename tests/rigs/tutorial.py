@@ -1,4 +1,4 @@
-"""Runs the tutorial's commands on the official vLLM, and gives the page with what they printed.
+"""Runs the tutorial's commands on the official vLLM with an emulated card, and gives the page with what they printed.
 
 In a `console` block, `$` marks a command. A block with no command shows what the server prints next. Where the text
 says Ctrl-C, the server is stopped. Run as a module, this rewrites the page.
@@ -11,10 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import nvml, official
+from . import official
 from .harness import ROOT, SAFESERVE, wait_for
 from .models import write_hub_model
 from .official_rig import OfficialRig
+from .runnable_models import add_qwen3_checkpoint, add_tokenizer
 
 PAGE = ROOT / "docs/tutorial.md"
 BLOCK = re.compile(r"^```console\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -27,13 +28,12 @@ class Terminals:
     def __init__(self, rig):
         self.rig, self.server, self.shown = rig, None, 0
         rig.patience = 400
-        rig.card(gib=23.5, serving_factor=20)
-        rig.gpus(nvml.StubGpu(23.5, name="NVIDIA GeForce RTX 4090"))
-        official.add_tokenizer(write_hub_model(rig.folder / "hub", "Qwen/Qwen3-8B", "qwen3-8b"))
+        add_qwen3_checkpoint(add_tokenizer(write_hub_model(rig.folder / "hub", "Qwen/Qwen3-8B", "qwen3-8b")))
         rig.environ = {name: value for name, value in rig.environ.items() if not name.startswith("SAFESERVE_")}
         path = os.pathsep.join([str(Path(SAFESERVE).parent), str(Path(rig.vllm).parent), os.defpath])
         places = {"PATH": path, "HF_HUB_CACHE": rig.folder / "hub", "XDG_STATE_HOME": rig.folder / ".local/state"}
         rig.environ |= {name: str(value) for name, value in places.items()} | {"TZ": "UTC", "no_proxy": "*"}
+        rig.emulate("RTX 4090")
 
     def _as_shown(self, text):
         text = PROGRESS.sub("", text).replace(str(self.rig.folder / "hub"), "~/.cache/huggingface/hub")
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     if not official.go_offline():
         sys.exit("The tutorial uses fixed ports, so it needs a network namespace.")
     with tempfile.TemporaryDirectory() as folder:
-        rig = OfficialRig(Path(folder), nvml.build(Path(folder)))
+        rig = OfficialRig(Path(folder))
         try:
             PAGE.write_text(as_it_runs_today(rig))
         finally:

@@ -24,7 +24,9 @@ EAGER = "--enforce-eager"
 
 def test_no_room_for_a_cache(real):
     real.emulate()
-    real.serve(model := real.small_model(), EAGER, "--gpu-memory-utilization", "0.04").ready()
+    real.serve(
+        model := real.small_model(), EAGER, "--gpu-memory-utilization", "0.04", "--safe-allow", "more-memory"
+    ).ready()
     assert real.completion(model) and real.stages[0] == "kv_none"
 
 

@@ -36,7 +36,7 @@ KEPT_APART = [
     Situation(
         "evaluation-after-a-restart", "qwen3-4b", "RTX 4080",
         typed="--max-model-len 16384 --gpu-memory-utilization 0.97",
-        answer="--gpu-memory-utilization 0.95", too_little="--gpu-memory-utilization 0.96",
+        answer="--gpu-memory-utilization 0.94", too_little="--gpu-memory-utilization 0.95",
         stage="serving", load="prompt_logprobs", release="0.30.0", warm=True,
     ),
     Situation(
@@ -60,14 +60,14 @@ KEPT_APART = [
     Situation(
         "mla-expands-a-long-prompt", "deepseek-v2-lite", "A100 40GB",
         typed="--max-model-len 65536 --kv-cache-memory-bytes 8000000000 --enforce-eager",
-        answer="--kv-cache-memory-bytes 7700000000", too_little="--kv-cache-memory-bytes 7800000000",
+        answer="--kv-cache-memory-bytes 7500000000", too_little="--kv-cache-memory-bytes 7600000000",
         stage="serving",
     ),
     Situation(
         "photograph-that-was-not-profiled", "qwen2.5-vl-7b", "RTX 4090",
         typed="--max-model-len 32768 --skip-mm-profiling --no-enable-extensible-kv-cache "
         "--gpu-memory-utilization 0.95 --enforce-eager",
-        answer="--gpu-memory-utilization 0.92", too_little="--gpu-memory-utilization 0.93",
+        answer="--gpu-memory-utilization 0.91", too_little="--gpu-memory-utilization 0.92",
         stage="serving", load="photograph",
     ),
 ]  # fmt: skip

@@ -68,14 +68,14 @@ FOR_TUNING = [
         "large-graphs-beside-a-pinned-cache", "qwen3-8b", "RTX 3090",
         typed="--kv-cache-memory-bytes 7500000000 --max-model-len 32768 --max-num-batched-tokens 8192 "
         "--cudagraph-capture-sizes 1 4 16 64 256 1024 4096 8192",
-        answer="--kv-cache-memory-bytes 6900000000", too_little="--kv-cache-memory-bytes 7000000000",
+        answer="--cudagraph-capture-sizes 1 4 16 64 256 1024 4096", too_little="",
         stage="graph_capture", warm=True,
     ),
     Situation(
         "evaluation", "qwen3-8b", "RTX 3090",
         typed="--max-model-len 8192 --enforce-eager --no-enable-extensible-kv-cache "
         "--gpu-memory-utilization 0.98 --max-num-seqs 32",
-        answer="--gpu-memory-utilization 0.96", too_little="--gpu-memory-utilization 0.97",
+        answer="--gpu-memory-utilization 0.97", too_little="",
         stage="serving", load="prompt_logprobs",
     ),
     Situation(
@@ -112,7 +112,7 @@ FOR_TUNING = [
         "hybrid-reads-a-long-prompt-in-one-step", "qwen3.5-4b", "RTX 4090",
         typed="--max-model-len 32768 --max-num-batched-tokens 32768 --enforce-eager "
         "--no-enable-extensible-kv-cache --gpu-memory-utilization 0.97",
-        answer="--max-num-batched-tokens 4096", too_little="--max-num-batched-tokens 8192",
+        answer="--max-num-batched-tokens 8192", too_little="--max-num-batched-tokens 16384",
         stage="serving",
     ),
     Situation(

@@ -60,12 +60,12 @@ def test_a_real_model_on_the_cpu_recovers_and_answers(real):
 
 def test_a_hybrid_recovers_from_too_many_sequences_or_foresees_them(real):
     """The cache holds the context many times over, but not a block of state for each of the default 256 sequences."""
-    real.emulate(gib=4.5)
-    words = [real.model("qwen3.5-4b", num_hidden_layers=8, layer_types=None), *DUMMY, "--max-model-len", "8192"]
+    real.emulate("L4")
+    words = [real.model("qwen3.5-9b"), *DUMMY, "--max-model-len", "8192"]
     run = real.serve(*words).ready()
     blocks = int(re.search(r"exceeds available Mamba cache blocks \((\d+)\)", run.out + run.err)[1])
     assert real.completion(words[0]) and real.stages == ["state_blocks"] and real.context() == 8192
-    assert run.profile["max-num-seqs"] > blocks / 2 and run.stop() == 0
+    assert blocks / 4 < run.profile["max-num-seqs"] <= blocks and run.stop() == 0
 
     launches = len(real.events("attempt"))
     real.foresee()

@@ -87,7 +87,7 @@ def test_an_oom_in_the_profile_run(real, configure):
 def test_an_oom_in_capture_and_then_plain_vllm_boots_the_profile(real, configure):
     real.emulate()
     large_graphs = ["--compilation-config", '{"cudagraph_mode": "PIECEWISE", "cudagraph_capture_sizes": [8, 32768]}']
-    flags = [*SHORT_CONTEXT, "--max-num-batched-tokens", "32768", "--kv-cache-memory-bytes", "22200M", *large_graphs]
+    flags = [*SHORT_CONTEXT, "--max-num-batched-tokens", "32768", "--kv-cache-memory-bytes", "21800M", *large_graphs]
     run = recover(real, configure, flags, "graph_capture")
     assert REAL_ERROR in run.err and run.stop() == 0 and "enforce-eager" not in run.profile
     real.until_healthy(real.spawn(real.vllm, "serve", "--config", run.profile_path))
@@ -96,7 +96,7 @@ def test_an_oom_in_capture_and_then_plain_vllm_boots_the_profile(real, configure
 
 def test_a_sampler_oom_in_warm_up(real, configure):
     real.emulate()
-    flags = [EAGER, *SHORT_CONTEXT, "--max-num-seqs", "1024", "--kv-cache-memory-bytes", "22800M"]
+    flags = [EAGER, *SHORT_CONTEXT, "--max-num-seqs", "1024", "--kv-cache-memory-bytes", "21800M"]
     run = recover(real, configure, flags, "warmup")
     assert REAL_ERROR in run.err and 'sampler.py", line' in run.err
 

@@ -15,7 +15,7 @@ from .runnable_models import add_qwen3_checkpoint, write_runnable_model
 
 DUMMY = ["--load-format", "dummy"]
 # On an RTX 4090 the small model starts with these, but a long prompt's logprobs then find no room.
-NO_HEADROOM = ["--enforce-eager", "--max-num-seqs", "16", "--kv-cache-memory-bytes", "23300M"]
+NO_HEADROOM = ["--enforce-eager", "--max-num-seqs=16", "--max-num-batched-tokens=1K", "--kv-cache-memory-bytes=22800M"]
 
 
 class OfficialRig(Rig):

@@ -68,7 +68,7 @@ FOR_TUNING = [
         "large-graphs-beside-a-pinned-cache", "qwen3-8b", "RTX 3090",
         typed="--kv-cache-memory-bytes 7500000000 --max-model-len 32768 --max-num-batched-tokens 8192 "
         "--cudagraph-capture-sizes 1 4 16 64 256 1024 4096 8192",
-        answer="--cudagraph-capture-sizes 1 4 16 64 256 1024 4096", too_little="",
+        answer="--kv-cache-memory-bytes 6500000000", too_little="--kv-cache-memory-bytes 6600000000",
         stage="graph_capture", warm=True,
     ),
     Situation(

@@ -59,9 +59,9 @@ def test_a_real_model_on_the_cpu_recovers_and_answers(real):
 
 
 def test_a_hybrid_recovers_from_too_many_sequences_or_foresees_them(real):
-    """The cache holds the context many times over, but not a block of state for each of the default 256 sequences."""
+    """The cache holds the context many times over, but not a block of state for each sequence."""
     real.emulate("L4")
-    words = [real.model("qwen3.5-9b"), *DUMMY, "--max-model-len", "8192"]
+    words = [real.model("qwen3.5-9b"), *DUMMY, "--max-model-len", "8192", "--max-num-seqs", "384"]
     run = real.serve(*words).ready()
     blocks = int(re.search(r"exceeds available Mamba cache blocks \((\d+)\)", run.out + run.err)[1])
     assert real.completion(words[0]) and real.stages == ["state_blocks"] and real.context() == 8192
@@ -100,9 +100,9 @@ def test_the_images_install_step_changes_no_package_and_its_shim_serves(real):
     real.emulate(gib=5)
     # The image's vLLM spawns its engine, as it does by default.
     del real.environ["SAFESERVE_VLLM"], real.environ["VLLM_WORKER_MULTIPROC_METHOD"]
-    model = real.small_model()
+    model, compilers = real.small_model(), os.get_exec_path(real.environ)[0]
     words = ["vllm", "serve", model, EAGER, "--no-enable-prefix-caching", "--max_num_seqs", "64", *real.address]
-    real.spawn("env", f"PATH={prefix}/shim:{Path(real.vllm).parent}:{real.environ['PATH']}", *words).ready()
+    real.spawn("env", f"PATH={prefix}/shim:{compilers}:{path}", *words).ready()
     assert real.completion(model) and real.stages == ["kv_too_small"]
 
 

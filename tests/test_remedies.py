@@ -25,8 +25,8 @@ from safeserve.settings import read_settings
 from scripts.benchmark import product, rivals, scoring
 from scripts.benchmark.situations import Situation, situation
 
-from .rigs import hybrid
 from .rigs.models import SHAPES
+from .rigs.runnable_models import CONFIGS
 from .rigs.standin.ledger import Flags, World
 
 MIB, GIB = 2**20, 2**30
@@ -236,7 +236,7 @@ def test_sequences_drop_below_the_number_of_state_blocks():
 
 
 def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
-    _, setup, asked = scene("--max-model-len 8192", "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), hybrid.CONFIG)
+    _, setup, asked = scene("--max-model-len 8192", "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), CONFIGS["qwen3.5-27b"])
     # What the official vLLM logged on the simulated GPU.
     figures = {"state_blocks": 513, "available_kv_bytes": 26.08 * GIB, "weights_bytes": 50.13 * GIB}
     costs = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
@@ -246,7 +246,7 @@ def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
 @pytest.mark.parametrize(("seqs", "certain"), [(605, False), (1024, True)])
 def test_only_more_sequences_than_the_planned_cache_has_blocks_are_certain_to_fail(seqs, certain):
     line = f"--max-model-len 8192 --max-num-seqs {seqs}"
-    _, setup, asked = scene(line, "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), hybrid.CONFIG)
+    _, setup, asked = scene(line, "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), CONFIGS["qwen3.5-27b"])
     assert bool(certain_failure(setup, asked, Policy())) is certain
 
 

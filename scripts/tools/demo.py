@@ -27,7 +27,7 @@ READY = b"the same without safeserve"
 PICTURE_COLUMNS = 100
 MODEL, CARD = "qwen3-8b", "RTX 4090"
 # People raise the batch limit for throughput. vLLM's profile run then takes a step of that size.
-FLAGS = ["--max-model-len", "8192", "--max-num-batched-tokens", "131072"]
+FLAGS = ["--max-model-len", "8192", "--max-num-batched-tokens", "131072", "--enforce-eager"]
 
 
 def put_on_an_emulated_card(folder, cleanup):
@@ -58,7 +58,7 @@ def styled(cells):
     text = Text()
     for (colour, bold), run in groupby(cells, lambda cell: (cell.fg, cell.bold)):
         style = Style(color="yellow" if colour == "brown" else colour, bold=bold)  # pyte's name for ANSI yellow
-        text.append("".join(cell.data for cell in run), style)
+        text.append("".join(cell.data for cell in run).replace(str(official.environment()), "~/venv"), style)
     return text
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from safeserve.units import KIB, MIB
 
-# These four are fitted to starts on real GPUs, by `scripts/calibrate`.
+# These four were chosen to match starts on real GPUs. `scripts/calibrate` scores them, and suggests others.
 LIBRARY_BYTES = 64 * MIB
 HOPPER_LIBRARY_BYTES = 560 * MIB
 FIRST_GRAPH_BYTES = 90 * MIB

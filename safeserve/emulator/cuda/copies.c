@@ -1,8 +1,8 @@
 /* Copies, and what the host sees when it reads device memory.
  *
  * No kernel writes its result, and PyTorch reuses blocks, so a result's memory still holds what its last owner left.
- * Host code that took such leftovers for a token or a length would crash, or fill the RAM. So the host reads true values
- * only where they were copied in after the last kernel. Everything else reads as zero.
+ * Host code that took such leftovers for a token or a length would crash, or fill the RAM. So the host reads true
+ * values only where they were copied in after the last kernel. Everything else reads as zero.
  */
 #include "emulator.h"
 

@@ -152,7 +152,8 @@ static void report_nodes(long change) {
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long flags) {
     static bool had_a_graph[MOST_CARDS];
     int device = current_device();
-    size_t bytes = graph->nodes * machine()->graph_node_bytes + (had_a_graph[device] ? 0 : machine()->first_graph_bytes);
+    size_t bytes = graph->nodes * machine()->graph_node_bytes;
+    if (!had_a_graph[device]) bytes += machine()->first_graph_bytes;
     cudaError_t error = take_from_device(device, bytes);
     if (error != cudaSuccess) return remember(error);
     had_a_graph[device] = true;

@@ -59,7 +59,9 @@ cudaError_t cudaMalloc(void **start, size_t bytes) {
 }
 
 /* Programs free NULL in order to create the context. */
-cudaError_t cudaFree(void *start) { return remember(start ? free_range(start) : take_from_device(current_device(), 0)); }
+cudaError_t cudaFree(void *start) {
+    return remember(start ? free_range(start) : take_from_device(current_device(), 0));
+}
 
 cudaError_t cudaMallocAsync(void **start, size_t bytes, cudaStream_t stream) { return cudaMalloc(start, bytes); }
 

@@ -1,7 +1,8 @@
 """`scripts/calibrate`: scores the emulator on starts logged on real GPUs, and fits the driver's costs to them.
 
-Each start runs on its own release of vLLM. The fit takes the cache to fall in step with each cost, which is only roughly
-so where vLLM extrapolates its graphs: run this again after changing one. The starts are not part of the project.
+Each start runs on its own release of vLLM. The fit takes the cache to fall in step with each cost, which is only
+roughly so where vLLM extrapolates its graphs: run this again after changing one. The starts are not part of the
+project.
 """
 
 import argparse

@@ -14,7 +14,7 @@ from safeserve.engine.release import Release
 from safeserve.errors import UsageError
 from safeserve.remedies.ceilings import HOST_RESERVE_SHARE
 from safeserve.remedies.knob_table import PERMISSIONS
-from safeserve.remedies.types import MemoryLimit, Policy
+from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.units import parse_size
 
 PREFIX = "--safe-"
@@ -46,8 +46,13 @@ class Settings(BaseSettings):
     typical_len: int | None = _option(
         None, "N", "The length of the requests that --safe-concurrency counts", "the context", ge=1, le=_MOST_COUNT
     )
-    lock: Names = _option(frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed")
+    lock: Names = _option(
+        frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed; `all` changes none, and only explains"
+    )
     allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
+    prefer: Literal["context", "speed"] | None = _option(
+        None, "WHAT", "Which to keep when both cannot be: context or speed", "a typed context, else a balance"
+    )
     memory: Annotated[MemoryLimit, NoDecode] = _option(
         MemoryLimit(), "HOW_MUCH", "How much of each card to take: all, needed, a size (6GiB) or a share (25%)", "all"
     )
@@ -120,8 +125,8 @@ class Settings(BaseSettings):
     @field_validator("lock", mode="before")
     @classmethod
     def _read_flags(cls, value: Any) -> frozenset[str]:
-        names = set()
-        for name in _split(value):
+        names = {ALL_FLAGS}.intersection(_split(value))
+        for name in (name for name in _split(value) if name != ALL_FLAGS):
             spellings = (
                 [name] if name.startswith("-") else [f"-{name}", f"--{name}"] if len(name) < 4 else [f"--{name}"]
             )
@@ -151,6 +156,7 @@ class Settings(BaseSettings):
             typical_len=self.typical_len,
             memory=self.memory,
             host_reserve_bytes=self.host_reserve,
+            prefer=self.prefer,
         )
 
 

@@ -1,6 +1,6 @@
 """The encoder in front of a multimodal model's decoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safeserve.budget.attention import hidden_size
 from safeserve.budget.config import Config
@@ -10,6 +10,8 @@ _DEFAULT_TOWERS = {
     "llama4": {"hidden_size": 768, "intermediate_size": 5632, "num_hidden_layers": 34, "image_size": 448},
 }
 _GATED_TOWERS = ("gemma4", "pixtral", "mistral3", "qwen2_5_vl")
+# Model types whose processor in vLLM takes `max_pixels`. Others ignore it, and InternVL's raises an error.
+_TAKE_MAX_PIXELS = ("qwen2_vl", "qwen2_5_", "qwen3_", "glm4v", "ernie4_5_moe_vl", "paddleocr_vl", "dots_ocr")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Encoder:
     parameters: int
     patches_per_token: int
     fixed_tokens: int | None  # for each item, when every item is scaled to one size
+    takes_max_pixels: bool = False
 
 
 def _encoder(hidden: int, width: int, layers: int, projector: int, patches: int, tokens: int | None) -> Encoder:
@@ -38,7 +41,8 @@ def vision_tower(config: Config, text: Config) -> Encoder | None:
     merge = tower.number("spatial_merge_size") or config.number("spatial_merge_size")
     if merge := merge or len(tower.entries("merge_kernel_size")):
         merged, mergers = hidden * merge**2, 1 + len(tower.entries("deepstack_visual_indexes"))
-        return _encoder(hidden, width, layers, mergers * merged * (merged + hidden_size(text)), merge**2, None)
+        encoder = _encoder(hidden, width, layers, mergers * merged * (merged + hidden_size(text)), merge**2, None)
+        return replace(encoder, takes_max_pixels=model_type.startswith(_TAKE_MAX_PIXELS))
     patches = max(1, tower.number("image_size", default=336) // tower.number("patch_size", default=14)) ** 2
     tokens = config.number("mm_tokens_per_image", "vision_soft_tokens_per_image", "image_seq_length", default=patches)
     patches_per_token = tower.number("pooling_kernel_size") ** 2 or max(1, patches // tokens)

@@ -33,7 +33,7 @@ _LARGE_CARD_BYTES, _HUGE_CARD_BYTES = 70 * GIB, 160 * GIB
 # vLLM logs its default for batched tokens but not for sequences, which it picks with them.
 _SEQS_FOR_BATCH = dict((_SMALL_BATCH, _LARGE_BATCH, _HUGE_BATCH))
 # The largest graph by default, and the most that it is where prefill and decode share one list of sizes.
-_USUAL_CAPTURE_TOKENS, _MOST_SHARED_CAPTURE_TOKENS = 512, 1024
+USUAL_CAPTURE_TOKENS, _MOST_SHARED_CAPTURE_TOKENS = 512, 1024
 _CAPTURE_SIZES = default_capture_sizes(_MOST_SHARED_CAPTURE_TOKENS)
 # On compute capability 10, prefill graphs go up to this many tokens, whatever the sequences.
 _BLACKWELL_CAPTURE_TOKENS = 8192
@@ -80,6 +80,9 @@ class Limits:
     batched_tokens: int
     capture_size: int  # zero without CUDA graphs
     graph_count: int
+    # The most in a step while serving, which a cap can hold below what vLLM has profiled and compiled for.
+    step_tokens: int
+    step_seqs: int
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,8 @@ class Setup:
             return Sizing.FIXED
         possible = self.release.has(Feature.EXTENSIBLE_CACHE) and not self.options.fixed_blocks and not self.cpu
         possible = possible and bool(self.shape.caches)
-        return Sizing.EXTENSIBLE if possible and self.options.extensible is not False else Sizing.ESTIMATE
+        is_off = self.options.extensible is False or knobs.extensible_cache is False
+        return Sizing.EXTENSIBLE if possible and not is_off else Sizing.ESTIMATE
 
     def ranks(self, knobs: Knobs) -> int:
         return knobs.tensor_parallel * self.options.pipeline_parallel * self.options.data_parallel
@@ -150,7 +154,8 @@ class Setup:
         graphs = bisect_right(_CAPTURE_SIZES, largest)
         if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
             graphs = round(_GRID_GRAPHS_FACTOR * min(largest, _GRID_FLAT_TOKENS) ** 0.5)
-        return Limits(knobs.utilization or utilization, length, seqs, batched, largest, graphs)
+        step = min(batched, knobs.scheduled_tokens or batched), min(seqs, knobs.active_seqs or seqs)
+        return Limits(knobs.utilization or utilization, length, seqs, batched, largest, graphs, *step)
 
     def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
         """The batched tokens and sequences of a command that sets neither."""
@@ -177,7 +182,7 @@ class Setup:
         if knobs.eager or knobs.graph_mode == "NONE" or self.options.optimization_level == 0 or self.cpu:
             return 0
         large = self.generation == 10 and self.release.has(Feature.SPLIT_CAPTURE_SIZES)
-        default = max(_BLACKWELL_CAPTURE_TOKENS if large else _USUAL_CAPTURE_TOKENS, self.logged_capture_size or 0)
+        default = max(_BLACKWELL_CAPTURE_TOKENS if large else USUAL_CAPTURE_TOKENS, self.logged_capture_size or 0)
         if self.release.has(Feature.SIZES_FOLLOW_SEQS) and default <= _MOST_SHARED_CAPTURE_TOKENS:
             default = min(default, 2 * seqs * (1 + self.options.speculative_tokens))
         return min(knobs.max_capture_size or default, batched)

@@ -21,6 +21,7 @@ from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Exit, UsageError
 from safeserve.remedies.advice import advise
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, Policy, WayOut
 from safeserve.units import GIB, MIB, size
 
@@ -37,6 +38,7 @@ _BUDGET = {
 }
 # With no version in the log, remedies use only what releases old and new both accept.
 _UNSTATED_RELEASE = Release(None, (0, 15, 1))
+_MOST_PRINTED = 3  # remedies, without --all
 
 
 @dataclass(frozen=True)
@@ -63,22 +65,15 @@ def _settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Fixe
         seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
         utilization = figures.get("utilization", 0)
         knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
-        # Its frames show others to be on. The least value that they can have leaves only advice that is below it.
-        if found.part == "lora":
-            knobs, options = replace(knobs, max_loras=2), replace(options, lora_slots=2)
-        if found.part == "draft":
-            knobs = replace(knobs, speculation=True)
     knobs = replace(knobs, expandable_segments="segments_failed" in found.figures)  # No log shows the variables.
     return command, knobs, options
 
 
-def _advice(
-    command: Command, asked: Knobs, options: FixedFlags, found: Diagnosis, knows_settings: bool
-) -> Iterator[_Advice]:
+def _advice(command: Command, setup: Setup, asked: Knobs, found: Diagnosis, knows_settings: bool) -> Iterator[_Advice]:
     length = found.figures.get("final_len") or asked.max_model_len if found.stage is Stage.SERVING else None
     served_length = int(length) if length and length != AUTO else None
     attempt = Attempt(asked, found, served_length=served_length)
-    for item in advise(Problem.of(Setup(command.release, options), asked, Policy(), [attempt]), knows_settings):
+    for item in advise(Problem.of(setup, asked, Policy(), [attempt]), knows_settings):
         if isinstance(item, WayOut):
             yield _Advice([], item.text, "", {}, {})
             continue
@@ -96,10 +91,10 @@ def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:
     if found.stage is Stage.NONE and reader.phase < Phase.ENGINE_READY:
         yield "The log ends before the server was up. If vLLM vanished, look for the OOM killer in `dmesg`."
     if reader.arguments is None and found.stage.is_memory:
-        yield "The log lacks the line with vLLM's arguments. If a value of yours is lower than one advised, keep yours."
+        yield "The log lacks the line with vLLM's arguments, so only a setting that it shows gets a number."
     if {"equivalent_utilization", "restoring_utilization"} <= figures.keys():
         yield (
-            f"Since 0.21 vLLM takes CUDA graph memory out of the budget, so the cache is smaller after an upgrade: "
+            f"Since 0.20 vLLM takes CUDA graph memory out of the budget, so the cache is smaller after an upgrade: "
             f"utilization {figures['utilization']:g} now gives what {figures['equivalent_utilization']:g} used to. "
             f"--gpu-memory-utilization {figures['restoring_utilization']:g} restores the old size."
         )
@@ -118,7 +113,7 @@ def _json_figures(figures: Mapping[str, float]) -> Iterator[tuple[str, float]]:
         yield name.removesuffix("bytes") + unit, round(value / scale, 7)
 
 
-def _report(found: Diagnosis, advice: list[_Advice], notes: list[str]) -> Iterator[str]:
+def _report(found: Diagnosis, advice: list[_Advice], notes: list[str], most: int) -> Iterator[str]:
     yield f"{found.stage.value}: vLLM {found.summary()}"
     budget = [f"{label:<28}{size(found.figures[name]):>12}" for name, label in _BUDGET.items() if name in found.figures]
     for heading, lines in (("Evidence", found.evidence), ("Memory on each GPU", budget)):
@@ -127,13 +122,16 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str]) -> Iterat
             yield from (f"  {line.strip()}" for line in lines)
     if advice:
         yield "\nTry, in this order"
-    for number, item in enumerate(advice, 1):
+    for number, item in enumerate(advice[:most], 1):
         setting = shell.join([*(f"{name}={value}" for name, value in item.variables.items()), *item.flags])
         yield f"  {number}. {setting or item.why}"
         if item.keywords:
             yield f"     LLM(..., {', '.join(f'{name}={value!r}' for name, value in item.keywords.items())})"
         if setting:
-            yield f"     {item.cost}"
+            yield f"     Why: {item.why}"
+            yield f"     Cost: {item.cost}"
+    if len(advice) > most:
+        yield f"  --all shows {len(advice) - most} more."
     yield from (f"\n{note}" for note in notes)
 
 
@@ -147,14 +145,17 @@ def run(arguments: Namespace) -> int:
     scrub = Scrubber.of(command, {})
     found = replace(found, evidence=tuple(map(scrub, found.evidence)))
     notes = list(_notes(starts, found))
+    setup, suspect = Setup(command.release, options), None
     try:
-        advice = list(_advice(command, asked, options, found, reader.arguments is not None))
+        suspect = suspect_flag(setup, Attempt(asked, found))
+        advice = list(_advice(command, setup, asked, found, reader.arguments is not None))
     except (ArithmeticError, ValueError):
         advice, notes = [], [*notes, "The figures in the log contradict each other, so no remedy can be sized."]
     if arguments.json:
         print_json(
             {
                 "stage": found.stage.value,
+                "suspect": suspect,
                 "evidence": found.evidence,
                 "figures": dict(_json_figures(found.figures)),
                 "remedies": [vars(item) for item in advice],
@@ -164,5 +165,5 @@ def run(arguments: Namespace) -> int:
             }
         )
     else:
-        print_lines(_report(found, advice, notes))
+        print_lines(_report(found, advice, notes, len(advice) if arguments.all else _MOST_PRINTED))
     return Exit.OK

@@ -111,6 +111,7 @@ def _add_diagnose(root: Parser) -> None:
     examples = ["diagnose vllm.log", "diagnose - --json < vllm.log"]
     diagnose = root.add_command("diagnose", "explain a vLLM log, and say which flags to try", examples)
     diagnose.add("log", metavar="LOG", help="a log file, plain or gzipped; - is standard input")
+    diagnose.add("--all", action="store_true", help="print every remedy, not only the first three")
     _add_json(diagnose)
 
 

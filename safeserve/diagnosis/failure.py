@@ -11,9 +11,12 @@ from safeserve.diagnosis.frames import (
     NARROWER_FRAMES,
     PINNING_FRAMES,
     STAGE_IN_PHASE,
+    TRAINER_FRAMES,
+    VLLM_FILE,
     by_frames,
 )
 from safeserve.diagnosis.lines import shorten
+from safeserve.diagnosis.sites import site_in
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.diagnosis.templates import Signature
 
@@ -91,7 +94,8 @@ class Failure:
         evidence = tuple(shorten(line) for line in dict.fromkeys(frames + self.lines[:3]))
         cause = shorten(" ".join(piece.strip() for piece in self.pieces[:3]))
         figures, fix = self.figures | self.stated_figures(), fixes.BY_PART.get(part, signature.fix)
-        return Diagnosis(stage, figures, evidence, part, cause, fix, self.phase)
+        site = site_in(self.frames) or site_in(other_frames) if stage.is_memory else ""
+        return Diagnosis(stage, figures, evidence, part, cause, fix, self.phase, site)
 
     def _pinning(self) -> tuple[Stage, str, list[str]] | None:
         is_bare_oom = self.signature and self.signature.stage is Stage.UNKNOWN_OOM and not self.signature.part
@@ -104,6 +108,13 @@ class Failure:
             profiling = "profile_run" in self.frames or self.phase is Phase.PROFILING
             return Stage.PROFILE if profiling else stage, part, []
         if found := by_frames(INNER_FRAMES + FRAMES, self.frames):
+            return found
+        if VLLM_FILE not in self.frames and (found := by_frames(TRAINER_FRAMES, self.frames)):
+            return found
+        # A start has no traffic, so that shows more than the last step of the start which the fragment has kept.
+        if "traffic" in other_frames and (
+            found := by_frames(FRAMES, self.frames | {"traffic": other_frames["traffic"]})
+        ):
             return found
         by_time = STAGE_IN_PHASE.get(self.phase)
         if self.phase in (Phase.PROFILED, Phase.CAPTURED) and self.frames.keys() & {"_dummy_run", "sampler.py"}:
@@ -124,6 +135,8 @@ def in_circumstances(found: Diagnosis, signs: dict[str, float]) -> Diagnosis:
     least, most = platforms.UNIFIED_TOTAL_BYTES
     if least < figures.get("total_bytes", 0) < most:
         figures["unified"] = 1
+    if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
+        figures["several_ranks"] = 1
     unexplained = found.stage is Stage.HOST_MEMORY and part in ("", "killed")
     # The offloaded cache is allocated after the profile run, and filled with zeros at once.
     sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING

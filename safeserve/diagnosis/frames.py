@@ -1,5 +1,6 @@
 """The stage of an OOM that does not name its own: by the frames of its traceback, or by how far the start had come."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ _CAPTURE = "capture_model capture_end capture_begin _capture_cudagraphs"
 _KERNEL_WARMUP = "kernel_warmup deep_gemm_warmup warmup_kernels run_kv_cache_sizing_warmup flashinfer_autotune"
 _SERVING = """run_busy_loop _process_engine_step step_with_batch_queue run_engine_loop engine_step step_async
     output_handler sample_tokens _bookkeeping_sync _execute_mm_encoder create_chat_completion create_completion
-    serving_chat.py serving_completion.py"""
+    serving_chat.py serving_completion.py traffic"""
 _LOAD = "load_model load_weights create_weights process_weights_after_loading initialize_model"
 _AUTOTUNE = "flashinfer_autotune autotuner.py"
 _REPACK = """process_weights_after_loading gptq_marlin_repack awq_marlin_repack gptq_marlin_moe_repack
@@ -36,6 +37,9 @@ _DRAFTER = """speculator.py eagle.py llm_base_proposer.py draft_model.py medusa.
 _KV_OFFLOAD = "shared_offload_region.py offloading_connector.py simple_cpu_offload_connector.py"
 # Stands for the innermost frame of a traceback when its source line pins memory.
 PINNING_LINE = "pin_memory"
+# Stands for any frame in a file of vLLM's own.
+VLLM_FILE = "/vllm/"
+_TRAINER = "training_step compute_loss backward _engine_run_backward optimizer.py optimizer_step update_policy"
 # Tested from the top: an outer frame such as `execute_model` also appears under warm-up and capture.
 FRAMES = [
     _frames(Stage.SERVING, "wake", "wake_up wake_up_async"),
@@ -88,6 +92,8 @@ PINNING_FRAMES = [
     _frames(Stage.HOST_MEMORY, "buffers", "init_device", PINNING_LINE),
     _frames(Stage.HOST_MEMORY, "pinned", _LOAD, PINNING_LINE),
 ]
+# For a traceback that has no frame of vLLM's.
+TRAINER_FRAMES = [_frames(Stage.UNKNOWN_OOM, "trainer", _TRAINER)]
 # What an error of each stage turns out to be, where it has these frames.
 NARROWER_FRAMES = {
     Stage.HOST_MEMORY: [
@@ -102,9 +108,7 @@ NARROWER_FRAMES = {
 FAINT_FRAMES = [
     _frames(Stage.KV_ALLOC, "", "initialize_from_config initialize_cache"),
     _frames(Stage.PROFILE, "sampler", "penalties.py", "__init__"),
-    _frames(
-        Stage.SERVING, "", "traffic execute_model _run_engine EngineDeadError AsyncEngineDeadError MQEngineDeadError"
-    ),
+    _frames(Stage.SERVING, "", "execute_model _run_engine EngineDeadError AsyncEngineDeadError MQEngineDeadError"),
     _frames(
         Stage.WEIGHTS,
         "",
@@ -123,6 +127,9 @@ STAGE_IN_PHASE = {
     Phase.ENGINE_READY: Stage.SERVING,
     Phase.SERVING: Stage.SERVING,
 }
+# A fragment that lacks the innermost frames still shows, in its last line of source, which function was called.
+_NAMES = {name for row in FRAMES + INNER_FRAMES for names in row.needs for name in names}
+CALL = re.compile(rf"\b({'|'.join(sorted(name for name in _NAMES if '_' in name and '.' not in name))})\(")
 
 
 def by_frames(table: Iterable[Frames], frames: dict[str, str]) -> tuple[Stage, str, list[str]] | None:

@@ -14,7 +14,7 @@ _PREFIX_LENGTH = 400  # of all that collectors and vLLM put before a message
 _OPENING_LENGTH = 300  # of a message, in which it says what it is about
 
 _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\\u001b|\^\[)?\[[0-9;]{1,16}m|\x1b\[[0-9;?]{0,16}[A-Za-z]")
-_PROCESS = re.compile(r"\bpid=(\d{1,10})[^()]{0,60}\)|\[rank(\d{1,5})\]:")
+_PROCESS = re.compile(r"\bpid=(\d{1,10})(?:\]|[^()]{0,60}\))|\[rank(\d{1,5})\]:")
 _API_SERVER = re.compile(r"\(A(?:PI|pi)Server(?:_\w{1,20})? pid=")
 # On older releases a process that the API server forks writes its own prefix after the one that it inherited.
 _FORKED = re.compile(_API_SERVER.pattern + r"\d{1,10}\) \((?:EngineCore|Worker|VllmWorker)")
@@ -22,6 +22,8 @@ _HEADER = re.compile(
     r"\b(DEBUG|INFO|WARNING|ERROR|CRITICAL)\b(?::| {1,3}(?:[\d-]{5,10} [\d:.,]{8,15} ?)?)"
     r"(?:\[?([\w./-]{1,120}\.py)(?::\d{1,6})?\]?)? ?"
 )
+# Some collectors begin each line with a severity of their own, which says only which stream it came from.
+_SEVERITY = re.compile(r"^[A-Z]{4,9}[ \t](?=\d{4}-\d\d-\d\dT)")
 _GLOG = re.compile(r"\b([IWE])\d{3,4} [\d:.]{8,18} ")
 _FLATTENED = re.compile(r'#012| (?= File ")| (?=[\w.]{1,120}(?:Error|Exception): )')
 _COLLECTOR = re.compile(
@@ -98,13 +100,21 @@ def parse(raw: str, live: bool = False) -> Iterator[Line]:
     if text.endswith("}") and (records := _from_json(text, live)) is not None:
         yield from records
     elif text:
-        line = _from_text(text)
+        line = _from_text(text) if live else _from_collected(text)
         # Syslog, and pasting into a form, can put a whole traceback on one line.
         flattened = "#012" in line.message or line.message.count('File "') > line.message.lstrip().startswith('File "')
         if live or not flattened or line.level in ("DEBUG", "INFO") or line.is_quotation:
             yield line
             return
         yield from (replace(line, message=piece, text=piece) for piece in _FLATTENED.split(line.message) if piece)
+
+
+def _from_collected(text: str) -> Line:
+    """A program that relays vLLM's output may put a header of its own before vLLM's."""
+    line = _from_text(_SEVERITY.sub("", text))
+    if line.level and not (line.source or line.is_quotation) and (inner := _from_text(line.message)).source:
+        line = replace(inner, process=inner.process or line.process)
+    return replace(line, text=text)
 
 
 def _from_text(text: str) -> Line:

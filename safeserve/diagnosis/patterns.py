@@ -26,6 +26,8 @@ MARKERS = [
     Marker("enable_chunked_prefill=False", sets="no_chunked_prefill"),
     Marker("chunked_prefill_enabled=False", sets="no_chunked_prefill"),
     Marker("device_config=cpu", sets="cpu"),
+    Marker("quantization=None,", sets="unquantized"),
+    Marker(", quantization=", sets="states_quantization"),
     Marker("Disabling the extensible KV cache", sets="not_extensible", releases="0.34-"),
     Marker("Starting to load model", Phase.LOADING, releases="0.8-0.33"),
     Marker("Loading model from scratch", Phase.LOADING, releases="0.11-"),
@@ -35,6 +37,9 @@ MARKERS = [
     Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
     Marker("Encoder cache will be initialized with a budget of {encoder_tokens}", Phase.PROFILING, releases="0.8-"),
     Marker("tokens, and profiled with {encoder_items} ...items of the maximum", releases="0.11-"),
+    Marker("tokens, and profiled with {} video items", sets="profiled_video"),
+    Marker("Compiling a graph for", sets="compiled", releases="0.8-"),
+    Marker("Directly load ...compil", sets="compile_reused", releases="0.8-"),
     Marker("Forcing --disable_chunked_mm_input", sets="whole_media_items", releases="0.30-"),
     Marker("Dynamo bytecode transform time", Phase.PROFILING, releases="0.8-"),
     Marker("Profiling CUDA graph memory", Phase.CAPTURING, releases="0.21-0.33"),
@@ -97,6 +102,7 @@ TYPED_LIMITS = [
     Marker("'max_num_seqs': {max_num_seqs}"),
     Marker("max_num_batched_tokens={max_num_batched_tokens}"),
     Marker("max_num_seqs={max_num_seqs}"),
+    Marker("'max_logprobs': {max_logprobs}"),
     Marker("'disable_chunked_mm_input': True", sets="whole_media_items"),
 ]
 
@@ -219,6 +225,10 @@ FIGURES = [
     Row("{free_bytes} is free"),
     Row("{free_bytes} free"),
     Row("this process has {process_bytes} memory in use"),
+    Row("{allowed_bytes} allowed;"),
+    Row("{allocated_bytes} is allocated by PyTorch"),
+    Row("GPU {gpu_index} has a total"),
+    Row("(GPU {gpu_index};"),
     Row("{private_pool_bytes} allocated in private pools"),
     Row("{reserved_unallocated_bytes} is reserved by PyTorch but unallocated"),
     Row("({free_gib}/{total_gib} GiB) on startup is less than", releases="0.11-"),
@@ -279,6 +289,11 @@ VERSION = re.compile(
     r"(\d{1,3}\.\d[\w.+]{0,40})"
 )
 ARGUMENTS = re.compile(r"(?:non-default args: |(?:(?:vLLM )?API server |server )?args: (?=Namespace\())(.*)")
+# The engine dumps its last step when it dies. The dump holds clients' text too, so only these numbers are taken.
+LAST_STEP = {
+    "step_tokens": re.compile(r", total_num_scheduled_tokens=(\d{1,9}), scheduled_spec_decode_tokens="),
+    "step_requests": re.compile(r"^Dumping scheduler stats: SchedulerStats\(num_running_reqs=(\d{1,9}),"),
+}
 # Errors that only report another process's failure, or a stop.
 WRAPPERS = (
     "Engine core initialization failed",
@@ -306,7 +321,8 @@ TRAFFIC = (
     "Added request",
     "Avg prompt throughput",
     "Processed prompts",
-    "Dumping scheduler output",
+    "Dumping scheduler",
+    "EngineCore encountered a fatal error",
     "Engine background task failed",
     '"POST /',
 )

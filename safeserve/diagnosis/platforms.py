@@ -104,6 +104,8 @@ HIDDEN_OOMS = [
     # On a MIG slice or a Jetson, PyTorch's own report of an OOM fails when it asks NVML who holds the memory.
     Signature("NVML_SUCCESS == r INTERNAL ASSERT FAILED"),
     Signature("NVML_SUCCESS == ...CachingAllocator.cpp"),
+    # vLLM's own kernels allocate through PyTorch's stable interface, which drops the text of the error.
+    Signature('torch_call_dispatcher( "aten::...empty'),
     # Under WSL2, Windows declines to make more memory resident.
     Signature("CUDA driver error: device not ready"),
     Signature("dxgkio_make_resident: Ioctl failed: -12"),
@@ -134,6 +136,7 @@ CIRCUMSTANCES = [
     *_signs("building", "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"),
     *_signs("building", "(nvcc)", "(ptxas)", "Command '['ninja'"),
     *_signs("offloads_cache", "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
+    *_signs("several_ranks", "Worker_TP", "Worker_PP", "Worker_DP", "VllmWorker", "multiproc_executor.py", "RayWorker"),
     *_signs("prefetching", "Prefetching checkpoint files"),
     *_signs("autotune_started", "Autotuning process starts"),
     *_signs("autotune_ended", "Autotuning process ends"),

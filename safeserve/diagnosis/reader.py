@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from safeserve.diagnosis import patterns, platforms
+from safeserve.diagnosis import patterns, platforms, sites
 from safeserve.diagnosis.failure import Failure, in_circumstances, recognise, root_cause
-from safeserve.diagnosis.frames import PINNING_LINE
+from safeserve.diagnosis.frames import CALL, PINNING_LINE, VLLM_FILE
 from safeserve.diagnosis.lines import Line, parse, shorten
 from safeserve.diagnosis.speakers import is_engines_own
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
@@ -97,6 +97,10 @@ class LogReader:
             kills = (one for one in self._failures if one.signature and one.signature.stage is Stage.HOST_MEMORY)
             failure = next(kills, failure)
         if failure and not failure.is_wrapper:
+            # An allocator's own line has no frames, but the traceback of the same error follows it.
+            traced = (one for one in self._failures if one.is_memory and one.in_traceback)
+            if failure.is_memory and not failure.in_traceback and (echo := next(traced, None)):
+                failure = replace(failure, frames=failure.frames | echo.frames)
             found = failure.diagnose(self._all_frames)
             # A chained error, or the same one on another rank, may give the figures that this one lacks.
             echoes = [other.stated_figures() for other in self._failures if other.is_memory and found.stage.is_memory]
@@ -112,6 +116,7 @@ class LogReader:
     def _read(self, line: Line, stream: str = "") -> None:
         message = line.message
         if not message.strip() or line.is_quotation:
+            self._read_last_step(line)
             return
         if line.level in ("INFO", "WARNING") and (preempted := _PREEMPTION.search(message, 0, _SEARCHED_LENGTH)):
             self.preemptions += int(preempted[1] or 1)
@@ -133,6 +138,13 @@ class LogReader:
             self._alert = _ALERT_LINES
         else:
             self._read_progress(line, process)
+
+    def _read_last_step(self, line: Line) -> None:
+        if not line.message.startswith("Dumping scheduler") or line.is_routine or line.from_api_server:
+            return
+        for figure, pattern in patterns.LAST_STEP.items():
+            if len(numbers := pattern.findall(line.message)) == 1:  # A second one would be a client's.
+                self._signs.setdefault(figure, int(numbers[0]))
 
     def _read_progress(self, line: Line, process: _Process) -> None:
         message = line.message
@@ -212,6 +224,8 @@ class LogReader:
         frame, method = _FRAME.search(message, 0, _SEARCHED_LENGTH), _METHOD.search(message, 0, _SEARCHED_LENGTH // 2)
         exception = _EXCEPTION.match(line.message)
         names = [*(frame.groups() if frame else ()), *(method.groups() if method else ()), line.source]
+        names += [name for calls in (sites.CALL, CALL) for name in calls.findall(message, 0, _SEARCHED_LENGTH)]
+        names += [VLLM_FILE] if frame and VLLM_FILE in message else []
         for name in filter(None, [*names, exception and exception[1]]):
             for frames in (process.frames, self._all_frames):
                 if len(frames) < _MOST_FRAMES:

@@ -1,5 +1,6 @@
 """The stages at which vLLM can fail, and what a diagnosis holds."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
@@ -81,12 +82,19 @@ class Diagnosis:
     cause: str = ""  # the error's own words
     fix: str = ""  # what the user can do, in words
     phase: Phase = Phase.UNKNOWN  # how far the start had come
+    site: str = ""  # the row of `sites.SITES` that the innermost frames show
 
     @property
     def refused_bytes(self) -> float:
-        """By how much the request that failed exceeded what was free. Zero where the error does not say."""
+        """By how much the request that failed exceeded what was left. Zero where the error does not say."""
+        return max(0, self.figures.get("tried_bytes", self.figures.get("requested_bytes", 0)) - self.left_bytes)
+
+    @property
+    def left_bytes(self) -> float:
+        """What was free, or less where vLLM has capped PyTorch's allocator, as it does with an extensible cache."""
         figures = self.figures
-        return max(0, figures.get("tried_bytes", figures.get("requested_bytes", 0)) - figures.get("free_bytes", 0))
+        reserved = figures.get("allocated_bytes", 0) + figures.get("reserved_unallocated_bytes", 0)
+        return min(figures.get("free_bytes", 0), max(0, figures.get("allowed_bytes", math.inf) - reserved))
 
     def summary(self) -> str:
         """What happened, with figures, to follow a subject such as "attempt 1"."""
@@ -99,6 +107,8 @@ class Diagnosis:
             return f"came out at {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
+        if self.left_bytes < self.figures.get("free_bytes", 0):
+            known["free_bytes"] = f"{size(self.left_bytes)} of what vLLM allows PyTorch"
         happened = _IN_PART.get(self.part, WHAT_HAPPENED[self.stage])
         for template in _DETAILS.get(self.stage, ("needed {tried_bytes}, {free_bytes} free", "needed {tried_bytes}")):
             try:
@@ -113,6 +123,7 @@ _IN_PART = {
     "pinned": "ran out of host memory (RAM) pinning offloaded weights",
     "buffers": "ran out of host memory (RAM) pinning its buffers",
     "ray": "ran out of host memory (RAM), and Ray ended a worker",
+    "trainer": "did not fail itself: the trainer beside it ran out of GPU memory",
     "wake": "ran out of memory waking from sleep",
     "repack": "ran out of memory repacking quantized weights",
     "lora": "ran out of memory making its LoRA slots",

@@ -1,6 +1,6 @@
 """The quick test of whether a line is worth reading, which lets the rest of a busy log pass at speed."""
 
-from safeserve.diagnosis import patterns, platforms
+from safeserve.diagnosis import patterns, platforms, sites
 
 # Every line worth reading holds one of these, or the longest literal of a row that holds none of them.
 _COMMON_WORDS = (
@@ -8,7 +8,7 @@ _COMMON_WORDS = (
     "args: ", "version", "tokens per", "max_num_", "shards", "blocks: ", "block size", "Encoder cache", "Dynamo",
     "Model load", "Starting vLLM", "startup complete", "is ready to", "oom", "OOM", "ALLOC", "alloc", "OUT_OF", "shm",
     "fault", "Worker", "reempt", "in use", "gated", "peak", "died", "Killed", "supported", "Ignoring",
-    "shutdown", "Shutting", "Exit Code", "Invocation of",
+    "shutdown", "Shutting", "Exit Code", "Invocation of", "Dumping scheduler", *sites.CALLS,
 )  # fmt: skip
 _TELLTALES = _COMMON_WORDS + tuple(
     max(row.literals, key=len)

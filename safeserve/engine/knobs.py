@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from safeserve.engine.capture_sizes import SIZE_FLAGS, cap_capture_sizes, largest_capture_size
@@ -40,8 +40,8 @@ def _knob(default: Any, *flags: str, **spelling: Any) -> Any:
     return field(default=default, metadata={"spelling": Spelling(flags, **spelling)})
 
 
-def _number(flag: str, kind: Callable[[str], Any], *limits: float, default: int | None = None) -> Any:
-    return _knob(default, flag, read=lambda command: number(command, flag, kind, *limits) or default)
+def _number(flag: str, kind: Callable[[str], Any], *limits: float, default: int | None = None, **spelling: Any) -> Any:
+    return _knob(default, flag, read=lambda command: number(command, flag, kind, *limits) or default, **spelling)
 
 
 def _switch(flag: str) -> Any:
@@ -212,11 +212,21 @@ class Knobs:
         read=lambda command: command.switch("enable-flashinfer-autotune"),
         needs=Feature.AUTOTUNE_SWITCH,
     )
+    scheduled_tokens: int | None = _number("max-num-scheduled-tokens", human_int, needs=Feature.SCHEDULED_TOKENS)
+    active_seqs: int | None = _number("max-num-active-seqs", int, needs=Feature.ACTIVE_SEQS)
+    extensible_cache: bool | None = _knob(
+        None, "enable-extensible-kv-cache", read=lambda command: command.switch("enable-extensible-kv-cache")
+    )
+    startup_plan: int | None = _variable("VLLM_ENABLE_STARTUP_PLAN")
 
     @property
     def fixed_length(self) -> int | None:
         """--max-model-len, where it is a number of tokens."""
         return None if self.max_model_len == AUTO else self.max_model_len
+
+    def with_utilization(self, utilization: float | None) -> "Knobs":
+        """A startup plan is filed without its utilization, so vLLM would go on using the old one's cache size."""
+        return replace(self, utilization=utilization, startup_plan=self.startup_plan and 0)
 
     def differences(self, other: "Knobs") -> list[str]:
         theirs = vars(other)

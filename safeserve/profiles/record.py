@@ -132,6 +132,7 @@ def limits_of(policy: Policy) -> dict[str, str]:
         "--safe-memory": "" if policy.memory == Policy.memory else policy.memory.text,
         "--safe-lock": ",".join(sorted(policy.locked)),
         "--safe-allow": ",".join(sorted(policy.allowed)),
+        "--safe-prefer": policy.prefer or "",
     }
 
 
@@ -206,6 +207,9 @@ class Record(Strict):
         default_factory=list, description="Names of other variables for vLLM or the GPU that were set"
     )
     platform: str | None = Field(default=None, description="cuda, rocm or cpu; null if it could not be told")
+    compiled_for_auto: bool = Field(
+        default=False, description="vLLM compiled for --max-model-len auto, which safeserve therefore uses on reuse"
+    )
 
     def describes(self, text: str) -> bool:
         """Whether this is the profile that the record was written for, wherever it now listens."""

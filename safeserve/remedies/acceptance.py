@@ -7,8 +7,11 @@ from safeserve.budget.cache import Workload, in_whole_blocks, layout
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies.knob_table import FURTHER_LAUNCH
+from safeserve.remedies.compiling import has_compiled
+from safeserve.remedies.predict import load_of, longest, predict
+from safeserve.remedies.prices import LAUNCH
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.repeats import what_has_changed
 from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt, Policy
 
@@ -16,6 +19,8 @@ from safeserve.remedies.types import Attempt, Policy
 _CONTEXT_SLACK = 0.03
 # What it is counted as when better settings fail: their own launch, one to go back, and the working start thrown away.
 _SETBACK_LAUNCHES = 3
+# A second start is worth its time for the whole context, or for one that is this many times as long.
+_WORTHWHILE_GAIN = 1.1
 
 
 def with_slack(length: float) -> int:
@@ -66,6 +71,21 @@ def better_settings(problem: Problem, working: Attempt, launch_price: float) -> 
     return best.knobs if best and best.score + launch_price < search.price_of(working) else None
 
 
+def second_start_gains(problem: Problem) -> bool:
+    """Whether safeserve's own `auto` got a shorter context than it will get now that vLLM has compiled."""
+    last, costs = problem.last, problem.costs
+    length, whole = last.diagnosis.figures.get("final_len"), problem.wanted_length
+    is_ours = last.knobs.max_model_len == AUTO != problem.asked.max_model_len
+    is_first = sum(attempt.knobs == last.knobs for attempt in problem.history) == 1
+    if not (
+        length and length < whole and is_ours and is_first and has_compiled(last) and what_has_changed(problem, last)
+    ):
+        return False
+    load = load_of(costs, last.knobs)
+    warm_length = longest(costs, load, predict(costs, last.knobs, load).cache_bytes, whole)
+    return warm_length >= min(whole, _WORTHWHILE_GAIN * length)
+
+
 def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> bool:
     """Whether the last attempt, whose cache has now been measured, gave up much more than it had to."""
     *earlier, last = history
@@ -79,8 +99,7 @@ def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[
     # A saved profile has been weighed already, and so has a search that once had a working server.
     settled = any(attempt.diagnosis.stage is Stage.NONE or attempt.came_up for attempt in earlier)
     from_profile = not earlier and last.knobs.max_model_len != AUTO
-    return bool(
-        cut
-        and not (settled or from_profile)
-        and better_settings(Problem.of(setup, asked, policy, history), last, FURTHER_LAUNCH.amount)
-    )
+    if not cut or settled or from_profile:
+        return False
+    problem = Problem.of(setup, asked, policy, history)
+    return second_start_gains(problem) or bool(better_settings(problem, last, LAUNCH))

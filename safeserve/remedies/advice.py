@@ -1,4 +1,7 @@
-"""What `diagnose` recommends for one failure: the loop's own remedy first, then others that are independent of it."""
+"""What `diagnose` recommends for one failure: the loop's own remedy first, then others that are independent of it.
+
+A setting gets a number only where the log shows its present value. Otherwise the advice is a flag and a direction.
+"""
 
 import math
 from collections.abc import Iterator
@@ -6,148 +9,137 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
+from safeserve.diagnosis.sites import UNKNOWN_SITE, Follows
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.changes import ROWS
-from safeserve.remedies.choose import remedy, searched, transient
+from safeserve.remedies.choose import remedy
 from safeserve.remedies.cures import cured, fix_in_words
-from safeserve.remedies.dead_ends import LIKELY, dead_end, with_permission
-from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, is_unified
-from safeserve.remedies.learn import USUAL_CARD_BYTES, is_about_gpu_bytes
-from safeserve.remedies.memory_share import HIGHEST_UTILIZATION
+from safeserve.remedies.dead_ends import dead_end, with_permission
+from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
+from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.reasons import cause
+from safeserve.remedies.repeats import transient
+from safeserve.remedies.search import Search
+from safeserve.remedies.suspects import FLAG_FOR
 from safeserve.remedies.types import Remedy, WayOut
-from safeserve.units import GIB
+from safeserve.units import GIB, size
 
-_DEAREST_FIRST = [knob.name for knob in KNOBS]
-# A utilization up to this was chosen to share the card, so the advice is to take a little more, not all of it.
-_SMALL_UTILIZATION = 0.75
-# The cache to aim for where vLLM did not say what it needs, and what is added for the variation between starts.
-_SMALL_CACHE_BYTES, _RISE_MARGIN_BYTES = GIB, GIB / 2
-_HIGHEST_UNIFIED_UTILIZATION = 0.85  # as in the recipes for such machines
-_UTILIZATION_CUT = 0.05
-# People who report an OOM have often lowered these already. Where the log does not show their values, a cut goes at
-# least this far, which is below most.
-_BELOW_MOST_SETTINGS = {"utilization": 0.8, "max_num_seqs": 32, "max_num_batched_tokens": 2048}
-# The knobs that a traceback accuses, by its part or else its stage. They are advised whatever the estimates say.
-_ACCUSED_KNOBS = {
-    "sampler": ("max_num_seqs",),
-    "encoder": ("max_pixels", "media_limit"),
-    "lora": ("max_loras",),
-    "draft": ("speculation",),
-    Stage.WEIGHTS: ("speculation", "max_loras"),
+# Whoever follows advice makes the launch by hand, and waits for it. In halvings of speed.
+_LAUNCH_BY_HAND = 0.5
+_LEAST_CHANCE = 0.6  # A remedy that may well be too small is not worth that launch.
+_MOST_CHANGES = 2  # the suspect and the headroom. More would be guesswork without the model's files.
+# The reader decides for themselves, so what the log accuses is advised without its permission.
+_EXTRAS = frozenset((Follows.MEDIA, Follows.ADAPTERS, Follows.DRAFT_MODEL))
+# The room to aim for beyond the request that failed. Most cures that people confirmed left about this much.
+_HEADROOM_BYTES = GIB / 2
+_DIRECTIONS = {
+    Follows.COMPILING: "Add --enforce-eager, which decodes more slowly",
+    Follows.DRAFT_MODEL: "Leave out --speculative-config",
+    Follows.MEDIA: "Lower --limit-mm-per-prompt, or send smaller images (--mm-processor-kwargs)",
+    Follows.WEIGHTS: "Raise --tensor-parallel-size if there are more GPUs, or load a checkpoint with fewer bits",
 }
-_GRAPHS = {"max_capture_size", "graph_mode"}
-_AROUND_THE_WEIGHTS = (
-    "Load less: a quantized checkpoint (FP8, AWQ or GPTQ). If the command has --speculative-config or --max-loras, "
-    "leave out the first and lower the second, since draft models and LoRA slots load with the weights."
+_BESIDE_THE_WEIGHTS = (
+    "If the command has --speculative-config or --max-loras, leave out the first and lower the second: draft models "
+    "and LoRA slots load with the weights."
 )
 
 
-def _alternatives(problem: Problem) -> Iterator[Knobs]:
-    """Each is the best that leaves alone the dearest knob of each one before it."""
-    first = True
-    while (found := searched(problem)) and (first or found.chance >= LIKELY):
-        yield found.knobs
-        changed = sorted(problem.last.knobs.differences(found.knobs), key=_DEAREST_FIRST.index)
-        # The context is refitted along with most remedies, so it is ruled out only when it was the whole remedy.
-        main = [knob for knob in changed if knob != "max_model_len"] or changed
-        if problem.withdrawn.issuperset(main):
+def _shown_by_a_fragment(problem: Problem) -> Problem:
+    """The problem in which only the settings may change whose values the log has shown."""
+    knobs, figures = problem.last.knobs, problem.last.diagnosis.figures
+    shown = {name for name in ("utilization", "max_num_seqs") if getattr(knobs, name)}
+    shown |= {"max_num_batched_tokens", "max_model_len"}.intersection(figures)
+    if problem.last.diagnosis.stage is Stage.KV_TOO_SMALL:
+        shown.add("max_model_len")
+    if problem.last.diagnosis.stage is Stage.FREE_MEMORY and "total_bytes" in figures:
+        shown.add("utilization")
+    return problem.without(*(knob.name for knob in KNOBS if knob.name not in shown))
+
+
+def _alternatives(problem: Problem) -> Iterator[Remedy]:
+    """Each is the best that leaves alone what those before it have changed."""
+    extras = problem.accused & _EXTRAS
+    allowed = {knob.permission[0] for knob in KNOBS if knob.permission and extras.intersection(knob.shrinks)}
+    problem = replace(problem, policy=replace(problem.policy, allowed=frozenset((MORE_MEMORY, *allowed))))
+    while found := Search(problem, _LAUNCH_BY_HAND, _LEAST_CHANCE).best():
+        if len(changed := problem.last.knobs.differences(found.knobs)) > _MOST_CHANGES:
             return
-        problem, first = problem.without(*main), False
+        yield remedy(problem, found.knobs)
+        # The context and the headroom are refitted along with most remedies, so each is ruled out only when alone.
+        main = [knob for knob in changed if knob not in ("max_model_len", "utilization")] or changed[-1:]
+        if main and problem.withdrawn.issuperset(main):
+            return
+        # After the same launch again, the others are for whoever has no compile cache that lasts.
+        problem = problem.without(*main) if main else replace(problem, costs=replace(problem.costs, warm=frozenset()))
 
 
-def _rise(problem: Problem) -> float | None:
-    """How much more utilization would make up for a short cache."""
+def _shrinks(problem: Problem, one: Remedy | WayOut, follows: Follows) -> bool:
+    changed = problem.last.knobs.differences(one.knobs) if isinstance(one, Remedy) else ()
+    return any(follows in ROWS[knob].shrinks for knob in changed)
+
+
+def _accused(problem: Problem, numbered: list[Remedy]) -> Iterator[Remedy | WayOut]:
+    """For each thing that the failure follows: the first remedy that makes it smaller, or else its flag in words."""
+    for follows in problem.suspect.follows:
+        direction = _DIRECTIONS.get(follows) or f"Lower {FLAG_FOR[follows]}"
+        in_words = WayOut(f"{direction}: {cause(problem)}.")
+        yield next((one for one in numbered if _shrinks(problem, one, follows)), in_words)
+
+
+def _headroom_in_words(problem: Problem) -> Iterator[WayOut]:
     knobs, found = problem.last.knobs, problem.last.diagnosis
-    available = found.figures.get("available_kv_bytes")
-    if found.stage not in SHORTAGES or available is None or knobs.kv_cache_bytes or problem.setup.cpu:
-        return None
-    short = found.figures.get("needed_kv_bytes", _SMALL_CACHE_BYTES) - available + _RISE_MARGIN_BYTES
-    # Where the log does not give the card's size, what it shows to be in the budget gives the least.
-    least_total = (found.figures.get("weights_bytes", 0) + available) / problem.first_limits.utilization
-    total = found.figures.get("total_bytes") or max(USUAL_CARD_BYTES, least_total)
-    return math.ceil(100 * short / total) / 100 if short > 0 else None
+    figures, flag = found.figures, "--kv-cache-memory-bytes" if knobs.kv_cache_bytes else "--gpu-memory-utilization"
+    if found.stage in NEEDS_MORE_CACHE:
+        short = figures.get("needed_kv_bytes", 0) - figures.get("available_kv_bytes", math.inf)
+        lacks = f": the KV cache lacks at least {size(short)}" if short > 0 else ""
+        yield WayOut(f"If the card has room, raise {flag}{lacks}.")
+    elif found.stage is Stage.FREE_MEMORY:
+        yield WayOut(f"Lower --gpu-memory-utilization, or stop what else is on the card: {cause(problem)}.")
+    elif _cache_comes_first(problem):
+        room, total = found.refused_bytes + _HEADROOM_BYTES, figures.get("total_bytes")
+        amount = f" by {math.ceil(100 * room / total) / 100} or more" if total and not knobs.kv_cache_bytes else ""
+        yield WayOut(f"Lower {flag}{amount}, to leave room beside the KV cache: {cause(problem)}.")
 
 
-def _modest_rise(problem: Problem) -> Iterator[Remedy | WayOut]:
-    """For a short cache, where the utilization is small or the log does not show it."""
-    knobs, rise = problem.last.knobs, _rise(problem)
-    highest = _HIGHEST_UNIFIED_UTILIZATION if is_unified(problem) else HIGHEST_UTILIZATION
-    if knobs.utilization and rise and knobs.utilization + rise <= highest:
-        why = "takes about as much more of the card as the cache lacks"
-        yield remedy(problem, replace(knobs, utilization=round(knobs.utilization + rise, 3)), why)
-    elif not knobs.kv_cache_bytes:
-        amount = f" by about {rise}" if rise and rise < 1 - _SMALL_UTILIZATION else ""
-        yield WayOut(f"If the card has room, raise --gpu-memory-utilization{amount}.")
-
-
-def _unseen(problem: Problem) -> set[str]:
-    """In a log without its arguments: the settings for which the search has taken vLLM's defaults."""
-    last = problem.last
-    return {name for name in _BELOW_MOST_SETTINGS if not (getattr(last.knobs, name) or name in last.diagnosis.figures)}
-
-
-def _below_most_settings(problem: Problem, knobs: Knobs) -> Knobs:
-    for name in _unseen(problem).intersection(problem.last.knobs.differences(knobs)):
-        floor = int(problem.logged("least_batched_tokens")) if name == "max_num_batched_tokens" else 0
-        knobs = replace(knobs, **{name: min(getattr(knobs, name), max(_BELOW_MOST_SETTINGS[name], floor))})
-    return knobs
-
-
-def _accused(problem: Problem, candidates: list[Remedy]) -> Iterator[Remedy]:
-    """For each knob that the traceback accuses: the first candidate that changes it, or else its leanest value."""
-    knobs, found = problem.last.knobs, problem.last.diagnosis
-    for name in _ACCUSED_KNOBS.get(found.part or found.stage, ()):
-        if using := [one for one in candidates if name in knobs.differences(one.knobs)]:
-            yield using[0]
-        elif values := list(ROWS[name].values(problem)):
-            yield remedy(problem, replace(knobs, **{name: values[-1]}))
-
-
-def _less_cache(problem: Problem, candidates: list[Remedy]) -> Iterator[Remedy]:
-    """Where the cache is allocated before the step that failed, a lower utilization is always worth naming."""
-    knobs, found = problem.last.knobs, problem.last.diagnosis
-    follows_cache = found.stage in OVERRUNS and found.part != "trial" and problem.setup.sizing(knobs) is Sizing.ESTIMATE
-    lower = round(problem.first_limits.utilization - _UTILIZATION_CUT, 3)
-    if follows_cache and lower > 0 and all(one.knobs.utilization == knobs.utilization for one in candidates):
-        yield remedy(problem, replace(knobs, utilization=lower))
+def _cache_comes_first(problem: Problem) -> bool:
+    """Whether a smaller cache would have left room for the allocation that failed."""
+    found = problem.last.diagnosis
+    is_sized_later = problem.setup.sizing(problem.last.knobs) is Sizing.EXTENSIBLE and found.stage is not Stage.SERVING
+    cache = found.figures.get("available_kv_bytes", found.figures.get("total_bytes", math.inf))
+    return found.stage in OVERRUNS and found.part != "trial" and not is_sized_later and found.refused_bytes < cache
 
 
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
     last, found = problem.last, problem.last.diagnosis
-    is_short = found.stage in NEEDS_MORE_CACHE
-    is_small = (last.knobs.utilization or 1) <= _SMALL_UTILIZATION
-    is_unseen = not (knows_settings or last.knobs.utilization)
-    may_take_all = is_short and not (is_small or is_unseen or is_unified(problem))
-    blind_weights = found.stage is Stage.WEIGHTS and not (knows_settings or found.part)
-    # A cut that the user has made already frees nothing, so neither the context nor a way out may count on one.
-    uncut = problem if knows_settings else problem.without(*_unseen(problem), *_GRAPHS)
-    stated_length = "estimated_max_model_len" in found.figures
-    alternatives = [remedy(problem, knobs) for knobs in _alternatives(uncut if stated_length else problem)]
+    visible = problem if knows_settings else _shown_by_a_fragment(problem)
+    numbered = list(_alternatives(visible))
+    if knows_settings or not failed_step(last):
+        yield from numbered[:1]
+    moves_headroom = any({"utilization", "kv_cache_bytes"} & {*last.knobs.differences(one.knobs)} for one in numbered)
+    headroom = [] if moves_headroom else list(_headroom_in_words(problem))
+    if found.stage is Stage.KV_NONE:  # No limit that might be lowered is known to free enough.
+        yield from headroom
+    if not (knows_settings and found.stage is Stage.WEIGHTS and not found.part):
+        yield from _accused(problem, numbered)
+    yield from [WayOut(found.fix)] if found.fix else []
+    yield from numbered + headroom
+    if problem.suspect.what == UNKNOWN_SITE.what:
+        yield WayOut(f"Lower --max-num-batched-tokens, and if that does not help, --max-num-seqs: {cause(problem)}.")
+    if found.stage is Stage.WEIGHTS and not (knows_settings or found.part):
+        yield WayOut(_BESIDE_THE_WEIGHTS)
     # What changes outputs or hardware is worth naming only where it keeps the context that was asked for.
-    whole = uncut.without("eager", "max_model_len") if alternatives else uncut
-    permitted = [
-        remedy(problem, candidate.knobs, PERMISSIONS[permission])
-        for permission, candidate in with_permission(whole)
-        if permission != MORE_MEMORY or may_take_all
-    ]
-    if is_short and is_small:
-        yield from _modest_rise(problem)
-    yield from alternatives[:1]
-    yield from _accused(problem, alternatives + permitted)
-    yield from _less_cache(problem, alternatives)
-    if found.fix or blind_weights:
-        yield WayOut(found.fix or _AROUND_THE_WEIGHTS)
-    if is_short and is_unseen:
-        yield from _modest_rise(problem)
-    yield from alternatives[1:] + permitted
-    if not (alternatives or blind_weights):
+    limits = [knob.name for knob in KNOBS if knob.shrinks and not knob.permission]
+    whole = (problem if knows_settings else problem.without(*limits)).without(
+        "eager", *["max_model_len"] * bool(numbered)
+    )
+    for permission, candidate in with_permission(whole) if knows_settings or found.stage in SHORTAGES else ():
+        if permission != MORE_MEMORY:
+            yield remedy(problem, candidate.knobs, PERMISSIONS[permission])
+    if not numbered and knows_settings:
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
-    if (restoring := found.figures.get("restoring_utilization")) and found.stage in SHORTAGES and restoring < 1:
-        why = "restores the cache of releases that did not budget for CUDA graphs"
-        yield remedy(problem, replace(last.knobs, utilization=restoring), why)
 
 
 def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
@@ -158,7 +150,9 @@ def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Way
         yield WayOut(found.fix)
     allowed = replace(problem, policy=replace(problem.policy, allowed=frozenset(PERMISSIONS)))
     yield from (remedy(problem, knobs, why) for knobs, why in cured(allowed))
-    if is_about_gpu_bytes(last):
+    if problem.suspect.is_unbounded and found.stage is Stage.SERVING:
+        yield WayOut(f"Lower {problem.suspect.refused_by}, to refuse such requests: {cause(problem)}.")
+    elif is_about_gpu_bytes(last):
         yield from _for_gpu_bytes(problem, knows_settings)
     elif found.fix:
         yield WayOut(fix_in_words(problem))
@@ -178,8 +172,6 @@ def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | W
         problem = problem.without("eager")
     given: set[Knobs | WayOut] = set()
     for item in _everything(problem, knows_settings):
-        if isinstance(item, Remedy) and not knows_settings:
-            item = remedy(problem, _below_most_settings(problem, item.knobs), item.why)
         if (key := item.knobs if isinstance(item, Remedy) else item) not in given:
             given.add(key)
             yield item

@@ -95,7 +95,7 @@ def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
             lowered = replace(lowered, kv_cache_bytes=ceiling.kv_cache_bytes)
         lower = (ceiling.utilization or 1) < setup.limits(lowered).utilization
         if lower and not policy.locks("utilization") and (lowered.kv_cache_bytes or not ceiling.kv_cache_bytes):
-            lowered = replace(lowered, utilization=ceiling.utilization)
+            lowered = lowered.with_utilization(ceiling.utilization)
         if lowered != knobs:
             reasons.append(because)
         knobs = lowered

@@ -1,19 +1,24 @@
 """Each change in words: flag, old value, new value, and what it costs."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import AUTO, Knobs, label_of
+from safeserve.engine.release import Sizing
 from safeserve.remedies.cures import CURES
 from safeserve.remedies.knob_table import KNOBS
 from safeserve.remedies.predict import Costs, predict
+from safeserve.remedies.prices import DENSE, EXPERTS, Family, family_of, graph_slowdown, prompt_slowdown
 from safeserve.remedies.types import Change
-from safeserve.units import size
+from safeserve.units import MIB, size
 
 _CURE_ROWS = {cure.knob.name: cure.knob for cure in CURES}
 ROWS = {knob.name: knob for knob in KNOBS}
 ROWS |= {name: knob for name, knob in _CURE_ROWS.items() if name not in ROWS}
+# Words for a loss of speed, and the most halvings that each stands for.
+_SLOWER = {"hardly slower": 0.06, "a little slower": 0.3, "markedly slower": 0.8, "much slower": math.inf}
 
 
 def in_effect(setup: Setup, knobs: Knobs) -> Knobs:
@@ -26,6 +31,9 @@ def in_effect(setup: Setup, knobs: Knobs) -> Knobs:
         max_num_seqs=limits.seqs,
         max_num_batched_tokens=limits.batched_tokens,
         max_capture_size=limits.capture_size,
+        scheduled_tokens=limits.step_tokens,
+        active_seqs=limits.step_seqs,
+        extensible_cache=setup.sizing(knobs) is Sizing.EXTENSIBLE,
         max_loras=knobs.max_loras or setup.options.lora_slots or None,
         draft_tokens=knobs.draft_tokens or setup.options.speculative_tokens or None,
         speculation=bool(setup.options.speculative_tokens) if knobs.speculation is None else knobs.speculation,
@@ -48,6 +56,8 @@ def _cache_cost(costs: Costs, before: Knobs, knob: str, after: Knobs) -> str:
     # Where the size of the card is only assumed, so is what a share of it holds.
     if not (costs.setup.card or before.kv_cache_bytes or (costs.is_measured and old > 0)):
         return "more KV cache and less headroom" if new > old else "costs some of the KV cache"
+    if abs(new - old) < MIB:
+        return "leaves the KV cache as it is"
     if new > old:
         return f"{size(new - old)} more cache and less headroom"
     if new > 0 and (costs.setup.model or costs.is_measured or before.kv_cache_bytes):
@@ -55,12 +65,25 @@ def _cache_cost(costs: Costs, before: Knobs, knob: str, after: Knobs) -> str:
     return f"costs {size(old - new)} of KV cache"
 
 
+def _slower(setup: Setup, before: Knobs, knob: str, after: Knobs) -> str:
+    def words(family: Family) -> str:
+        old, new = (
+            prompt_slowdown(family, limits) if knob.endswith("tokens") else graph_slowdown(setup, family, knobs, limits)
+            for knobs, limits in ((before, setup.limits(before)), (after, setup.limits(after)))
+        )
+        return next(words for words, most in _SLOWER.items() if new - old <= most)
+
+    if setup.model or words(DENSE) == words(EXPERTS):
+        return words(family_of(setup))
+    return f"{words(DENSE)}, or {words(EXPERTS)} for a mixture of experts"
+
+
 def _gives_back(knob: str, old: Any, new: Any, after: Knobs) -> bool:
     if knob == "expandable_segments":  # Either value may be the cure.
         return False
     if getattr(after, knob) == getattr(Knobs, knob) or (knob, new) == ("speculation", True):
         return True
-    return knob.startswith(("max_", "draft_")) and bool(0 < (old or 0) < new)
+    return knob.startswith(("max_", "draft_", "scheduled_", "active_")) and bool(0 < (old or 0) < new)
 
 
 def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
@@ -76,8 +99,9 @@ def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
         elif knob == "max_num_batched_tokens" and (after.max_num_batched_tokens or 0) > old:
             cost = _CURE_ROWS[knob].cost
         elif _gives_back(knob, old, new, after):
-            cost = "taken back"
+            cost = "undoes an earlier cut"
         else:
-            cost = ROWS[knob].cost.format(new=f"{new:,}" if isinstance(new, int) else new)
+            slower = _slower(costs.setup, before, knob, after)
+            cost = ROWS[knob].cost.format(new=f"{new:,}" if isinstance(new, int) else new, slower=slower)
         changes.append(Change(knob, label_of(knob), _shown(old), _shown(new), cost))
     return tuple(changes)

@@ -4,25 +4,24 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
+from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
-from safeserve.remedies.acceptance import setback_price
-from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.acceptance import second_start_gains, setback_price
 from safeserve.remedies.changes import ROWS, describe
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
-from safeserve.remedies.knob_table import FURTHER_LAUNCH
-from safeserve.remedies.learn import is_about_gpu_bytes, learn
+from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.learn import learn
+from safeserve.remedies.prices import LAUNCH
 from safeserve.remedies.problem import AUTO_LENGTH, Problem
+from safeserve.remedies.reasons import cause, reason_for
+from safeserve.remedies.repeats import restart_as_before, transient
 from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
 
 # By then the figures do not explain the failure, and further launches would only creep.
 _MOST_FAILURES_OF_A_STAGE = 8
-# One OOM while serving may have been one unusual request, so it keeps this share of the sequences where that can work.
-_KEPT_SEQS_SHARE = 0.25
 
 
 def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | None:
@@ -46,51 +45,47 @@ def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | 
     return next((knob for knob in ROWS if knob in changed and ROWS[knob].risky and unrecognised and may_guess), None)
 
 
-def transient(problem: Problem) -> str | None:
-    """Why the very same launch is worth one more try."""
-    last, now = problem.last, problem.setup.card
-    if sum(attempt.knobs == last.knobs for attempt in problem.history) > 1:
-        return None
-    if last.diagnosis.stage is Stage.PROFILING_RACE:
-        return "the same settings again, now that memory is steady"
-    if last.card and now and now.measured and last.diagnosis.stage in (Stage.FREE_MEMORY, Stage.WEIGHTS):
-        enough = now.free_bytes - CONTEXT_BYTES >= last.diagnosis.figures.get("requested_bytes", 0)
-        if enough and now.free_bytes > last.card.free_bytes + NEIGHBOUR_BYTES:
-            return "the same settings again, since another process has released its memory"
-    return None
-
-
 def searched(problem: Problem) -> Candidate | None:
     stage = problem.last.diagnosis.stage
     repeats = sum(attempt.diagnosis.stage is stage for attempt in problem.history)
     if repeats >= _MOST_FAILURES_OF_A_STAGE or not is_about_gpu_bytes(problem.last):
         return None
-    if stage is Stage.SERVING and repeats == 1:
-        kept = int(_KEPT_SEQS_SHARE * problem.setup.limits(problem.last.knobs).seqs)
-        policy = replace(problem.policy, min_seqs=max(kept, problem.policy.min_seqs))
-        if found := Search(replace(problem, policy=policy)).best():
-            return found
     # A start that worked was ended for the settings that this price finds.
-    return Search(problem, setback_price(FURTHER_LAUNCH.amount) if stage is Stage.NONE else None).best()
+    return Search(problem, setback_price(LAUNCH) if stage is Stage.NONE else None).best()
 
 
 def remedy(problem: Problem, knobs: Knobs, why: str = "") -> Remedy:
-    changes = describe(problem.costs, problem.last.knobs, knobs)
-    short = problem.last.diagnosis.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
-    aim = "fits what is asked of the KV cache to its size" if short else "makes room for the step that failed"
-    return Remedy(knobs, why or aim, changes)
+    return Remedy(knobs, why or reason_for(problem, knobs), describe(problem.costs, problem.last.knobs, knobs))
+
+
+def _last_resort(problem: Problem) -> Remedy | None:
+    """The estimates may be wrong, so only a launch or a proof shows that nothing can work."""
+    last = problem.last
+    if last.predicted or last.diagnosis.stage is Stage.WEIGHTS or not is_about_gpu_bytes(last):
+        return None
+    why = f"{cause(problem)}; no settings are likely to fit, so these are the leanest that are permitted"
+    knobs = Search(problem).last_resort()
+    return replace(remedy(problem, knobs, why), chance=0) if knobs else None
 
 
 def _next(problem: Problem) -> Remedy | DeadEnd:
-    found = problem.last.diagnosis
+    last, found = problem.last, problem.last.diagnosis
+    if why := transient(problem) or restart_as_before(problem):
+        return Remedy(last.knobs, why)
+    if found.stage is Stage.NONE and second_start_gains(problem):
+        return remedy(problem, last.knobs)
     for knobs, why in cured(problem):
         return remedy(problem, knobs, why)
     if candidate := searched(problem):
         return replace(remedy(problem, candidate.knobs), chance=candidate.chance)
+    if why := restart_as_before(problem, has_remedy=False):
+        return Remedy(last.knobs, why)
+    if leanest := _last_resort(problem):
+        return leanest
     if found.stage is Stage.PROFILING_RACE:
         way_out = WayOut("start when the other processes on the GPU are steady, or pin --kv-cache-memory-bytes")
         return DeadEnd("another process keeps changing how much GPU memory is free", (way_out,))
-    if is_about_gpu_bytes(problem.last) or found.stage is Stage.FREE_MEMORY:
+    if is_about_gpu_bytes(last) or found.stage is Stage.FREE_MEMORY:
         return dead_end(problem)
     return DeadEnd(found.cause, (WayOut(fix_in_words(problem)),) if found.fix else ())
 
@@ -109,13 +104,10 @@ def choose(
             withdrawn.add(blamed)
         else:
             accepted.append(attempt)
-    costs = learn(setup, [*earlier, *accepted])
-    problem = Problem(costs, asked, policy, accepted, frozenset(withdrawn))
-    if not blamed:  # for the last attempt
-        why = transient(problem)
-        return Remedy(problem.last.knobs, why) if why else _next(problem)
-    outcome = _next(problem) if accepted else Remedy(asked, "")
-    if isinstance(outcome, DeadEnd):
+    outcome: Remedy | DeadEnd = Remedy(asked, "")
+    if accepted:
+        outcome = _next(Problem.of(setup, asked, policy, accepted, earlier).without(*withdrawn))
+    if isinstance(outcome, DeadEnd) or not blamed:  # for the last attempt
         return outcome
-    changes = describe(costs, history[-1].knobs, outcome.knobs)
+    changes = describe(learn(setup, [*earlier, *accepted]), history[-1].knobs, outcome.knobs)
     return Remedy(outcome.knobs, "vLLM did not accept a change, so it is withdrawn", changes, withdraws=True)

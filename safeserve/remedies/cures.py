@@ -11,7 +11,8 @@ from typing import Any
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Phase, Stage
 from safeserve.engine.knobs import AUTO, Knobs, exists_in
-from safeserve.remedies.knob_table import KNOBS, Knob, fewest_seqs, is_multimodal, is_unified, values_of
+from safeserve.remedies.knob_table import KNOBS, Knob, values_of
+from safeserve.remedies.knob_values import fewest_seqs, is_multimodal, is_unified
 from safeserve.remedies.problem import Problem
 from safeserve.units import GIB, MIB, round_up
 
@@ -45,7 +46,7 @@ def _segments_on(problem: Problem, knobs: Knobs, found: Diagnosis) -> bool | Non
     fragmented = figures.get("reserved_unallocated_bytes", 0) >= least
     # They crash custom all-reduce, and need the driver's virtual memory calls, which WSL2 and vGPU lack.
     unusable = setup.options.allocator_is_fixed or problem.logged("virtualized") or problem.logged("segments_failed")
-    usable = setup.ranks(knobs) == 1 and not unusable and found.part != "wake"
+    usable = setup.ranks(knobs) == 1 and not (unusable or problem.logged("several_ranks") or found.part == "wake")
     return True if fragmented and usable and found.stage in (Stage.WEIGHTS, Stage.PROFILE, *OVERRUNS) else None
 
 
@@ -206,6 +207,7 @@ def cured(problem: Problem) -> Iterator[tuple[Knobs, str]]:
         value = cure.value(problem, knobs, found) if problem.may_change(name) else None
         if value not in (None, getattr(knobs, name)) and exists_in(problem.setup.release, name):
             changed = replace(knobs, max_model_len=length or knobs.max_model_len, **{name: value})
+            changed = changed.with_utilization(value) if name == "utilization" else changed
             if all(changed != attempt.knobs for attempt in problem.history):
                 yield changed, cure.when
 

@@ -1,5 +1,6 @@
 """Why nothing more can be done, and what the user could do instead."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,9 +14,9 @@ from safeserve.remedies.changes import describe
 from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
-from safeserve.remedies.problem import Problem
+from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.types import DeadEnd, MemoryLimit, WayOut
+from safeserve.remedies.types import ALL_FLAGS, DeadEnd, MemoryLimit, WayOut
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.
@@ -25,6 +26,8 @@ USEFUL_LENGTH = 8192
 _MOST_GPUS = 64
 # Bits for each weight, with the scales, in the checkpoints that most models have. The first is the usual answer.
 _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
+# A checkpoint that is no lighter than this has as few bits already, and differs only in what it leaves unquantized.
+_MOST_LIGHTER_SHARE = 0.7
 
 
 def _shortfall(problem: Problem) -> str:
@@ -59,18 +62,21 @@ def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
     setup, costs, knobs = problem.setup, problem.costs, problem.last.knobs
     if not setup.model:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
-            yield WayOut("a quantized checkpoint (FP8, AWQ or GPTQ)")
+            is_quantized = problem.logged("states_quantization") and not problem.logged("unquantized")
+            yield WayOut("a smaller model" if is_quantized else "a quantized checkpoint (FP8, AWQ or GPTQ)")
         return
     for name, bits in _CHECKPOINTS.items():
         lighter = Model(replace(setup.shape, weight_bits=bits))
         weights = weight_bytes(setup, knobs, lighter)
-        if weights < weight_bytes(setup, knobs, setup.model) - GIB:
+        if weights < _MOST_LIGHTER_SHARE * weight_bytes(setup, knobs, setup.model):
             lighter_costs = replace(costs, setup=replace(setup, model=lighter), weight_scale=1)
             if _likely(replace(problem, costs=lighter_costs)):
                 yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
 
 
 def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
+    if permission == SHORTER_CONTEXT:
+        return bool(problem.promised_length and (knobs.fixed_length or math.inf) < problem.promised_length)
     if permission != MORE_MEMORY:
         return any(permission_of(knob) == permission for knob in problem.first.differences(knobs))
     larger_cache = (knobs.kv_cache_bytes or 0) > (problem.first.kv_cache_bytes or 0)
@@ -84,7 +90,10 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     for permission in PERMISSIONS:
         allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
         search = Search(allowed)
-        if _uses(problem, search.leanest(), permission) and search.best_chance() >= LIKELY:
+        may_help = (
+            problem.promised_length if permission == SHORTER_CONTEXT else _uses(problem, search.leanest(), permission)
+        )
+        if may_help and search.best_chance() >= LIKELY:
             best = search.best()
             if best and _uses(problem, best.knobs, permission):
                 found.append((permission, best))
@@ -96,13 +105,39 @@ def more_room(problem: Problem) -> Iterator[WayOut]:
     yield from _with_lighter_checkpoint(problem)
     problem = replace(problem, policy=replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH)))
     # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
-    limits = [knob.name for knob in KNOBS if knob.price and not knob.permission]
+    limits = [knob.name for knob in KNOBS if knob.shrinks and not knob.permission and knob.name != "max_model_len"]
     alone = dict(with_permission(problem.without(*limits)))
     for permission, with_limits in with_permission(problem):
         found = alone.get(permission, with_limits)
         changes = describe(problem.costs, problem.asked, found.knobs)
-        costs = [change.cost for change in changes if permission_of(change.knob) == permission]
-        text = f"{PERMISSIONS[permission]}: {'; '.join(costs)} (--safe-allow {permission})"
+        costs = [change.cost for change in changes if _permits(permission, change.knob)]
+        text = f"{PERMISSIONS[permission]}: {'; '.join(costs)}{_missing_gpus(problem, found.knobs)}"
+        yield WayOut(f"{text} (--safe-allow {permission})", _flags(problem, found.knobs))
+
+
+def _permits(permission: str, knob: str) -> bool:
+    return knob == "max_model_len" if permission == SHORTER_CONTEXT else permission_of(knob) == permission
+
+
+def _missing_gpus(problem: Problem, knobs: Knobs) -> str:
+    card, ranks = problem.costs.card, problem.setup.ranks(knobs)
+    is_short = card.measured and ranks > max(card.usable_count, problem.setup.ranks(problem.first))
+    return f", but this machine has only {card.usable_count} with that much free" if is_short else ""
+
+
+def what_keeps_the_context(problem: Problem) -> Iterator[WayOut]:
+    """For a context that had to be cut: the permissions, or the preference, under which all of it would fit."""
+    whole = problem.without("max_model_len")
+    if (
+        not (problem.length_is_typed or problem.policy.prefer)
+        and (best := Search(whole).best())
+        and best.chance >= LIKELY
+    ):
+        changes = describe(problem.costs, problem.asked, best.knobs)
+        costs = "; ".join(change.cost for change in changes) or "a second start"
+        yield WayOut(f"--safe-prefer context: {costs}", _flags(problem, best.knobs))
+    for permission, found in with_permission(whole.without("eager")):
+        text = f"--safe-allow {permission}: {PERMISSIONS[permission]}{_missing_gpus(problem, found.knobs)}"
         yield WayOut(text, _flags(problem, found.knobs))
 
 
@@ -127,15 +162,16 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
             yield WayOut(
                 f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
             )
-    locks = ", ".join(f"--{flag}" for flag in sorted(policy.locked))
+    locks = ", ".join(flag if flag == ALL_FLAGS else f"--{flag}" for flag in sorted(policy.locked))
     looser = {
         "lower --safe-concurrency": replace(policy, concurrency=None),
         "lower --safe-min-seqs": replace(policy, min_seqs=1),
         f"unlock {locks} (held by --safe-lock, or the context by --safe-profile)": replace(policy, locked=frozenset()),
     }
-    yield from (
-        WayOut(text) for text, other in looser.items() if other != policy and _likely(replace(problem, policy=other))
-    )
+    for text, other in looser.items():
+        best = Search(replace(problem, policy=other)).best() if other != policy else None
+        if best and best.chance >= LIKELY:
+            yield WayOut(text, _flags(problem, best.knobs) if other.locked != policy.locked else ())
 
 
 def dead_end(problem: Problem) -> DeadEnd:

@@ -79,7 +79,7 @@ def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy, card: Card) -> Iter
         for tensor, pipeline, data in _splits(setup, asked, count):
             typed = (asked.tensor_parallel, setup.options.pipeline_parallel, setup.options.data_parallel)
             sizes = zip(_PARALLEL_FLAGS, typed, (tensor, pipeline, data), strict=True)
-            if any(flag in policy.locked and old != new for flag, old, new in sizes):
+            if any(policy.locks_flag(flag) and old != new for flag, old, new in sizes):
                 continue
             options = replace(setup.options, pipeline_parallel=pipeline, data_parallel=data)
             split = replace(setup, card=card, options=options)

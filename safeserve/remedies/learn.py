@@ -1,14 +1,16 @@
-"""One rule for each thing that a log can teach. A figure fixes a cost; an OOM leaves guesses about one."""
+"""One rule for each figure that a log can teach. What an OOM teaches is in `guesses.py`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
+from safeserve.remedies.compiling import compile_key, was_warm
+from safeserve.remedies.guesses import with_guesses
 from safeserve.remedies.overheads import explain_overhead
-from safeserve.remedies.predict import Costs, Guess, Load, Step, load_of, predict
+from safeserve.remedies.predict import Costs, Step, load_of, predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -23,59 +25,8 @@ _ESTIMATED_SPREAD_BYTES, _GUESSED_SPREAD_SHARE = 500 * MIB, 0.06
 # vLLM logs sizes to a hundredth of a GiB.
 _ROUNDING_BYTES = 0.02 * GIB
 
-_STEPS = {
-    Stage.WEIGHTS: Step.WEIGHTS,
-    Stage.PROFILE: Step.PROFILE,
-    Stage.GRAPH_CAPTURE: Step.CAPTURE,
-    Stage.WARMUP: Step.WARMUP,
-    Stage.KV_ALLOC: Step.CACHE,
-    Stage.SERVING: Step.SERVING,
-    Stage.UNKNOWN_OOM: Step.UNKNOWN,
-}
-_BEFORE_SIZING = (Step.WEIGHTS, Step.PROFILE)
-# What the unforeseen cost of each step may grow with, and the odds of each.
-_IN_A_BATCH = {"tokens": 4, "sequences": 3, "context": 1.5, "nothing": 1.5}
-_IN_GRAPHS = {"largest graph": 5, "graphs": 4, "nothing": 1}
-_SUSPECTS: Mapping[Step, Mapping[str, float]] = {
-    Step.WEIGHTS: {"weights": 1},
-    Step.PROFILE: _IN_A_BATCH | {"compiling": 0.3},
-    Step.TRIAL: _IN_GRAPHS,
-    Step.CAPTURE: _IN_GRAPHS,
-    Step.WARMUP: _IN_A_BATCH,
-    Step.CACHE: {"nothing": 1},
-    Step.SERVING: _IN_A_BATCH,
-    Step.UNKNOWN: {"nothing": 4, "tokens": 2, "sequences": 2, "largest graph": 2, "context": 1, "compiling": 1},
-}
-# The place in the traceback adds to the odds of one suspect.
-_ACCUSED = {
-    "sampler": {"sequences": 5},
-    "forward": {"tokens": 5},
-    "compile": {"compiling": 10},
-    "encoder": {"media": 40},
-    "autotune": {"tokens": 5},
-    "lora": {"adapters": 20},
-    "draft": {"draft model": 20},
-    "wake": {"nothing": 200},  # Waking takes back the weights and the cache, whatever the batch.
-}
-# How much more a step wanted than it had, as a multiple of what it had (or of a GiB), and the odds of each: from a
-# twentieth to 30 times, most often a half.
-_SHORTFALLS = {0.5 * 1.5**power: 1 / (1 + (power / 5) ** 2) ** 2 for power in range(-6, 11)}
-# The odds that a step took no more than its estimate, where the estimate alone did not fit.
-_AS_ESTIMATED_ODDS = 20
-
-
-def _failed_step(attempt: Attempt) -> Step | None:
-    found = attempt.diagnosis
-    if found.part == "workspace":  # It has a fixed size, so the card may well have had room.
-        return None
-    return Step.TRIAL if found.part == "trial" else _STEPS.get(found.stage)
-
-
-def is_about_gpu_bytes(attempt: Attempt) -> bool:
-    found = attempt.diagnosis
-    if found.stage is Stage.FREE_MEMORY:
-        return found.part != "context"  # No flag makes the CUDA context smaller.
-    return bool(_failed_step(attempt)) or found.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
+# `LLM(...)` batches more tokens than the server on every card. Only from this many does it run more sequences too.
+_OFFLINE_LARGE_TOKENS, _OFFLINE_SMALL_SEQS = 16384, 256
 
 
 def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
@@ -83,7 +34,8 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
     for attempt in history:
         figures, knobs = attempt.diagnosis.figures, attempt.knobs
         failed_check = attempt.diagnosis.stage is Stage.FREE_MEMORY and "requested_bytes" in figures
-        if (failed_check or "not_extensible" in figures) and "extensible" not in figures and not knobs.kv_cache_bytes:
+        is_by_choice = knobs.kv_cache_bytes or knobs.extensible_cache is False
+        if (failed_check or "not_extensible" in figures) and "extensible" not in figures and not is_by_choice:
             setup = replace(setup, options=replace(setup.options, extensible=False))
         # The engine before V1 reads prompts whole, unless it logs a batch limit for their chunks.
         whole_prompts = "old_engine" in figures and "max_num_batched_tokens" not in figures
@@ -98,6 +50,8 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
         default_batch = not (knobs.max_num_batched_tokens or knobs.max_num_seqs)
         if default_batch and figures.get("max_num_batched_tokens"):
             setup = replace(setup, logged_batched_tokens=int(figures["max_num_batched_tokens"]))
+        if "offline" in figures and 0 < figures.get("max_num_batched_tokens", 0) < _OFFLINE_LARGE_TOKENS:
+            setup = replace(setup, logged_seqs=_OFFLINE_SMALL_SEQS)
         if default_batch and figures.get("max_num_seqs"):
             setup = replace(setup, logged_seqs=int(figures["max_num_seqs"]))
         if not knobs.max_capture_size and figures.get("max_capture_size"):
@@ -191,54 +145,6 @@ def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
     return costs
 
 
-def _first_guesses(step: Step, attempt: Attempt, load: Load, spare: float) -> list[Guess]:
-    suspects: dict[str, float] = dict(_SUSPECTS[step])
-    for accused, odds in _ACCUSED.get(attempt.diagnosis.part, {}).items():
-        suspects[accused] = suspects.get(accused, 0) + odds
-    suspects = {follows: odds for follows, odds in suspects.items() if load.units[follows]}
-    least, scale = max(0, spare + attempt.diagnosis.refused_bytes), max(GIB, spare)
-    return [Guess(_AS_ESTIMATED_ODDS * sum(suspects.values()), "nothing", 0)] + [
-        Guess(odds * size_odds, follows, (least + multiple * scale) / load.units[follows])
-        for follows, odds in suspects.items()
-        for multiple, size_odds in _SHORTFALLS.items()
-    ]
-
-
-def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
-    failed, stage = _failed_step(attempt), attempt.diagnosis.stage
-    if attempt.predicted:
-        return ()
-    if failed in steps and failed is not Step.UNKNOWN:
-        return steps[: steps.index(failed)]
-    if stage is Stage.NONE:
-        return [step for step in steps if attempt.held_load or step not in (Step.SERVING, Step.UNKNOWN)]
-    return _BEFORE_SIZING if stage in NEEDS_MORE_CACHE else ()
-
-
-def _step(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs], step: Step) -> Costs:
-    """Keep the guesses under which the step fails where it failed, and passes where it has passed since."""
-    guesses: list[Guess] | None = None
-    passed_with = dict(costs.passed_with)
-    for number, attempt in enumerate(history):
-        load, marked = load_of(costs, attempt.knobs), replace(at(costs, number), guesses={**costs.guesses, step: ()})
-        spares = predict(marked, attempt.knobs, load).spare_bytes
-        if (spare := spares.get(step)) is None:
-            continue
-        if _failed_step(attempt) is step:
-            guesses = _first_guesses(step, attempt, load, spare) if guesses is None else guesses
-            least = spare + (0 if attempt.predicted else attempt.diagnosis.refused_bytes)
-            guesses = [guess for guess in guesses if guess.extra_bytes(load) >= least]
-        elif step in _passed(attempt, list(spares)):
-            passed_with[step] = min(spare, passed_with.get(step, spare))
-            if guesses:  # If no guess lets it pass, the failure had a passing cause and is forgotten.
-                guesses = [guess for guess in guesses if guess.extra_bytes(load) <= spare] or None
-    if guesses is None:
-        return replace(costs, passed_with=passed_with)
-    total = sum(guess.share for guess in guesses)
-    kept = tuple(guess._replace(share=guess.share / total) for guess in guesses)
-    return replace(costs, guesses={**costs.guesses, step: kept})
-
-
 def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
     """`setup.card` is the card as NVML shows it now."""
     setup = informed(setup, history)
@@ -254,13 +160,15 @@ def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
     free = list(free_memory(setup, card, history))
 
     def at(costs: Costs, number: int) -> Costs:
-        """The costs with the card as it was during that attempt."""
-        return replace(costs, card=with_free(card, free[number]), late_bytes=free[number].late_bytes)
+        """The costs with the card and the compile cache as that attempt found them."""
+        warm = frozenset(compile_key(setup, one.knobs) for one in history[number:][:1] if was_warm(one))
+        return replace(costs, card=with_free(card, free[number]), late_bytes=free[number].late_bytes, warm=warm)
 
-    costs = _requests(_graphs(at(costs, -1), history), history)
+    costs = replace(at(costs, -1), warm=frozenset(compile_key(setup, one.knobs) for one in history if was_warm(one)))
+    costs = _requests(_graphs(costs, history), history)
     # Each step's room depends on what the steps before it take, and on the cache where that comes first.
     for step in Step:
         if step is Step.TRIAL:
             costs = explain_overhead(costs, history, at)
-        costs = _step(costs, history, at, step)
+        costs = with_guesses(costs, history, at, step)
     return _state_blocks(explain_overhead(costs, history, at) if costs.guesses else costs, history)

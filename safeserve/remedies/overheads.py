@@ -3,6 +3,10 @@
 A cache that is smaller than estimated does not show why. Memory outside PyTorch stays whatever the flags, while a peak
 that grows with the batched tokens, the sequences or the context shrinks with them. Each explanation is fitted to the
 newest size, and weighed by how usual it is and how well it gives the other sizes and the memory outside PyTorch.
+
+For example, the estimate is 6 GiB and vLLM logs 3. If the batched tokens took the other 3, a quarter of them brings
+most of it back; if NCCL did, nothing does. With both kept, the search neither counts on that cut nor rules it out, and
+the next size that is logged settles it.
 """
 
 import math
@@ -11,18 +15,21 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from safeserve.budget.estimate import overhead as estimated_overhead
+from safeserve.diagnosis.sites import Follows
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
+from safeserve.remedies.compiling import has_compiled
 from safeserve.remedies.predict import Costs, Load, Overhead, SetAside, Step, load_of, predict, request_bytes, set_aside
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
 # Multiples of the estimates for compiling and for a full batch, and the odds of each.
-_COMPILE_SCALES = {0: 2, 0.8: 1, 1.3: 1}
+_COMPILE_SCALES = {0: 2, 0.8: 1, 1.3: 1}  # where no log says whether the compile cache was warm
+_COLD_COMPILE_SCALES = {0: 0.3, 0.8: 0.7, 1: 2, 1.3: 1}
 _BATCH_SCALES = {0.5: 0.5, 1: 1, 1.6: 0.7, 2.5: 0.2}
 # The odds that a peak which the estimate does not know of grows with each of these.
-_SUSPECTS = {"tokens": 0.4, "sequences": 0.3, "context": 0.15}
+_SUSPECTS = {Follows.TOKENS: 0.4, Follows.SEQUENCES: 0.3, Follows.CONTEXT: 0.15}
 # Its size, as a multiple of the largest shortfall seen. A log that says only "no memory" may hide several times that.
 _SIZES = (0.3, 0.45, 0.6, 0.75, 0.9, 1.5, 3)
 # Real starts take up to 2 GiB more outside PyTorch than estimated, but rarely much less.
@@ -44,6 +51,7 @@ class _Size:
     cache_bytes: float
     is_ceiling: bool = False  # it was logged before an extensible cache's graphs and margin came off
     is_bound: bool = False  # the cache was smaller than this
+    is_cold: bool = False  # its log shows that it compiled
     outside_bytes: float | None = None  # beyond the estimate, where the log gives the memory outside PyTorch too
 
     def shortfall(self, overhead: Overhead) -> float:
@@ -54,7 +62,7 @@ class _Size:
 
 def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
     figures, stage, load = attempt.diagnosis.figures, attempt.diagnosis.stage, load_of(costs, attempt.knobs)
-    size = _Size(costs, attempt.knobs, load, 0)
+    size = _Size(costs, attempt.knobs, load, 0, is_cold=has_compiled(attempt))
     if "consumed_bytes" in figures:  # the weights, and what is outside PyTorch
         size = replace(size, outside_bytes=figures["consumed_bytes"] - load.weight_bytes - load.outside_bytes)
     available = figures.get("available_kv_bytes")
@@ -79,7 +87,8 @@ def _explanations(sizes: Sequence[_Size]) -> Iterator[Overhead]:
     # Only an extensible cache is sized after the warm-up.
     sized_late = worst.costs.setup.sizing(worst.knobs) is Sizing.EXTENSIBLE and not worst.is_ceiling
     steps = [Step.PROFILE, Step.WARMUP] if sized_late else [Step.PROFILE]
-    for compile_scale, odds in _COMPILE_SCALES.items():
+    compile_scales = _COLD_COMPILE_SCALES if any(size.is_cold for size in sizes) else _COMPILE_SCALES
+    for compile_scale, odds in compile_scales.items():
         yield from (Overhead(odds * more, compile_scale, scale) for scale, more in _BATCH_SCALES.items())
         for step, follows, multiple in product(steps, _SUSPECTS, _SIZES if shortfall > _MORE_OUTSIDE_BYTES else ()):
             each = multiple * shortfall / worst.load.units[follows]

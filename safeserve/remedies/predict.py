@@ -10,8 +10,10 @@ from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, layout
 from safeserve.budget.estimate import CONTEXT_BYTES, allowance, fixed_cache_bytes, graphs_are_budgeted, overhead
 from safeserve.budget.setup import TYPICAL_SHAPE, Card, Limits, Model, Setup
 from safeserve.budget.weights import weight_bytes
+from safeserve.diagnosis.sites import Follows
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.release import Sizing
+from safeserve.engine.release import Feature, Sizing
+from safeserve.remedies.compiling import compile_key
 from safeserve.units import GIB, MIB
 
 # How far a step that has never failed may be from its estimate: with this much to spare, it passes three times in four.
@@ -29,6 +31,7 @@ _PIXELS_PER_TOKEN, _USUAL_MOST_PIXELS = 32**2, 4096**2
 # Where the model is unknown: a draft model's weights, as a share of its target's.
 _USUAL_DRAFT_SHARE = 0.1
 _USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
+Units = Mapping[Follows, float]  # how much there is of each thing that an unforeseen cost may grow with
 
 
 class Step(str, Enum):
@@ -48,21 +51,18 @@ class Guess(NamedTuple):
     """One explanation of an OOM: the step takes `bytes_each` more than estimated for each unit of `follows`."""
 
     share: float  # of all the guesses for its step
-    follows: str  # a key of `Load.units`
+    follows: Follows
     bytes_each: float
-
-    def extra_bytes(self, load: "Load") -> float:
-        return self.bytes_each * load.units[self.follows]
 
 
 class Overhead(NamedTuple):
     """One explanation of the cache sizes that were logged: what vLLM set aside, besides the weights and the graphs."""
 
     share: float  # of all the explanations
-    compile_scale: float = 1  # A warm compile cache takes nothing, and the log does not say whether it was warm.
+    compile_scale: float = 1  # zero for a compile cache that was warm without the log saying so
     batch_scale: float = 1
     step: Step = Step.PROFILE  # which takes `bytes_each` more for each unit of `follows`
-    follows: str = "nothing"
+    follows: Follows = Follows.NOTHING
     bytes_each: float = 0
     outside_bytes: float = 0  # beyond the estimate
 
@@ -85,6 +85,8 @@ class Costs:
     measured_graph_bytes: float = 0  # what the graphs took from the cache in that launch
     guesses: Mapping[Step, tuple[Guess, ...]] = field(default_factory=dict)
     passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
+    acquitted: frozenset[Follows] = frozenset()  # cutting these left a failed allocation as large as it was
+    warm: frozenset[Knobs] = frozenset()  # the keys that are in vLLM's compile cache
 
 
 class SetAside(NamedTuple):
@@ -94,13 +96,16 @@ class SetAside(NamedTuple):
     profile_bytes: float
     warmup_bytes: float
     spread_bytes: float
+    compile_bytes: float = 0  # the part of the profile run's peak that a second start does not have
 
 
-def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, units: Mapping[str, float]) -> SetAside:
-    outside = profile = warmup = mean = squares = 0.0
+def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, units: Units) -> SetAside:
+    outside = profile = warmup = mean = squares = only_cold = 0.0
     for one in overheads:
         usual, more = one.batch_scale * batch, one.bytes_each * units[one.follows]
-        in_profile = max(usual + more * (one.step is Step.PROFILE), one.compile_scale * compiling)
+        when_warm = usual + more * (one.step is Step.PROFILE)
+        in_profile = max(when_warm, one.compile_scale * compiling)
+        only_cold += one.share * (in_profile - when_warm)
         in_warmup = usual + more * (one.step is Step.WARMUP)
         whole = one.outside_bytes + max(in_profile, in_warmup)
         outside += one.share * one.outside_bytes
@@ -108,7 +113,7 @@ def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, uni
         warmup += one.share * in_warmup
         mean += one.share * whole
         squares += one.share * whole**2
-    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - mean**2)))
+    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - mean**2)), only_cold)
 
 
 @dataclass(frozen=True)
@@ -120,10 +125,17 @@ class Load:
     weight_bytes: float
     outside_bytes: float
     batch_bytes: float  # the peak of a step with a full batch
-    compile_bytes: float
+    serving_bytes: float  # the same, within the caps on a step
+    compile_bytes: float  # zero if there is nothing to compile
     graph_bytes: float  # as estimated
-    units: Mapping[str, float]  # what an unforeseen cost may grow with
+    units: Units
     set_aside: SetAside
+
+    def units_in(self, step: Step) -> Units:
+        if step is not Step.SERVING:
+            return self.units
+        sequences = self.units[Follows.SEQUENCES] * self.limits.step_seqs / self.limits.seqs
+        return {**self.units, Follows.TOKENS: self.limits.step_tokens, Follows.SEQUENCES: sequences}
 
 
 def _with_extras(setup: Setup, knobs: Knobs) -> Setup:
@@ -155,23 +167,30 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
         weights *= 1 + _USUAL_DRAFT_SHARE
     weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)
     items = 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS
+    trial_blocks = min(limits.capture_size, limits.seqs if setup.release.has(Feature.NEW_RUNNER) else math.inf)
     units = {
-        "nothing": 1,
-        "weights": weights,
-        "tokens": limits.batched_tokens,
-        "sequences": limits.seqs * (1 + setup.options.speculative_tokens),
-        "context": limits.length or 1,
-        "graphs": usual.graphs,
-        "largest graph": limits.capture_size,
-        "compiling": not knobs.eager,
-        "media": items * min(1, (knobs.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
-        "adapters": setup.options.lora_slots,
-        "draft model": bool(knobs.speculation) / knobs.tensor_parallel,
+        Follows.NOTHING: 1,
+        Follows.WEIGHTS: weights,
+        Follows.TOKENS: limits.batched_tokens,
+        Follows.SEQUENCES: limits.seqs * (1 + setup.options.speculative_tokens),
+        Follows.CONTEXT: limits.length or 1,
+        Follows.GRAPHS: usual.graphs,
+        Follows.LARGEST_GRAPH: limits.capture_size,
+        Follows.TRIAL_BLOCKS: trial_blocks,
+        Follows.COMPILING: not knobs.eager,
+        Follows.MEDIA: items * min(1, (knobs.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
+        Follows.ADAPTERS: setup.options.lora_slots,
+        Follows.DRAFT_MODEL: bool(knobs.speculation) / knobs.tensor_parallel,
     }
-    batch = max(usual.forward, usual.sampler, usual.encoder * _encoder_share(setup, knobs, limits))
-    compiling = usual.compile and max(usual.compile, _LEAST_COMPILE_BYTES)
+    encoder = usual.encoder * _encoder_share(setup, knobs, limits)
+    batch = max(usual.forward, usual.sampler, encoder)
+    token_share, seqs_share = limits.step_tokens / limits.batched_tokens, limits.step_seqs / limits.seqs
+    serving = max(usual.forward * token_share, usual.sampler * seqs_share, encoder)
+    compiles = usual.compile and not (costs.warm and compile_key(setup, knobs) in costs.warm)
+    compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
     aside = set_aside(costs.overheads, batch, compiling, units)
-    return Load(limits, layout(setup, knobs), weights, usual.non_torch, batch, compiling, usual.graphs, units, aside)
+    blocks = layout(setup, knobs)
+    return Load(limits, blocks, weights, usual.non_torch, batch, serving, compiling, usual.graphs, units, aside)
 
 
 @dataclass
@@ -199,9 +218,9 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
         if step not in costs.guesses:
             result.chance *= min(1, _passes(spare) / _passes(costs.passed_with.get(step, math.inf)))
             return usual
-        chance = excess = 0.0
+        chance, excess, units = 0.0, 0.0, load.units_in(step)
         for share, follows, bytes_each in costs.guesses[step]:
-            if (more := bytes_each * load.units[follows]) < spare:
+            if (more := bytes_each * units[follows]) < spare:
                 passing = share * min(1, (spare - more) / _CUSHION_BYTES)
                 chance, excess = chance + passing, excess + passing * more
         result.chance *= chance
@@ -219,9 +238,10 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
     room -= held + costs.late_bytes
     graphs: float
     estimated: float = costs.graph_estimate_scale * load.graph_bytes if graphs_are_budgeted(setup, knobs) else 0
-    if Step.TRIAL in costs.guesses:
-        estimated = max(estimated, capture(Step.TRIAL, room))
     extensible = setup.sizing(knobs) is Sizing.EXTENSIBLE
+    if Step.TRIAL in costs.guesses or (estimated and setup.sizing(knobs) is Sizing.ESTIMATE):
+        # It has a block for each request of the largest graph, and a hybrid model's block is tens of MiB.
+        capture(Step.TRIAL, room - load.units[Follows.TRIAL_BLOCKS] * load.blocks.block_bytes)
     requested = (knobs.utilization or load.limits.utilization) * costs.card.total_bytes
     result.ceiling_bytes = requested - held - peak
     if extensible:
@@ -238,7 +258,7 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
         take(Step.CACHE, room, 0)
         graphs = capture(Step.CAPTURE, room)
         take(Step.WARMUP, room - graphs, load.batch_bytes)
-    take(Step.SERVING, room - graphs, load.batch_bytes)
+    take(Step.SERVING, room - graphs, load.serving_bytes)
     if Step.UNKNOWN in costs.guesses:
         take(Step.UNKNOWN, room - graphs, load.batch_bytes)
     result.graph_bytes = estimated

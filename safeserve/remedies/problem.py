@@ -7,13 +7,18 @@ from itertools import pairwise
 
 from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Limits, Setup
+from safeserve.diagnosis.sites import Follows, Site
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
-from safeserve.remedies.learn import USUAL_LENGTH, is_about_gpu_bytes, learn
+from safeserve.remedies.compiling import warm_keys
+from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.learn import USUAL_LENGTH, learn
 from safeserve.remedies.predict import Costs
+from safeserve.remedies.suspects import suspect_of
 from safeserve.remedies.types import Attempt, Policy
 
 AUTO_LENGTH = "auto"  # among the withdrawn knobs, when vLLM rejected only that value of --max-model-len
+SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,12 @@ class Problem:
     withdrawn: frozenset[str] = frozenset()  # knobs whose change vLLM did not accept
 
     @classmethod
-    def of(cls, setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> "Problem":
-        return cls(learn(setup, history), asked, policy, history)
+    def of(
+        cls, setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
+    ) -> "Problem":
+        """`earlier` holds starts of other runs. They teach costs, but what they compiled may be gone."""
+        costs = learn(setup, [*earlier, *history])
+        return cls(replace(costs, warm=warm_keys(costs.setup, history)), asked, policy, history)
 
     @property
     def setup(self) -> Setup:
@@ -56,6 +65,16 @@ class Problem:
     @cached_property
     def workload(self) -> Workload:
         return self.policy.workload(self.setup)
+
+    @cached_property
+    def suspect(self) -> Site:
+        return suspect_of(self.setup, self.last)
+
+    @cached_property
+    def accused(self) -> frozenset[Follows]:
+        """What some failure points to, unless a cut has since shown it to make no difference."""
+        named = (follows for attempt in self.history for follows in suspect_of(self.setup, attempt).follows)
+        return frozenset(named) - self.costs.acquitted
 
     def may_change(self, knob: str) -> bool:
         return not self.policy.locks(knob) and knob not in self.withdrawn
@@ -87,14 +106,14 @@ class Problem:
 
     @cached_property
     def may_shorten(self) -> bool:
-        return self.may_change("max_model_len") and not self.promised_length
+        return self.may_change("max_model_len") and (not self.promised_length or SHORTER_CONTEXT in self.policy.allowed)
 
     @property
     def may_use_auto(self) -> bool:
         usable = self.setup.release.has(Feature.AUTO_LENGTH) and AUTO_LENGTH not in self.withdrawn
         # Without chunked prefill the batch must hold the whole length, which `auto` decides too late.
         whole_prompts = self.setup.options.chunked_prefill is False
-        return usable and self.may_shorten and not (self.policy.concurrency or whole_prompts)
+        return usable and self.may_shorten and not (self.policy.concurrency or whole_prompts or self.promised_length)
 
     @cached_property
     def least_length(self) -> int:

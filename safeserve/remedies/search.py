@@ -1,26 +1,31 @@
 """The cheapest untried settings, counting the launches that they are likely to waste.
 
-It changes one knob at a time for as long as that lowers the score, from the leanest settings, with and without eager
-mode, and from the last launch's. For each combination it solves for the share of the card and the context.
+It changes one knob at a time for as long as that lowers the score. It starts from several places: from the leanest
+values of the accused knobs, of all knobs with and without eager mode, and from the last launch's. For each combination
+it solves for the headroom and the context.
 """
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from safeserve.budget.cache import in_whole_blocks, most_seqs
-from safeserve.diagnosis.stages import SHORTAGES
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies import knob_table as table
-from safeserve.remedies.knob_table import KNOBS, Knob, context_price, values_of
+from safeserve.remedies import prices
+from safeserve.remedies.compiling import has_compiled
+from safeserve.remedies.knob_table import KNOBS, Knob, values_of
 from safeserve.remedies.memory_share import memory_shares
 from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
+from safeserve.remedies.price_tag import PriceTag
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
+from safeserve.remedies.repeats import what_has_changed
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
 
-# Settings that are less likely than this to work are not worth a launch.
+# Settings that are less likely than this to work are tried only as the last resort.
 _LEAST_CHANCE = 0.01
 # A context is fitted this many spreads below the cache that is expected.
 _CONTEXT_MARGINS = (1.2, 3)
@@ -43,15 +48,17 @@ def _holds(spare_bytes: float, spread_bytes: float) -> float:
 
 
 class Search:
-    def __init__(self, problem: Problem, launch_price: float | None = None) -> None:
-        self._problem, self._costs = problem, problem.costs
+    def __init__(self, problem: Problem, launch_price: float | None = None, least_chance: float = 0) -> None:
+        self._problem, self._costs, self._least_chance = problem, problem.costs, least_chance
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
-        self._launch_price = launch_price or table.wasted_launch_price(failures)
+        self._launch_price = launch_price or prices.wasted_launch_price(failures)
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
         self._base = self._unchanged()
-        self._tried = {attempt.knobs for attempt in problem.history}
-        shortages = [attempt.knobs for attempt in problem.history if attempt.diagnosis.stage in SHORTAGES]
-        self._too_small_bytes = predict(self._costs, shortages[-1]).cache_bytes if shortages else -math.inf
+        self._prices = PriceTag(problem, self._base)
+        launches = Counter(attempt.knobs for attempt in problem.history)
+        may_repeat = {one.knobs for one in problem.history if what_has_changed(problem, one)}
+        self._tried = {knobs for knobs, count in launches.items() if count > 1 or knobs not in may_repeat}
+        self._too_small_bytes, self._optimism_bytes = self._last_short_cache()
         self._known: dict[Knobs, Candidate | None] = {}
 
     def _unchanged(self) -> Knobs:
@@ -63,24 +70,76 @@ class Search:
             length = promised
         return replace(base, max_model_len=length)
 
-    def _leanest_limits(self, without: str = "") -> Knobs:
+    def _last_short_cache(self) -> tuple[float, float]:
+        """Its size as predicted, and by how much that prediction would wrongly have held its context."""
+        short = next((one for one in reversed(self._problem.history) if one.diagnosis.stage in SHORTAGES), None)
+        if not short:
+            return -math.inf, 0
+        as_it_ran = replace(self._costs, warm=frozenset()) if has_compiled(short) else self._costs
+        cache, load = predict(as_it_ran, short.knobs).cache_bytes, load_of(as_it_ran, short.knobs)
+        length = None if short.knobs.max_model_len == AUTO or short.predicted else load.limits.length
+        return cache, max(
+            0, cache + 1 - request_bytes(as_it_ran, load, length, self._problem.workload)
+        ) if length else 0
+
+    def _setting_price(self, knobs: Knobs) -> float | None:
+        """None for settings that break a rule between knobs."""
+        limits = self._problem.setup.limits(knobs)
+        changed = [knob for knob in self._values if getattr(knobs, knob.name) != getattr(self._base, knob.name)]
+        if not all(knob.allows(self._problem, knobs, limits) for knob in changed):
+            return None
+        return self._prices.of_settings(knobs, limits, changed)
+
+    def _leanest_limits(self, moves: Callable[[Knob], bool] = lambda _: True) -> Knobs:
         leanest = self._base
-        for knob, values in self._values.items():
-            leaner = (replace(leanest, **{knob.name: value}) for value in reversed(values) if knob.name != without)
+        # Leaving the extensible cache makes no step smaller, and may make the cache smaller.
+        for knob in (knob for knob in self._values if knob.shrinks and moves(knob)):
+            leaner = (replace(leanest, **{knob.name: value}) for value in reversed(self._values[knob]))
             leanest = next((knobs for knobs in leaner if self._setting_price(knobs) is not None), leanest)
         return leanest
 
     def leanest(self) -> Knobs:
         """Everything that may be given up, given up, with as much of the card as is permitted."""
-        knobs = self._leanest_limits()
-        shares = memory_shares(self._problem, knobs, load_of(self._costs, knobs))
-        return max(shares, key=lambda one: predict(self._costs, one).cache_bytes, default=knobs)
+        limits = self._leanest_limits()
+        sizings = [replace(limits, **{k.name: values[0]}) for k, values in self._values.items() if not k.shrinks]
+        shares = (
+            sized
+            for knobs in (limits, *sizings)
+            for sized in memory_shares(self._problem, knobs, load_of(self._costs, knobs))
+        )
+        return max(shares, key=lambda one: predict(self._costs, one).cache_bytes, default=limits)
+
+    def last_resort(self) -> Knobs | None:
+        """The leanest settings that are permitted, unless they have been tried or are certain to fail."""
+        problem, costs = self._problem, self._costs
+        knobs = self.leanest() if problem.last.diagnosis.stage in NEEDS_MORE_CACHE else self._leanest_limits()
+        if problem.may_shorten and problem.known_length and problem.least_length < problem.known_length:
+            knobs = replace(knobs, max_model_len=problem.least_length)
+        load = load_of(costs, knobs)
+        if not (shares := list(memory_shares(problem, self._with_first_share(knobs), load))):
+            return None
+        if problem.last.diagnosis.stage not in NEEDS_MORE_CACHE:
+            need = request_bytes(costs, load, problem.least_length, problem.workload)
+            knobs = next((one for one in reversed(shares) if predict(costs, one, load).cache_bytes >= need), shares[0])
+        is_tried = any(self._with_first_share(one.knobs) == self._with_first_share(knobs) for one in problem.history)
+        return None if is_tried or self._is_doomed(knobs) else knobs
+
+    def _with_first_share(self, knobs: Knobs) -> Knobs:
+        base = self._base
+        return replace(
+            knobs, utilization=base.utilization, kv_cache_bytes=base.kv_cache_bytes, startup_plan=base.startup_plan
+        )
 
     def best(self) -> Candidate | None:
         last = vars(self._problem.last.knobs)
         kept = {knob.name: last[knob.name] for knob, values in self._values.items() if last[knob.name] in values}
-        # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
-        starts = (self._leanest_limits(without="eager"), self._leanest_limits(), replace(self._base, **kept))
+        starts = (
+            self._leanest_limits(lambda knob: knob.name != "eager" and self._prices.is_accused(knob)),
+            # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
+            self._leanest_limits(lambda knob: knob.name != "eager"),
+            self._leanest_limits(),
+            replace(self._base, **kept),
+        )
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
         hopeful = (one for one in found if one.chance >= _LEAST_CHANCE and not self._is_doomed(one.knobs))
         return min(hopeful, key=lambda one: one.score, default=None)
@@ -93,7 +152,7 @@ class Search:
 
     def best_chance(self) -> float:
         """Roughly, and much sooner than `best`: that of the leanest settings."""
-        leanest = self._complete(self._leanest_limits())
+        leanest = self._complete(self._with_first_share(self.leanest()))
         return leanest.chance if leanest else 0
 
     def _descend(self, knobs: Knobs) -> Candidate | None:
@@ -110,105 +169,88 @@ class Search:
                         knobs, best = other, candidate
         return best
 
-    def _setting_price(self, knobs: Knobs) -> float | None:
-        """None for settings that vLLM would reject."""
-        problem, limits, price = self._problem, self._problem.setup.limits(knobs), 0.0
-        for knob in self._values:
-            if getattr(knobs, knob.name) == getattr(self._base, knob.name):
-                continue
-            if not knob.allows(problem, knobs, limits):
-                return None
-            if knob.price:
-                price += knob.price.amount * knob.share(problem, knobs, limits) * self._typed_factor(knob)
-        return price
-
-    def _typed_factor(self, knob: Knob) -> float:
-        typed = getattr(self._problem.asked, knob.name) != getattr(Knobs, knob.name) and not knob.permission
-        return table.TYPED_FACTOR if typed else 1
-
     def _complete(self, knobs: Knobs, to_beat: Candidate | None = None) -> Candidate | None:
-        """These knobs with the best share of the card and the best context."""
+        """These knobs with the best headroom and the best context."""
         if knobs not in self._known:
             price = self._setting_price(knobs)
             if price is None or (to_beat and price >= to_beat.score):
                 return None
-            self._known[knobs] = self._best_completion(knobs, price)
+            self._known[knobs] = min(self._completions(knobs, price), key=lambda one: one.score, default=None)
         return self._known[knobs]
 
-    def _best_completion(self, knobs: Knobs, price: float) -> Candidate | None:
-        load, last, best = load_of(self._costs, knobs), self._problem.last.knobs, None
+    def _completions(self, knobs: Knobs, price: float) -> Iterator[Candidate]:
+        load, to_beat, usual_bytes = load_of(self._costs, knobs), math.inf, 0.0
         for sized in memory_shares(self._problem, knobs, load):
-            seen = predict(self._costs, sized, load)
-            sized_price = price + self._cache_price(load, seen)
-            if best and sized_price >= best.score and not self._raises(best.knobs):
-                break  # A smaller share only loses more.
-            for length, fits in self._contexts(sized, load, seen) if seen.chance else ():
-                if (chance := seen.chance * fits) <= 0:
+            seen, rises = predict(self._costs, sized, load), self._prices.rises(sized, load)
+            usual_bytes = usual_bytes or (0 if rises else seen.cache_bytes)
+            sized_price = price + self._prices.of_headroom(sized, load, seen.cache_bytes, usual_bytes)
+            if sized_price >= to_beat and not rises:
+                return  # A smaller share only loses more.
+            for length, fits, needs_second_start in self._contexts(sized, load, seen) if seen.chance else ():
+                is_cut = knobs.max_model_len != AUTO and length < self._most_length(load)
+                final = replace(sized, max_model_len=length) if is_cut else sized
+                if (chance := seen.chance * fits) <= self._least_chance or final in self._tried:
                     continue
-                total = sized_price + context_price(self._problem, length)
-                wasted = self._launch_price * (1 - chance) / chance
-                if best and total + wasted >= best.score:
-                    continue
-                cut = knobs.max_model_len != AUTO and length < self._most_length(load)
-                final = replace(sized, max_model_len=length) if cut else sized
-                total += table.ANY_CHANGE.amount * len(last.differences(final))
-                if final not in self._tried and (not best or total + wasted < best.score):
-                    best = Candidate(final, total, chance, total + wasted)
-            if seen.chance > _NEAR_CERTAINTY and not self._raises(sized):
-                break
-        return best
+                total = sized_price + self._prices.of_context(length)
+                # vLLM files its compilations by their context, so a new one is compiled again.
+                compiles = load.compile_bytes or (is_cut and load.limits.capture_size)
+                launches = prices.LAUNCH * (bool(compiles) + needs_second_start)
+                score = total + launches + self._launch_price * (1 - chance) / chance
+                to_beat = min(to_beat, score)
+                yield Candidate(final, total, chance, score)
+            if seen.chance > _NEAR_CERTAINTY and not rises:
+                return
 
     def _most_length(self, load: Load) -> int:
         return min(self._problem.wanted_length, load.limits.length or self._problem.wanted_length)
 
-    def _raises(self, knobs: Knobs) -> bool:
-        return (knobs.utilization or 0) > self._problem.first_limits.utilization
-
     def price_of(self, working: Attempt) -> float:
         knobs = working.knobs
         load = load_of(self._costs, knobs)
-        seen = predict(self._costs, knobs, load)
+        usual = next(memory_shares(self._problem, self._with_first_share(knobs), load), knobs)
+        cache, usual_cache = (predict(self._costs, one, load).cache_bytes for one in (knobs, usual))
         length = int(min(load.limits.length or 1, working.diagnosis.figures.get("final_len", math.inf)))
-        return (self._setting_price(knobs) or 0) + self._cache_price(load, seen) + context_price(self._problem, length)
+        price = (self._setting_price(knobs) or 0) + self._prices.of_headroom(knobs, load, cache, usual_cache)
+        return price + self._prices.of_context(length)
 
-    def _cache_price(self, load: Load, seen: Prediction) -> float:
-        costs, problem = self._costs, self._problem
-        if not costs.setup.shape.caches:
-            return table.REQUESTS_HALVING.amount * math.log2(problem.first_limits.seqs / load.limits.seqs)
-        request = request_bytes(costs, load, min(table.REQUEST_TOKENS, problem.wanted_length))
-        cache = max(seen.cache_bytes, request)
-        halvings = math.log2(problem.first_limits.seqs / min(cache / request, load.limits.seqs))
-        cache_halvings = max(0, math.log2(costs.card.total_bytes / cache))
-        return table.REQUESTS_HALVING.amount * halvings + table.CACHE_HALVING.amount * cache_halvings
-
-    def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[int, float]]:
-        """The contexts worth trying with this cache, and the chance that each fits."""
+    def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[int, float, float]]:
+        """The contexts worth trying with this cache, the chance that each fits, and that only a second start does."""
         problem, costs, least = self._problem, self._costs, self._problem.least_length
         most, for_states = self._most_length(load), self._state_bytes(knobs, load)
 
-        def fits(length: int) -> float:
+        def fits(length: int, more_bytes: float = 0) -> float:
             if not costs.setup.shape.caches:
                 return 1
-            spare = seen.cache_bytes - request_bytes(costs, load, length, problem.workload)
+            spare = seen.cache_bytes - self._optimism_bytes - request_bytes(costs, load, length, problem.workload)
             # vLLM counts the blocks for states before an extensible cache shrinks.
-            spare = min(spare, seen.ceiling_bytes - for_states) if for_states else spare
+            spare = more_bytes + (min(spare, seen.ceiling_bytes - for_states) if for_states else spare)
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
-            no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
+            no_larger = seen.cache_bytes + more_bytes <= self._too_small_bytes + MIB
             return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)
 
         whole = fits(most)
         if knobs.max_model_len == AUTO:
             # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
             length = longest(costs, load, seen.cache_bytes, most - problem.length_is_typed)
-            yield max(least, length), fits(least) - (whole if problem.length_is_typed else 0)
+            yield max(least, length), fits(least) - (whole if problem.length_is_typed else 0), 0
             return
-        yield most, whole
+        yield most, whole, 0
+        if load.set_aside.compile_bytes and not knobs.kv_cache_bytes:
+            warm = fits(most, load.set_aside.compile_bytes)
+            yield most, warm, warm - whole
         # Where the model's limit is not known, any number might be above it.
         if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
-            for cache in {seen.cache_bytes - margin * seen.spread_bytes for margin in _CONTEXT_MARGINS}:
+            # A new context is compiled for, and that takes from the cache what it took in the first start.
+            lost = self._compile_loss(knobs, load, seen)
+            for margin in _CONTEXT_MARGINS:
+                cache = seen.cache_bytes - lost - margin * seen.spread_bytes
                 length = longest(costs, load, cache, most, problem.workload)
                 if length < most and (length := max(least, in_whole_blocks(length))) < most:
-                    yield length, fits(length)
+                    yield length, fits(length, -lost), 0
+
+    def _compile_loss(self, knobs: Knobs, load: Load, seen: Prediction) -> float:
+        is_warm = self._costs.warm and not (load.compile_bytes or knobs.eager)
+        return seen.cache_bytes - predict(replace(self._costs, warm=frozenset()), knobs).cache_bytes if is_warm else 0
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:
         """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""

@@ -8,6 +8,8 @@ from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
 from safeserve.units import ceil_div
 
+ALL_FLAGS = "all"  # as a value of --safe-lock
+
 
 @dataclass(frozen=True)
 class MemoryLimit:
@@ -32,6 +34,7 @@ class Policy:
     memory: MemoryLimit = MemoryLimit()
     host_reserve_bytes: int | None = None  # None for the default share
     typical_len: int | None = None
+    prefer: str | None = None
 
     @property
     def least_length(self) -> int:
@@ -42,7 +45,10 @@ class Policy:
         return Workload(ceil_div(self.concurrency or 1, setup.options.data_parallel), self.typical_len)
 
     def locks(self, knob: str) -> bool:
-        return not self.locked.isdisjoint(FLAGS[knob] or (knob,))
+        return self.locks_flag(*FLAGS[knob] or (knob,))
+
+    def locks_flag(self, *flags: str) -> bool:
+        return not self.locked.isdisjoint((ALL_FLAGS, *flags))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
 from safeserve.remedies.ceilings import host_reserve_bytes
 from safeserve.remedies.learn import informed
+from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, Remedy
 from safeserve.report.progress import Progress
 from safeserve.report.style import Tone
@@ -214,6 +215,7 @@ class ProcessLauncher:
             ended.noticed,
             attempt=running.number,
             stage="stall" if ended.stalled else found.stage.value,
+            suspect=suspect_flag(running.setup, Attempt(running.knobs, found)),
             evidence=found.evidence,
             figures={name: int(value) if value == int(value) else value for name, value in found.figures.items()},
             summary="stalled" if ended.stalled else found.summary(),

@@ -9,7 +9,7 @@ from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs
 from safeserve.errors import UsageError
 from safeserve.process.server import Launch
-from safeserve.remedies.learn import is_about_gpu_bytes
+from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.run import saving
 from safeserve.run.launcher import ProcessLauncher

@@ -30,7 +30,7 @@ def settings_of(knobs: Knobs, unlike: Knobs) -> dict[str, Any]:
 
 def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     lines = [heading] if heading else []
-    lines += [f"  {remedy.why}"] if not remedy.changes or remedy.withdraws else []
+    lines += [f"  {remedy.why}"] if remedy.why not in ("", heading) else []
     lines += [f"  {change}" for change in remedy.changes]
     console.event("remedy", "\n".join(lines), why=heading or remedy.why, changes=list(map(asdict, remedy.changes)))
 

@@ -34,7 +34,7 @@ from safeserve.run.session import Session, Start
 _SMALLEST_VOCABULARY = 1000
 _USUAL_VOCABULARY = 32000  # Above it, some models keep ids that their tokenizer does not have.
 _DEFAULT_LOGPROBS, _MOST_LOGPROBS = 20, 100  # vLLM's default limit, and the most that the probe asks for
-_SPARE_LAUNCH_PRICE = 0.03  # in the terms of the price list
+_SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this server, so a launch costs next to nothing.
 
 
 def private_address(command: Command) -> dict[str, Value]:
@@ -51,8 +51,8 @@ def _stress(session: Session, running: Running) -> None:
     logprobs = number(command, "max-logprobs", int, -1)
     bounds = Bounds(
         length=length,
-        seqs=min(limits.seqs, number(command, "max-num-active-seqs", int) or limits.seqs),
-        batched_tokens=limits.batched_tokens,
+        seqs=limits.step_seqs,
+        batched_tokens=limits.step_tokens,
         cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
         vocab=min(setup.shape.vocab, _USUAL_VOCABULARY) if setup.model else _SMALLEST_VOCABULARY,
         logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),

@@ -11,7 +11,7 @@ from . import overhead, product, rivals, scoring
 from .situations import situation
 
 # Remedies are tuned on the first range only. The second is for reporting.
-SEEDS = {"tuning": 0, "held-out": 2_000_000}
+SEEDS = {"tuning": 0, "held-out": 3_000_000}
 PARTS = [*SEEDS, "overhead"]
 RIVALS = {
     "fixed responses": rivals.fixed_responses,

@@ -68,8 +68,10 @@ def as_processes(case, nvml_library, source=ROOT):
             promised = re.search(r"is serving on .* context ([\d,]+)", run.said)
         finally:
             rig.close()
-    flags = arguments.flags_of(arguments.parse(launches[-1]["argv"][1:], world)) if served else None
-    return Result(len(launches), flags, int(promised[1].replace(",", "")) if promised else 0)
+    flags = [arguments.flags_of(arguments.parse(launch["argv"][1:], world)) for launch in launches]
+    return Result(
+        len(launches), case.last_start(flags) if served else None, int(promised[1].replace(",", "")) if promised else 0
+    )
 
 
 class Served(Exception):
@@ -80,7 +82,7 @@ class LedgerLauncher:
     pause_seconds = 0
 
     def __init__(self, case, command, trace):
-        self.case, self.command, self.trace, self.launches = case, command, trace, 0
+        self.case, self.command, self.trace, self.launches = case, command, trace, []
         world, model = case.world, Model(read_shape(case.model))
         free = int((world.gib - world.neighbour_gib) * GIB)
         card = Card("GPU", world.gib * GIB, free, not world.neighbour_gib, usable_count=world.count)
@@ -94,9 +96,10 @@ class LedgerLauncher:
 
     def launch(self, knobs, history, objection):
         words = self.command.changed(flag_changes(self.command, self.asked, knobs)).words
-        self.knobs, self.launches = knobs, self.launches + 1
-        self.trace(f"launch {self.launches}: {' '.join(words[1:])}")
-        start = self.start = self.case.start(arguments.flags_of(arguments.parse(words, self.case.world)), self.launches)
+        self.knobs = knobs
+        self.launches.append(arguments.flags_of(arguments.parse(words, self.case.world)))
+        self.trace(f"launch {len(self.launches)}: {' '.join(words[1:])}")
+        start = self.start = self.case.last_start(self.launches)
         if start.flags.tensor_parallel > self.case.world.count:
             self.lines = [narration.too_few_gpus(self.case.world, start.flags)]
             raise Failed(self.attempt())
@@ -116,7 +119,7 @@ class LedgerLauncher:
         raise Served
 
     def retrying(self, history, remedy):
-        self.trace(f"  {history[-1].diagnosis.summary()}")
+        self.trace(f"  {history[-1].diagnosis.summary()}\n  {remedy.why} (chance {remedy.chance:.2f})")
 
 
 def in_process(case, trace=lambda _: None):
@@ -132,6 +135,6 @@ def in_process(case, trace=lambda _: None):
         loop.run(settings.attempts, launcher.serve, settings.restarts)
     except GaveUp as end:
         trace(f"  {end.failure.attempt.diagnosis.summary()}; gave up: {end.because or end.outcome.reason}")
-        return Result(launcher.launches, None, max(attempt.served_length or 0 for attempt in end.history))
+        return Result(len(launcher.launches), None, max(attempt.served_length or 0 for attempt in end.history))
     except Served:
-        return Result(launcher.launches, launcher.start.flags)
+        return Result(len(launcher.launches), launcher.start)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from tests.rigs.standin.ledger import Flags
+from tests.rigs.standin.ledger import Start
 
 from .exhaustive import LEAST_LENGTH, permitted
 
@@ -13,17 +13,17 @@ MOST_LAUNCHES = 12  # safeserve has 6 for a start, and more for each restart
 @dataclass
 class Result:
     launches: int
-    flags: Flags | None = None  # of the launch that served
+    start: Start | None = None  # that served
     promised: int = 0  # the context of a server that came up and then died
 
 
 def _play(case, respond):
     """`respond` takes a start that failed and the stage, and returns the next flags."""
-    flags = case.flags
+    flags, launches = case.flags, []
     for launch in range(1, MOST_LAUNCHES + 1):
-        start = case.start(flags, launch)
+        start = case.last_start(launches := [*launches, flags])
         if start.serves and start.length >= min(LEAST_LENGTH, case.wanted_length):
-            return Result(launch, flags)
+            return Result(launch, start)
         stage = start.failure.stage if start.failure else "kv_none" if start.serves else "serving"
         if (flags := respond(start, stage)) == start.flags:
             break

@@ -8,15 +8,16 @@ from scripts.tools.tables import markdown_table
 from .exhaustive import can_be_served, every_start
 
 TYPICAL_REQUEST_TOKENS = 2000
-FEW_SEQUENCES = 16
+FEW_SEQUENCES, FEW_TOKENS = 16, 256
+LARGEST_GRAPH = 512  # vLLM makes none larger by itself
 
 
 def judge(case, result):
-    row = {"launches": result.launches, "served": bool(result.flags), "nvml": case.nvml}
+    row = {"launches": result.launches, "served": bool(result.start), "nvml": case.nvml}
     row |= {"works": case.start().serves, "possible": can_be_served(case)}
-    if not result.flags:
+    if not result.start:
         return row | {"kept_promise": bool(result.promised) and not can_be_served(case, result.promised)}
-    start, flags, wanted = case.start(result.flags, result.launches), result.flags, case.wanted_length
+    start, flags, wanted = result.start, result.start.flags, case.wanted_length
     row["as_asked"] = result.launches == 1 and replace(flags, length=start.length) == replace(case.flags, length=wanted)
     if row["works"]:
         return row
@@ -25,7 +26,11 @@ def judge(case, result):
     row["requests"] = start.requests_at_once(TYPICAL_REQUEST_TOKENS) / max(
         rival.requests_at_once(TYPICAL_REQUEST_TOKENS) for rival in rivals
     )
-    row["few_sequences"] = start.seqs <= FEW_SEQUENCES < case.start().seqs
+    typed, final = replace(case.flags, length=wanted), replace(flags, length=min(start.length, wanted))
+    row["settings"] = sum(value != vars(typed)[name] for name, value in vars(final).items())
+    row["few_sequences"] = start.step_seqs <= FEW_SEQUENCES < case.start().seqs
+    row["few_tokens"] = start.step_tokens <= FEW_TOKENS
+    row["uncovered"] = 0 < max(start.sizes, default=0) < min(start.step_seqs * (1 + flags.drafts), LARGEST_GRAPH)
     with_graphs = every_start(case, replace(flags, eager=False), result.launches) if flags.eager else []
     row["needless_eager"] = any(rival.length >= min(start.length, wanted) for rival in with_graphs)
     return row
@@ -41,8 +46,8 @@ def _share(rows, test):
     return f"{count}/{len(rows)} ({count / len(rows):.1%})" if rows else "none"
 
 
-def _launches(rows):
-    return f"{mean(row['launches'] for row in rows):.2f}" if rows else "none"
+def _mean(rows, key="launches"):
+    return f"{mean(row[key] for row in rows):.2f}" if rows else "none"
 
 
 def _spread(rows, key):
@@ -60,14 +65,17 @@ def _column(rows):
         "Rescued": _share(curable, lambda row: row["served"]),
         "Lost because a restart keeps the context": _share(curable, lambda row: row.get("kept_promise", False)),
         "Rescued within 4 launches": _share(curable, lambda row: row["served"] and row["launches"] <= 4),
-        "Mean launches": _launches(curable),
-        "Mean launches with NVML; without": f"{_launches(with_nvml)}; {_launches(without)}",
+        "Mean launches": _mean(curable),
+        "Mean launches with NVML; without": f"{_mean(with_nvml)}; {_mean(without)}",
+        "Settings changed: mean": _mean(rescued, "settings"),
         "Context against the best: median; cases above 80%": _spread(rescued, "context"),
         "Requests at once against the best: the same": _spread(rescued, "requests"),
         f"Cut to {FEW_SEQUENCES} sequences or fewer": _share(rescued, lambda row: row["few_sequences"]),
+        f"Cut to {FEW_TOKENS} tokens in a step": _share(rescued, lambda row: row["few_tokens"]),
+        "Largest graph below the sequences": _share(rescued, lambda row: row["uncovered"]),
         "Eager where graphs could have stayed": _share(rescued, lambda row: row["needless_eager"]),
         "Working commands changed or refused": _share(working, lambda row: not row.get("as_asked")),
-        "Mean launches where nothing can work": _launches(hopeless),
+        "Mean launches where nothing can work": _mean(hopeless),
     }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tests.rigs.models import SHAPES
 from tests.rigs.standin.anatomy import weight_bytes
-from tests.rigs.standin.ledger import GIB, Flags, Start, World
+from tests.rigs.standin.ledger import GIB, Flags, Start, World, replayed
 
 CARDS = (8, 12, 16, 24, 32, 48, 80, 96, 141)
 RELEASES = ("0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0", "0.35.0", "0.35.0")
@@ -33,7 +33,12 @@ class Situation:
         return SHAPES[self.shape]
 
     def start(self, flags=None, launch=1, limit=None):
-        return Start(self.world, self.model, flags or self.flags, launch, limit)
+        compiled = [self.flags.compile_key] if self.world.compiled_before else []
+        return Start(self.world, self.model, flags or self.flags, launch, limit, compiled)
+
+    def last_start(self, launches):
+        """After these launches, each of which has left its compilation behind."""
+        return replayed(self.world, self.model, [self.flags] * self.world.compiled_before + launches, len(launches))
 
     @property
     def wanted_length(self):
@@ -84,12 +89,12 @@ def _ordinary_world(rng, shape, gib, ranks):
     world = World(version=rng.choice(RELEASES[3:] if hybrid else RELEASES), gib=gib, count=ranks)
     world.context_gib = rng.uniform(0.3, 0.6)
     world.non_torch_gib = rng.choice(NON_TORCH_GIB if ranks == 1 else NON_TORCH_GIB_WITH_RANKS)
-    world.compile_gib = rng.choice((0, rng.uniform(0.5, 1.4)))
+    world.compile_gib, world.compiled_before = rng.uniform(0.5, 1.4), rng.random() < 0.3
     world.encoder_gib = rng.uniform(0.5, 3)
     world.logits_copies = rng.uniform(2, 4.5) if world.since(17) else rng.choice((3, 9.6, 9.6))
     world.forward_factor, world.graph_estimate_ratio = rng.uniform(0.7, 1.5), rng.uniform(0.8, 1.2)
     _set_graph_costs(world, rng.choice(GRAPH_GIB), rng)
-    world.piece_mib = 2 ** rng.uniform(2, 9)
+    world.overrun_buffers = rng.randint(1, 6)
     world.variation_gib = rng.uniform(0, rng.choice((0.1, 0.9)))
     world.neighbour_gib = rng.uniform(0.05, 0.3) * gib if rng.random() < 0.25 else 0
     return world

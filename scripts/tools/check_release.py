@@ -58,6 +58,8 @@ EVIDENCE = {
     Feature.WORKSPACE_SIZE: ("envs", "VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE"),
     Feature.AUTOTUNE_SWITCH: ("engine/arg_utils", "--enable-flashinfer-autotune"),
     Feature.UNPINNED_OFFLOAD: ("envs", "VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY"),
+    Feature.SCHEDULED_TOKENS: ("engine/arg_utils", '"--max-num-scheduled-tokens"'),
+    Feature.ACTIVE_SEQS: ("engine/arg_utils", '"--max-num-active-seqs"'),
     Feature.GRPC_HEALTH: ("entrypoints/", "add_HealthServicer_to_server"),
     Feature.WSL_PINNED_MEMORY: ("envs", "VLLM_WSL2_ENABLE_PIN_MEMORY"),
 }

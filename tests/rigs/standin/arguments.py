@@ -37,6 +37,8 @@ def parse(words, world):
         "max-model-len",
         "max-num-seqs",
         "max-num-batched-tokens",
+        "max-num-scheduled-tokens",
+        "max-num-active-seqs",
         "kv-cache-memory-bytes",
         "port",
         "max-loras",
@@ -91,4 +93,6 @@ def flags_of(args):
         lora_slots=(args.max_loras or 1) if args.enable_lora else 0,
         lora_rank=args.max_lora_rank or 16,
         drafts=(args.speculative_config or {}).get("num_speculative_tokens", 0),
+        step_tokens=args.max_num_scheduled_tokens,
+        step_seqs=args.max_num_active_seqs,
     )

@@ -1,7 +1,8 @@
 """What a start of vLLM does with a card's memory, in each sizing mode. Its costs are invented."""
 
+import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import NEWEST
 from .anatomy import Blocks, weight_bytes
@@ -20,7 +21,8 @@ class World:
     neighbour_gib: float = 0
     arrivals: dict = field(default_factory=dict)
     non_torch_gib: float = 0
-    compile_gib: float = 0
+    compile_gib: float = 0  # the peak of a start that finds nothing in the compile cache
+    compiled_before: bool = False  # the first launch finds its own compilation there
     logits_copies: float = 4
     graph_mib: float = 10
     graph_estimate_ratio: float = 1
@@ -31,7 +33,7 @@ class World:
     encoder_gib: float = 2  # the peak of a vision tower
     # Costs that no estimate foresees: [step, what it grows with, bytes for each]. See `Start.overrun`.
     overruns: list = field(default_factory=list)
-    piece_mib: float = 0  # a step allocates in pieces of this size, and an OOM shows only the last; 0 is all at once
+    overrun_buffers: int = 1  # Each overrun is this many buffers, and an OOM shows only the one that did not fit.
     variation_gib: float = 0  # each launch takes up to this much more outside PyTorch
     seed: int = 0
     shared_card: str | None = None  # the ledger of a card that other processes take memory from too
@@ -61,6 +63,14 @@ class Flags:
     lora_slots: int = 0
     lora_rank: int = 16
     drafts: int = 0  # speculative tokens
+    step_tokens: int | None = None  # the caps on a step while serving
+    step_seqs: int | None = None
+
+    @property
+    def compile_key(self):
+        """vLLM files a compilation under all but these settings. `auto` compiles for the model's whole context."""
+        others = {"utilization": None, "cache_bytes": None, "step_tokens": None, "step_seqs": None}
+        return replace(self, length=None if self.length == -1 else self.length, no_extensible=False, **others)
 
 
 def grid(largest, spacing):
@@ -73,18 +83,36 @@ def grid(largest, spacing):
 
 
 class Failed(Exception):
-    def __init__(self, stage, tried=0, free=0):
-        self.stage, self.tried, self.free = stage, tried, max(0, free)
+    beyond_cap = 0  # what was free besides, but above the cap on PyTorch's allocator
+    step = None  # the tokens and requests of the step that served
+
+    def __init__(self, stage, tried=0, free=0, site=""):
+        self.stage, self.tried, self.free, self.site = stage, tried, max(0, free), site
+
+
+def refusal(stage, free, buffers):
+    """The OOM of the first buffer that does not fit. `buffers` has a site, its bytes and its count of equal buffers."""
+    for site, size, count in buffers:
+        if size > max(0, free):
+            return Failed(stage, size / count, max(0, free) % (size / count), site)
+        free -= size
+    return None
+
+
+def total(buffers):
+    return sum(size for _, size, _ in buffers)
 
 
 class Start:
     """Runs the ledger on construction. `failure` is None if the server would come up.
 
     `launch` picks this start's share of the variation, and None is the worst. `limit` caps what `auto` may choose.
+    `compiled` holds the keys in the compile cache.
     """
 
-    def __init__(self, world, model, flags, launch=1, limit=None):
+    def __init__(self, world, model, flags, launch=1, limit=None, compiled=()):
         self.world, self.model, self.flags = world, model, flags
+        self.compiles = not flags.eager and flags.compile_key not in compiled
         varies = launch and world.variation_gib
         self.variation = world.variation_gib * GIB * (random.Random(f"{world.seed} {launch}").random() if varies else 1)
         self.total = world.gib * GIB
@@ -98,6 +126,7 @@ class Start:
         large = world.gib >= 70
         self.batched = flags.batched or (8192 if large else 2048)
         self.seqs = flags.seqs or min(1024 if large else 256, self.batched if world.since(15) else 1024)
+        self.step_tokens, self.step_seqs = flags.step_tokens or self.batched, flags.step_seqs or self.seqs
         largest = min(
             flags.capture or (min(512, 2 * self.seqs * (1 + flags.drafts)) if world.since(11) else 512), self.batched
         )
@@ -121,24 +150,36 @@ class Start:
         self.foreign += min(max(0, self.free), self.world.arrivals.get(moment, 0) * GIB)
 
     def need(self, stage, size, pieces=1):
-        if size > self.free:
-            raise self.refusal(stage, size / pieces, max(0, self.free) % (size / pieces))
+        self.take(stage, [("", size, pieces)])
 
-    def refusal(self, stage, size, free):
-        piece = min(size, self.world.piece_mib * MIB or size)
-        return Failed(stage, piece, free if piece == size else max(0, free) % piece)
+    def take(self, stage, buffers):
+        if failure := refusal(stage, self.free, buffers):
+            raise failure
 
-    def overrun(self, step, tokens, context):
-        units = {"nothing": 1, "tokens": tokens, "sequences": self.seqs, "context": context}
-        return sum(each * units[follows] for where, follows, each in self.world.overruns if where == step)
+    def overrun(self, step, tokens, seqs, context):
+        """Its site is named after what it follows. It comes first, so the buffer that fails may be a bystander."""
+        units = {"nothing": 1, "tokens": tokens, "sequences": seqs, "context": context}
+        overruns = [(follows, each) for where, follows, each in self.world.overruns if where == step]
+        return [(follows, each * units[follows], self.world.overrun_buffers) for follows, each in overruns]
 
-    def forward(self, tokens):
-        width = 3 * self.model["intermediate_size"] / self.flags.tensor_parallel + 4 * self.model["hidden_size"]
-        return 2 * tokens * width * self.world.forward_factor
+    def forward(self, tokens, factor=1):
+        """The residual and its like, then gate and up, then their product."""
+        each = 2 * tokens * self.world.forward_factor * factor
+        width = self.model["intermediate_size"] / self.flags.tensor_parallel
+        return [
+            ("layer", each * size, count)
+            for size, count in ((4 * self.model["hidden_size"], 4), (2 * width, 1), (width, 1))
+        ]
 
-    @property
-    def sampler(self):
-        return 4 * self.world.logits_copies * self.seqs * (1 + self.flags.drafts) * self.model["vocab_size"]
+    def sampler(self, factor=1):
+        copies = self.world.logits_copies * factor
+        return [
+            (
+                "sequences",
+                4 * copies * self.seqs * (1 + self.flags.drafts) * self.model["vocab_size"],
+                math.ceil(copies),
+            )
+        ]
 
     @property
     def encoder(self):
@@ -193,8 +234,9 @@ class Start:
             self.need("kv_alloc", self.cache, 1 if world.since(34) else self.model["num_hidden_layers"])
             self.used += self.cache
         self.capture()
-        self.warmup = self.sampler * world.warmup_factor + self.overrun("warmup", self.batched, self.first_length)
-        self.need("warmup", self.warmup)
+        buffers = self.overrun("warmup", self.batched, self.seqs, self.first_length) + self.sampler(world.warmup_factor)
+        self.warmup = total(buffers)
+        self.take("warmup", buffers)
         if self.extensible:
             self.extend(requested)
         self.passed.append("ready")
@@ -211,16 +253,17 @@ class Start:
         outside = self.world.non_torch_gib * GIB + self.variation
         self.used += outside
         self.consumed = self.weights + outside
+        overrun = self.overrun("profile", self.batched, self.seqs, self.first_length)
         peaks = {
-            "encoder": self.encoder,
-            "forward": self.forward(self.batched) + self.overrun("profile", self.batched, self.first_length),
-            "compile": 0 if self.flags.eager else self.world.compile_gib * GIB,
-            "sampler": self.sampler,
+            "encoder": [("", self.encoder, 1)],
+            "compile": [("", self.world.compile_gib * GIB * self.compiles, 1)],
+            "forward": overrun + self.forward(self.batched),
+            "sampler": self.sampler(),
         }
-        for stage, size in peaks.items():
-            if size:
-                self.need(stage, size)
-        self.activation = max(peaks.values())
+        for stage, buffers in peaks.items():
+            self.take(stage, buffers)
+            self.passed.append(stage)
+        self.activation = max(map(total, peaks.values()))
 
     def capture(self):
         self.arrive("capture")
@@ -235,7 +278,7 @@ class Start:
 
     def extend(self, requested):
         # Warm-up, unlike the profile run, is over before compiling can add to its peak.
-        peak = max(self.forward(self.batched), self.warmup, self.encoder)
+        peak = max(total(self.forward(self.batched)), self.warmup, self.encoder)
         room = min(requested - (self.startup_free - self.free), self.free - max(GIB, 0.75 * peak)) - peak
         self.passed.append("measured")
         self.check_cache(max(0, min(room, self.available)))
@@ -256,18 +299,32 @@ class Start:
         return int(self.cache // self.blocks.bytes)
 
     def requests_at_once(self, tokens):
-        return min(self.seqs, self.block_count / self.blocks.for_request(tokens))
+        return min(self.step_seqs, self.block_count / self.blocks.for_request(tokens))
 
     def step_failure(self, tokens):
         """The OOM, if any, of a serving step over this many prompt tokens."""
         free = self.free - min(max(0, self.free), self.world.arrivals.get("serve", 0) * GIB)
-        size = self.forward(min(tokens, self.batched)) * self.world.serving_factor
-        if tokens > SHORTEST_BUSY_STEP:
-            size += self.overrun("serving", min(tokens, self.batched), tokens)
+        step = min(tokens, self.step_tokens)
+        buffers = self.overrun("serving", step, self.step_seqs, tokens) if tokens > SHORTEST_BUSY_STEP else []
         # An extensible cache also caps PyTorch's allocator half a GiB short.
-        return self.refusal("serving", size, free) if size > free - (GIB / 2 if self.extensible else 0) else None
+        allowed = free - (GIB / 2 if self.extensible else 0)
+        if failure := refusal("serving", allowed, buffers + self.forward(step, self.world.serving_factor)):
+            failure.beyond_cap, failure.step = free - max(0, allowed), (step, self.step_seqs if buffers else 1)
+        return failure
+
+    @property
+    def leaves_compiled(self):
+        return {self.flags.compile_key} if "compile" in self.passed and not self.flags.eager else set()
 
     @property
     def serves(self):
         """Whether it comes up and then survives a prompt of its full length."""
         return not self.failure and not self.step_failure(self.length - 1)
+
+
+def replayed(world, model, launches, launch):
+    """The last of these launches, which finds what the others have compiled."""
+    compiled = {launches[0].compile_key} if world.compiled_before else set()
+    for flags in launches[:-1]:
+        compiled |= Start(world, model, flags, compiled=compiled).leaves_compiled
+    return Start(world, model, launches[-1], launch, compiled=compiled)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import arguments, narration
-from .ledger import GIB, Failed, Start, World
+from .ledger import GIB, Failed, Start, World, replayed
 from .server import Server, bind
 from .shared_card import SharedCard
 
@@ -47,6 +47,13 @@ def record_launch(workers):
         print(json.dumps(entry), file=journal, flush=True)
         journal.seek(0)
         return len(journal.readlines())
+
+
+def earlier_flags(world):
+    """Those of the launches before this one, where it matters what they have compiled."""
+    path = os.environ.get("STANDIN_JOURNAL")
+    entries = map(json.loads, Path(path).read_text().splitlines()[:-1]) if path and world.compile_gib else ()
+    return [arguments.flags_of(arguments.parse(entry["argv"][1:], world)) for entry in entries]
 
 
 def serve(listener, args, start, leave):
@@ -141,7 +148,7 @@ def main():
     print(narration.api(f"non-default args: { {key: value for key, value in vars(args).items() if value} }"))
     listener = None if args.headless else bind(args, share=not world.since(26))
     config = Path(behaviour.get("model_folder") or args.model) / "config.json"
-    start = Start(world, json.loads(config.read_text()), arguments.flags_of(args), launch)
+    start = replayed(world, json.loads(config.read_text()), [*earlier_flags(world), arguments.flags_of(args)], launch)
     start = on_shared_card(start, launch) if world.shared_card else start
     for descriptor, data in behaviour.get("raw", []):
         os.write(descriptor, bytes.fromhex(data))

@@ -19,6 +19,15 @@ FRAMES = {
     "extend": "extend_kv_cache commit",
     "serving": "run_busy_loop step execute_model",
 }
+# The innermost frames: of a layer's own buffers, and of allocations that follow each thing.
+SITE_FRAMES = {
+    "": "",
+    "layer": "forward",
+    "tokens": "forward chunk_gated_delta_rule",
+    "sequences": "apply_top_k_top_p",
+    "context": "forward _continuation_prefill",
+    "nothing": "forward _compute_prefill_context",
+}
 
 
 def gib(size):
@@ -50,6 +59,9 @@ def progress(start):
         yield engine(f"Model loading took {gib(start.weights)} GiB memory and 0.1 seconds")
     if "loaded" in passed and start.encoder:
         yield engine("Encoder cache will be initialized with a budget of 16384 tokens, and profiled with 1 image.")
+    if start.leaves_compiled and world.compile_gib:
+        compiling = f"Compiling a graph for compile range (1, {start.batched}) takes 0.1 s"
+        yield engine(compiling if start.compiles else "Directly load AOT compilation from path /cache")
     if "profiled" in passed:
         yield from _budget(start)
     if "planned" in passed:
@@ -142,11 +154,15 @@ def error(start, failure):
     if failure.stage == "context":
         return "RuntimeError: CUDA error: out of memory"
     late = start.world.arrivals.get("serve", 0) * GIB if failure.stage == "serving" else 0
-    own = max(0, start.total - start.foreign - late - failure.free)
+    free = failure.free + failure.beyond_cap
+    own = max(0, start.total - start.foreign - late - free)
+    cap = (
+        f" {torch_size(own + failure.free)} allowed; Of the allocated memory {torch_size(own)} is allocated by PyTorch"
+    )
     return (
         f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {torch_size(failure.tried)}. GPU 0 has a total "
-        f"capacity of {torch_size(start.total)} of which {torch_size(failure.free)} is free. Including non-PyTorch "
-        f"memory, this process has {torch_size(own)} memory in use."
+        f"capacity of {torch_size(start.total)} of which {torch_size(free)} is free. Including non-PyTorch "
+        f"memory, this process has {torch_size(own)} memory in use.{cap if failure.beyond_cap else ''}"
     )
 
 
@@ -166,4 +182,17 @@ def traceback(frames, message, heading="EngineCore failed to start."):
 
 def failure_lines(start, failure):
     heading = "EngineCore encountered a fatal error." if failure.stage == "serving" else "EngineCore failed to start."
-    return traceback(FRAMES[failure.stage], error(start, failure), heading)
+    outer = FRAMES[failure.stage]
+    if failure.stage == "warmup" and failure.site != "sequences":
+        outer = outer.replace("_dummy_sampler_run", "_dummy_run")
+    return [*_dump(start, failure), *traceback(f"{outer} {SITE_FRAMES[failure.site]}", error(start, failure), heading)]
+
+
+def _dump(start, failure):
+    if failure.step and start.world.since(9):
+        tokens, requests = failure.step
+        step = f"num_scheduled_tokens={{}}, total_num_scheduled_tokens={tokens}, scheduled_spec_decode_tokens={{}}"
+        yield engine(f"Dumping scheduler output for model execution: SchedulerOutput({step})", "ERROR")
+        yield engine(
+            f"Dumping scheduler stats: SchedulerStats(num_running_reqs={requests}, num_waiting_reqs=0)", "ERROR"
+        )

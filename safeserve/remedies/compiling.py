@@ -1,0 +1,36 @@
+"""Which launches find their compilation in vLLM's cache. Those start sooner, and leave more memory to the KV cache."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from safeserve.budget.setup import Setup
+from safeserve.engine.knobs import Knobs
+from safeserve.remedies.types import Attempt
+
+# vLLM files a compilation under all of its settings but these.
+_NOT_IN_THE_KEY = (
+    "utilization", "kv_cache_bytes", "scheduled_tokens", "active_seqs", "extensible_cache", "expandable_segments",
+    "build_jobs", "autotune", "startup_plan", "load_strategy",
+)  # fmt: skip
+_BLANKS = dict.fromkeys(_NOT_IN_THE_KEY)
+
+
+def compile_key(setup: Setup, knobs: Knobs) -> Knobs:
+    """With `--max-model-len auto` vLLM compiles for the model's whole context, and shortens it afterwards."""
+    return replace(knobs, max_model_len=knobs.fixed_length or setup.default_length, **_BLANKS)  # type: ignore[arg-type]
+
+
+def has_compiled(attempt: Attempt) -> bool:
+    return "compiled" in attempt.diagnosis.figures
+
+
+def was_warm(attempt: Attempt) -> bool:
+    return "compile_reused" in attempt.diagnosis.figures and not has_compiled(attempt)
+
+
+def warm_keys(setup: Setup, history: Sequence[Attempt]) -> frozenset[Knobs]:
+    """What the next launch finds compiled. A failed start keeps its compilation too."""
+    compiled = [compile_key(setup, attempt.knobs) for attempt in history if has_compiled(attempt)]
+    if len(set(compiled)) < len(compiled):  # vLLM has compiled the same thing twice, so its cache does not last here.
+        return frozenset()
+    return frozenset([*compiled, *(compile_key(setup, attempt.knobs) for attempt in history if was_warm(attempt))])

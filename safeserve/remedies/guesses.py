@@ -1,0 +1,154 @@
+"""What an OOM teaches. It shows where memory ran out, but not how much more the step wanted.
+
+So each step that has failed has a list of guesses: that it takes so much more than estimated, and that this follows
+such a setting. Most of their weight is on what the traceback accuses. Each later launch strikes out those that it
+contradicts, and the chance of new settings is the weight of the guesses under which the step would pass.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from safeserve.diagnosis.sites import Follows
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
+from safeserve.remedies.predict import Costs, Guess, Step, Units, load_of, predict
+from safeserve.remedies.suspects import FEWEST_TOKENS, is_same_allocation, suspect_of
+from safeserve.remedies.types import Attempt
+from safeserve.units import MIB
+
+_STEPS = {
+    Stage.WEIGHTS: Step.WEIGHTS,
+    Stage.PROFILE: Step.PROFILE,
+    Stage.GRAPH_CAPTURE: Step.CAPTURE,
+    Stage.WARMUP: Step.WARMUP,
+    Stage.KV_ALLOC: Step.CACHE,
+    Stage.SERVING: Step.SERVING,
+    Stage.UNKNOWN_OOM: Step.UNKNOWN,
+}
+_BEFORE_SIZING = (Step.WEIGHTS, Step.PROFILE)
+# What else a step's excess may follow, since the allocation that fails can be a bystander.
+_IN_A_BATCH, _IN_GRAPHS = (Follows.TOKENS, Follows.SEQUENCES, Follows.CONTEXT), (Follows.LARGEST_GRAPH, Follows.GRAPHS)
+_POSSIBLE = {
+    Step.WEIGHTS: (Follows.WEIGHTS,),
+    Step.PROFILE: (*_IN_A_BATCH, Follows.COMPILING),
+    Step.TRIAL: _IN_GRAPHS,
+    Step.CAPTURE: _IN_GRAPHS,
+    Step.WARMUP: _IN_A_BATCH,
+    Step.CACHE: (),
+    Step.SERVING: _IN_A_BATCH,
+    Step.UNKNOWN: (*_IN_A_BATCH, Follows.LARGEST_GRAPH, Follows.COMPILING),
+}
+# The odds of the likeliest suspect, of a further one, of an excess that follows nothing, and of anything else.
+_FIRST_ODDS, _FURTHER_ODDS, _CONSTANT_ODDS, _OTHER_ODDS = 20, 8, 2, 0.3
+# How much more a step wanted, and the odds of each. The unit is the largest of the room that the step had to spare,
+# the request that failed, and this much. Most cures that people confirmed were small: 0.01 to 0.03 of a card.
+_LEAST_SHORTFALL_UNIT_BYTES = 600 * MIB
+_SHORTFALLS = {
+    0.05: 2, 0.1: 2, 0.2: 3, 0.3: 3, 0.45: 4, 0.7: 4, 1: 3, 1.5: 2.5, 2.2: 2, 3.3: 1.2, 5: 0.8, 7.5: 0.5, 11: 0.3,
+    17: 0.15, 30: 0.1,
+}  # fmt: skip
+# Where the estimate alone did not fit, it is the whole explanation in this share of the cases.
+_AS_ESTIMATED_SHARE = 0.7
+
+
+class _Run(NamedTuple):
+    """One attempt's run of a step."""
+
+    attempt: Attempt
+    units: Units
+    spare_bytes: float  # beyond the estimate
+
+    def excess_bytes(self, guess: Guess) -> float:
+        return guess.bytes_each * self.units[guess.follows]
+
+    @property
+    def least_excess_bytes(self) -> float:
+        """If the step failed."""
+        return max(0, self.spare_bytes + (0 if self.attempt.predicted else self.attempt.diagnosis.refused_bytes))
+
+
+def failed_step(attempt: Attempt) -> Step | None:
+    found = attempt.diagnosis
+    if found.part == "workspace":  # It has a fixed size, so the card may well have had room.
+        return None
+    return Step.TRIAL if found.part == "trial" else _STEPS.get(found.stage)
+
+
+def is_about_gpu_bytes(attempt: Attempt) -> bool:
+    found = attempt.diagnosis
+    if found.stage is Stage.FREE_MEMORY:
+        return found.part != "context"  # No flag makes the CUDA context smaller.
+    if found.part == "trainer":
+        return False
+    return bool(failed_step(attempt)) or found.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
+
+
+def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
+    failed, stage = failed_step(attempt), attempt.diagnosis.stage
+    if attempt.predicted:
+        return ()
+    if failed in steps and failed is not Step.UNKNOWN:
+        return steps[: steps.index(failed)]
+    if stage is Stage.NONE:
+        return [step for step in steps if attempt.held_load or step not in (Step.SERVING, Step.UNKNOWN)]
+    return _BEFORE_SIZING if stage in NEEDS_MORE_CACHE else ()
+
+
+def _as_it_ran(attempt: Attempt, units: Units) -> Units:
+    """While serving, a step is seldom full. The engine's dump says how large the last one was."""
+    tokens = attempt.diagnosis.figures.get("step_tokens", 0)
+    return {**units, Follows.TOKENS: tokens} if FEWEST_TOKENS < tokens < units[Follows.TOKENS] else units
+
+
+def _first_guesses(costs: Costs, step: Step, failure: _Run) -> list[Guess]:
+    accused = suspect_of(costs.setup, failure.attempt).follows
+    odds = dict.fromkeys(_POSSIBLE[step], _OTHER_ODDS) | {Follows.NOTHING: _CONSTANT_ODDS}
+    odds |= dict.fromkeys(accused, _FURTHER_ODDS) | dict.fromkeys(accused[:1], _FIRST_ODDS)
+    least, tried = failure.least_excess_bytes, failure.attempt.diagnosis.figures.get("tried_bytes", 0)
+    unit = max(_LEAST_SHORTFALL_UNIT_BYTES, failure.spare_bytes, tried)
+    guesses = [
+        Guess(odds[follows] * size_odds, follows, (least + multiple * unit) / failure.units[follows])
+        for follows in odds
+        if failure.units[follows] and follows not in costs.acquitted
+        for multiple, size_odds in _SHORTFALLS.items()
+    ]
+    as_estimated = sum(guess.share for guess in guesses) * _AS_ESTIMATED_SHARE / (1 - _AS_ESTIMATED_SHARE)
+    return guesses if least else [*guesses, Guess(as_estimated, Follows.NOTHING, 0)]
+
+
+def _cut_in_vain(earlier: Sequence[_Run], failure: _Run) -> set[Follows]:
+    """What has been cut since the very same allocation failed before. That allocation cannot follow it."""
+    same = [run for run in earlier if is_same_allocation(run.attempt, failure.attempt)]
+    return {follows for run in same for follows in _IN_A_BATCH if failure.units[follows] < run.units[follows]}
+
+
+def with_guesses(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs], step: Step) -> Costs:
+    """Keeps the guesses under which the step fails where it failed, and passes where it has passed since.
+
+    `at` gives the costs with the card as it was during an attempt.
+    """
+    guesses: list[Guess] = []
+    failures: list[_Run] = []
+    passed_with = dict(costs.passed_with)
+    for number, attempt in enumerate(history):
+        then = replace(at(costs, number), guesses={**costs.guesses, step: ()})
+        load = load_of(then, attempt.knobs)
+        spares = predict(then, attempt.knobs, load).spare_bytes
+        if step not in spares:
+            continue
+        run = _Run(attempt, _as_it_ran(attempt, load.units_in(step)), spares[step])
+        if failed_step(attempt) is step:
+            costs = replace(costs, acquitted=costs.acquitted | _cut_in_vain(failures, run))
+            failures.append(run)
+            left = [one for one in guesses if run.excess_bytes(one) >= run.least_excess_bytes]
+            # If none is left, the excess is larger than any guess was, which is no reason to give up.
+            guesses = [one for one in left if one.follows not in costs.acquitted] or _first_guesses(costs, step, run)
+        elif step in _passed(attempt, list(spares)):
+            passed_with[step] = min(run.spare_bytes, passed_with.get(step, run.spare_bytes))
+            # If none is left, the failure had a passing cause and is forgotten.
+            guesses = [one for one in guesses if run.excess_bytes(one) <= run.spare_bytes]
+    if not guesses:
+        return replace(costs, passed_with=passed_with)
+    total = sum(guess.share for guess in guesses)
+    kept = tuple(guess._replace(share=guess.share / total) for guess in guesses)
+    return replace(costs, guesses={**costs.guesses, step: kept})

@@ -7,7 +7,8 @@ from safeserve.budget.cache import Workload, in_whole_blocks, layout
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies.compiling import has_compiled
+from safeserve.remedies.compiling import has_compiled, was_warm
+from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import load_of, longest, predict
 from safeserve.remedies.prices import LAUNCH
 from safeserve.remedies.problem import Problem
@@ -25,6 +26,16 @@ _WORTHWHILE_GAIN = 1.1
 
 def with_slack(length: float) -> int:
     return in_whole_blocks(int(length * (1 - _CONTEXT_SLACK)))
+
+
+def length_when_compiling(setup: Setup, history: Sequence[Attempt], length: int) -> int:
+    """How much of the context that the last attempt served would fit in a start that has to compile."""
+    last = history[-1]
+    if not was_warm(last) or last.knobs.kv_cache_bytes:
+        return length
+    costs = replace(learn(setup, history), warm=frozenset())
+    load = load_of(costs, last.knobs)
+    return longest(costs, load, predict(costs, last.knobs, load).cache_bytes, length)
 
 
 def _requests_held(setup: Setup, knobs: Knobs, workload: Workload, context: int, full_requests: float) -> float:

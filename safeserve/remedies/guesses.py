@@ -97,6 +97,7 @@ def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
 def _as_it_ran(attempt: Attempt, units: Units) -> Units:
     """While serving, a step is seldom full. The engine's dump says how large the last one was."""
     tokens = attempt.diagnosis.figures.get("step_tokens", 0)
+    units = {**units, Follows.CONTEXT: attempt.served_length} if attempt.served_length else units
     return {**units, Follows.TOKENS: tokens} if FEWEST_TOKENS < tokens < units[Follows.TOKENS] else units
 
 
@@ -109,7 +110,7 @@ def _first_guesses(costs: Costs, step: Step, failure: _Run) -> list[Guess]:
     guesses = [
         Guess(odds[follows] * size_odds, follows, (least + multiple * unit) / failure.units[follows])
         for follows in odds
-        if failure.units[follows] and follows not in costs.acquitted
+        if failure.units[follows] and (step, follows) not in costs.acquitted
         for multiple, size_odds in _SHORTFALLS.items()
     ]
     as_estimated = sum(guess.share for guess in guesses) * _AS_ESTIMATED_SHARE / (1 - _AS_ESTIMATED_SHARE)
@@ -138,11 +139,13 @@ def with_guesses(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, 
             continue
         run = _Run(attempt, _as_it_ran(attempt, load.units_in(step)), spares[step])
         if failed_step(attempt) is step:
-            costs = replace(costs, acquitted=costs.acquitted | _cut_in_vain(failures, run))
+            costs = replace(costs, acquitted=costs.acquitted | {(step, one) for one in _cut_in_vain(failures, run)})
             failures.append(run)
             left = [one for one in guesses if run.excess_bytes(one) >= run.least_excess_bytes]
             # If none is left, the excess is larger than any guess was, which is no reason to give up.
-            guesses = [one for one in left if one.follows not in costs.acquitted] or _first_guesses(costs, step, run)
+            guesses = [one for one in left if (step, one.follows) not in costs.acquitted] or _first_guesses(
+                costs, step, run
+            )
         elif step in _passed(attempt, list(spares)):
             passed_with[step] = min(run.spare_bytes, passed_with.get(step, run.spare_bytes))
             # If none is left, the failure had a passing cause and is forgotten.

@@ -11,7 +11,7 @@ from safeserve.engine.release import Sizing
 from safeserve.remedies.card_evidence import free_at_startup
 from safeserve.remedies.knob_table import MORE_MEMORY
 from safeserve.remedies.knob_values import is_extensible, is_unified
-from safeserve.remedies.predict import Load, Step, predict, request_bytes
+from safeserve.remedies.predict import Load, Prediction, Step, predict, request_bytes
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import MemoryLimit
 from safeserve.units import GIB, MIB
@@ -84,8 +84,12 @@ def _larger_share(problem: Problem, usual: Knobs, short_bytes: float, highest: f
     return usual.with_utilization(higher) if higher > now else None
 
 
-def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]:
-    """`knobs` has the first launch's utilization and pinned bytes."""
+def sure_cache_bytes(seen: Prediction) -> float:
+    return seen.cache_bytes - _CONTEXT_MARGIN * seen.spread_bytes
+
+
+def memory_shares(problem: Problem, knobs: Knobs, load: Load, warm: Load | None = None) -> Iterator[Knobs]:
+    """`knobs` has the first launch's utilization and pinned bytes. `warm` is its load once it has compiled."""
     costs, highest = problem.costs, highest_utilization(problem, knobs)
     if not (usual := _usual_share(problem, knobs, highest)):
         return
@@ -95,20 +99,22 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load) -> Iterator[Knobs]
     if resizable and may_grow and 0 < (knobs.kv_cache_bytes or 0) < context:
         usual = replace(usual, kv_cache_bytes=math.ceil(NEED_SLACK * context / MIB) * MIB)
     seen = predict(costs, usual, load)
-    sure_bytes = seen.cache_bytes - _CONTEXT_MARGIN * seen.spread_bytes
+    sure_bytes = sure_cache_bytes(seen)
     short = math.inf if problem.last.diagnosis.stage is Stage.STATE_BLOCKS else context - sure_bytes
     if larger := _larger_share(problem, usual, short, highest):
         yield larger
     yield usual
     if problem.setup.options.fixed_blocks or not resizable:
         return
-    overrun = max(0, -seen.spare_bytes[Step.SERVING])
+    later = predict(costs, usual, warm) if warm and load.compile_bytes else seen
+    overrun = max(0, -later.spare_bytes[Step.SERVING])
     cuts = [(overrun + gib * GIB, _USUAL_STEPS) for gib in _HEADROOMS_GIB]
     least_context = request_bytes(costs, load, problem.least_length, problem.workload)
-    cuts += [(sure_bytes - need - MIB, UTILIZATION_STEPS) for need in (context, least_context)]
-    cuts = [(cut, steps) for cut, steps in cuts if 0 < cut < seen.cache_bytes]
+    spares = (sure_bytes - context, sure_cache_bytes(later) - context, sure_bytes - least_context)
+    cuts += [(spare - MIB, UTILIZATION_STEPS) for spare in spares]
+    cuts = [(cut, steps) for cut, steps in cuts if 0 < cut < later.cache_bytes]
     if pinned := usual.kv_cache_bytes:
-        # The last two cuts leave just what a context needs, so they are not rounded down any further.
+        # The cuts in thousandths leave just what a context needs, so they are not rounded down any further.
         sizes = {_round_size(pinned - cut) if steps == _USUAL_STEPS else int(pinned - cut) for cut, steps in cuts}
         yield from (replace(usual, kv_cache_bytes=size) for size in sorted(sizes, reverse=True))
         return

@@ -19,7 +19,7 @@ from safeserve.diagnosis.sites import Follows
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
-from safeserve.remedies.compiling import has_compiled
+from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.predict import Costs, Load, Overhead, SetAside, Step, load_of, predict, request_bytes, set_aside
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
@@ -51,7 +51,7 @@ class _Size:
     cache_bytes: float
     is_ceiling: bool = False  # it was logged before an extensible cache's graphs and margin came off
     is_bound: bool = False  # the cache was smaller than this
-    is_cold: bool = False  # its log shows that it compiled
+    shows_compiling: bool = False  # its log says whether it compiled
     outside_bytes: float | None = None  # beyond the estimate, where the log gives the memory outside PyTorch too
 
     def shortfall(self, overhead: Overhead) -> float:
@@ -62,7 +62,7 @@ class _Size:
 
 def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
     figures, stage, load = attempt.diagnosis.figures, attempt.diagnosis.stage, load_of(costs, attempt.knobs)
-    size = _Size(costs, attempt.knobs, load, 0, is_cold=has_compiled(attempt))
+    size = _Size(costs, attempt.knobs, load, 0, shows_compiling=has_compiled(attempt) or was_warm(attempt))
     if "consumed_bytes" in figures:  # the weights, and what is outside PyTorch
         size = replace(size, outside_bytes=figures["consumed_bytes"] - load.weight_bytes - load.outside_bytes)
     available = figures.get("available_kv_bytes")
@@ -87,7 +87,7 @@ def _explanations(sizes: Sequence[_Size]) -> Iterator[Overhead]:
     # Only an extensible cache is sized after the warm-up.
     sized_late = worst.costs.setup.sizing(worst.knobs) is Sizing.EXTENSIBLE and not worst.is_ceiling
     steps = [Step.PROFILE, Step.WARMUP] if sized_late else [Step.PROFILE]
-    compile_scales = _COLD_COMPILE_SCALES if any(size.is_cold for size in sizes) else _COMPILE_SCALES
+    compile_scales = _COLD_COMPILE_SCALES if any(size.shows_compiling for size in sizes) else _COMPILE_SCALES
     for compile_scale, odds in compile_scales.items():
         yield from (Overhead(odds * more, compile_scale, scale) for scale, more in _BATCH_SCALES.items())
         for step, follows, multiple in product(steps, _SUSPECTS, _SIZES if shortfall > _MORE_OUTSIDE_BYTES else ()):

@@ -85,7 +85,8 @@ class Costs:
     measured_graph_bytes: float = 0  # what the graphs took from the cache in that launch
     guesses: Mapping[Step, tuple[Guess, ...]] = field(default_factory=dict)
     passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
-    acquitted: frozenset[Follows] = frozenset()  # cutting these left a failed allocation as large as it was
+    # Cutting these left the allocation at which that step failed as large as it was.
+    acquitted: frozenset[tuple[Step | None, Follows]] = frozenset()
     warm: frozenset[Knobs] = frozenset()  # the keys that are in vLLM's compile cache
 
 
@@ -96,16 +97,13 @@ class SetAside(NamedTuple):
     profile_bytes: float
     warmup_bytes: float
     spread_bytes: float
-    compile_bytes: float = 0  # the part of the profile run's peak that a second start does not have
 
 
 def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, units: Units) -> SetAside:
-    outside = profile = warmup = mean = squares = only_cold = 0.0
+    outside = profile = warmup = mean = squares = 0.0
     for one in overheads:
         usual, more = one.batch_scale * batch, one.bytes_each * units[one.follows]
-        when_warm = usual + more * (one.step is Step.PROFILE)
-        in_profile = max(when_warm, one.compile_scale * compiling)
-        only_cold += one.share * (in_profile - when_warm)
+        in_profile = max(usual + more * (one.step is Step.PROFILE), one.compile_scale * compiling)
         in_warmup = usual + more * (one.step is Step.WARMUP)
         whole = one.outside_bytes + max(in_profile, in_warmup)
         outside += one.share * one.outside_bytes
@@ -113,7 +111,7 @@ def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, uni
         warmup += one.share * in_warmup
         mean += one.share * whole
         squares += one.share * whole**2
-    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - mean**2)), only_cold)
+    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - mean**2)))
 
 
 @dataclass(frozen=True)
@@ -158,7 +156,7 @@ def _encoder_share(setup: Setup, knobs: Knobs, limits: Limits) -> float:
     return min(1, max(limits.batched_tokens * _PIXELS_PER_TOKEN, knobs.max_pixels) / _USUAL_MOST_PIXELS)
 
 
-def load_of(costs: Costs, knobs: Knobs) -> Load:
+def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
     setup = _with_extras(costs.setup, knobs)
     limits, usual = setup.limits(knobs), overhead(setup, knobs)
     offloaded = (knobs.cpu_offload_gb or 0) * GIB
@@ -186,7 +184,7 @@ def load_of(costs: Costs, knobs: Knobs) -> Load:
     batch = max(usual.forward, usual.sampler, encoder)
     token_share, seqs_share = limits.step_tokens / limits.batched_tokens, limits.step_seqs / limits.seqs
     serving = max(usual.forward * token_share, usual.sampler * seqs_share, encoder)
-    compiles = usual.compile and not (costs.warm and compile_key(setup, knobs) in costs.warm)
+    compiles = usual.compile and not (is_warm or (costs.warm and compile_key(setup, knobs) in costs.warm))
     compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
     aside = set_aside(costs.overheads, batch, compiling, units)
     blocks = layout(setup, knobs)

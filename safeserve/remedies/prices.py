@@ -73,6 +73,8 @@ UNACCUSED = 1
 _LIMIT_HALVING = 0.05
 # A launch takes 40 to 70 s at best, and as long again if it must compile (vllm#40323).
 LAUNCH = 0.25
+# One that fails has often compiled too, and the user hears of it.
+_WASTED_LAUNCH = 2 * LAUNCH
 
 
 def family_of(setup: Setup) -> Family:
@@ -142,4 +144,4 @@ def context_price(wanted: int, length: int, *, typed: bool, promised: bool, pref
 
 def wasted_launch_price(failures: int) -> float:
     """It soon outweighs any setting, so that the last attempts go to what is sure to work, not to another gamble."""
-    return LAUNCH * math.factorial(failures)
+    return _WASTED_LAUNCH * math.factorial(failures)

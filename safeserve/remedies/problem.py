@@ -11,7 +11,7 @@ from safeserve.diagnosis.sites import Follows, Site
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.compiling import warm_keys
-from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
 from safeserve.remedies.learn import USUAL_LENGTH, learn
 from safeserve.remedies.predict import Costs
 from safeserve.remedies.suspects import suspect_of
@@ -73,8 +73,8 @@ class Problem:
     @cached_property
     def accused(self) -> frozenset[Follows]:
         """What some failure points to, unless a cut has since shown it to make no difference."""
-        named = (follows for attempt in self.history for follows in suspect_of(self.setup, attempt).follows)
-        return frozenset(named) - self.costs.acquitted
+        named = {(failed_step(one), follows) for one in self.history for follows in suspect_of(self.setup, one).follows}
+        return frozenset(follows for _, follows in named - self.costs.acquitted)
 
     def may_change(self, knob: str) -> bool:
         return not self.policy.locks(knob) and knob not in self.withdrawn

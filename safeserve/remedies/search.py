@@ -9,14 +9,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from safeserve.budget.cache import in_whole_blocks, most_seqs
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import prices
-from safeserve.remedies.compiling import has_compiled
+from safeserve.remedies.compiling import compile_key, has_compiled
 from safeserve.remedies.knob_table import KNOBS, Knob, values_of
-from safeserve.remedies.memory_share import memory_shares
+from safeserve.remedies.memory_share import memory_shares, sure_cache_bytes
 from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
 from safeserve.remedies.price_tag import PriceTag
 from safeserve.remedies.problem import Problem
@@ -42,6 +43,14 @@ class Candidate:
     score: float
 
 
+class _Fit(NamedTuple):
+    length: int
+    chance: float  # that the cache holds it
+    compiles: bool
+    second_start: float = 0  # the chance that it takes one
+    is_cut: bool = False  # below the context that the other settings have
+
+
 def _holds(spare_bytes: float, spread_bytes: float) -> float:
     """The chance that a cache is large enough, by Student's t with 2 degrees of freedom: its errors have long tails."""
     return 0.5 + 0.5 * spare_bytes / math.sqrt(spare_bytes**2 + spread_bytes**2)
@@ -52,6 +61,7 @@ class Search:
         self._problem, self._costs, self._least_chance = problem, problem.costs, least_chance
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
         self._launch_price = launch_price or prices.wasted_launch_price(failures)
+        self._cold = replace(self._costs, warm=frozenset())
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
         self._base = self._unchanged()
         self._prices = PriceTag(problem, self._base)
@@ -75,7 +85,7 @@ class Search:
         short = next((one for one in reversed(self._problem.history) if one.diagnosis.stage in SHORTAGES), None)
         if not short:
             return -math.inf, 0
-        as_it_ran = replace(self._costs, warm=frozenset()) if has_compiled(short) else self._costs
+        as_it_ran = self._cold if has_compiled(short) else self._costs
         cache, load = predict(as_it_ran, short.knobs).cache_bytes, load_of(as_it_ran, short.knobs)
         length = None if short.knobs.max_model_len == AUTO or short.predicted else load.limits.length
         return cache, max(
@@ -120,7 +130,8 @@ class Search:
             return None
         if problem.last.diagnosis.stage not in NEEDS_MORE_CACHE:
             need = request_bytes(costs, load, problem.least_length, problem.workload)
-            knobs = next((one for one in reversed(shares) if predict(costs, one, load).cache_bytes >= need), shares[0])
+            roomy = (one for one in reversed(shares) if sure_cache_bytes(predict(costs, one, load)) >= need)
+            knobs = next(roomy, shares[0])
         is_tried = any(self._with_first_share(one.knobs) == self._with_first_share(knobs) for one in problem.history)
         return None if is_tried or self._is_doomed(knobs) else knobs
 
@@ -179,26 +190,30 @@ class Search:
         return self._known[knobs]
 
     def _completions(self, knobs: Knobs, price: float) -> Iterator[Candidate]:
-        load, to_beat, usual_bytes = load_of(self._costs, knobs), math.inf, 0.0
-        for sized in memory_shares(self._problem, knobs, load):
-            seen, rises = predict(self._costs, sized, load), self._prices.rises(sized, load)
-            usual_bytes = usual_bytes or (0 if rises else seen.cache_bytes)
-            sized_price = price + self._prices.of_headroom(sized, load, seen.cache_bytes, usual_bytes)
+        """A start that compiles has less cache than the next one, and so more room. Settings must survive both."""
+        costs, to_beat, usual_bytes = self._costs, math.inf, 0.0
+        cold = load_of(self._cold, knobs)
+        warm = load_of(costs, knobs, is_warm=True) if cold.compile_bytes else cold
+        load = warm if compile_key(costs.setup, knobs) in costs.warm else cold
+        for sized in memory_shares(self._problem, knobs, load, warm):
+            later, rises = predict(costs, sized, warm), self._prices.rises(sized, load)
+            usual_bytes = usual_bytes or (0 if rises else later.cache_bytes)
+            sized_price = price + self._prices.of_headroom(sized, load, later.cache_bytes, usual_bytes)
             if sized_price >= to_beat and not rises:
                 return  # A smaller share only loses more.
-            for length, fits, needs_second_start in self._contexts(sized, load, seen) if seen.chance else ():
-                is_cut = knobs.max_model_len != AUTO and length < self._most_length(load)
-                final = replace(sized, max_model_len=length) if is_cut else sized
-                if (chance := seen.chance * fits) <= self._least_chance or final in self._tried:
-                    continue
-                total = sized_price + self._prices.of_context(length)
-                # vLLM files its compilations by their context, so a new one is compiled again.
-                compiles = load.compile_bytes or (is_cut and load.limits.capture_size)
-                launches = prices.LAUNCH * (bool(compiles) + needs_second_start)
-                score = total + launches + self._launch_price * (1 - chance) / chance
-                to_beat = min(to_beat, score)
-                yield Candidate(final, total, chance, score)
-            if seen.chance > _NEAR_CERTAINTY and not rises:
+            if later.chance <= self._least_chance:
+                continue
+            compiling = predict(costs, sized, cold) if cold.compile_bytes else later
+            for fit in self._contexts(sized, load, compiling, later):
+                final = replace(sized, max_model_len=fit.length) if fit.is_cut else sized
+                chance = fit.chance * min(later.chance, compiling.chance if fit.compiles else 1)
+                if chance > self._least_chance and final not in self._tried:
+                    total = sized_price + self._prices.of_context(fit.length)
+                    launches = prices.LAUNCH * fit.compiles + self._launch_price * fit.second_start
+                    score = total + launches + self._launch_price * (1 - chance) / chance
+                    to_beat = min(to_beat, score)
+                    yield Candidate(final, total, chance, score)
+            if later.chance > _NEAR_CERTAINTY and not rises:
                 return
 
     def _most_length(self, load: Load) -> int:
@@ -213,44 +228,40 @@ class Search:
         price = (self._setting_price(knobs) or 0) + self._prices.of_headroom(knobs, load, cache, usual_cache)
         return price + self._prices.of_context(length)
 
-    def _contexts(self, knobs: Knobs, load: Load, seen: Prediction) -> Iterator[tuple[int, float, float]]:
-        """The contexts worth trying with this cache, the chance that each fits, and that only a second start does."""
+    def _contexts(self, knobs: Knobs, load: Load, compiling: Prediction, later: Prediction) -> Iterator[_Fit]:
+        """The contexts worth trying, given the cache of a start that compiles and that of a later one."""
         problem, costs, least = self._problem, self._costs, self._problem.least_length
         most, for_states = self._most_length(load), self._state_bytes(knobs, load)
+        compiles = bool(load.compile_bytes)
+        seen = compiling if compiles else later
 
-        def fits(length: int, more_bytes: float = 0) -> float:
+        def fits(length: int, seen: Prediction) -> float:
             if not costs.setup.shape.caches:
                 return 1
             spare = seen.cache_bytes - self._optimism_bytes - request_bytes(costs, load, length, problem.workload)
             # vLLM counts the blocks for states before an extensible cache shrinks.
-            spare = more_bytes + (min(spare, seen.ceiling_bytes - for_states) if for_states else spare)
+            spare = min(spare, seen.ceiling_bytes - for_states) if for_states else spare
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
-            no_larger = seen.cache_bytes + more_bytes <= self._too_small_bytes + MIB
+            no_larger = seen.cache_bytes <= self._too_small_bytes + MIB
             return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)
 
-        whole = fits(most)
+        whole, whole_later = fits(most, seen), fits(most, later)
         if knobs.max_model_len == AUTO:
             # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
             length = longest(costs, load, seen.cache_bytes, most - problem.length_is_typed)
-            yield max(least, length), fits(least) - (whole if problem.length_is_typed else 0), 0
+            yield _Fit(max(least, length), fits(least, seen) - (whole if problem.length_is_typed else 0), compiles)
             return
-        yield most, whole, 0
-        if load.set_aside.compile_bytes and not knobs.kv_cache_bytes:
-            warm = fits(most, load.set_aside.compile_bytes)
-            yield most, warm, warm - whole
+        yield _Fit(most, whole, compiles)
+        if whole_later > whole:
+            yield _Fit(most, whole_later, compiles, second_start=whole_later - whole)
         # Where the model's limit is not known, any number might be above it.
         if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
-            # A new context is compiled for, and that takes from the cache what it took in the first start.
-            lost = self._compile_loss(knobs, load, seen)
+            # vLLM files its compilations by their context, so a new one is compiled again.
             for margin in _CONTEXT_MARGINS:
-                cache = seen.cache_bytes - lost - margin * seen.spread_bytes
+                cache = compiling.cache_bytes - margin * compiling.spread_bytes
                 length = longest(costs, load, cache, most, problem.workload)
                 if length < most and (length := max(least, in_whole_blocks(length))) < most:
-                    yield length, fits(length, -lost), 0
-
-    def _compile_loss(self, knobs: Knobs, load: Load, seen: Prediction) -> float:
-        is_warm = self._costs.warm and not (load.compile_bytes or knobs.eager)
-        return seen.cache_bytes - predict(replace(self._costs, warm=frozenset()), knobs).cache_bytes if is_warm else 0
+                    yield _Fit(length, fits(length, compiling), compiling is not later, is_cut=True)
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:
         """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from safeserve.engine.knobs import AUTO, Knobs, label_of
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.profiles.store import Profile
 from safeserve.remedies.changes import describe, in_effect
+from safeserve.remedies.dead_ends import what_keeps_the_context
 from safeserve.remedies.learn import learn
+from safeserve.remedies.problem import Problem
 from safeserve.report.events import now
 from safeserve.report.style import Tone
 from safeserve.report.summary import Endpoint, summary
@@ -19,6 +22,7 @@ from safeserve.run.launcher import Running
 from safeserve.run.session import Session
 from safeserve.units import duration, local_time
 
+_MOST_WAYS = 2  # to keep a context, the cheapest first
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")  # those that curl reads
 
 
@@ -54,6 +58,12 @@ def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs
     return list(summary(_endpoint(session, running), given_up, running.server.transcript.live_file))
 
 
+def _what_keeps_the_context(session: Session, running: Running) -> list[str]:
+    problem = Problem.of(running.setup, session.asked, session.settings.policy, running.attempts)
+    ways = list(islice(what_keeps_the_context(problem), _MOST_WAYS))
+    return [f"  all {problem.wanted_length:,} tokens would fit with {way.text}" for way in ways]
+
+
 def _announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
     console, invocation, address = session.console, session.invocation, running.server.address
     got, setup, knobs = saving.served(running), running.setup, saving.resolved(running, session.settings.min_len)
@@ -79,6 +89,8 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
     try:
         path = _save(session, running, knobs, reused)
         lines = _summary(session, running, requested, actual)
+        if "max_model_len" in changed and not reused:
+            lines += _what_keeps_the_context(session, running)
     except Exception as error:  # The rest can still be said.
         console.warn(f"the server is up, but its profile could not be made ({error!r})")
     lines.append(f"the same without safeserve: {invocation.shown(knobs)}")  # Scripts wait for it, so it comes last.

@@ -21,8 +21,9 @@ from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
-from safeserve.remedies.acceptance import with_slack
+from safeserve.remedies.acceptance import length_when_compiling, with_slack
 from safeserve.remedies.changes import describe
+from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.learn import learn
 from safeserve.run import messages
 from safeserve.run.invocation import Invocation
@@ -31,6 +32,7 @@ from safeserve.run.neighbours import held_by_others
 from safeserve.run.session import Session
 
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
+_NEEDS_WARM_CACHE = "this context fits once vLLM has compiled: keep its compile cache, or expect to start twice"
 
 
 def served(running: Running) -> Served:
@@ -54,7 +56,8 @@ def resolved(running: Running, min_len: int) -> Knobs:
     length, knobs = served(running).max_model_len, running.knobs
     full = running.setup.default_length
     if length and knobs.max_model_len == AUTO and length != full:
-        length = max(with_slack(length), min(length, min_len))
+        # vLLM has compiled for the whole context, so it will compile again for this one.
+        length = max(with_slack(length_when_compiling(running.setup, running.attempts, length)), min(length, min_len))
     return replace(knobs, max_model_len=length) if length and knobs.max_model_len in (None, AUTO) else knobs
 
 
@@ -99,6 +102,7 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
     session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
     needs = Needs.read(text)
     set_variables = [variable.partition("=")[0] for variable in engine_variables(session.invocation.environ)]
+    is_ours = running.knobs.max_model_len == AUTO and "max_model_len" in changed
     attempts = [
         AttemptRecord(
             settings=messages.settings_of(attempt.knobs, session.invocation.asked),
@@ -126,6 +130,7 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
         sha256_without_address=digest_without_address(text),
         variables_left_out=[name for name in set_variables if name not in (*needs.variables, *needs.secrets)],
         platform=_platform(running.setup),
+        compiled_for_auto=is_ours and (has_compiled(running.attempt) or was_warm(running.attempt)),
     )
 
 
@@ -139,7 +144,10 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
     heading = (
         f"Written by safeserve: these settings booted vLLM {running.setup.release}{how}. They were not stress-tested."
     )
-    comments = reasons(session.invocation.asked, running, knobs)
+    comments, length = reasons(session.invocation.asked, running, knobs), knobs.fixed_length
+    needs_warm_cache = length and length_when_compiling(running.setup, running.attempts, length) < length
+    if needs_warm_cache:
+        comments["max-model-len"] = "; ".join(filter(None, [comments.get("max-model-len"), _NEEDS_WARM_CACHE]))
     text = profile_text(session.invocation, session.invocation.command_for(knobs), knobs, heading, comments)
     record = record_of(session, running, text, chosen(session.asked, running, knobs))
     # A later cut must not renew the earlier ones that it builds on.
@@ -149,7 +157,9 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
     if path := session.store.save(text, record, session.invocation.named_files):
         console.say(f"saved the profile to {path}")
         if knobs.max_model_len != record.served.max_model_len and record.served.max_model_len:
-            console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies a little between starts")
+            console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies between starts")
+        if needs_warm_cache:
+            console.say(f"  {_NEEDS_WARM_CACHE}")
         messages.say_when_cuts_lapse(console, record)
         for note in caveats(text):
             console.say(f"  {note}")

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import Knobs, read_knobs
+from safeserve.engine.knobs import AUTO, Knobs, read_knobs
 from safeserve.engine.secrets import without_credentials
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.checks import Check, command_checks, port_checks
@@ -200,6 +200,8 @@ class Session:
             self.store.ignore(profile.path, f"{profile.path}: {error}")
             return None
         chosen = [knob for knob in self.invocation.asked.differences(saved) if knob in profile.record.changed]
+        if profile.record.compiled_for_auto and not profile.edited:  # The number would make vLLM compile again.
+            saved = replace(saved, max_model_len=AUTO)
         return replace(self.asked, **{knob: getattr(saved, knob) for knob in chosen})
 
     def start_from(self, profile: Profile) -> Start | None:

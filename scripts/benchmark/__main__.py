@@ -45,6 +45,7 @@ with tempfile.TemporaryDirectory() as folder, Pool(2 * os.cpu_count()) as pool:
     library = nvml.build(Path(folder))
     as_processes = partial(product.as_processes, nvml_library=library)
     strategies = {"safeserve": product.in_process if arguments.in_process else as_processes}
+    strategies["with `shorter-context`"] = product.with_shorter_restarts
     for number, commit in enumerate(arguments.against):
         strategies[commit] = partial(as_processes, source=product.check_out(commit, Path(folder, str(number))))
     for part in arguments.parts or PARTS:

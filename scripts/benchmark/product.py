@@ -6,7 +6,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from io import BytesIO
 from pathlib import Path
 
@@ -122,8 +122,14 @@ class LedgerLauncher:
         self.trace(f"  {history[-1].diagnosis.summary()}\n  {remedy.why} (chance {remedy.chance:.2f})")
 
 
-def in_process(case, trace=lambda _: None):
-    settings, words = read_settings(case.words)
+def with_shorter_restarts(case):
+    """Like the rivals, it may shorten a context that clients have been given."""
+    return in_process(case, also_allows="shorter-context")
+
+
+def in_process(case, trace=lambda _: None, also_allows=""):
+    allows = ",".join(filter(None, [case.allows, also_allows]))
+    settings, words = read_settings(replace(case, allows=allows).words)
     launcher = LedgerLauncher(case, Command.parse(["model", *words], Release.parse(case.world.version)), trace)
     first = forecast(launcher.setup, launcher.asked, settings.policy)
     if isinstance(first.outcome, DeadEnd):

@@ -277,8 +277,7 @@ class Start:
         self.passed.append("captured")
 
     def extend(self, requested):
-        # Warm-up, unlike the profile run, is over before compiling can add to its peak.
-        peak = max(total(self.forward(self.batched)), self.warmup, self.encoder)
+        peak = max(self.activation, self.warmup)
         room = min(requested - (self.startup_free - self.free), self.free - max(GIB, 0.75 * peak)) - peak
         self.passed.append("measured")
         self.check_cache(max(0, min(room, self.available)))

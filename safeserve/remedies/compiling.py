@@ -28,9 +28,15 @@ def was_warm(attempt: Attempt) -> bool:
     return "compile_reused" in attempt.diagnosis.figures and not has_compiled(attempt)
 
 
+def keeps_compilations(setup: Setup, history: Sequence[Attempt]) -> bool:
+    """False once vLLM has compiled one thing twice, or has sized its cache without a word about compiling."""
+    compiled = [compile_key(setup, attempt.knobs) for attempt in history if has_compiled(attempt)]
+    sized = (one for one in history if one.diagnosis.figures.keys() & {"available_kv_bytes", "max_concurrency"})
+    is_silent = any(not (one.knobs.eager or has_compiled(one) or was_warm(one)) for one in sized)
+    return len(set(compiled)) == len(compiled) and not is_silent
+
+
 def warm_keys(setup: Setup, history: Sequence[Attempt]) -> frozenset[Knobs]:
     """What the next launch finds compiled. A failed start keeps its compilation too."""
-    compiled = [compile_key(setup, attempt.knobs) for attempt in history if has_compiled(attempt)]
-    if len(set(compiled)) < len(compiled):  # vLLM has compiled the same thing twice, so its cache does not last here.
-        return frozenset()
-    return frozenset([*compiled, *(compile_key(setup, attempt.knobs) for attempt in history if was_warm(attempt))])
+    keys = (compile_key(setup, one.knobs) for one in history if has_compiled(one) or was_warm(one))
+    return frozenset(keys if keeps_compilations(setup, history) else ())

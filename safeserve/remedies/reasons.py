@@ -58,8 +58,9 @@ def _effects(problem: Problem, knobs: Knobs) -> Iterator[str]:
     before = problem.last.knobs
     for knob in before.differences(knobs):
         after = replace(before, **{knob: getattr(knobs, knob)})
-        if (freed := _freed_bytes(problem, before, after)) >= _LEAST_MENTIONED_BYTES:
-            yield f"{label_of(knob)} frees about {size(freed)}"
+        freed, value = _freed_bytes(problem, before, after), getattr(knobs, knob)
+        if freed >= _LEAST_MENTIONED_BYTES and value != getattr(problem.first, knob):
+            yield f"{label_of(knob)}{' off' if value is False else ''} frees about {size(freed)}"
         before = after
 
 

@@ -15,7 +15,7 @@ from safeserve.budget.cache import in_whole_blocks, most_seqs
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import prices
-from safeserve.remedies.compiling import compile_key, has_compiled
+from safeserve.remedies.compiling import compile_key, has_compiled, keeps_compilations
 from safeserve.remedies.knob_table import KNOBS, Knob, values_of
 from safeserve.remedies.memory_share import memory_shares, sure_cache_bytes
 from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
@@ -62,6 +62,7 @@ class Search:
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
         self._launch_price = launch_price or prices.wasted_launch_price(failures)
         self._cold = replace(self._costs, warm=frozenset())
+        self._may_be_warm = keeps_compilations(problem.setup, problem.history)
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
         self._base = self._unchanged()
         self._prices = PriceTag(problem, self._base)
@@ -193,7 +194,7 @@ class Search:
         """A start that compiles has less cache than the next one, and so more room. Settings must survive both."""
         costs, to_beat, usual_bytes = self._costs, math.inf, 0.0
         cold = load_of(self._cold, knobs)
-        warm = load_of(costs, knobs, is_warm=True) if cold.compile_bytes else cold
+        warm = load_of(costs, knobs, is_warm=True) if cold.compile_bytes and self._may_be_warm else cold
         load = warm if compile_key(costs.setup, knobs) in costs.warm else cold
         for sized in memory_shares(self._problem, knobs, load, warm):
             later, rises = predict(costs, sized, warm), self._prices.rises(sized, load)
@@ -203,7 +204,7 @@ class Search:
                 return  # A smaller share only loses more.
             if later.chance <= self._least_chance:
                 continue
-            compiling = predict(costs, sized, cold) if cold.compile_bytes else later
+            compiling = predict(costs, sized, cold) if cold is not warm else later
             for fit in self._contexts(sized, load, compiling, later):
                 final = replace(sized, max_model_len=fit.length) if fit.is_cut else sized
                 chance = fit.chance * min(later.chance, compiling.chance if fit.compiles else 1)
@@ -261,7 +262,7 @@ class Search:
                 cache = compiling.cache_bytes - margin * compiling.spread_bytes
                 length = longest(costs, load, cache, most, problem.workload)
                 if length < most and (length := max(least, in_whole_blocks(length))) < most:
-                    yield _Fit(length, fits(length, compiling), compiling is not later, is_cut=True)
+                    yield _Fit(length, fits(length, compiling), not knobs.eager, is_cut=True)
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:
         """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""

@@ -1,0 +1,38 @@
+"""Failures as the search receives them, for tests of single decisions."""
+
+from safeserve.budget.setup import Card, Model, Setup
+from safeserve.budget.shape import read_shape
+from safeserve.diagnosis.stages import Diagnosis
+from safeserve.engine.command import Command
+from safeserve.engine.fixed_flags import read_fixed_flags
+from safeserve.engine.knobs import read_knobs
+from safeserve.engine.release import Release
+from safeserve.remedies.choose import choose
+from safeserve.remedies.types import Attempt, DeadEnd, Policy
+
+from .models import SHAPES
+
+MIB, GIB = 2**20, 2**30
+IDLE = Card("GPU", 24 * GIB, 24 * GIB, dedicated=True, usable_count=4)
+OOM = {"tried_bytes": 200 * MIB, "free_bytes": 50 * MIB, "total_bytes": 24 * GIB, "weights_bytes": 15.27 * GIB}
+CAPTURE = OOM | {"available_kv_bytes": 6.4 * GIB, "graphs_captured": 50, "graphs_planned": 51}
+
+
+def short_cache(length, gib):
+    needed = {"needed_kv_bytes": length * 147456, "available_kv_bytes": gib * GIB, "weights_bytes": 15.27 * GIB}
+    return {"max_model_len": length, **needed}
+
+
+def scene(line, version, card=IDLE, shape=SHAPES["qwen3-8b"]):
+    command = Command.parse(["m", *line.split()], Release.parse(version))
+    model = Model(read_shape(shape)) if shape else None
+    return command, Setup(command.release, read_fixed_flags(command, {}), card, model), read_knobs(command, {})
+
+
+def remedy(line, version, stage, figures, part="", card=IDLE, served=None, **policy):
+    _, setup, asked = scene(line, version, card)
+    policy = {name: frozenset(value.split()) if isinstance(value, str) else value for name, value in policy.items()}
+    outcome = choose(
+        setup, asked, Policy(**policy), [Attempt(asked, Diagnosis(stage, figures, (), part), card, served)]
+    )
+    return outcome if isinstance(outcome, DeadEnd) else {change.knob: change.new for change in outcome.changes}

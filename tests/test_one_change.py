@@ -1,0 +1,278 @@
+"""The cause picks the remedy: what the evidence accuses, what a remedy moves, and what it says about that."""
+
+from dataclasses import replace
+
+import pytest
+
+from safeserve.budget.setup import Card
+from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.remedies.changes import describe
+from safeserve.remedies.choose import choose
+from safeserve.remedies.first_launch import forecast
+from safeserve.remedies.learn import learn
+from safeserve.remedies.pinning import pin
+from safeserve.remedies.predict import Step, predict
+from safeserve.remedies.proof import certain_failure
+from safeserve.remedies.suspects import suspect_flag
+from safeserve.remedies.types import Attempt, DeadEnd, Policy
+
+from .rigs.models import SHAPES
+from .rigs.runnable_models import CONFIGS
+from .rigs.scenes import CAPTURE, GIB, IDLE, MIB, OOM, scene, short_cache
+
+HEADROOM = {"utilization", "kv_cache_bytes"}
+H100 = Card("H100", 80 * GIB, 80 * GIB, dedicated=True)
+ESTIMATED = "--max-model-len 4096 --no-enable-extensible-kv-cache"
+SERVING = OOM | {"available_kv_bytes": 5.5 * GIB}
+LOGITS_BYTES = 1024 * 151936 * 4  # of 1,024 sequences of Qwen3
+
+
+def oom(stage, site="", part="", **figures):
+    return Diagnosis(stage, OOM | figures, part=part, site=site)
+
+
+LONG_STEPS = f"{ESTIMATED} --max-num-batched-tokens 16384"
+LONG_STEP_FAILED = oom(Stage.SERVING, "linear attention", tried_bytes=GIB, available_kv_bytes=4.5 * GIB, compiled=1)
+
+
+def decide(line, *failures, version="0.35.0", card=IDLE, shape=SHAPES["qwen3-8b"], served=None, **policy):
+    """The launches that these failures lead to, the typed one first, and the last decision."""
+    _, setup, asked = scene(line, version, card, shape)
+    launches, history = [asked], []
+    for failure in failures:
+        history.append(Attempt(launches[-1], failure, card, served, came_up=bool(served)))
+        outcome = choose(setup, asked, Policy(**policy), history)
+        launches += [] if isinstance(outcome, DeadEnd) else [outcome.knobs]
+    return launches, outcome
+
+
+def moved(launches):
+    return set(launches[0].differences(launches[-1]))
+
+
+@pytest.mark.parametrize(
+    ("site", "knob"),
+    [
+        ("sampler", "max_num_seqs"),
+        ("linear attention", "max_num_batched_tokens"),
+        ("experts", "max_num_batched_tokens"),
+    ],
+)
+def test_the_frames_pick_the_one_limit_that_falls(site, knob):
+    line = "--max-model-len 4096 --max-num-batched-tokens 16384 --max-num-seqs 1024"
+    launches, chosen = decide(line, oom(Stage.PROFILE, site, tried_bytes=3 * GIB))
+    assert moved(launches) - HEADROOM == {knob}
+    assert "which follows the" in chosen.why and "frees about" in chosen.why
+
+
+def test_without_frames_the_failed_size_names_the_suspect():
+    _, setup, asked = scene("--max-num-batched-tokens 16384 --max-num-seqs 1024", "0.35.0")
+    sizes = {LOGITS_BYTES: "--max-num-seqs", 16384 * 2 * 12288 * 2: "--max-num-batched-tokens", 777 * MIB: None}
+    assert {size: suspect_flag(setup, Attempt(asked, oom(Stage.WARMUP, tried_bytes=size))) for size in sizes} == sizes
+
+
+def test_a_larger_request_gets_more_room():
+    def utilization(gib):
+        failure = oom(Stage.SERVING, "latent context", **SERVING | {"tried_bytes": gib * GIB})
+        return decide(ESTIMATED, failure, served=4096)[0][-1].utilization
+
+    assert (0.92 - utilization(2)) * 24 > 2 and utilization(2) < utilization(0.2) - 0.05
+
+
+@pytest.mark.parametrize("site", ["prompt logprobs", "workspace", "latent context"])
+def test_an_allocation_that_follows_nothing_gets_headroom_alone(site):
+    launches, _ = decide(ESTIMATED, oom(Stage.SERVING, site, **SERVING), served=4096)
+    assert moved(launches) == {"utilization"}
+
+
+def test_one_running_request_acquits_the_sequences():
+    _, setup, asked = scene("", "0.35.0")
+    flags = [suspect_flag(setup, Attempt(asked, oom(Stage.SERVING, "sampler", step_requests=n))) for n in (1, 200)]
+    assert flags == [None, "--max-num-seqs"]
+
+
+def test_a_cut_that_left_the_allocation_as_large_is_taken_back():
+    failure = oom(Stage.WARMUP, "linear attention", tried_bytes=GIB, available_kv_bytes=5 * GIB)
+    launches, _ = decide(f"{ESTIMATED} --max-num-batched-tokens 16384", failure, failure)
+    assert launches[1].max_num_batched_tokens < 16384 == launches[2].max_num_batched_tokens
+
+
+def test_a_launch_that_passes_rules_out_the_larger_guesses():
+    _, setup, asked = scene(ESTIMATED, "0.35.0")
+    failed = Attempt(asked, oom(Stage.WARMUP, "workspace", available_kv_bytes=5.5 * GIB), IDLE)
+    passed = Attempt(replace(asked, utilization=0.88), Diagnosis(Stage.NONE), IDLE)
+    before, after = (predict(learn(setup, history), passed.knobs).chance for history in ([failed], [failed, passed]))
+    assert before < 0.5 and after > 0.85
+
+
+def test_a_neighbour_that_came_after_the_start_is_expected_again():
+    _, setup, asked = scene(ESTIMATED, "0.35.0")
+
+    def spare_gib(process_gib):
+        failure = Attempt(asked, oom(Stage.SERVING, process_bytes=process_gib * GIB, **SERVING), IDLE)
+        return predict(learn(setup, [failure]), asked).spare_bytes[Step.SERVING] / GIB
+
+    assert spare_gib(23.95) - spare_gib(21.95) == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize(("version", "cap"), [("0.35.0", "scheduled_tokens"), ("0.21.0", "max_num_batched_tokens")])
+def test_while_serving_a_step_is_capped_where_that_spares_a_compile(version, cap):
+    launches, _ = decide(LONG_STEPS, LONG_STEP_FAILED, version=version, served=4096)
+    assert moved(launches) - HEADROOM == {cap}
+
+
+def test_a_lock_on_a_limit_holds_its_cap_too():
+    locked = frozenset({"max-num-batched-tokens"})
+    launches, _ = decide(LONG_STEPS, LONG_STEP_FAILED, served=4096, locked=locked)
+    assert moved(launches) == {"utilization"}
+
+
+def test_experts_keep_2048_tokens_while_headroom_can_do():
+    failure = Diagnosis(Stage.WARMUP, {"tried_bytes": GIB, "free_bytes": 100 * MIB}, site="experts")
+    launches, _ = decide(ESTIMATED, failure, card=H100, shape=CONFIGS["qwen3-30b-moe"])
+    assert scene("", "0.35.0", H100)[1].limits(launches[-1]).step_tokens >= 2048 and len(moved(launches)) <= 2
+
+
+def test_no_limit_falls_much_further_than_it_must():
+    launches, _ = decide(
+        "--max-model-len 4096", Diagnosis(Stage.STATE_BLOCKS, {"state_blocks": 210, "available_kv_bytes": 5 * GIB})
+    )
+    assert moved(launches) == {"max_num_seqs"} and launches[-1].max_num_seqs >= 128
+    line = "--max-model-len 4096 --max-num-batched-tokens 65536"
+    assert decide(line, oom(Stage.PROFILE, "forward", tried_bytes=1.5 * GIB))[0][-1].max_num_batched_tokens >= 8192
+
+
+@pytest.mark.parametrize("part", ["", "trial"])
+def test_graphs_cover_every_batch_that_can_run(part):
+    _, setup, _ = scene("", "0.30.0")
+    failure = Diagnosis(Stage.GRAPH_CAPTURE, CAPTURE | {"tried_bytes": GIB}, part=part)
+    launches, _ = decide(
+        "--max-model-len 4096", failure, failure, version="0.30.0", locked=frozenset({"gpu-memory-utilization"})
+    )
+    limits = [setup.limits(knobs) for knobs in launches[1:] if not knobs.eager]
+    assert limits and all(one.seqs <= one.capture_size < 512 for one in limits)
+
+
+def test_a_cache_that_a_first_compile_made_too_small_gets_a_second_start():
+    short = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.3) | {"compiled": 1})
+    launches, chosen = decide("--max-model-len 40960 --gpu-memory-utilization 0.92", short, version="0.30.0")
+    assert not moved(launches) and "need not compile" in chosen.why
+    # Where the compile cache does not last, a third start would be the same again.
+    assert moved(decide("--max-model-len 40960 --gpu-memory-utilization 0.92", short, short, version="0.30.0")[0])
+
+
+def test_a_cache_that_was_too_small_is_not_tried_again_under_other_limits():
+    line = "--max-model-len 4096 --num-gpu-blocks-override 256"
+    short = Diagnosis(Stage.KV_TOO_SMALL, short_cache(4096, 0.56))
+    assert moved(decide(line, short)[0]) == {"max_model_len"}
+    assert decide(line, short, locked=frozenset({"max-model-len"}))[1].chance == 0  # only as the last resort
+
+
+def test_a_tight_card_leaves_the_extensible_cache_before_it_gives_up_its_sequences():
+    card = Card("RTX 3080", 10 * GIB, 10 * GIB, dedicated=True)
+    none = Diagnosis(Stage.KV_NONE, {"available_kv_bytes": 1.4 * GIB, "weights_bytes": 7.56 * GIB, "extensible": 1})
+    launches, _ = decide("--max-model-len 2048 --enforce-eager", none, card=card, shape=CONFIGS["qwen3-4b"])
+    assert launches[-1].extensible_cache is False and (launches[-1].max_num_seqs or 256) >= 128
+    desktop = replace(card, desktop=True, dedicated=False)
+    assert "extensible_cache" not in moved(
+        decide("--max-model-len 2048", none, card=desktop, shape=CONFIGS["qwen3-4b"])[0]
+    )
+
+
+def test_a_utilization_that_has_overrun_is_not_exceeded():
+    _, setup, asked = scene("--max-model-len 40960", "0.30.0")
+    overrun = Attempt(asked, oom(Stage.WARMUP, "sampler", available_kv_bytes=5.7 * GIB), IDLE)
+    short = Attempt(replace(asked, max_num_seqs=8), Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.4)), IDLE)
+    assert choose(setup, asked, Policy(), [short]).knobs.utilization > 0.92
+    assert (choose(setup, asked, Policy(), [overrun, short]).knobs.utilization or 0.92) <= 0.92
+
+
+def test_the_same_launch_follows_once_a_neighbour_has_left():
+    _, setup, asked = scene("--max-model-len 4096", "0.30.0")
+    crowded = replace(IDLE, free_bytes=10 * GIB, dedicated=False)
+    chosen = choose(setup, asked, Policy(), [Attempt(asked, Diagnosis(Stage.WEIGHTS), crowded)])
+    assert chosen.knobs == asked and "has released its memory" in chosen.why
+
+
+def test_weights_are_proved_not_to_fit_beside_a_neighbour():
+    _, setup, asked = scene("--max-model-len 4096", "0.35.0", replace(IDLE, free_bytes=12 * GIB, dedicated=False))
+    assert certain_failure(setup, asked, Policy()).stage is Stage.WEIGHTS
+
+
+def test_a_command_is_not_refused_where_only_the_estimate_sees_no_way():
+    card = replace(IDLE, free_bytes=22 * GIB, dedicated=False)
+    _, setup, asked = scene("--max-model-len 8192 --max-num-batched-tokens 131072", "0.30.0", card)
+    policy = Policy(locked=frozenset({"max-num-batched-tokens"}))
+    failure = Attempt(asked, certain_failure(setup, asked, policy), card, predicted=True)
+    assert isinstance(choose(setup, asked, policy, [failure]), DeadEnd)
+    assert forecast(setup, asked, policy).outcome is None
+
+
+def test_a_dead_end_comes_only_after_the_leanest_settings_have_failed():
+    # Without the model's files or the card, nothing proves that the cache cannot grow by this much.
+    short = Diagnosis(
+        Stage.KV_TOO_SMALL, {"max_model_len": 32768, "needed_kv_bytes": 12 * GIB, "available_kv_bytes": 3 * GIB}
+    )
+    policy = {"card": None, "shape": None, "locked": frozenset({"max-model-len"})}
+    for count in range(1, 9):
+        launches, outcome = decide("--max-model-len 32768", *[short] * count, **policy)
+        if isinstance(outcome, DeadEnd):
+            break
+    assert isinstance(outcome, DeadEnd) and any(knobs.eager and knobs.max_num_seqs == 8 for knobs in launches)
+
+
+def test_a_pinned_cache_keeps_some_slack():
+    _, setup, asked = scene("--max-model-len 4096", "0.35.0")
+    pinned, _ = pin(setup, Policy(), [Attempt(asked, Diagnosis(Stage.NONE), IDLE)], 5 * GIB, 4096, True)
+    assert 0.95 * 5 * GIB < pinned.kv_cache_bytes < 0.98 * 5 * GIB
+
+
+def test_a_saved_startup_plan_is_turned_off_along_with_a_lower_utilization():
+    _, setup, asked = scene(ESTIMATED, "0.35.0")
+    asked = replace(asked, startup_plan=1)
+    chosen = choose(setup, asked, Policy(), [Attempt(asked, oom(Stage.WARMUP, "workspace", **SERVING), IDLE)])
+    assert chosen.knobs.utilization < 0.92 and chosen.knobs.startup_plan == 0
+
+
+def test_a_preference_decides_between_the_context_and_speed():
+    def gives_up_speed(length, prefer):
+        short = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.0))
+        launches, _ = decide(f"{length} --gpu-memory-utilization 0.92", short, version="0.30.0", prefer=prefer)
+        return moved(launches) != {"max_model_len"}
+
+    assert [gives_up_speed("", prefer) for prefer in (None, "context")] == [False, True]
+    assert [gives_up_speed("--max-model-len 40960", prefer) for prefer in (None, "speed")] == [True, False]
+
+
+def test_a_request_that_no_setting_can_hold_cuts_nothing():
+    failure = oom(Stage.SERVING, "prompt logprobs", tried_bytes=9 * GIB, max_logprobs=-1)
+    launches, chosen = decide(ESTIMATED, failure, failure, served=4096)
+    assert len(launches) == 3 and not moved(launches) and "--max-logprobs" in chosen.why
+
+
+def test_a_restart_shortens_the_context_only_if_allowed():
+    failure = oom(Stage.SERVING, "dequantized context", tried_bytes=2 * GIB, available_kv_bytes=5.7 * GIB)
+    line = "--max-model-len 40960 --enforce-eager --max-num-seqs 8 --max-num-batched-tokens 256"
+    line += " --kv-cache-memory-bytes 5800M"
+    launches, end = decide(line, failure, served=40960)
+    assert isinstance(end, DeadEnd) and any("--safe-allow shorter-context" in way.text for way in end.ways_out)
+    launches, _ = decide(line, failure, served=40960, allowed=frozenset({"shorter-context"}))
+    assert 2048 <= launches[-1].max_model_len < 40960
+
+
+def test_ways_out_fit_the_machine_and_the_checkpoint():
+    def ways(shape, gib):
+        card = Card("GPU", gib * GIB, gib * GIB, dedicated=True)
+        return " | ".join(
+            way.text for way in decide("", Diagnosis(Stage.WEIGHTS), card=card, shape=SHAPES[shape])[1].ways_out
+        )
+
+    assert "this machine has only 1" in ways("qwen3-32b", 24) and "4-bit" in ways("qwen3-32b", 24)
+    assert "checkpoint" not in ways("qwen3-32b-awq", 17)
+
+
+@pytest.mark.parametrize(("shape", "words"), [("qwen3-8b", "a little slower"), ("qwen3-30b-moe", "markedly slower")])
+def test_a_cost_is_worded_for_the_family(shape, words):
+    _, setup, asked = scene("", "0.35.0", H100, CONFIGS[shape])
+    (change,) = describe(learn(setup, []), asked, replace(asked, max_num_batched_tokens=512))
+    assert change.cost.endswith(words)

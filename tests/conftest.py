@@ -1,7 +1,10 @@
+import json
 import shutil
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+from safeserve.cli.main import main
 
 from .rigs import nvml, official
 from .rigs.harness import Rig
@@ -25,6 +28,17 @@ def rig(tmp_path, nvml_library):
         rig.gpus = lambda *gpus: pytest.skip("the stub NVML needs a C compiler")
     yield rig
     rig.close()
+
+
+@pytest.fixture
+def diagnose(tmp_path, capsys):
+    def run(log, as_json=True):
+        (tmp_path / "log").write_bytes(log if isinstance(log, bytes) else "\n".join(log).encode())
+        assert main(["diagnose", str(tmp_path / "log"), *["--json"] * as_json]) == 0
+        output = capsys.readouterr().out
+        return json.loads(output) if as_json else output
+
+    return run
 
 
 @pytest.fixture(scope="module")

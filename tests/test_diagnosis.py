@@ -51,17 +51,6 @@ def banner(version="0.30.0", **arguments):
 SERVING = logged("init engine (profile, create kv cache, warmup model) took 9 s", "Starting vLLM server on http://x")
 
 
-@pytest.fixture
-def diagnose(tmp_path, capsys):
-    def run(log, as_json=True):
-        (tmp_path / "log").write_bytes(log if isinstance(log, bytes) else "\n".join(log).encode())
-        assert main(["diagnose", str(tmp_path / "log"), *["--json"] * as_json]) == 0
-        output = capsys.readouterr().out
-        return json.loads(output) if as_json else output
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("frames", "stage"),
     [

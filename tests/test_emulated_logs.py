@@ -1,5 +1,7 @@
 """Diagnosis and advice, on logs of the unmodified vLLM. `scripts/bench emulated --write-logs` renews them."""
 
+import re
+
 import pytest
 
 from scripts.emulated.fixtures import FOLDER
@@ -7,8 +9,6 @@ from scripts.emulated.situations import FOR_TUNING
 
 each_situation = pytest.mark.parametrize("situation", FOR_TUNING, ids=lambda situation: situation.name)
 HEADROOM = {"gpu-memory-utilization", "kv-cache-memory-bytes"}
-# Where the first remedy moves neither a flag of the expert's nor the headroom.
-OTHER_FIRST_REMEDIES = {"first-compile-takes-the-cache", "cautious-utilization"}
 
 
 def diagnose(rig, situation):
@@ -22,8 +22,39 @@ def test_the_stage_and_the_release_are_read(rig, situation):
 
 
 @each_situation
-def test_the_first_remedy_moves_what_the_expert_moved_or_the_headroom(rig, situation, request):
-    if situation.name in OTHER_FIRST_REMEDIES:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the search does not find the expert's answer"))
+def test_the_first_remedy_is_small_and_moves_what_the_expert_moved_or_the_headroom(rig, situation):
     moved = set(situation.settings(diagnose(rig, situation)["remedies"][0]["flags"]))
-    assert moved & (set(situation.settings(situation.answer.split())) | HEADROOM)
+    expected = set(situation.settings(situation.answer.split())) | HEADROOM
+    if "max-num-batched-tokens" in expected:
+        expected.add("max-num-scheduled-tokens")
+    # Where a second start is the answer, `auto` gets the whole context from it too, and cannot fail.
+    assert len(moved) <= 2 and (moved & expected or (not situation.answer and moved <= {"max-model-len"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("batch-as-long-as-a-context", "--max-num-batched-tokens"),
+        ("hybrid-reads-a-long-prompt-in-one-step", "--max-num-batched-tokens"),
+        ("all-logprobs-allowed", "--max-num-batched-tokens"),
+        ("tight-card", "--max-num-seqs"),
+        ("draft-tokens", "--max-num-seqs"),
+        ("more-sequences-than-states", "--max-num-seqs"),
+        ("large-graphs-beside-a-pinned-cache", "--max-cudagraph-capture-size"),
+        ("longest-video", "--max-model-len"),
+        ("evaluation", None),
+        ("neighbour-that-arrives-later", None),
+        ("desktop", None),
+    ],
+)
+def test_the_suspect_is_named(rig, name, flag):
+    assert rig.call("diagnose", FOLDER / f"{name}.log", "--json").json()["suspect"] == flag
+
+
+def test_three_remedies_are_printed_unless_all_are_asked_for(rig):
+    log = FOLDER / "first-compile-takes-the-cache.log"
+    count = len(rig.call("diagnose", log, "--json").json()["remedies"])
+    printed = [
+        len(re.findall(r"^  \d+\. ", rig.call("diagnose", log, *more).out, re.MULTILINE)) for more in ([], ["--all"])
+    ]
+    assert count > 3 and printed == [3, count]

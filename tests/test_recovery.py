@@ -6,6 +6,7 @@ import time
 import pytest
 
 from .rigs.harness import http, wait_for
+from .rigs.nvml import StubGpu
 from .rigs.standin.narration import traceback
 
 RACE = traceback("determine_available_memory", "AssertionError: Error in memory profiling.")
@@ -174,5 +175,54 @@ def test_a_context_that_was_cut_too_far_is_taken_back_if_attempts_remain(rig, at
     rig.world(version="0.8.5", behaviour={"launches": {"1": {"fails_with": no_cache}}})
     run = rig.serve(rig.model(), "--safe-attempts", attempts).ready()
     assert len(rig.launches) == launches and run.profile["max-model-len"] == rig.context()
-    assert (rig.context() > 30000, "taken back" in run.said) == (launches == 3,) * 2
+    assert (rig.context() > 30000, "undoes an earlier cut" in run.said) == (launches == 3,) * 2
     assert "no memory left" in run.profile_path.read_text()
+
+
+def test_a_context_that_a_first_compile_shortened_gets_a_second_start(rig):
+    rig.world(compile_gib=1.5)
+    rig.gpus(StubGpu(24))
+    run = rig.serve(rig.model()).ready()
+    first, second = rig.launches
+    assert first["argv"] == second["argv"] and rig.context() == run.profile["max-model-len"] == 40960
+    assert "need not compile" in run.said and "keep its compile cache" in run.profile_path.read_text()
+
+
+def test_a_saved_profile_compiles_nothing_again_and_its_file_boots_a_cold_machine(rig):
+    rig.world(gib=21, compile_gib=1.5)
+    first = rig.serve(rig.model()).ready()
+    served = rig.context()
+    first.stop()
+    again = rig.serve(rig.model()).ready()
+    assert "Compiling a graph" not in again.out and rig.context() == served > first.profile["max-model-len"]
+    again.stop()
+    rig.journal.unlink()  # The stand-in's compile cache is its journal.
+    rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", first.profile_path))
+
+
+def test_a_context_that_is_cut_comes_with_what_would_have_kept_it(rig):
+    rig.gpus(StubGpu(24))
+    flags = ["--max-model-len", "32768", "--gpu-memory-utilization", "0.75"]
+    run = rig.serve(rig.model(), *flags).ready()
+    assert rig.context() < 32768 and "all 32,768 tokens would fit with --safe-allow more-memory" in run.said
+    run.stop()
+    rig.serve(rig.model(), *flags, "--safe-allow", "more-memory").ready()
+    assert rig.context() == 32768
+
+
+def test_with_everything_locked_a_failed_start_is_only_explained(rig):
+    rig.world(gib=20)
+    run = rig.serve(rig.model(), "--safe-lock", "all")
+    assert run.wait() == 4 and len(rig.launches) == 1
+    assert "unlock all" in run.said and "--max-model-len auto" in run.said
+
+
+def test_with_everything_locked_a_server_that_ran_out_of_memory_restarts_as_it_was(rig):
+    rig.world(serving_factor=20)
+    run = rig.serve(rig.model(), "--safe-lock", "all", "--safe-restarts", "1", "--safe-events", "events").ready()
+    rig.complete(LONG_PROMPT)
+    run.ready(2)
+    rig.complete(LONG_PROMPT)
+    assert run.wait() == 4 and len({tuple(launch["argv"]) for launch in rig.launches}) == 1
+    events = [json.loads(line) for line in (rig.folder / "events").read_text().splitlines()]
+    assert [event["suspect"] for event in events if event["event"] == "diagnosis"] == ["--max-num-batched-tokens"] * 2

@@ -65,6 +65,7 @@ class Overhead:
     compile: float
     non_torch: float
     graphs: float
+    real_sampler: float  # with top-k and top-p, which warm-up and requests use even where the profile run does not
 
     @property
     def activation(self) -> float:
@@ -76,6 +77,10 @@ def _logit_copies(release: Release) -> float:
     """How many copies of the float32 logits the profile run's sampler holds at once. Sorting for top-p takes most."""
     if release.has(Feature.NEW_RUNNER) and not release.has(Feature.SAMPLING_PROFILE):
         return 1.5  # The logits and their 16-bit original, with no top-k or top-p.
+    return _real_logit_copies(release)
+
+
+def _real_logit_copies(release: Release) -> float:
     return 3.85 if release.has(Feature.TRITON_SAMPLER) else 9.6
 
 
@@ -133,13 +138,15 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     kept = workspace if release.has(Feature.EXPERT_WORKSPACE) and not shape.indexed else 0
     compile_bytes = _compile_bytes(setup, knobs, limits)
     pinned = terms.pinned_share * compile_bytes if _may_pin(release) else 0
+    logits = 0 if shape.pooling else limits.seqs * shape.vocab * 4
     return Overhead(
         forward=forward + workspace - kept,
-        sampler=0 if shape.pooling else _logit_copies(release) * limits.seqs * shape.vocab * 4,
+        sampler=_logit_copies(release) * logits,
         encoder=element * _encoder_elements(setup, knobs, limits),
         compile=compile_bytes,
         non_torch=_resident_bytes(setup, knobs, terms) + pinned + kept,
         graphs=_graph_bytes(setup, knobs, limits, terms),
+        real_sampler=_real_logit_copies(release) * logits,
     )
 
 

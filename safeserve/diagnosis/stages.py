@@ -103,13 +103,17 @@ class Diagnosis:
         }
         if self.part == "signal":
             return "was killed"
+        if self.part == "policy" and self.stage is Stage.NONE:
+            return "would serve, but gives up more than it must"
         if self.part == "policy":
             return f"came out at {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
-        if self.left_bytes < self.figures.get("free_bytes", 0):
-            known["free_bytes"] = f"{size(self.left_bytes)} of what vLLM allows PyTorch"
         happened = _IN_PART.get(self.part, WHAT_HAPPENED[self.stage])
+        if "tried_bytes" in known and self.left_bytes < self.figures.get("free_bytes", 0):
+            return (
+                f"{happened} (needed {known['tried_bytes']}, {size(self.left_bytes)} left of what vLLM allows PyTorch)"
+            )
         for template in _DETAILS.get(self.stage, ("needed {tried_bytes}, {free_bytes} free", "needed {tried_bytes}")):
             try:
                 return f"{happened} ({template.format_map(known)})"

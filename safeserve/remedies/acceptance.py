@@ -10,7 +10,7 @@ from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import load_of, longest, predict
-from safeserve.remedies.prices import LAUNCH
+from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.repeats import what_has_changed
 from safeserve.remedies.search import Search
@@ -113,4 +113,4 @@ def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[
     if not cut or settled or from_profile:
         return False
     problem = Problem.of(setup, asked, policy, history)
-    return second_start_gains(problem) or bool(better_settings(problem, last, LAUNCH))
+    return second_start_gains(problem) or bool(better_settings(problem, last, WASTED_LAUNCH))

@@ -13,7 +13,7 @@ from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import learn
-from safeserve.remedies.prices import LAUNCH
+from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import AUTO_LENGTH, Problem
 from safeserve.remedies.reasons import cause, reason_for
 from safeserve.remedies.repeats import restart_as_before, transient
@@ -51,7 +51,7 @@ def searched(problem: Problem) -> Candidate | None:
     if repeats >= _MOST_FAILURES_OF_A_STAGE or not is_about_gpu_bytes(problem.last):
         return None
     # A start that worked was ended for the settings that this price finds.
-    return Search(problem, setback_price(LAUNCH) if stage is Stage.NONE else None).best()
+    return Search(problem, setback_price(WASTED_LAUNCH) if stage is Stage.NONE else None).best()
 
 
 def remedy(problem: Problem, knobs: Knobs, why: str = "") -> Remedy:

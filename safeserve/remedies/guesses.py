@@ -40,9 +40,11 @@ _POSSIBLE = {
 }
 # The odds of the likeliest suspect, of a further one, of an excess that follows nothing, and of anything else.
 _FIRST_ODDS, _FURTHER_ODDS, _CONSTANT_ODDS, _OTHER_ODDS = 20, 8, 2, 0.3
-# How much more a step wanted, and the odds of each. The unit is the largest of the room that the step had to spare,
-# the request that failed, and this much. Most cures that people confirmed were small: 0.01 to 0.03 of a card.
-_LEAST_SHORTFALL_UNIT_BYTES = 600 * MIB
+# How much more a step wanted, and the odds of each. What is still to come is mostly a few buffers like the one that
+# failed, so that is the unit, and at least this much: most cures that people confirmed were 0.01 to 0.03 of a card.
+_LEAST_SHORTFALL_UNIT_BYTES = 300 * MIB
+# A step that has filled a large room in small pieces may have far to go, so the unit is at least this share of it.
+_ROOM_SHARE = 0.5
 _SHORTFALLS = {
     0.05: 2, 0.1: 2, 0.2: 3, 0.3: 3, 0.45: 4, 0.7: 4, 1: 3, 1.5: 2.5, 2.2: 2, 3.3: 1.2, 5: 0.8, 7.5: 0.5, 11: 0.3,
     17: 0.15, 30: 0.1,
@@ -106,7 +108,7 @@ def _first_guesses(costs: Costs, step: Step, failure: _Run) -> list[Guess]:
     odds = dict.fromkeys(_POSSIBLE[step], _OTHER_ODDS) | {Follows.NOTHING: _CONSTANT_ODDS}
     odds |= dict.fromkeys(accused, _FURTHER_ODDS) | dict.fromkeys(accused[:1], _FIRST_ODDS)
     least, tried = failure.least_excess_bytes, failure.attempt.diagnosis.figures.get("tried_bytes", 0)
-    unit = max(_LEAST_SHORTFALL_UNIT_BYTES, failure.spare_bytes, tried)
+    unit = max(_LEAST_SHORTFALL_UNIT_BYTES, _ROOM_SHARE * failure.spare_bytes, tried)
     guesses = [
         Guess(odds[follows] * size_odds, follows, (least + multiple * unit) / failure.units[follows])
         for follows in odds

@@ -19,7 +19,7 @@ from safeserve.units import GIB, MIB
 # How far a step that has never failed may be from its estimate: with this much to spare, it passes three times in four.
 _STEP_SPREAD_BYTES = 150 * MIB
 # A step that has failed counts as cured in full once it has this much to spare.
-_CUSHION_BYTES = 200 * MIB
+_CUSHION_BYTES = 100 * MIB
 # What graphs, and steps that have failed, take from the cache is an estimate, which may be off by this share.
 _ESTIMATE_SPREAD = 0.4
 # A pinned cache is exact, but what a request needs of it may be off by this share.
@@ -122,7 +122,8 @@ class Load:
     blocks: CacheLayout
     weight_bytes: float
     outside_bytes: float
-    batch_bytes: float  # the peak of a step with a full batch
+    batch_bytes: float  # the peak of the profile run's full batch
+    warmup_bytes: float  # that of a full batch which samples as requests do
     serving_bytes: float  # the same, within the caps on a step
     compile_bytes: float  # zero if there is nothing to compile
     graph_bytes: float  # as estimated
@@ -183,12 +184,13 @@ def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
     encoder = usual.encoder * _encoder_share(setup, knobs, limits)
     batch = max(usual.forward, usual.sampler, encoder)
     token_share, seqs_share = limits.step_tokens / limits.batched_tokens, limits.step_seqs / limits.seqs
-    serving = max(usual.forward * token_share, usual.sampler * seqs_share, encoder)
+    serving = max(usual.forward * token_share, usual.real_sampler * seqs_share, encoder)
     compiles = usual.compile and not (is_warm or (costs.warm and compile_key(setup, knobs) in costs.warm))
     compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
     aside = set_aside(costs.overheads, batch, compiling, units)
     blocks = layout(setup, knobs)
-    return Load(limits, blocks, weights, usual.non_torch, batch, serving, compiling, usual.graphs, units, aside)
+    peaks = batch, max(batch, usual.real_sampler), serving, compiling
+    return Load(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
 
 
 @dataclass
@@ -244,7 +246,7 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
     result.ceiling_bytes = requested - held - peak
     if extensible:
         estimated = graphs = capture(Step.CAPTURE, room)
-        peak = max(peak, aside.warmup_bytes, take(Step.WARMUP, room - graphs, load.batch_bytes))
+        peak = max(peak, aside.warmup_bytes, take(Step.WARMUP, room - graphs, load.warmup_bytes))
     result.allowance_bytes = allowance(setup, knobs, costs.card, peak)
     fixed = fixed_cache_bytes(setup, knobs)
     result.cache_bytes = cache = fixed or result.allowance_bytes - held - peak - estimated
@@ -255,10 +257,10 @@ def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
         result.ceiling_bytes = cache
         take(Step.CACHE, room, 0)
         graphs = capture(Step.CAPTURE, room)
-        take(Step.WARMUP, room - graphs, load.batch_bytes)
+        take(Step.WARMUP, room - graphs, load.warmup_bytes)
     take(Step.SERVING, room - graphs, load.serving_bytes)
     if Step.UNKNOWN in costs.guesses:
-        take(Step.UNKNOWN, room - graphs, load.batch_bytes)
+        take(Step.UNKNOWN, room - graphs, load.warmup_bytes)
     result.graph_bytes = estimated
     explained_peak = max(aside.profile_bytes, aside.warmup_bytes * extensible)
     guessed = abs(estimated - costs.measured_graph_bytes) + peak - explained_peak

@@ -44,7 +44,7 @@ class PriceTag:
         unchanged = self._unchanged
         price = prices.CHANGE * (knobs.utilization != unchanged.utilization)
         price += prices.CHANGE * (knobs.kv_cache_bytes != unchanged.kv_cache_bytes)
-        price += prices.HIGHER_UTILIZATION * self.rises(knobs, load)
+        price += prices.HIGHER_UTILIZATION * ((knobs.utilization or 0) > self._problem.first_limits.utilization)
         expected = self._expected_requests * self._request_bytes(load)
         counted = cache_bytes * min(1, expected / max(1, cache_bytes, usual_bytes))
         return price + max(0, self._of_cache(load, counted) - self._expected_price)

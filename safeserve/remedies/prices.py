@@ -50,9 +50,9 @@ _UNCOVERED_SHARE = 0.75
 _OFFLOAD, _OFFLOAD_DOUBLING_GIB = 4.3, 8
 # The cache decides how many requests of this many tokens run at once. Short requests, this share of the traffic, are
 # limited by the sequences alone.
-REQUEST_TOKENS, _SHORT_REQUEST_SHARE = 2000, 0.25
-# A cache that holds every request still keeps prefixes, and spares long requests a wait.
-_CACHE_HALVING = 0.15
+REQUEST_TOKENS, _SHORT_REQUEST_SHARE = 2000, 0.5
+# A cache that holds all of those still limits the long ones, and keeps prefixes.
+_CACHE_HALVING = 0.7
 
 # These change what the server can do, or takes. Each needs a permission, and comes after the usual cuts in speed.
 _TEXT_ONLY, _GPU_DOUBLING, _FP8_CACHE, _NO_SPECULATION = 3.25, 3, 2, 1.75
@@ -70,11 +70,11 @@ CHANGE, TYPED_CHANGE = 0.1, 0.2
 # Moving a setting that no evidence accuses. It is worth that only once the accused ones have little chance left.
 UNACCUSED = 1
 # Each halving of a limit, so that none falls further than it must, even where that costs no speed.
-_LIMIT_HALVING = 0.05
+_LIMIT_HALVING = 0.08
 # A launch takes 40 to 70 s at best, and as long again if it must compile (vllm#40323).
 LAUNCH = 0.25
-# One that fails has often compiled too, and the user hears of it.
-_WASTED_LAUNCH = 2 * LAUNCH
+# One that fails, or that is ended for a better one, has mostly compiled too.
+WASTED_LAUNCH = 2 * LAUNCH
 
 
 def family_of(setup: Setup) -> Family:
@@ -144,4 +144,4 @@ def context_price(wanted: int, length: int, *, typed: bool, promised: bool, pref
 
 def wasted_launch_price(failures: int) -> float:
     """It soon outweighs any setting, so that the last attempts go to what is sure to work, not to another gamble."""
-    return _WASTED_LAUNCH * math.factorial(failures)
+    return WASTED_LAUNCH * math.factorial(failures)

@@ -249,7 +249,7 @@ class Search:
         whole, whole_later = fits(most, seen), fits(most, later)
         if knobs.max_model_len == AUTO:
             # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
-            length = longest(costs, load, seen.cache_bytes, most - problem.length_is_typed)
+            length = longest(costs, load, seen.cache_bytes - seen.spread_bytes, most - problem.length_is_typed)
             yield _Fit(max(least, length), fits(least, seen) - (whole if problem.length_is_typed else 0), compiles)
             return
         yield _Fit(most, whole, compiles)

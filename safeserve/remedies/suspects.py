@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from safeserve.budget.estimate import graphs_are_budgeted, overhead
+from safeserve.budget.estimate import estimate, graphs_are_budgeted, overhead
 from safeserve.budget.setup import Setup
 from safeserve.budget.weights import activation_dtype_bytes
 from safeserve.diagnosis.sites import SITES, UNKNOWN_SITE, Follows, Site, site_of
@@ -62,7 +62,8 @@ def _by_size(setup: Setup, attempt: Attempt) -> Site | None:
 
 
 def _short_cache(setup: Setup, attempt: Attempt) -> Site:
-    costs, cache = overhead(setup, attempt.knobs), attempt.diagnosis.figures.get("available_kv_bytes", 0)
+    costs, budget = overhead(setup, attempt.knobs), estimate(setup, attempt.knobs) if attempt.predicted else None
+    cache = budget.kv_cache_bytes if budget else attempt.diagnosis.figures.get("available_kv_bytes", 0)
     graphs = costs.graphs if graphs_are_budgeted(setup, attempt.knobs) else 0
     peaks = {Follows.TOKENS: costs.forward, Follows.SEQUENCES: costs.sampler, Follows.GRAPHS: graphs}
     largest_first = sorted(peaks, key=lambda follows: -peaks[follows])

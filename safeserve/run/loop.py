@@ -133,7 +133,7 @@ class Loop:
         history = [*self.history, start]
         if not needless_cuts(self.launcher.setup, self.asked, self.policy, history):
             return None
-        return replace(start.diagnosis, stage=Stage.NONE, part="policy", cause="less than it can have")
+        return replace(start.diagnosis, stage=Stage.NONE, part="policy")
 
 
 def _failure_of(state: RetryCallState) -> Failed:

@@ -19,7 +19,7 @@ DUMP = (
     [
         ("compile_or_warm_up_model _dummy_sampler_run", "--max-num-seqs"),
         ("run_busy_loop chunk_gated_delta_rule", "--max-num-batched-tokens"),
-        ("run_busy_loop _get_workspace_buffer", "--gpu-memory-utilization"),
+        ("run_busy_loop _compute_prefill_context", "--gpu-memory-utilization"),
         ("determine_available_memory profile_cudagraph_memory", "--max-num-seqs"),
         ("profile_run embed_multimodal", "--limit-mm-per-prompt"),
     ],

@@ -129,7 +129,7 @@ def test_what_would_fit_depends_on_what_is_short(plan):
     weights = plan("--vram 12", code=3, text=True)
     assert all(words in weights for words in ("3.27 GiB short", "uses 2 GPUs", "4-bit", "--cpu-offload-gb"))
     assert "fp8" not in weights
-    assert "slower below about 7k tokens" in plan("--vram 22", text=True)
+    assert "may lose accuracy" in plan("--vram 22", text=True)
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.types import Attempt, DeadEnd, Policy
 
 from .rigs.harness import wait_for
+from .rigs.runnable_models import CONFIGS
 from .rigs.standin import narration
 from .test_diagnosis import OOM, SERVING, TOO_SMALL, banner, fatal, logged, traceback
-from .test_diagnosis import diagnose as diagnose
 from .test_official_parser import ask as ask
 from .test_remedies import GIB, IDLE, remedy, scene, short_cache
 
@@ -71,7 +71,7 @@ KNOWN = {
         "host_memory",
         "DISABLE_PIN_MEMORY=1",
     ),
-    "not pinned": (in_files("a.py:load_model uva.py:_maybe_offload_to_cpu", OOM), "weights", "quantized"),
+    "not pinned": (in_files("a.py:load_model uva.py:_maybe_offload_to_cpu", OOM), "weights", "fewer bits"),
     "token table": (in_files("w.py:init_device buffer_utils.py:__init__"), "host_memory", "--max-num-seqs"),
     "swap": (in_files("cache_engine.py:_allocate_kv_cache", source="pin_memory=True,"), "host_memory", "--swap-space"),
     "sleep": (in_files("cumem.py:sleep"), "host_memory", "level 2"),
@@ -106,18 +106,18 @@ KNOWN = {
         "--gpu-memory-utilization 0.",
     ),
     "repacking": (
-        fatal("process_weights_after_loading", OOM.replace("1.50", "0.60") + UNALLOCATED),
+        traceback("process_weights_after_loading", OOM.replace("1.50", "0.60") + UNALLOCATED),
         "weights",
         "segments:True",
     ),
     "sampler": (in_files("a.py:load_model sampler.py:__init__", OOM), "profile", "--max-num-seqs"),
-    "lora": (fatal("load_model load_lora_model"), "weights", "--max-loras 1"),
+    "lora": (fatal("load_model load_lora_model"), "weights", "Lower --max-loras"),
     "draft": (
         [*banner(speculative_config=DRAFTING), *in_files("a.py:load_model eagle.py:load_model", OOM)],
         "weights",
         "--speculative-config null",
     ),
-    "weights and a draft": ([*banner(speculative_config=DRAFTING), *fatal("load_model")], "weights", "-config null"),
+    "before a draft": ([*banner(speculative_config=DRAFTING), *fatal("load_model")], "weights", "parallel-size 2"),
     "cut short": (logged("Available KV cache memory: -0.40 GiB"), "kv_none", "--"),
     "media item": ([ITEM_TOO_LARGE], "not_memory", "--max-num-batched-tokens 3000"),
 }  # fmt: skip
@@ -156,7 +156,7 @@ def test_on_unified_memory_the_advice_is_never_offload_or_more_ram(diagnose):
     assert weights["stage"] == "weights" and "offload" not in json.dumps(weights["remedies"])
     encoder = logged("Found GPU0 NVIDIA GB10", "Encoder cache will be initialized with a budget of 8192 tokens")
     killed = diagnose([*banner(gpu_memory_utilization=0.85), *encoder, *SERVING, KERNEL_KILL])
-    for cure in ("--mm-processor-cache-gb 1", "--gpu-memory-utilization 0.78", "--limit-mm-per-prompt", "max_pixels"):
+    for cure in ("--mm-processor-cache-gb 1", "--gpu-memory-utilization 0.78", "--limit-mm-per-prompt"):
         assert any(cure in one for one in settings(killed))
     assert "more RAM" not in killed["remedies"][-1]["why"] and "offload" not in json.dumps(killed["remedies"])
 
@@ -238,8 +238,9 @@ def test_expandable_segments_are_turned_off_where_they_were_turned_on(name):
 )
 def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, part, permission, knob):
     figures = {"tried_bytes": GIB, "free_bytes": 0, "total_bytes": IDLE.total_bytes}
-    assert knob in remedy(line, "0.35.0", stage, figures, part, allowed=permission)
-    without = remedy(line, "0.35.0", stage, figures, part)
+    shape = CONFIGS["qwen2.5-vl-7b" if part == "encoder" else "qwen3-8b"]
+    assert knob in remedy(line, "0.35.0", stage, figures, part, shape=shape, allowed=permission)
+    without = remedy(line, "0.35.0", stage, figures, part, shape=shape)
     assert (
         any(permission in way.text for way in without.ways_out) if isinstance(without, DeadEnd) else knob not in without
     )

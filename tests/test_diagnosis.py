@@ -251,7 +251,7 @@ def test_remedies_suit_the_release_and_the_logged_flags(diagnose):
 
     assert any("--gpu-memory-utilization 0." in remedy for remedy in flags("0.15.1"))
     assert not any("utilization" in remedy for remedy in flags("0.35.0"))
-    assert "max_prefill_cudagraph_capture_tokens" in flags("0.35.0")[0]
+    assert "--max-num-seqs" in flags("0.35.0")[0] and "max_prefill_cudagraph_capture_tokens" in flags("0.35.0")[1]
     assert "--enforce-eager" in flags("0.35.0")[-1]
 
 

@@ -27,7 +27,7 @@ TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \w+"
 def incident(tmp_path_factory):
     """A server that has run out of memory while serving, and is back."""
     rig = Rig(tmp_path_factory.mktemp("incident"))
-    rig.world(serving_factor=20, behaviour={"echoes_prompts": True})
+    rig.world(serving_factor=12, behaviour={"echoes_prompts": True})
     rig.environ["HF_TOKEN"] = "token-hunter3-hunter3"
     run = rig.serve(rig.model(), "--api-key", KEY).ready()
     rig.complete(f"{PRIVATE}\n```\nValueError: {PRIVATE}", KEY)
@@ -48,18 +48,19 @@ def test_status_tells_the_story(incident):
     (server,) = status["servers"]
     assert (server["state"], server["pid"], server["degraded"]) == ("serving", incident.runs[0].process.pid, True)
     assert (server["launches"], server["restarts"], server["failures"]) == (2, 1, {"serving": 1})
-    assert server["served"]["max_num_seqs"] < server["requested"]["max_num_seqs"] and server["downtime_seconds"] > 0
+    assert server["served"]["max_num_batched_tokens"] < server["requested"]["max_num_batched_tokens"]
+    assert server["downtime_seconds"] > 0
     story = [event["event"] for event in status["history"] if event["event"] != "warning"]
     assert story == ["started", "attempt", "ready", "diagnosis", "remedy", "attempt", "ready"]
     text = incident.call("status").out
-    assert re.search(r"--max-num-seqs +256 +\d+\n", text) and KEY not in text + json.dumps(status)
+    assert re.search(r"--max-num-batched-tokens +2,?048 +[\d,]+\n", text) and KEY not in text + json.dumps(status)
     assert re.search(rf"{TIME}  DOWN .* ran out of memory while serving(.*\n)+.* after \d+ s of downtime", text)
 
 
 def test_the_incidents_log_holds_our_decisions_and_still_diagnoses(incident):
     (log,) = incident.store.glob("logs-*/*.incident.log")
     assert re.search(
-        r"OutOfMemoryError(.*\n)+\[safeserve\] \S+ +--max-num-seqs 256 -> (.*\n)+.*is back", log.read_text()
+        r"OutOfMemoryError(.*\n)+\[safeserve\] \S+ +--max-num-batched-tokens 2048 -> (.*\n)+.*is back", log.read_text()
     )
     assert str(log) in incident.runs[0].said and incident.call("diagnose", log, "--json").json()["stage"] == "serving"
 
@@ -75,7 +76,7 @@ def test_a_report_has_the_evidence_and_neither_secrets_nor_requests(incident):
         "Model loading took",
         "in run_busy_loop",
         "Tried to allocate",
-        "256 ->",
+        "2048 ->",
     ]
     assert [words for words in wanted if words not in text] == []
 

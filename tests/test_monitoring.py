@@ -48,7 +48,7 @@ def test_metrics_stay_up_through_a_restart(rig):
     run.ready(2)
     back = scrape()
     assert (back["up"], back["degraded"], back["restarts_total"]) == (1, 1, 1) and back == scrape()
-    assert back["setting max_num_seqs served"] < back["setting max_num_seqs requested"] == 256
+    assert back["setting max_num_batched_tokens served"] < back["setting max_num_batched_tokens requested"]
     with socket.create_connection(("127.0.0.1", port)) as client:  # A reset, as from a probe that gives up.
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1\0\0\0\0\0\0\0")
     assert scrape() == back and run.stop() == 0 and "socketserver" not in run.err

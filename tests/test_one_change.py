@@ -100,7 +100,7 @@ def test_a_cut_that_left_the_allocation_as_large_is_taken_back():
 def test_a_launch_that_passes_rules_out_the_larger_guesses():
     _, setup, asked = scene(ESTIMATED, "0.35.0")
     failed = Attempt(asked, oom(Stage.WARMUP, "workspace", available_kv_bytes=5.5 * GIB), IDLE)
-    passed = Attempt(replace(asked, utilization=0.88), Diagnosis(Stage.NONE), IDLE)
+    passed = Attempt(replace(asked, utilization=0.89), Diagnosis(Stage.NONE), IDLE)
     before, after = (predict(learn(setup, history), passed.knobs).chance for history in ([failed], [failed, passed]))
     assert before < 0.5 and after > 0.85
 

@@ -19,13 +19,13 @@ LONG_PROMPT = [7] * 4000
         ({"gib": 20}, "", "too small a KV cache"),
         ({"gib": 20, "version": "0.11.0"}, "", "too small a KV cache"),
         ({"gib": 20, "behaviour": {"quiet": True}}, "", "too small a KV cache"),
-        ({}, "--max-num-batched-tokens 24000 --gpu-memory-utilization 0.72", "no memory left"),
+        ({}, "--max-num-batched-tokens 48000 --gpu-memory-utilization 0.8", "no memory left"),
         ({"neighbour_gib": 4, "no_virtual_memory": True}, "", "too little memory free"),
         ({"forward_factor": 60}, "", "in the profile run"),
         ({}, "--kv-cache-memory-bytes 12G", "allocating the KV cache"),
         ({"graph_mib": 200}, "", "capturing CUDA graphs"),
         ({"graph_mib": 80, "version": "0.15.1"}, "--max-model-len 8192", "capturing CUDA graphs"),
-        ({"warmup_factor": 6, "version": "0.30.0"}, "--max-model-len 8192", "warming up"),
+        ({"warmup_factor": 4, "version": "0.30.0"}, "--max-model-len 8192", "warming up"),
     ],
 )
 def test_one_remedy_cures_each_stage_and_plain_vllm_boots_the_profile(rig, world, flags, stage):
@@ -66,7 +66,7 @@ def test_concurrency_is_enforced_on_a_start_that_vllm_accepts(rig):
 
 def test_a_flag_that_vllm_rejects_is_withdrawn(rig):
     rig.world(graph_mib=200, behaviour={"rejects": ["--compilation-config"]})
-    run = rig.serve(rig.model()).ready()
+    run = rig.serve(rig.model(), "--safe-lock", "max-num-seqs").ready()
     assert "withdrawn" in run.said and rig.flag("--compilation-config") is None and rig.flag("--compilation-config", 1)
 
 
@@ -101,7 +101,7 @@ def test_the_words_of_an_oom_alone_do_not_end_a_start(rig):
 
 @pytest.mark.parametrize("death", ["exit", "503"])
 def test_an_oom_while_serving_is_cured_and_the_profile_corrected(rig, death):
-    rig.world(serving_factor=20, behaviour={"on_engine_death": death})
+    rig.world(serving_factor=12, behaviour={"on_engine_death": death})
     run = rig.serve(rig.model()).ready()
     assert rig.complete(LONG_PROMPT) == 500
     run.ready(2)
@@ -123,7 +123,7 @@ def test_text_in_a_request_restarts_nothing_and_blames_nothing(rig):
 
 @pytest.mark.slow
 def test_a_hung_engine_that_still_looks_healthy_is_restarted(rig):
-    rig.world(serving_factor=20, behaviour={"on_engine_death": "hang"})
+    rig.world(serving_factor=12, behaviour={"on_engine_death": "hang"})
     run = rig.hurried(rig.model()).ready()
     http(rig.port, "/v1/completions", {"prompt": LONG_PROMPT}, timeout=0.2)
     run.ready(2)
@@ -218,7 +218,7 @@ def test_with_everything_locked_a_failed_start_is_only_explained(rig):
 
 
 def test_with_everything_locked_a_server_that_ran_out_of_memory_restarts_as_it_was(rig):
-    rig.world(serving_factor=20)
+    rig.world(serving_factor=12)
     run = rig.serve(rig.model(), "--safe-lock", "all", "--safe-restarts", "1", "--safe-events", "events").ready()
     rig.complete(LONG_PROMPT)
     run.ready(2)

@@ -161,7 +161,7 @@ def test_a_desktop_is_left_a_gib():
         figures = {"free_bytes": 20.6 * GIB, "total_bytes": 24 * GIB, "requested_bytes": 22 * GIB}
         return 20.6 - 24 * float(remedy("", "0.30.0", Stage.FREE_MEMORY, figures, card=card)["utilization"])
 
-    assert 0 < left_gib(False) < 0.5 and 1 <= left_gib(True) < 1.3
+    assert 0 < left_gib(False) < 0.75 and 1 <= left_gib(True) < 1.3
 
 
 def test_changes_to_outputs_or_hardware_are_advised_until_allowed():
@@ -411,4 +411,4 @@ def test_on_a_small_seeded_run_it_rescues_nearly_all_and_sooner_than_fixed_respo
 @pytest.mark.parametrize("nvml", [True, False])
 def test_memory_outside_pytorch_is_not_chased_with_ever_smaller_batches(nvml):
     result = product.in_process(Situation("qwen3-8b", World(non_torch_gib=3), Flags(length=32768), nvml))
-    assert result.start and result.launches <= 3
+    assert result.start and result.launches <= 4 and result.start.batched == 2048

@@ -19,7 +19,7 @@ def tune(rig, *words, model=None, **behaviour):
 
 
 def test_a_fault_under_load_is_cured_pinned_and_proved_from_the_file(rig):
-    rig.world(serving_factor=20)
+    rig.world(serving_factor=12)
     run = tune(rig, "--dtype", "bfloat16")
     profile, served = run.profile, run.record["served"]
     assert rig.launches[-1]["argv"][:2] == ["serve", "--config"] and len(rig.launches[-1]["argv"]) == 7
@@ -126,7 +126,7 @@ def test_a_search_that_fails_leaves_an_existing_file_alone(rig):
 @pytest.mark.slow
 @pytest.mark.parametrize("again", [[], ["--safe-verify", "stress"]])
 def test_verify_stress_tunes_once_and_then_serves(rig, again):
-    rig.world(serving_factor=20)
+    rig.world(serving_factor=12)
     run = rig.serve(rig.model(), "--safe-verify", "stress").until("stress 1/")
     assert http(rig.port, "/health")[0] == 0
     assert run.ready().stop() == 0

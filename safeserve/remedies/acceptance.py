@@ -35,7 +35,9 @@ def length_when_compiling(setup: Setup, history: Sequence[Attempt], length: int)
         return length
     costs = replace(learn(setup, history), warm=frozenset())
     load = load_of(costs, last.knobs)
-    return longest(costs, load, predict(costs, last.knobs, load).cache_bytes, length)
+    seen = predict(costs, last.knobs, load)
+    # What compiling takes is known only roughly.
+    return longest(costs, load, seen.cache_bytes - seen.spread_bytes, length)
 
 
 def _requests_held(setup: Setup, knobs: Knobs, workload: Workload, context: int, full_requests: float) -> float:

@@ -64,6 +64,8 @@ def _alternatives(problem: Problem) -> Iterator[Remedy]:
     extras = problem.accused & _EXTRAS
     allowed = {knob.permission[0] for knob in KNOBS if knob.permission and extras.intersection(knob.shrinks)}
     problem = replace(problem, policy=replace(problem.policy, allowed=frozenset((MORE_MEMORY, *allowed))))
+    # They also know whether their neighbours can spare what is free.
+    problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, dedicated=None)))
     while found := Search(problem, _LAUNCH_BY_HAND, _LEAST_CHANCE).best():
         if len(changed := problem.last.knobs.differences(found.knobs)) > _MOST_CHANGES:
             return

@@ -8,11 +8,11 @@ from safeserve.engine.knobs import Knobs
 from safeserve.remedies.types import Attempt
 
 # vLLM files a compilation under all of its settings but these.
-_NOT_IN_THE_KEY = (
+NOT_IN_THE_KEY = (
     "utilization", "kv_cache_bytes", "scheduled_tokens", "active_seqs", "extensible_cache", "expandable_segments",
     "build_jobs", "autotune", "startup_plan", "load_strategy",
 )  # fmt: skip
-_BLANKS = dict.fromkeys(_NOT_IN_THE_KEY)
+_BLANKS = dict.fromkeys(NOT_IN_THE_KEY)
 
 
 def compile_key(setup: Setup, knobs: Knobs) -> Knobs:

@@ -109,9 +109,9 @@ def more_room(problem: Problem) -> Iterator[WayOut]:
     alone = dict(with_permission(problem.without(*limits)))
     for permission, with_limits in with_permission(problem):
         found = alone.get(permission, with_limits)
-        changes = describe(problem.costs, problem.asked, found.knobs)
-        costs = [change.cost for change in changes if _permits(permission, change.knob)]
-        text = f"{PERMISSIONS[permission]}: {'; '.join(costs)}{_missing_gpus(problem, found.knobs)}"
+        text = f"{PERMISSIONS[permission]}: {_cost_of(problem, found.knobs, permission)}"
+        if _lacks_gpus(problem, found.knobs):
+            text += f", but this machine has only {problem.costs.card.usable_count} with that much free"
         yield WayOut(f"{text} (--safe-allow {permission})", _flags(problem, found.knobs))
 
 
@@ -119,10 +119,14 @@ def _permits(permission: str, knob: str) -> bool:
     return knob == "max_model_len" if permission == SHORTER_CONTEXT else permission_of(knob) == permission
 
 
-def _missing_gpus(problem: Problem, knobs: Knobs) -> str:
+def _cost_of(problem: Problem, knobs: Knobs, permission: str) -> str:
+    changes = describe(problem.costs, problem.asked, knobs)
+    return "; ".join(change.cost for change in changes if _permits(permission, change.knob))
+
+
+def _lacks_gpus(problem: Problem, knobs: Knobs) -> bool:
     card, ranks = problem.costs.card, problem.setup.ranks(knobs)
-    is_short = card.measured and ranks > max(card.usable_count, problem.setup.ranks(problem.first))
-    return f", but this machine has only {card.usable_count} with that much free" if is_short else ""
+    return card.measured and ranks > max(card.usable_count, problem.setup.ranks(problem.first))
 
 
 def what_keeps_the_context(problem: Problem) -> Iterator[WayOut]:
@@ -137,8 +141,9 @@ def what_keeps_the_context(problem: Problem) -> Iterator[WayOut]:
         costs = "; ".join(change.cost for change in changes) or "a second start"
         yield WayOut(f"--safe-prefer context: {costs}", _flags(problem, best.knobs))
     for permission, found in with_permission(whole.without("eager")):
-        text = f"--safe-allow {permission}: {PERMISSIONS[permission]}{_missing_gpus(problem, found.knobs)}"
-        yield WayOut(text, _flags(problem, found.knobs))
+        if not _lacks_gpus(problem, found.knobs):
+            cost = _cost_of(problem, found.knobs, permission)
+            yield WayOut(f"--safe-allow {permission}: {cost}", _flags(problem, found.knobs))
 
 
 def _relaxations(problem: Problem) -> Iterator[WayOut]:

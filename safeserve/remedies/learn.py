@@ -76,7 +76,11 @@ def _assumed_card(costs: Costs, history: Sequence[Attempt]) -> Card:
     total = max(USUAL_CARD_BYTES, load_of(costs, history[0].knobs).weight_bytes / USUAL_WEIGHT_SHARE if history else 0)
     for attempt in history:
         total = free_at_startup(attempt) or total
-        available = attempt.diagnosis.figures.get("available_kv_bytes")
+        figures = attempt.diagnosis.figures
+        available = figures.get("available_kv_bytes")
+        if available is None and costs.setup.model and figures.keys() >= {"final_len", "max_concurrency"}:
+            one_request = load_of(costs, attempt.knobs).blocks.request_bytes(int(figures["final_len"]))
+            available = figures["max_concurrency"] * one_request
         if available is not None and not attempt.knobs.kv_cache_bytes:
             missing = available - predict(costs, attempt.knobs).ceiling_bytes
             total = max(GIB, costs.card.total_bytes + missing / costs.setup.limits(attempt.knobs).utilization)

@@ -45,6 +45,8 @@ _SPEED_WITHOUT_GRAPHS = {DENSE: 0.5, EXPERTS: 0.25, HYBRID: 0.25}
 _SPEED_PIECEWISE = {DENSE: 0.87, EXPERTS: 0.68, HYBRID: 0.68}
 # A batch above the largest graph runs as without graphs, but keeps its compiled kernels, and small batches keep theirs.
 _UNCOVERED_SHARE = 0.75
+# Without its graph every answer also comes more slowly, even on an idle server, which fewer sequences would not cause.
+_DECODING_WITHOUT_GRAPHS = 1
 # With 35 GB of weights offloaded, 0.05 of the speed was left (vllm#57771). Less was not measured, so it starts there,
 # and the price doubles with this many GiB.
 _OFFLOAD, _OFFLOAD_DOUBLING_GIB = 4.3, 8
@@ -63,7 +65,7 @@ _NO_EXTENSIBLE_CACHE, HIGHER_UTILIZATION = 0.5, 0.35
 
 # Cutting a context at all, and each halving of it. A typed one is dearer than eager mode with a few sequences, and one
 # that clients have been given is dearer than everything. A model's own limit is rarely all needed.
-_PROMISED_CONTEXT, _TYPED_CONTEXT, _UNTYPED_CONTEXT, _UNWANTED_CONTEXT = (10, 1), (5.5, 1), (0, 0.55), (0, 0.1)
+_PROMISED_CONTEXT, _TYPED_CONTEXT, _UNTYPED_CONTEXT, _UNWANTED_CONTEXT = (11, 1), (6.5, 1), (0, 0.55), (0, 0.1)
 
 # Every setting that differs from the user's has to be explained in a review, and more so if they typed it.
 CHANGE, TYPED_CHANGE = 0.1, 0.2
@@ -118,6 +120,7 @@ def settings_price(setup: Setup, knobs: Knobs, limits: Limits) -> float:
     price = prompt_slowdown(family, limits) + graph_slowdown(setup, family, knobs, limits)
     price += _SHORT_REQUEST_SHARE * _slowdown(_SPEED_BY_REQUESTS[family], limits.step_seqs)
     price += _BELOW_THE_TOKEN_FLOOR * (limits.step_tokens < _TOKEN_FLOORS[family])
+    price += _DECODING_WITHOUT_GRAPHS * (not graphs_cover_decoding(setup, limits))
     price -= _LIMIT_HALVING * math.log2(limits.step_tokens * limits.step_seqs * (limits.capture_size or 1))
     if knobs.cpu_offload_gb:
         price += _OFFLOAD * (1 + knobs.cpu_offload_gb / _OFFLOAD_DOUBLING_GIB)

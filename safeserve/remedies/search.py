@@ -1,8 +1,8 @@
 """The cheapest untried settings, counting the launches that they are likely to waste.
 
 It changes one knob at a time for as long as that lowers the score. It starts from several places: from the leanest
-values of the accused knobs, of all knobs with and without eager mode, and from the last launch's. For each combination
-it solves for the headroom and the context.
+values of the accused knobs, of all knobs with and without eager mode, of those that need no new compile, and from the
+last launch's. For each combination it solves for the headroom and the context.
 """
 
 import math
@@ -15,7 +15,7 @@ from safeserve.budget.cache import in_whole_blocks, most_seqs
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import prices
-from safeserve.remedies.compiling import compile_key, has_compiled, keeps_compilations
+from safeserve.remedies.compiling import NOT_IN_THE_KEY, compile_key, has_compiled, keeps_compilations
 from safeserve.remedies.knob_table import KNOBS, Knob, values_of
 from safeserve.remedies.memory_share import memory_shares, sure_cache_bytes
 from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
@@ -150,6 +150,8 @@ class Search:
             # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
             self._leanest_limits(lambda knob: knob.name != "eager"),
             self._leanest_limits(),
+            # A cap must stay below its limit, so no single change leads from a lower limit to the cap alone.
+            self._leanest_limits(lambda knob: knob.name in NOT_IN_THE_KEY),
             replace(self._base, **kept),
         )
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
@@ -248,6 +250,8 @@ class Search:
 
         whole, whole_later = fits(most, seen), fits(most, later)
         if knobs.max_model_len == AUTO:
+            if whole >= _NEAR_CERTAINTY and self._base.max_model_len != AUTO:
+                return  # It would be a change that changes nothing.
             # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
             length = longest(costs, load, seen.cache_bytes - seen.spread_bytes, most - problem.length_is_typed)
             yield _Fit(max(least, length), fits(least, seen) - (whole if problem.length_is_typed else 0), compiles)
@@ -255,8 +259,10 @@ class Search:
         yield _Fit(most, whole, compiles)
         if whole_later > whole:
             yield _Fit(most, whole_later, compiles, second_start=whole_later - whole)
+        # `auto` finds the exact length, so a guessed one is only for a context that was typed or already cut.
+        leaves_it_to_auto = problem.may_use_auto and not knobs.fixed_length
         # Where the model's limit is not known, any number might be above it.
-        if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length:
+        if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length and not leaves_it_to_auto:
             # vLLM files its compilations by their context, so a new one is compiled again.
             for margin in _CONTEXT_MARGINS:
                 cache = compiling.cache_bytes - margin * compiling.spread_bytes

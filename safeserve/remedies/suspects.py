@@ -31,7 +31,7 @@ _LOGIT_BYTES = (2, 4, 8, 12)
 _ALLOCATOR_STEP_BYTES, _PRINTED_ERROR_BYTES = 2 * MIB, GIB / 200
 # Smaller sizes are the product of too many things to tell any from another.
 _LEAST_TELLING_BYTES = 64 * MIB
-# A peak is accused of a short cache if it takes more than this share of what the cache got.
+# A peak is accused of a short cache if it takes more than this share of what the cache got, and of the largest peak.
 _CROWDING_SHARE = 0.5
 _STATES = Site("a block of state for each sequence", (Follows.SEQUENCES,))
 _NO_SITE = Site("")
@@ -67,7 +67,7 @@ def _short_cache(setup: Setup, attempt: Attempt) -> Site:
     graphs = costs.graphs if graphs_are_budgeted(setup, attempt.knobs) else 0
     peaks = {Follows.TOKENS: costs.forward, Follows.SEQUENCES: costs.sampler, Follows.GRAPHS: graphs}
     largest_first = sorted(peaks, key=lambda follows: -peaks[follows])
-    crowding = [follows for follows in largest_first if peaks[follows] > _CROWDING_SHARE * max(0, cache)]
+    crowding = [follows for follows in largest_first if peaks[follows] > _CROWDING_SHARE * max(cache, *peaks.values())]
     if attempt.diagnosis.stage is Stage.KV_NONE:
         return Site("vLLM's largest step", tuple(crowding))
     return Site("the KV cache of one request", (Follows.CONTEXT, *crowding))

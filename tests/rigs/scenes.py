@@ -29,8 +29,8 @@ def scene(line, version, card=IDLE, shape=SHAPES["qwen3-8b"]):
     return command, Setup(command.release, read_fixed_flags(command, {}), card, model), read_knobs(command, {})
 
 
-def remedy(line, version, stage, figures, part="", card=IDLE, served=None, **policy):
-    _, setup, asked = scene(line, version, card)
+def remedy(line, version, stage, figures, part="", card=IDLE, served=None, shape=SHAPES["qwen3-8b"], **policy):
+    _, setup, asked = scene(line, version, card, shape)
     policy = {name: frozenset(value.split()) if isinstance(value, str) else value for name, value in policy.items()}
     outcome = choose(
         setup, asked, Policy(**policy), [Attempt(asked, Diagnosis(stage, figures, (), part), card, served)]

@@ -32,7 +32,8 @@ def test_metrics_stay_up_through_a_restart(rig):
     gate, port = rig.folder / "gate", free_port()
     os.mkfifo(gate)  # The second launch waits until this is written to.
     rig.world(behaviour={"launches": {"2": {"reads": "--chat-template"}}})
-    run = rig.serve(rig.model(), *SHORT, "--chat-template", gate, "--safe-metrics", f"127.0.0.1:{port}").ready()
+    options = ["--safe-metrics", f"127.0.0.1:{port}", "--safe-lock", "gpu-memory-utilization"]
+    run = rig.serve(rig.model(), *SHORT, "--chat-template", gate, *options).ready()
 
     def scrape():
         return samples(http(port, "/metrics")[1])
@@ -48,7 +49,7 @@ def test_metrics_stay_up_through_a_restart(rig):
     run.ready(2)
     back = scrape()
     assert (back["up"], back["degraded"], back["restarts_total"]) == (1, 1, 1) and back == scrape()
-    assert back["setting max_num_batched_tokens served"] < back["setting max_num_batched_tokens requested"]
+    assert back["setting max_num_batched_tokens served"] < back["setting max_num_batched_tokens requested"] == 2048
     with socket.create_connection(("127.0.0.1", port)) as client:  # A reset, as from a probe that gives up.
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1\0\0\0\0\0\0\0")
     assert scrape() == back and run.stop() == 0 and "socketserver" not in run.err

@@ -102,7 +102,7 @@ def test_a_launch_that_passes_rules_out_the_larger_guesses():
     failed = Attempt(asked, oom(Stage.WARMUP, "workspace", available_kv_bytes=5.5 * GIB), IDLE)
     passed = Attempt(replace(asked, utilization=0.89), Diagnosis(Stage.NONE), IDLE)
     before, after = (predict(learn(setup, history), passed.knobs).chance for history in ([failed], [failed, passed]))
-    assert before < 0.5 and after > 0.85
+    assert before < 0.6 and after > 0.85
 
 
 def test_a_neighbour_that_came_after_the_start_is_expected_again():

@@ -171,11 +171,11 @@ def test_a_server_with_the_settings_asked_for_is_not_degraded(rig):
 
 @pytest.mark.parametrize(("attempts", "launches"), [("6", 3), ("3", 2)])
 def test_a_context_that_was_cut_too_far_is_taken_back_if_attempts_remain(rig, attempts, launches):
-    no_cache = traceback("_initialize_kv_caches", "ValueError: No available memory for the cache blocks.")
-    rig.world(version="0.8.5", behaviour={"launches": {"1": {"fails_with": no_cache}}})
+    rig.world(version="0.11.0", logits_copies=50)
     run = rig.serve(rig.model(), "--safe-attempts", attempts).ready()
     assert len(rig.launches) == launches and run.profile["max-model-len"] == rig.context()
-    assert (rig.context() > 30000, "undoes an earlier cut" in run.said) == (launches == 3,) * 2
+    was_cut_to = int(rig.flag("--max-model-len", 1))
+    assert (rig.context() > 2 * was_cut_to, "gives up more than it must" in run.said) == (launches == 3,) * 2
     assert "no memory left" in run.profile_path.read_text()
 
 

@@ -29,9 +29,18 @@ def test_a_fault_under_load_is_cured_pinned_and_proved_from_the_file(rig):
     lines = {line.partition(":")[0]: line for line in run.profile_path.read_text().splitlines()}
     assert "while serving" in lines["max-num-batched-tokens"] and "of slack" in lines["kv-cache-memory-bytes"]
     assert (run.record["verified"], run.record["stress"]["not_exercised"]) == ("stressed", [])
-    assert "win some capacity back" in run.said and "tokens/s" in run.said and not rig.survivors
+    assert "tokens/s" in run.said and not rig.survivors
     rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", "out.yaml"))
     assert rig.complete([7] * 40959) == 200
+
+
+@pytest.mark.slow
+def test_spare_launches_try_to_win_capacity_back_and_a_failure_keeps_what_held(rig):
+    rig.world(serving_factor=20)
+    run = tune(rig)
+    assert "win some capacity back" in run.said and "keeping what held" in run.said
+    rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", "out.yaml"))
+    assert rig.complete([7] * (rig.context() - 1)) == 200
 
 
 def test_the_probe_sends_the_worst_case_with_distinct_prompts(rig):

@@ -118,8 +118,8 @@ def _signs(figure: str, *templates: str) -> list[Marker]:
 
 
 # Signs of the circumstances, which may be on any line, before or after the error.
-# How vLLM names its processes when there is more than one rank.
-RANK_NAMES = ("Worker_TP", "Worker_PP", "Worker_DP", "VllmWorker", "RayWorker")
+# Processes and files that appear only where there is more than one rank. A line's prefix counts too.
+RANK_NAMES = ("Worker_TP", "Worker_PP", "Worker_DP", "VllmWorker", "RayWorker", "multiproc_executor.py")
 CIRCUMSTANCES = [
     *_signs("virtualized", "as WSL is detected", "microsoft-standard", "dxgkio_", "driver error: device not ready"),
     *_signs("unified", "GB10", "DGX Spark", "sm_121", "/121a/", "cuda capability 12.1", "Jetson", "-tegra"),
@@ -138,7 +138,6 @@ CIRCUMSTANCES = [
     *_signs("building", "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"),
     *_signs("building", "(nvcc)", "(ptxas)", "Command '['ninja'"),
     *_signs("offloads_cache", "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
-    *_signs("several_ranks", *RANK_NAMES, "multiproc_executor.py"),
     *_signs("prefetching", "Prefetching checkpoint files"),
     *_signs("autotune_started", "Autotuning process starts"),
     *_signs("autotune_ended", "Autotuning process ends"),

@@ -128,8 +128,8 @@ class LogReader:
             return
         if not (line.is_routine and self.phase is Phase.SERVING):  # Those may name a request in a client's words.
             self._signs |= {sign.sets: 1 for sign in platforms.CIRCUMSTANCES if sign.read(message) is not None}
-        if line.process.startswith(platforms.RANK_NAMES):
-            self._signs["several_ranks"] = 1
+            if any(name in line.text for name in platforms.RANK_NAMES):
+                self._signs["several_ranks"] = 1
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process = self._processes.setdefault((stream, line.process), _Process())

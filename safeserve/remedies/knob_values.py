@@ -23,8 +23,11 @@ _MOST_GPUS_UNSEEN = 8  # in one machine; without NVML, vLLM is left to count the
 
 
 def lengths(problem: Problem) -> Iterable[int]:
-    """The search fits the context to the cache by itself. These are for costs that grow with the context."""
-    if problem.may_use_auto:
+    """The search fits the context to the cache by itself. These are for costs that grow with the context.
+
+    In place of a typed length, `auto` changes such costs too: vLLM then prepares for the model's whole context.
+    """
+    if problem.may_use_auto and problem.length_is_typed:
         yield AUTO
     whole_prompts = problem.setup.options.chunked_prefill is False
     suspected = problem.costs.guesses or any(one.follows is Follows.CONTEXT for one in problem.costs.overheads)

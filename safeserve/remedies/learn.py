@@ -9,7 +9,7 @@ from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
 from safeserve.remedies.compiling import compile_key, was_warm
 from safeserve.remedies.guesses import with_guesses
-from safeserve.remedies.overheads import explain_overhead
+from safeserve.remedies.overheads import explain_overhead, implied_cache_bytes
 from safeserve.remedies.predict import Costs, Step, load_of, predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
@@ -76,11 +76,8 @@ def _assumed_card(costs: Costs, history: Sequence[Attempt]) -> Card:
     total = max(USUAL_CARD_BYTES, load_of(costs, history[0].knobs).weight_bytes / USUAL_WEIGHT_SHARE if history else 0)
     for attempt in history:
         total = free_at_startup(attempt) or total
-        figures = attempt.diagnosis.figures
-        available = figures.get("available_kv_bytes")
-        if available is None and costs.setup.model and figures.keys() >= {"final_len", "max_concurrency"}:
-            one_request = load_of(costs, attempt.knobs).blocks.request_bytes(int(figures["final_len"]))
-            available = figures["max_concurrency"] * one_request
+        implied = implied_cache_bytes(costs, attempt) if costs.setup.model else None
+        available = attempt.diagnosis.figures.get("available_kv_bytes", implied)
         if available is not None and not attempt.knobs.kv_cache_bytes:
             missing = available - predict(costs, attempt.knobs).ceiling_bytes
             total = max(GIB, costs.card.total_bytes + missing / costs.setup.limits(attempt.knobs).utilization)

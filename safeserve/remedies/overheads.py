@@ -60,6 +60,14 @@ class _Size:
         return (seen.ceiling_bytes if self.is_ceiling else seen.cache_bytes) - self.cache_bytes
 
 
+def implied_cache_bytes(costs: Costs, attempt: Attempt) -> float | None:
+    """From a log that gives the cache only in tokens, as those of older releases do."""
+    figures = attempt.diagnosis.figures
+    if not (length := figures.get("estimated_max_model_len") or figures.get("final_len")):
+        return None
+    return figures.get("max_concurrency", 1) * request_bytes(costs, load_of(costs, attempt.knobs), int(length))
+
+
 def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
     figures, stage, load = attempt.diagnosis.figures, attempt.diagnosis.stage, load_of(costs, attempt.knobs)
     size = _Size(costs, attempt.knobs, load, 0, shows_compiling=has_compiled(attempt) or was_warm(attempt))
@@ -75,8 +83,8 @@ def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
         yield replace(size, cache_bytes=figures["kv_cache_bytes"])
     elif stage is Stage.KV_NONE and (available is None or available > 0):
         yield replace(size, is_bound=True)
-    elif available is None and (length := figures.get("estimated_max_model_len") or figures.get("final_len")):
-        yield replace(size, cache_bytes=figures.get("max_concurrency", 1) * request_bytes(costs, load, int(length)))
+    elif available is None and (implied := implied_cache_bytes(costs, attempt)):
+        yield replace(size, cache_bytes=implied)
     elif available is None and stage in SHORTAGES and load.limits.length:
         yield replace(size, cache_bytes=request_bytes(costs, load, load.limits.length), is_bound=True)
 

@@ -48,7 +48,8 @@ class _Fit(NamedTuple):
     chance: float  # that the cache holds it
     compiles: bool
     second_start: float = 0  # the chance that it takes one
-    is_cut: bool = False  # below the context that the other settings have
+    shortens: float = 1  # the chance that the context is no longer than `length`
+    flag_value: int | None = None  # for --max-model-len, where that differs from the other settings'
 
 
 def _holds(spare_bytes: float, spread_bytes: float) -> float:
@@ -208,10 +209,10 @@ class Search:
                 continue
             compiling = predict(costs, sized, cold) if cold is not warm else later
             for fit in self._contexts(sized, load, compiling, later):
-                final = replace(sized, max_model_len=fit.length) if fit.is_cut else sized
+                final = replace(sized, max_model_len=fit.flag_value) if fit.flag_value else sized
                 chance = fit.chance * min(later.chance, compiling.chance if fit.compiles else 1)
                 if chance > self._least_chance and final not in self._tried:
-                    total = sized_price + self._prices.of_context(fit.length)
+                    total = sized_price + fit.shortens * self._prices.of_context(fit.length)
                     launches = prices.LAUNCH * fit.compiles + self._launch_price * fit.second_start
                     score = total + launches + self._launch_price * (1 - chance) / chance
                     to_beat = min(to_beat, score)
@@ -249,26 +250,27 @@ class Search:
             return 0 if spare < 0 and no_larger else _holds(spare, seen.spread_bytes)
 
         whole, whole_later = fits(most, seen), fits(most, later)
-        if knobs.max_model_len == AUTO:
-            if whole >= _NEAR_CERTAINTY and self._base.max_model_len != AUTO:
-                return  # It would be a change that changes nothing.
-            # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
-            length = longest(costs, load, seen.cache_bytes - seen.spread_bytes, most - problem.length_is_typed)
-            yield _Fit(max(least, length), fits(least, seen) - (whole if problem.length_is_typed else 0), compiles)
-            return
-        yield _Fit(most, whole, compiles)
-        if whole_later > whole:
-            yield _Fit(most, whole_later, compiles, second_start=whole_later - whole)
-        # `auto` finds the exact length, so a guessed one is only for a context that was typed or already cut.
-        leaves_it_to_auto = problem.may_use_auto and not knobs.fixed_length
-        # Where the model's limit is not known, any number might be above it.
-        if whole < _NEAR_CERTAINTY and problem.may_shorten and problem.known_length and not leaves_it_to_auto:
+        is_auto = knobs.max_model_len == AUTO
+        if not is_auto:
+            yield _Fit(most, whole, compiles)
+            if whole_later > whole:
+                yield _Fit(most, whole_later, compiles, second_start=whole_later - whole)
+        may_cut = whole < _NEAR_CERTAINTY and problem.may_shorten
+        # `auto` finds the exact length, so a guessed one is only for a context that was typed or has been halved.
+        if is_auto or (may_cut and problem.may_use_auto and not knobs.fixed_length):
+            length = max(least, longest(costs, load, seen.cache_bytes - seen.spread_bytes, most - 1))
+            if problem.length_is_typed:
+                # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
+                yield _Fit(length, fits(least, seen) - whole, compiles)
+            else:
+                yield _Fit(length, fits(least, seen), compiles, shortens=1 - whole, flag_value=AUTO)
+        elif may_cut and problem.known_length:  # Where the model's limit is not known, any number might be above it.
             # vLLM files its compilations by their context, so a new one is compiled again.
             for margin in _CONTEXT_MARGINS:
                 cache = compiling.cache_bytes - margin * compiling.spread_bytes
                 length = longest(costs, load, cache, most, problem.workload)
                 if length < most and (length := max(least, in_whole_blocks(length))) < most:
-                    yield _Fit(length, fits(length, compiling), not knobs.eager, is_cut=True)
+                    yield _Fit(length, fits(length, compiling), not knobs.eager, flag_value=length)
 
     def _state_bytes(self, knobs: Knobs, load: Load) -> float:
         """With full CUDA graphs, a hybrid model needs a block of the cache for every sequence."""

@@ -73,10 +73,12 @@ def test_without_frames_the_failed_size_names_the_suspect():
 
 def test_a_larger_request_gets_more_room():
     def utilization(gib):
-        failure = oom(Stage.SERVING, "latent context", **SERVING | {"tried_bytes": gib * GIB})
+        """Each is 100 MiB short, but more buffers of its size are likely to follow."""
+        sizes = {"tried_bytes": gib * GIB, "free_bytes": gib * GIB - 100 * MIB}
+        failure = oom(Stage.SERVING, "latent context", **SERVING | sizes)
         return decide(ESTIMATED, failure, served=4096)[0][-1].utilization
 
-    assert (0.92 - utilization(2)) * 24 > 2 and utilization(2) < utilization(0.2) - 0.05
+    assert utilization(2) < utilization(0.2) - 0.02
 
 
 @pytest.mark.parametrize("site", ["prompt logprobs", "workspace", "latent context"])

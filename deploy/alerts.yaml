@@ -23,10 +23,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "vLLM on {{ $labels.instance }} has been down for over 5 minutes"
-          description: "It failed while serving, and is not back. `safeserve status` shows the attempts."
+          description: "It failed or hung while serving, and is not back. `safeserve status` shows the attempts."
 
       - alert: SafeserveNotStarted
-        expr: max_over_time(safeserve_up[10m]) == 0 and max_over_time(safeserve_downtime_seconds_total[10m]) == 0
+        # A file of metrics stays behind when a server is stopped on purpose.
+        expr: >-
+          max_over_time(safeserve_up[10m]) == 0 and max_over_time(safeserve_downtime_seconds_total[10m]) == 0
+          unless safeserve_stopped == 1
         for: 30m
         labels: {severity: critical}
         annotations:

@@ -11,6 +11,8 @@ kind: Deployment
 metadata: {name: qwen}
 spec:
   replicas: 2
+  # By default the new pod would come first, and wait for a third GPU.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   progressDeadlineSeconds: 2400
   selector: {matchLabels: {app: qwen}}
   template:
@@ -34,7 +36,8 @@ spec:
           securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
           # Six attempts of five minutes. If it runs out anyway, the next container resumes the search.
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, failureThreshold: 180}
-          readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 5, failureThreshold: 2}
+          # /health says 200 while the engine hangs. This check, new in vLLM 0.35, waits 20 s for it.
+          readinessProbe: {httpGet: {path: /health_generate, port: http}, periodSeconds: 5, timeoutSeconds: 25, failureThreshold: 2}
           # Long enough for a restart after an OOM while serving; readiness takes the pod out of rotation meanwhile.
           livenessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 10, failureThreshold: 60}
           volumeMounts:

@@ -5,6 +5,8 @@ import json
 import os
 import secrets
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,18 +50,26 @@ def read_json(path: Path, most: int = 64 * MIB) -> dict[str, Any]:
     return document
 
 
-def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
-    """A reader, a kill or a full disk sees the old file or the new one."""
+@contextmanager
+def replacing(path: Path, text: str, mode: int) -> Iterator[int]:
+    """Yields the new file's descriptor, just before it takes the old file's place."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, mode), "wb") as file:
             file.write(text.encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
+            yield file.fileno()
         partial.replace(path)
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+def write_atomically(path: Path, text: str, mode: int = 0o644) -> None:
+    """A reader, a kill or a full disk sees the old file or the new one."""
+    with replacing(path, text, mode):
+        pass
 
 
 def reason(error: Exception) -> str:

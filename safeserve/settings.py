@@ -65,6 +65,7 @@ class Settings(BaseSettings):
     stress_seconds: float = _option(300, "S", "The most time that one stress probe takes", gt=0)
     stress_prompt_logprobs: bool = _option(False, "", "Also stress with prompt logprobs, which cost far more")
     profile: str | None = _option(None, "FILE", "Start from this profile; its context is locked")
+    pinned: bool = _option(False, "", "These flags are those of a pinned profile, so cuts to them end with the run")
     profile_dir: str | None = _option(None, "DIR", "Where profiles, progress and logs live", "XDG state folder")
     fresh: bool = _option(False, "", "Ignore saved profiles and progress")
     no_preflight: bool = _option(False, "", "Skip the checks before the first launch")

@@ -73,6 +73,7 @@ def test_a_card_is_read_with_its_own_processes(tmp_path):
         ({"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "0"}, None, [9]),
         ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "2, 7, 0"}, None, [10]),
         ({"ROCR_VISIBLE_DEVICES": "GPU-000000000000ab09,0"}, None, [9, 2]),
+        ({"ROCR_VISIBLE_DEVICES": "GPU-000000000000AB09,1,0"}, None, [9, 2]),
         ({"HIP_VISIBLE_DEVICES": "1,2"}, "1", [10]),
     ],
 )
@@ -163,3 +164,10 @@ def test_a_jetson_without_nvml_has_the_hosts_memory(tmp_path):
     (gpu,) = nvidia.visible_gpus({"CUDA_VISIBLE_DEVICES": "0"}, root=tmp_path)
     assert (gpu.total_bytes, gpu.free_bytes, gpu.unified) == (128 * GIB, 90 * GIB, True) and gpu.uuid
     assert "no NVIDIA GPU is visible" in machine_at(tmp_path, CUDA_VISIBLE_DEVICES="").no_gpus_because
+
+
+def test_an_apu_has_no_more_than_the_pool_that_hip_gets(tmp_path):
+    add_card(tmp_path, 1, gib=1, gtt_gib=120, **STRIX_HALO | {"gfx_target_version": 110700})
+    write(tmp_path, f"{NODES}/1/mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {63 * GIB}")
+    (gpu,) = amd.visible_gpus({}, root=tmp_path)
+    assert (gpu.total_bytes, gpu.free_bytes, gpu.unified) == (63 * GIB, 63 * GIB, True)

@@ -9,10 +9,12 @@ import pytest
 
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
+from safeserve.engine.knobs import Knobs, changed_words, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.preflight import cgroup
 from safeserve.remedies.choose import choose
+from safeserve.remedies.knob_values import draft_tokens
+from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import Attempt, DeadEnd, Policy
 
 from .rigs.harness import wait_for
@@ -367,3 +369,43 @@ def test_only_a_container_killed_near_its_limit_gets_the_host_cure(rig, end):
     assert ("15.00 GiB of the container's 16.00 GiB" in second.said) == (end == "memory limit")
     assert rig.flag("--safetensors-load-strategy") == ("lazy" if end == "memory limit" else "eager")
     assert second.stop() == 0 and not note.exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "change", "words"),
+    [
+        ("--max-loras 8", {"max_loras": 2}, "--max-loras 2 --max-cpu-loras 8"),
+        ("--max-loras 8 --max-cpu-loras 30", {"max_loras": 2}, "--max-loras 2"),
+        ("", {"autotune": False}, "--no-enable-flashinfer-autotune"),
+        (
+            '--kernel-config {"enable_flashinfer_autotune":true}',
+            {"autotune": False},
+            '--kernel-config {"enable_flashinfer_autotune": false}',
+        ),
+    ],
+)
+def test_a_change_is_spelled_so_that_it_changes_nothing_else(line, change, words):
+    command, _, asked = scene(line, "0.35.0")
+    assert " ".join(changed_words(command, asked, replace(asked, **change))) == words
+
+
+def test_expandable_segments_go_into_the_variable_that_is_set():
+    changes = variable_changes({"PYTORCH_HIP_ALLOC_CONF": "max_split_size_mb:64"}, Knobs(expandable_segments=True))
+    assert changes == {"PYTORCH_HIP_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers", "counts"),
+    [
+        ({"method": "mtp"}, 1, [6, 3, 1]),
+        ({"method": "mtp"}, 2, [6, 1]),
+        ({"method": "dspark", "model": "d"}, 1, []),
+        ({"method": "mtp", "rejection_sample_method": "fly"}, 1, [6, 3]),
+        ({"method": "mtp", "rejection_sample_method": "fly", "fly_window_size": 3}, 1, [6]),
+    ],
+)
+def test_only_draft_counts_that_vllm_takes_are_tried(settings, layers, counts):
+    drafting = json.dumps(settings | {"num_speculative_tokens": 12}, separators=(",", ":"))
+    shape = CONFIGS["deepseek-v2-lite"] | {"model_type": "deepseek_v3", "num_nextn_predict_layers": layers}
+    _, setup, asked = scene(f"-sc {drafting}", "0.35.0", shape=shape)
+    assert draft_tokens(Problem.of(setup, asked, Policy(), [Attempt(asked, Diagnosis(Stage.PROFILE))])) == counts

@@ -351,3 +351,42 @@ def test_a_supervised_export_keeps_the_users_limits_and_names_the_variables_that
         assert f"--safe-memory {memory}" in text and "--safe-lock max-model-len,max-num-seqs" in text
     run = rig.spawn("sh", "-c", result.out, env={"PATH": f"{Path(SAFESERVE).parent}:{os.defpath}"}).ready()
     assert " -> " not in run.said and "warning" not in run.said
+
+
+def documents(rig, *options):
+    return {one["kind"]: one for one in yaml.safe_load_all(exported(rig, "kubernetes", *options))}
+
+
+@pytest.mark.parametrize(("version", "path"), [("0.35.0", "/health_generate?timeout_s=20"), ("0.34.0", "/health")])
+def test_only_readiness_asks_whether_the_engine_generates(rig, version, path):
+    write(rig, "model: org/m\n", vllm_version=version)
+    (server,) = documents(rig)["Deployment"]["spec"]["template"]["spec"]["containers"]
+    paths = [server[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")]
+    assert paths == ["/health", path, "/health"] and (server["readinessProbe"]["timeoutSeconds"] > 20) == ("?" in path)
+
+
+def test_a_supervised_unit_outlives_a_child_that_is_killed_for_memory(export):
+    assert "\nOOMPolicy=continue\n" in export("systemd", "--supervised") and "OOMPolicy" not in export("systemd")
+
+
+def test_every_port_that_takes_requests_is_published_and_ipv6_is_kept(rig):
+    ranks = "data-parallel-size: 3\ndata-parallel-size-local: 3\ndata-parallel-multi-port-external-lb: true\n"
+    write(rig, f"model: org/m\nhost: '::'\ngrpc-port: 50051\n{ranks}")
+    ports, service = [8000, 8001, 8002, 50051], yaml.safe_load(exported(rig, "compose"))["services"]["vllm"]
+    assert [one["target"] for one in service["ports"]] == ports and "::" in service["command"]
+    assert [one["port"] for one in documents(rig)["Service"]["spec"]["ports"]] == ports
+    assert re.findall(r":(\d+):\1", exported(rig, "docker")) == list(map(str, ports))
+
+
+@pytest.mark.parametrize("target", ["docker", "compose", "kubernetes"])
+def test_models_from_elsewhere_get_their_cache_or_a_warning(rig, target):
+    write(rig, '# needs variable: VLLM_USE_MODELSCOPE="True"\nmodel: org/m\n')
+    assert "/root/.cache/modelscope" in exported(rig, target)
+    write(rig, "model: s3://bucket/m\n")
+    assert "credentials" in rig.call("profile", "export", "p.yaml", "--format", target).err
+
+
+@pytest.mark.parametrize(("version", "warned"), [("0.30.0+cu129", True), ("0.11.0+rocm700", True), ("0.30.0", False)])
+def test_an_image_that_may_be_another_build_is_warned_of(rig, version, warned):
+    write(rig, "model: org/m\n", vllm_version=version)
+    assert ("--image" in rig.call("profile", "export", "p.yaml", "--format", "docker").err) == warned

@@ -95,10 +95,20 @@ def test_an_error_that_quotes_a_request_stays_out_of_the_report(rig):
     assert "Ada" not in report and "ValueError [...]" in report and "gave up, with exit code 1" in report
 
 
-def test_a_start_that_failed_is_reported_whole(rig):
+def test_a_start_that_failed_is_reported_by_its_frames_and_its_kind_of_error(rig):
     rig.world(behaviour={"fails_with": traceback("load_model", "KeyError: 'the ``` weights'")})
     assert rig.serve(rig.model()).wait() == 1
-    assert re.search(r"\n````\n# \S+attempt-1.log\n(.*\n)+.*KeyError: 'the ``` weights'\n", rig.call("report").out)
+    report = rig.call("report").out
+    assert re.search(r"attempt-1.log\n(.*\n)+.*in load_model\n(.*\n)*.*KeyError \[\.\.\.\]\n", report)
+    assert "weights'" not in report
+
+
+def test_a_report_shows_the_values_only_of_known_variables_and_keeps_text_as_text(rig):
+    variables = {"VLLM_ARGS": "--api-key hush-hush", "VLLM_LOGGING_LEVEL": "```"}
+    rig.serve(rig.model(), env=variables).ready().stop()
+    report = rig.call("report", env=variables).out
+    assert "hush" not in report + rig.call("status", "--json").out
+    assert report.count("VLLM_ARGS=***") == report.count("VLLM_LOGGING_LEVEL=```") == 2 and "\n````\n" in report
 
 
 SHAPES = [
@@ -113,15 +123,18 @@ SHAPES = [
     engine("Dumping scheduler output for model execution: stop=['{}'], max_tokens=16"),
     api("RuntimeError: CUDA error: {}"),
     "{} " + engine("ValueError"),
+    engine("Capturing {} CUDA graph"),
+    engine("Available KV cache memory: 1.00 GiB {}"),
+    '  File "/home/Ada/app.py", line 1, in main',
     '{{"message": "KeyError: {}", "levelname": "ERROR"}}',
 ]
 
 
 @given(st.lists(st.sampled_from(SHAPES), min_size=1), st.booleans())
 def test_no_shape_of_line_carries_a_request_into_a_report(shapes, logs_progress):
-    start = [api("vLLM server version 0.35.0"), api("Starting vLLM server on a socket")] if logs_progress else []
+    start = [api("vLLM server version 0.35.0"), engine("Model loading took 15.27 GiB")] if logs_progress else []
     kept = list(without_request_text("\n".join([*start, *(shape.format(PRIVATE) for shape in shapes)])))
-    assert kept[: len(start)] == start and "Ada" not in "".join(kept)
+    assert set(start) <= set(kept) and "Ada" not in "".join(kept)
 
 
 def test_the_engines_own_account_of_a_fault_stays():
@@ -130,7 +143,7 @@ def test_the_engines_own_account_of_a_fault_stays():
     dump = f"Dumping scheduler output for model execution: (prompt_token_ids_len=3897,stop=['{PRIVATE}'])"
     log = [*bars, api("Starting vLLM server on a socket"), *map(engine, [dump, *errors])]
     kept = list(without_request_text("\n".join(log)))
-    assert kept[:2] == log[2:4] and kept[-2:] == log[-2:] and kept[-3].endswith("[...] prompt_token_ids_len=3897")
+    assert len(kept) == 5 and kept[-2:] == log[-2:] and "[...] prompt_token_ids_len=3897" in kept[-3]
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_measuring_is_for_this_machine(rig):
 
 
 @pytest.mark.slow
-def test_an_earlier_start_corrects_the_plan_and_the_first_launch_of_another_command(rig):
+def test_an_earlier_start_corrects_the_plan_of_another_command(rig):
     rig.world(non_torch_gib=2.2)
     rig.gpus(StubGpu(24))
     words = [rig.model(), "--max-model-len", "40960"]
@@ -53,8 +53,6 @@ def test_an_earlier_start_corrects_the_plan_and_the_first_launch_of_another_comm
     after = rig.safeserve("plan", *words, "--json").json()
     assert (before["measured"], after["measured"], bool(after["changes"])) == (False, True, True)
     assert before["budget"]["kv_cache_bytes"] - after["budget"]["kv_cache_bytes"] > GIB / 2
-    run = rig.serve(*words).ready()
-    assert run.stop() == 0 and "this command would leave too small a KV cache" in run.said
 
     (saved,) = (rig.store / "measurements").iterdir()
     saved.write_text(saved.read_text()[:200])

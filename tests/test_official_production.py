@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from .rigs.tools import find_tool
 from .test_exports import check_every_format, exported
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-SMALL_MODEL_WIDTH = 576
+SMALL_MODEL_WIDTH, GIB = 576, 2**30
 
 
 def start_prometheus(rig, target_port):
@@ -79,3 +80,22 @@ def test_a_relative_template_and_an_adapter_export_to_every_format_and_serve_fro
     real.until_healthy(real.spawn("sh", "-c", script, cwd="/", env={"PATH": path}))
     body = {"model": "own", "messages": [{"role": "user", "content": "France"}], "max_tokens": 3, "temperature": 0}
     assert "Paris" in http(real.port, "/v1/chat/completions", body)[1]
+
+
+def test_a_tuned_profile_stays_inside_safe_memory_by_nvmls_count_or_is_refused(real):
+    real.emulate()
+    real.foresee()
+    words = [real.small_model(), "--enforce-eager", "--max-model-len", "8192", "--max-num-seqs", "16"]
+    tuning = real.serve("tune", *words, "--output", "pinned.yaml")
+    assert tuning.wait() == 0 and tuning.profile["kv-cache-memory-bytes"] > 15 * GIB
+
+    refused = real.serve("--safe-profile", "pinned.yaml", "--safe-memory", "2GiB")
+    assert refused.wait() == 3 and "raise --safe-memory" in refused.said
+
+    run = real.serve("--safe-profile", "pinned.yaml", "--safe-memory", "6GiB").ready()
+    assert real.complete([7] * 8191) == 200 and "cannot be applied" not in run.said
+    count = "import pynvml as n; n.nvmlInit(); card = n.nvmlDeviceGetHandleByIndex(0)\n"
+    count += "print(sum(one.usedGpuMemory for one in n.nvmlDeviceGetComputeRunningProcesses(card)))"
+    taken_bytes = real.spawn(sys.executable, "-c", count).json()
+    print(f"taken by NVML's count: {taken_bytes / GIB:.2f} GiB")
+    assert 4 * GIB < taken_bytes <= 6 * GIB

@@ -9,7 +9,7 @@ import pytest
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.profiles.progress import ProgressFile
-from safeserve.profiles.store import Profile, Store
+from safeserve.profiles.store import Profile, Store, stem_of
 from safeserve.remedies.types import Attempt
 
 from .rigs.harness import ROOT
@@ -92,9 +92,10 @@ def test_a_damaged_profile_gets_one_warning_and_is_kept(store, suffix, damage):
     [({"max_model_len": 12}, True), ({"utilization": float("nan")}, False), ({"max_num_seqs": -3}, False)],
 )
 def test_damaged_progress_gets_one_warning(store, knobs, has_digest):
-    progress, path = ProgressFile(store, SAVED.record.fingerprint), store.progress_path(SAVED.record.fingerprint)
+    progress = ProgressFile(store, SAVED.record.fingerprint)
     progress.save(None, [Attempt(Knobs(), Diagnosis(Stage.KV_NONE, {"a_bytes": 1}))], Knobs(max_model_len=1234), None)
     assert progress.load(None).next_knobs.max_model_len == 1234
+    (path,) = store.folder.glob("progress/*")
     saved = json.loads(path.read_text())
     saved["next_knobs"] |= knobs
     path.write_text(json.dumps(saved | ({} if has_digest else {"sha256": None})))
@@ -107,7 +108,7 @@ def test_a_start_reads_few_profiles_of_many_and_prunes_only_progress(store):
         other = fingerprint.model_copy(update={"flags": {"--seed": str(number)}})
         os.utime(store.save(SAVED.text, SAVED.record.model_copy(update={"fingerprint": other})), (0, 0))
         ProgressFile(store, other).save(None, [], None, "")
-        os.utime(store.progress_path(other), (0, 0))
+        os.utime(store.folder / "progress" / f"{stem_of(other)}.json", (0, 0))
     path = store.save(SAVED.text, SAVED.record)
     assert [profile.path for profile in store.made_for(fingerprint)] == [path]
     assert len(store.recent(fingerprint.model)) == 8 and len(store.paths()) == 21

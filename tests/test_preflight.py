@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 import time
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -374,6 +376,23 @@ def test_the_revision_and_the_token_are_honoured(rig, hub):
 def test_a_model_that_cannot_be_had_is_refused(rig, hub, model, words):
     run = rig.serve(f"org/{model}")
     assert run.wait() == 3 and words in run.said and not rig.launches
+
+
+def test_a_token_is_found_by_a_relative_path_and_nothing_is_imported_from_there(rig, hub):
+    (rig.folder / "token").write_text("open-sesame")
+    (rig.folder / "huggingface_hub.py").write_text("raise SystemExit")
+    assert planned(rig, "--vram", "80", model="org/gated", HF_TOKEN_PATH="./token")["verdict"] == "fits"
+
+
+def test_what_a_killed_download_left_does_not_count_as_fetched(rig, hub, monkeypatch):
+    (blobs := rig.folder / "hf/hub/models--org--model/blobs").mkdir(parents=True)
+    for name in ("whole", "half.incomplete"):
+        (blobs / name).touch()
+        os.truncate(blobs / name, 4 * GIB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=100 * GIB, free=GIB))
+    assert "the download needs 12.00 GiB" in messages(planned(rig, model="org/model"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=0, free=0))  # as ramfs reports
+    assert "the download needs" not in messages(planned(rig, model="org/model"))
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from safeserve.profiles.record import digest, digest_without_address
 from safeserve.profiles.store import Profile, keep_backup
 
 from .rigs.harness import ROOT
+from .rigs.nvml import StubGpu
 
 GIB = 2**30
 RECORD = json.loads((ROOT / "tests/fixtures/format-1/pinned.record.json").read_text())
@@ -92,3 +93,19 @@ def test_a_record_of_the_first_release_allows_a_move_from_a_usual_address(check,
     old = {"text": f"model: m\n{address}max-model-len: 8192\n", "sha256_without_address": None}
     assert check("--gpu", "4090", now="model: m\nhost: '::'\nport: 9\nmax-model-len: 8192\n", **old)[0] == 0
     assert check("--gpu", "4090", now="model: m\nhost: '::'\nport: 9\nmax-model-len: 8193\n", **old)[0] == 3
+
+
+@pytest.mark.parametrize(("version", "key"), [("0.35.0", "problems"), ("0.30.0", "not_checked")])
+def test_a_misspelt_flag_never_passes_in_silence(rig, version, key):
+    rig.world(version=version)
+    (rig.folder / "own.yaml").write_text(f"model: {rig.model()}\nmax-modle-len: 8192\n")
+    found = rig.call("profile", "check", "own.yaml", "--json").json()
+    assert "max-modle-len" in " ".join(found[key]) and "memory is not checked" in " ".join(found["not_checked"])
+
+
+def test_the_server_that_runs_from_a_profile_does_not_fail_its_check(rig):
+    rig.gpus(StubGpu(24))
+    profile = rig.serve(rig.model(), "--max-model-len", "8192").ready().profile_path
+    rig.gpus(StubGpu(24, 22))
+    checked = rig.call("profile", "check", profile)
+    assert checked.code == 0 and "22.00 GiB is in use now" in checked.said

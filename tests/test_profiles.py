@@ -250,14 +250,3 @@ def test_a_hopeless_search_fails_at_once_while_nothing_has_changed(rig):
     assert launches(*small) == 1
     rig.gpus(StubGpu(12.2, 1))
     assert launches(*small) == 1
-
-
-@pytest.mark.parametrize(("store", "said"), [("searching", "resuming at attempt 2"), ("served", "the saved profile")])
-def test_a_store_of_format_1_starts_where_it_left_off(rig, store, said):
-    shutil.copytree(ROOT / "tests/fixtures/format-1" / store, rig.store)
-    for path in rig.store.glob("progress/*.json"):  # Progress lasts a day.
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"saved_at": time.time()}))
-    rig.world(gib=20, behaviour={"model_folder": str(rig.model())})
-    run = rig.serve("org/model", "--safe-no-preflight").ready()
-    assert said in run.said and "warning" not in run.said and rig.complete() == 200
-    assert rig.flag("--max-model-len", 0) == ("auto" if store == "searching" else "15872")

@@ -56,14 +56,15 @@ def test_the_socket_of_a_server_that_is_still_loading_is_left_alone(rig):
 @pytest.mark.parametrize("seen_through", ["the lock's holder", "the shared cache"])
 def test_waiting_for_a_download_is_a_stall_only_once_that_stops(rig, seen_through):
     model, lock = rig.model(), rig.folder / "model.lock"
-    blobs = rig.folder / "hub/models--org--name/blobs"
+    blobs = rig.folder / "huggingface/hub/models--org--name/blobs"
     blobs.mkdir(parents=True)
     waits = {"waits_for_lock": str(lock)} if seen_through == "the lock's holder" else {"stalls": True}
     rig.world(behaviour=waits | {"model_folder": str(model)})
     folder = blobs if "stalls" in waits else rig.folder
+    places = {"XDG_CACHE_HOME": str(rig.folder), "HF_HOME": "", "HF_HUB_CACHE": "", "HUGGINGFACE_HUB_CACHE": ""}
     with lock.open("w") as held, (folder / "weights.incomplete").open("wb", 0) as download:
         fcntl.flock(held, fcntl.LOCK_EX)
-        run = rig.serve("org/name", "--safe-stall-timeout", "2", env={"HF_HUB_CACHE": str(blobs.parents[1])})
+        run = rig.serve("org/name", "--safe-stall-timeout", "2", env=places)
         wait_for(lambda: rig.launches)
         for _ in range(40):
             download.write(b"x" * 1000)

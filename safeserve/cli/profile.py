@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from safeserve.cli.plain import print_json, print_lines, warn
-from safeserve.cli.profile_check import Target, problems_of
+from safeserve.cli.profile_check import Target, check_profile
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.profiles.exports import FORMATS
@@ -75,11 +75,15 @@ def _check(profile: Profile, arguments: Namespace, settings: Settings, store: St
     if len(arguments.gpus) > 1:
         raise UsageError("a profile is made for one kind of card: give one --gpu")
     target = Target(next(iter(arguments.gpus), None), arguments.vllm_version)
-    problems = list(problems_of(profile, target, settings, store))
+    found = check_profile(profile, target, settings, store)
+    problems = found.problems
+    for text in found.not_checked:
+        warn(text)
     if arguments.json:
-        print_json({"valid": not problems, "problems": problems})
+        print_json({"valid": not problems, "problems": problems, "not_checked": found.not_checked})
     else:
         verdict = f"{profile.path} is {'not ' if problems else ''}valid {target}"
+        verdict += ", as far as it could be checked" if found.not_checked and not problems else ""
         print_lines([verdict, *(f"  {text}" for text in problems)])
     return Exit.REFUSED if problems else Exit.OK
 

@@ -2,29 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
 from safeserve.budget.cards import KnownCard, find_card
+from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card
-from safeserve.cli.plain import warn
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import read_knobs
+from safeserve.engine.knobs import Knobs, read_knobs
 from safeserve.engine.release import NEWEST_KNOWN, Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, has_api_key
 from safeserve.errors import SafeserveError, UsageError
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.document import USAGE_LINE
-from safeserve.profiles.record import Fingerprint, GpuKind, record_path
+from safeserve.profiles.record import Fingerprint, GpuKind, Record, record_path
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.run import messages
 from safeserve.settings import Settings
+from safeserve.units import size
 
 # Drivers and ECC take different shares of one kind of card. Its variants differ by a third or more.
 _SAME_SIZE_SHARE = 0.1
@@ -77,59 +77,92 @@ def _named_release(version: str, recorded: Release) -> Release:
     return recorded if is_meant else release
 
 
-def _mistakes(profile: Profile, command: Command) -> Iterator[str]:
-    """What would otherwise let a file pass in CI with little or nothing checked."""
-    if not profile.record and USAGE_LINE in profile.text:
-        yield f"its record, {record_path(profile.path).name}, is missing; commit that beside it"
-    if not command.model:
-        yield "it names no model"
-    # Another release, or a plugin, has real flags that are not known here. A record shows that they worked.
-    if command.release.number == NEWEST_KNOWN and not profile.record:
-        yield from (f"`{one.name}` is not a flag of vLLM {command.release}" for one in command.entries if not one.known)
+@dataclass
+class Findings:
+    problems: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
 
 
-def problems_of(profile: Profile, target: Target, settings: Settings, store: Store) -> Iterator[str]:
-    record, release = profile.record, Release()
+def _release(profile: Profile, target: Target, settings: Settings, store: Store, found: Findings) -> Release:
     if target.vllm_version is not None:
-        release = _named_release(
-            target.vllm_version, Release.parse(record.fingerprint.vllm_version if record else None)
-        )
-    else:
-        try:
-            release = find_release(find_vllm(settings.vllm), store.cache)
-        except SafeserveError as error:
-            yield from [] if target.is_elsewhere else [str(error)]
-    recorded_gpus = record.fingerprint.gpus if record else []
-    card = None if target.gpu is None else _named_card(target.gpu, next(iter(recorded_gpus), None))
+        recorded = Release.parse(profile.record.fingerprint.vllm_version if profile.record else None)
+        return _named_release(target.vllm_version, recorded)
+    try:
+        return find_release(find_vllm(settings.vllm), store.cache)
+    except SafeserveError as error:
+        if target.is_elsewhere:
+            found.not_checked.append(
+                "no vLLM is installed, so its release is not checked; name one with --vllm-version"
+            )
+        else:
+            found.problems.append(str(error))
+        return Release()
+
+
+def _check_text(profile: Profile, command: Command, found: Findings) -> None:
+    """A record shows that the flags have worked. Without one, a slip would pass with little or nothing checked."""
+    if not command.model:
+        found.problems.append("it names no model")
+    if profile.edited:
+        found.problems.append("it has been edited since it was tested")
+    if profile.record:
+        return
+    if USAGE_LINE in profile.text:
+        found.problems.append(f"its record, {record_path(profile.path).name}, is missing; commit that beside it")
+    found.not_checked.append("there is no record beside it, so nothing shows that it has ever started")
+    unknown = [f"`{entry.name}`" for entry in command.entries if not entry.known]
+    if command.release.number == NEWEST_KNOWN:
+        found.problems += [f"{name} is not a flag of vLLM {command.release}" for name in unknown]
+    elif unknown:  # Another release has real flags that are not known here.
+        found.not_checked.append(f"vLLM {command.release} may or may not have {', '.join(unknown)}")
+
+
+def _check_record(record: Record, machine: Machine, knobs: Knobs, target: Target, found: Findings) -> None:
+    now, card = Fingerprint.of(machine, knobs, Policy()), machine.setup.card
+    if target.gpu is not None and card:
+        kind = GpuKind(name=card.name, total_bytes=card.total_bytes)
+        now = now.model_copy(update={"gpus": [kind] * len(record.fingerprint.gpus)})
+        if not record.fingerprint.gpus:
+            found.not_checked.append("the record does not say which GPU it was made for, so only its memory is checked")
+    found.problems += record.drift_of_machine(now.where_known(record.fingerprint) if target.is_elsewhere else now)
+
+
+def _check_memory(machine: Machine, knobs: Knobs, found: Findings) -> None:
+    """On an empty card: what holds it now may be the very server that runs from this profile."""
+    if not (card := machine.setup.card):
+        found.not_checked.append(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
+        return
+    setup = replace(machine.setup, card=replace(card, free_bytes=card.total_bytes))
+    if failure := certain_failure(setup, knobs, Policy()):
+        found.problems.append(messages.predicted(Attempt(knobs, failure), "it"))
+    elif certain_failure(machine.setup, knobs, Policy()):
+        found.not_checked.append(f"it is checked for an empty card, but {size(card.neighbour_bytes)} is in use now")
+    elif not setup.model:
+        found.not_checked.append("the model's files could not be read, so its memory is not checked")
+    elif guesses := unmodelled(setup, knobs):
+        found.not_checked.append(f"the estimate does not model {', '.join(guesses)}, so its memory is not checked")
+
+
+def check_profile(profile: Profile, target: Target, settings: Settings, store: Store) -> Findings:
+    found, record = Findings(), profile.record
+    release = _release(profile, target, settings, store, found)
+    recorded_gpu = next(iter(record.fingerprint.gpus), None) if record else None
+    card = None if target.gpu is None else _named_card(target.gpu, recorded_gpu)
     command = Command.parse([], release, profile.config)
     environ = {**profile.needs.variables, **os.environ}
     knobs = read_knobs(command, environ)
     machine = Machine.take(command, knobs, environ, use_hub=True, card=card)
 
     if API_KEY_VARIABLE in profile.needs.secrets and not (target.is_elsewhere or has_api_key(command, environ)):
-        yield f"it was made with an API key, and {API_KEY_VARIABLE} is not set"
-    if not machine.setup.card:
-        warn(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
-    if target.is_elsewhere and not release.version:
-        warn("no vLLM is installed, so its release is not checked; name one with --vllm-version")
-    yield from _mistakes(profile, command) if target.is_elsewhere else ()
-    if not record:
-        warn("there is no record beside it, so only its flags and its memory are checked")
-    else:
-        now = Fingerprint.of(machine, knobs, Policy())
-        if card:
-            kind = GpuKind(name=card.name, total_bytes=card.total_bytes)
-            now = now.model_copy(update={"gpus": [kind] * len(recorded_gpus)})
-            if not recorded_gpus:
-                warn("the record does not say which GPU it was made for, so only its memory is checked")
-        yield from record.drift_of_machine(now.where_known(record.fingerprint) if target.is_elsewhere else now)
-    if profile.edited:
-        yield "it has been edited since it was tested"
+        found.problems.append(f"it was made with an API key, and {API_KEY_VARIABLE} is not set")
+    if record:
+        _check_record(record, machine, knobs, target, found)
+    _check_text(profile, command, found)
     for check in machine.checks(knobs, this_machine=not target.is_elsewhere):
         # The machine that serves may have a folder or a token that this one lacks.
         if check.name == "model" and target.is_elsewhere:
-            warn(f"{check.message}; going by the record alone")
+            found.not_checked.append(f"{check.message}; going by the record alone")
         elif check.level == "error":
-            yield str(check)
-    if failure := certain_failure(machine.setup, knobs, Policy()):
-        yield messages.predicted(Attempt(knobs, failure), "it")
+            found.problems.append(str(check))
+    _check_memory(machine, knobs, found)
+    return found

@@ -67,14 +67,20 @@ def _machine(settings: Settings, store: Store) -> Iterator[str]:
 
 
 def _command(run: Run) -> str:
-    return "\n  ".join([str(run.about.get("command")), *run.about.get("options", ()), *run.about.get("variables", ())])
+    # A history that an earlier release wrote has the value of every variable.
+    variables = {name: value for name, _, value in (one.partition("=") for one in run.about.get("variables", ()))}
+    return "\n  ".join([str(run.about.get("command")), *run.about.get("options", ()), *engine_variables(variables)])
 
 
 def _without_last_words(run: Run) -> Run:
-    """The message with which safeserve gives up quotes vLLM's error. Once clients have come, that may quote them."""
-    if not run.state.ready:
-        return run
-    events = [replace(e, fields={**e.fields, "message": ""}) if e.name == "gave_up" else e for e in run.events]
+    """Only a refusal is all in safeserve's own words. Any other message may quote vLLM, which may quote a client."""
+    refusals = (Exit.USAGE, Exit.REFUSED, Exit.NO_VLLM) if not run.state.launches else ()
+    events = [
+        replace(one, fields={**one.fields, "message": ""})
+        if one.name == "gave_up" and one.fields.get("exit_code") not in refusals
+        else one
+        for one in run.events
+    ]
     return replace(run, events=events)
 
 

@@ -22,6 +22,7 @@ def _server(run: Run) -> dict[str, Any]:
         "started": run.began.isoformat(timespec="milliseconds"),
         "state": state.state,
         "since": (state.since or run.began).isoformat(timespec="milliseconds"),
+        "unresponsive": state.is_unresponsive,
         "degraded": state.is_degraded,
         **{key: state.ready.get(key) for key in _FROM_READY},
         "launches": state.launches,

@@ -38,7 +38,7 @@ class Row:
         pattern = ""
         for piece in re.split(_SLOT, self.template):
             if piece == "...":
-                pattern += ".{0,120}?"
+                pattern += "(.{0,120}?)"
             elif re.fullmatch(_SLOT, piece):
                 unit = r" ?(?:[KMGT]i?B|bytes)" if piece.endswith("_bytes}") else ""
                 pattern += f"(?P<{piece[1:-1]}>{_NUMBER}{unit})" if piece != "{}" else _NUMBER
@@ -46,12 +46,22 @@ class Row:
                 pattern += re.escape(piece)
         return re.compile(pattern)
 
-    def read(self, text: str) -> dict[str, float] | None:
-        """The figures, if the text has this wording."""
+    def _match(self, text: str) -> re.Match[str] | None:
         at = text.find(self._needle)
         # Looking only around the first occurrence bounds the work, whatever the line holds.
-        match = at >= 0 and self._regex.search(text, max(0, at - 300), at + 600)
-        if not match:
+        return self._regex.search(text, max(0, at - 300), at + 600) if at >= 0 else None
+
+    def known_spans(self, text: str) -> list[tuple[int, int]]:
+        """Where the text has this row's words and numbers, without whatever stands for `...`."""
+        if not (match := self._match(text)):
+            return []
+        gaps = sorted(set(range(1, self._regex.groups + 1)) - set(self._regex.groupindex.values()))
+        edges = [match.start(), *(edge for gap in gaps for edge in match.span(gap)), match.end()]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def read(self, text: str) -> dict[str, float] | None:
+        """The figures, if the text has this wording."""
+        if not (match := self._match(text)):
             return None
         figures = {}
         for name, found in match.groupdict().items():

@@ -1,7 +1,7 @@
 """The flags that safeserve reads and never changes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from safeserve.engine.command import Command
 from safeserve.engine.flags import human_int
@@ -46,6 +46,8 @@ class FixedFlags:
     weights_held_elsewhere: bool = False  # by a process that looks like a neighbour
     expert_parallel: bool = False
     own_draft_layers: bool = False  # speculation uses the checkpoint's multi-token prediction layers
+    # The names of saved measurements are a digest of this class's `repr`, so newer fields stay out of it.
+    least_draft_tokens: int = field(default=1, repr=False)
 
 
 # Speculation that looks tokens up, and loads no weights.
@@ -58,6 +60,14 @@ def draft_model(command: Command) -> str | None:
     """The name of a separate model that speculation loads."""
     name = speculation(command).get("model")
     return name if isinstance(name, str) and name not in (*_LOOKUP_METHODS, command.model) else None
+
+
+def _least_draft_tokens(drafting: Mapping[str, object]) -> int:
+    """Some DSpark drafts take only the count that they were trained for, and FLy needs more than its window."""
+    if "dspark" in f"{drafting.get('method')} {drafting.get('model')}".lower():
+        return first_integer(drafting.get("num_speculative_tokens")) or 1
+    is_fly = drafting.get("rejection_sample_method") == "fly"
+    return 1 + (first_integer(drafting.get("fly_window_size")) or 1) if is_fly else 1
 
 
 def wants_pooling(command: Command) -> bool:
@@ -97,6 +107,7 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         throughput_mode=command.text("performance-mode") == "throughput",
         optimization_level=FixedFlags.optimization_level if level is None else level,
         speculative_tokens=first_integer(drafting.get("num_speculative_tokens")) or 0,
+        least_draft_tokens=_least_draft_tokens(drafting),
         lora_slots=count("max-loras") if command.switch("enable-lora") else 0,
         lora_rank=count("max-lora-rank", FixedFlags.lora_rank),
         whole_media_items=bool(command.switch("disable-chunked-mm-input")),
@@ -106,7 +117,7 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         # KV connectors and sleep mode need pages that stay where they are.
         allocator_is_fixed=offloading
         or bool(command.switch("enable-sleep-mode"))
-        or "expandable_segments" in environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        or any("expandable_segments" in environ.get(f"PYTORCH_{maker}_ALLOC_CONF", "") for maker in ("CUDA", "HIP"))
         or "PYTORCH_ALLOC_CONF" in environ,
         unmodelled=tuple(unmodelled_inputs(command, environ)),
         api_servers=count("api-server-count", count("data-parallel-size")),

@@ -17,11 +17,13 @@ from safeserve.engine.values import SPECULATION_SHORTHAND, draft_tokens, first_i
 from safeserve.engine.values import number as number
 
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-_ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+# PyTorch reads only the first of these that is set.
+_ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _EXPANDABLE = "expandable_segments:True"
 # With smaller media, a video keeps half of vLLM's default of 32 frames.
 VIDEO_FRAMES = 16
 _MOST_GIB = 10**6  # More is a slip, such as a size in bytes.
+_AUTOTUNE_KEY = "enable_flashinfer_autotune"
 _MODALITIES = ("image", "video", "audio")
 Changes = dict[str, Value]
 
@@ -142,6 +144,24 @@ def _write_speculation(command: Command, changes: Changes, on: bool) -> None:
         changes["speculative-config"] = "null"
 
 
+def _write_loras(command: Command, changes: Changes, count: int) -> None:
+    changes["max-loras"] = str(count)
+    if (before := command.text("max-loras")) and not command.given("max-cpu-loras"):
+        changes["max-cpu-loras"] = before  # Or the host's cache of adapters would shrink with it.
+
+
+def _read_autotune(command: Command) -> bool | None:
+    in_config = command.mapping("kernel-config").get(_AUTOTUNE_KEY)
+    return in_config if isinstance(in_config, bool) else command.switch("enable-flashinfer-autotune")
+
+
+def _write_autotune(command: Command, changes: Changes, on: bool) -> None:
+    if command.mapping("kernel-config").get(_AUTOTUNE_KEY) is None:
+        changes["enable-flashinfer-autotune"] = on
+    else:  # vLLM refuses it in both places.
+        _mapping(command, changes, "kernel-config")[_AUTOTUNE_KEY] = on
+
+
 def _write_processor_cache(command: Command, changes: Changes, gib: float) -> None:
     changes["mm-processor-cache-gb"] = f"{gib:g}"  # At first vLLM took only whole numbers.
 
@@ -178,7 +198,7 @@ class Knobs:
     max_pixels: int | None = _knob(
         None, "mm-processor-kwargs", "media-io-kwargs", read=_read_pixels, write=_write_pixels, detail="max_pixels"
     )
-    max_loras: int | None = _number("max-loras", int, 0)
+    max_loras: int | None = _number("max-loras", int, 0, write=_write_loras)
     draft_tokens: int | None = _knob(
         None,
         "speculative-config",
@@ -209,7 +229,9 @@ class Knobs:
     autotune: bool | None = _knob(
         None,
         "enable-flashinfer-autotune",
-        read=lambda command: command.switch("enable-flashinfer-autotune"),
+        "kernel-config",
+        read=_read_autotune,
+        write=_write_autotune,
         needs=Feature.AUTOTUNE_SWITCH,
     )
     scheduled_tokens: int | None = _number("max-num-scheduled-tokens", human_int, needs=Feature.SCHEDULED_TOKENS)
@@ -256,8 +278,8 @@ def _read_variable(name: str, environ: Mapping[str, str]) -> int | None:
 
 
 def _allocator_changes(environ: Mapping[str, str], expandable: bool) -> Iterator[tuple[str, str]]:
-    """In each variable that turns them on, or else in the usual one. Its other settings stay."""
-    for name in [name for name in _ALLOCATOR_VARIABLES if _EXPANDABLE in environ.get(name, "")] or [ALLOCATOR_VARIABLE]:
+    """In each variable that is set, since a new one would hide those. Their other settings stay."""
+    for name in [name for name in _ALLOCATOR_VARIABLES if name in environ] or [ALLOCATOR_VARIABLE]:
         others = [part for part in environ.get(name, "").split(",") if part and "expandable_segments" not in part]
         yield name, ",".join([*others, f"expandable_segments:{expandable}"])
 

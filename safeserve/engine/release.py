@@ -52,6 +52,7 @@ class Feature(Enum):
     SAMPLING_PROFILE = "0.33.0", "the profile run samples with top-k, top-p and penalties"
     EXTENSIBLE_CACHE = "0.34.0", "the cache is sized after graph capture, in blocks of 64 tokens"
     SPLIT_CAPTURE_SIZES = "0.34.0", "prefill and decode graphs have their own limits"
+    GENERATION_CHECK = "0.35.0", "/health_generate shows an engine that hangs"
     CONVOLUTION_CHECKPOINTS = "0.35.0", "with prefix caching, a short convolution holds a third state"
 
     def __init__(self, since: str, meaning: str) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from safeserve.engine.secret_names import is_secret_name
+from safeserve.engine.knobs import VARIABLES as KNOB_VARIABLES
 from safeserve.engine.secrets import MASK
 
 _STEERING = re.compile(r"(VLLM|PYTORCH|CUDA|NCCL|HIP|ROCR)_\w+|MAX_JOBS|HF_HUB_OFFLINE")
@@ -11,9 +11,18 @@ _STEERING = re.compile(r"(VLLM|PYTORCH|CUDA|NCCL|HIP|ROCR)_\w+|MAX_JOBS|HF_HUB_O
 _INCIDENTAL = re.compile(
     r".*_(SERVICE_(HOST|PORT.*)|PORT(_\d+_[A-Z_]+)?|VERSION|HOME|USAGE_SOURCE|BUILD_\w+|IMAGE_TAG)"
 )
+# Any other may hold anything, as VLLM_ARGS may hold a whole command line with its key.
+_KNOWN = KNOB_VARIABLES | {
+    "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HF_HUB_OFFLINE",
+    "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "NCCL_DEBUG", "NCCL_P2P_DISABLE", "NCCL_CUMEM_ENABLE",
+    "VLLM_LOGGING_LEVEL", "VLLM_TARGET_DEVICE", "VLLM_ATTENTION_BACKEND", "VLLM_CPU_KVCACHE_SPACE", "VLLM_USE_V1",
+    "VLLM_USE_V2_MODEL_RUNNER", "VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_MODELSCOPE", "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
+    "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "VLLM_PP_LAYER_PARTITION", "VLLM_BATCH_INVARIANT",
+    "VLLM_DISABLE_COMPILE_CACHE", "VLLM_WORKER_MULTIPROC_METHOD",
+}  # fmt: skip
 
 
 def engine_variables(environ: Mapping[str, str]) -> list[str]:
-    """As `NAME=value`, with the value of a secret masked."""
+    """As `NAME=value`, with the value masked unless the variable is known."""
     names = sorted(name for name in environ if _STEERING.fullmatch(name) and not _INCIDENTAL.fullmatch(name))
-    return [f"{name}={MASK if is_secret_name(name) else environ[name]}" for name in names]
+    return [f"{name}={environ[name] if name in _KNOWN else MASK}" for name in names]

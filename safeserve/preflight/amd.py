@@ -18,12 +18,12 @@ _NAMES = {
     0x150E: "Radeon 890M", 0x1586: "Radeon 8060S",
 }  # fmt: skip
 # GPUs that are part of the processor, by `gfx_target_version`, in which gfx1151 (Strix Halo) is 110501.
-_APU_TARGETS = {90012, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503}
+_APU_TARGETS = {90012, 100303, 100305, 100306, 110003, 110500, 110501, 110502, 110503, 110700, 110701}
 # Each of a node's MI300As has a part of the host's memory, which neither the VRAM nor the GTT counters describe.
 _MI300A = 0x74A0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Node:
     """One GPU, or one partition of a GPU, as ROCm counts them."""
 
@@ -94,6 +94,12 @@ def _optional_text(file: Path) -> str:
         return ""
 
 
+def _pool_bytes(node: _Node) -> int | None:
+    """What the driver lets HIP have of an APU's GTT, which is half of the RAM unless ttm.pages_limit is raised."""
+    rows = map(str.split, _optional_text(node.folder / "mem_banks/0/properties").splitlines())
+    return next((int(row[1]) for row in rows if row[:1] == ["size_in_bytes"] and row[-1].isdecimal()), None)
+
+
 def _read(node: _Node, all_nodes: Sequence[_Node], root: Path) -> Gpu:
     device, device_id = root / "sys/class/drm" / node.render_name / "device", node.properties.get("device_id", 0)
     name = _optional_text(device / "product_name") or f"AMD {_NAMES.get(device_id, f'GPU {device_id:#06x}')}"
@@ -109,6 +115,7 @@ def _read(node: _Node, all_nodes: Sequence[_Node], root: Path) -> Gpu:
     total, used = (_number(device / f"mem_info_{'gtt' if unified else 'vram'}_{part}") for part in ("total", "used"))
     if not total:
         raise NoGpuInfo(f"the driver does not report the memory of the {name}")
+    total = min(total, _pool_bytes(node) or total) if unified else total
     free = max(0, total - used)
     if unified:
         free = min(free, psutil.virtual_memory().available)
@@ -125,9 +132,11 @@ def visible_gpus(environ: Mapping[str, str], device_ids: str | None = None, root
         if not nodes:
             raise NoGpuInfo("no AMD GPU can be opened; check the permissions of /dev/dri/renderD*")
         for_hip = environ.get("HIP_VISIBLE_DEVICES") or environ.get("CUDA_VISIBLE_DEVICES")
-        for listed in (environ.get("ROCR_VISIBLE_DEVICES"), for_hip, device_ids):
+        if (for_rocr := environ.get("ROCR_VISIBLE_DEVICES")) is not None:  # ROCr ignores the case of a UUID.
+            nodes = list(dict.fromkeys(select(nodes, for_rocr.upper(), lambda node: node.uuid.upper())))
+        for listed in (for_hip, device_ids):
             if listed is not None:
-                nodes = list(select(nodes, listed, lambda node: node.uuid))
+                nodes = list(dict.fromkeys(select(nodes, listed, lambda node: node.uuid)))
         if not nodes:
             raise NoGpuInfo("no AMD GPU is visible")
         return [_read(node, all_nodes, root) for node in nodes]

@@ -65,7 +65,8 @@ def private_port() -> int:
 def free_disk_bytes(folder: Path) -> int | None:
     for existing in (folder, *folder.parents):
         with suppress(OSError):
-            return shutil.disk_usage(existing).free
+            usage = shutil.disk_usage(existing)
+            return usage.free if usage.total else None  # Some file systems, such as ramfs, report no size.
     return None
 
 
@@ -85,6 +86,12 @@ def cgroup_files(name: str, old_name: str) -> Iterator[str]:
 def memory_limit_bytes() -> int:
     limits = [int(text) for text in cgroup_files("memory.max", "memory.limit_in_bytes") if text.strip().isdecimal()]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def used_memory_bytes() -> int:
+    """Of the whole machine. Page cache counts as free."""
+    memory = psutil.virtual_memory()
+    return int(memory.total - memory.available)
 
 
 def oom_kills() -> int:

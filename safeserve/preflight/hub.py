@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from safeserve.engine.command import Command
 from safeserve.files import read_json
 from safeserve.preflight.weight_files import Checkpoint, byte_count, from_headers
 
@@ -37,6 +38,16 @@ def hub_home(environ: Mapping[str, str]) -> str:
     return environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
 
 
+def cache_folders(command: Command, environ: Mapping[str, str]) -> list[Path]:
+    """vLLM keeps weights under `--download-dir`, but the config in the usual cache.
+
+    huggingface_hub works that out when it is imported, which is slow, and from this process's own variables.
+    """
+    usual = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{hub_home(environ)}/hub"
+    folders = (command.text("download-dir"), os.path.expandvars(os.path.expanduser(usual)))
+    return [Path(os.path.expanduser(folder)) for folder in folders if folder]
+
+
 def has_hub_token(environ: Mapping[str, str]) -> bool:
     """In a variable, or where `hf auth login` keeps it. The client would tell too, but it is slow to import."""
     saved = os.path.expanduser(environ.get("HF_TOKEN_PATH") or f"{hub_home(environ)}/token")
@@ -50,8 +61,9 @@ def ask_hub(model: str, revision: str | None, token: str | None, mistral_first: 
         with tempfile.TemporaryDirectory(prefix="safeserve-") as folder:
             question = json.dumps([mistral_first, model, revision, token, folder])
             environ = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-            argv = [sys.executable, "-m", __name__]
-            options: dict[str, Any] = {"capture_output": True, "timeout": SECONDS, "env": environ, "cwd": folder}
+            # It runs in this folder, where the variables' relative paths hold, but imports nothing from it.
+            argv = [sys.executable, "-c", f"import sys; del sys.path[0]; import {__name__} as hub; hub.main()"]
+            options: dict[str, Any] = {"capture_output": True, "timeout": SECONDS, "env": environ}
             output = subprocess.run(argv, input=question.encode(), **options).stdout
     except subprocess.TimeoutExpired as late:
         output = late.stdout or b""
@@ -123,7 +135,7 @@ def _answers(repository: _Repository, mistral_first: bool) -> Iterator[dict[str,
         yield {"checkpoint": vars(repository.headers())}
 
 
-def _main() -> None:
+def main() -> None:
     try:
         mistral_first, *repository = json.load(sys.stdin)
         for answer in _answers(_Repository(*repository), mistral_first):
@@ -131,7 +143,3 @@ def _main() -> None:
     except Exception as error:  # The client's exceptions differ between its versions, and none may stop a launch.
         kind = type(error).__name__
         print(json.dumps({"refusal": _REFUSALS[kind]} if kind in _REFUSALS else {"problem": kind}))
-
-
-if __name__ == "__main__":
-    _main()

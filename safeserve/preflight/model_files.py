@@ -13,7 +13,7 @@ from typing import Any
 from safeserve.engine.command import Command
 from safeserve.engine.release import Feature
 from safeserve.files import read_json, reason, require_plain_file
-from safeserve.preflight.hub import SIDE_FILES, ask_hub, hub_home
+from safeserve.preflight.hub import SIDE_FILES, ask_hub, cache_folders
 from safeserve.preflight.weight_files import CONSOLIDATED, Checkpoint, read_checkpoint
 from safeserve.units import MIB
 
@@ -79,16 +79,6 @@ def _from_folder(folder: Path, weights: Path, command: Command) -> ModelFiles:
     return ModelFiles(documents, read_checkpoint(weights, consolidated_first=_prefers_mistral(command, "load-format")))
 
 
-def _cache_folders(command: Command, environ: Mapping[str, str]) -> list[Path]:
-    """vLLM keeps weights under `--download-dir`, but the config in the usual cache.
-
-    huggingface_hub works that out when it is imported, which is slow, and from this process's own variables.
-    """
-    usual = environ.get("HF_HUB_CACHE") or environ.get("HUGGINGFACE_HUB_CACHE") or f"{hub_home(environ)}/hub"
-    folders = (command.text("download-dir"), os.path.expandvars(os.path.expanduser(usual)))
-    return [Path(os.path.expanduser(folder)) for folder in folders if folder]
-
-
 def _from_cache(repositories: list[Path], revision: str | None, command: Command) -> ModelFiles:
     snapshots = []
     for repository in repositories:
@@ -117,7 +107,7 @@ def find_model(
         return ModelFiles(problem=f"the model folder {name} does not exist", fix="Check the path.")
     if redirected or os.path.exists(name) or not _HUB_NAME.fullmatch(name):
         return ModelFiles(problem=f"{name} is not a folder or a name on the Hugging Face hub")
-    repositories = [cache / f"models--{name.replace('/', '--')}" for cache in _cache_folders(command, environ)]
+    repositories = [cache / f"models--{name.replace('/', '--')}" for cache in cache_folders(command, environ)]
     cached = _from_cache(repositories, revision, command)
     if cached.checkpoint.complete or not use_hub or _is_on(environ, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         return cached if cached.config else ModelFiles(problem=f"{name} is not in the cache, and the hub is not asked")
@@ -130,5 +120,7 @@ def find_model(
     files = replace(files, unchecked=tuple(answer["unchecked"]))
     if not files.weight_bytes or command.text("load-format") == "dummy":
         return files
-    fetched = sum(blob.stat().st_size for blob in repositories[0].glob("blobs/*") if blob.is_file())
+    # The hub's client never resumes what a killed download has left.
+    whole = (blob for blob in repositories[0].glob("blobs/*") if blob.is_file() and blob.suffix != ".incomplete")
+    fetched = sum(blob.stat().st_size for blob in whole)
     return replace(files, download=(repositories[0].parent, files.weight_bytes - fetched))

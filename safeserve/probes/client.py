@@ -15,6 +15,7 @@ from safeserve.process.server import Server
 from safeserve.units import MIB
 
 _KEPT_BYTES = 4 * MIB
+_GRACE_SECONDS = 5  # for the server to answer once its own time-out has passed
 _SAMPLE = re.compile(r"^(vllm:\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
 
 
@@ -106,6 +107,13 @@ class Client:
     def is_paused(self) -> bool:
         """A paused or sleeping server queues requests without answering them."""
         return any(self.request(f"/{state}").json().get(state) is True for state in ("is_paused", "is_sleeping"))
+
+    def generation_is_stuck(self, seconds: float) -> bool | None:
+        """By vLLM's own check, which costs a busy engine nothing. None where that gives no verdict."""
+        reply = self.request(f"/health_generate?timeout_s={seconds}", timeout=seconds + _GRACE_SECONDS)
+        if reply.status == 503 and (why := reply.json().get("reason")):
+            return why in ("probe_timeout", "probe_failed", "engine_dead")
+        return False if reply.status == 200 else None
 
     def metrics(self, timeout: float = 5) -> Metrics:
         values: dict[str, float] = {}

@@ -1,6 +1,5 @@
 """Another replica's download of the same model. vLLM waits for it on a lock file, silent and idle."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,14 +29,12 @@ def _moved_by_lock_holders(server: Server, model: str) -> Iterator[int]:
 
 def _downloaded(server: Server, model: str) -> Iterator[int]:
     """A replica in another container shows only through the files on a shared volume."""
-    launch = server.launch
-    home = launch.environ.get("HF_HOME") or os.path.expanduser("~/.cache/huggingface")
-    cache = launch.download_dir or launch.environ.get("HF_HUB_CACHE") or os.path.join(home, "hub")
-    with suppress(OSError, ValueError):
-        for blob in Path(cache, f"models--{model.replace('/', '--')}", "blobs").iterdir():
-            with suppress(OSError):
-                status = blob.stat()
-                yield status.st_size + status.st_blocks  # A file may be given its full size first.
+    for cache in server.launch.cache_folders:
+        with suppress(OSError, ValueError):
+            for blob in Path(cache, f"models--{model.replace('/', '--')}", "blobs").iterdir():
+                with suppress(OSError):
+                    status = blob.stat()
+                    yield status.st_size + status.st_blocks  # A file may be given its full size first.
 
 
 def peer_progress(server: Server) -> int:

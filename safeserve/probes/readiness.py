@@ -91,6 +91,8 @@ def _is_up(server: Server) -> bool:
     if server.address_was_taken and not _is_ours(server):
         return False
     reply = Client(server).request("/health")
+    if isinstance(reply.error, TimeoutError):  # It may be slow by itself, or behind clients that were waiting.
+        reply = Client(server).request("/v1/models", timeout=_SMOKE_SECONDS)
     # Middleware may guard /health, and TLS may demand a client certificate; either way the server is there.
     refused = isinstance(reply.error, ssl.SSLError | ConnectionResetError | BrokenPipeError) and address.certificate
     return bool(reply.status in (200, 401, 403) or refused) and _is_ours(server)

@@ -5,30 +5,29 @@ note of the memory in use, and removes it on any orderly end. Only a note that i
 failed liveness probe sends SIGTERM first, a node's restart changes the boot id, and a live server locks its note.
 """
 
-import fcntl
 import os
 import socket
 import time
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
-from pydantic import BaseModel
 
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.failure import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.locks import lock
 from safeserve.preflight import cgroup
 from safeserve.process.tree import Members
 from safeserve.profiles.record import Fingerprint, digest
-from safeserve.profiles.store import Store, prune
+from safeserve.profiles.saved_file import Saved, SavedFile
+from safeserve.profiles.store import Store, stem_of
 from safeserve.units import size
 
-_FOLDER = "notes"
-# Every note is padded to one page, so that a single write replaces it whole.
+# A note is written when memory is short, so in place. It is padded to one page, which a single write replaces whole.
 _NOTE_BYTES = 4096
-# Pods that are gone leave theirs for ever. A steady server may not write its own again for weeks.
-_KEPT_SECONDS = 90 * 24 * 3600
 _SAMPLE_SECONDS = 0.5
 # The note is written again when the memory in use has moved by this share of the limit.
 _NOTABLE_SHARE = 0.01
@@ -38,7 +37,11 @@ _NEAR_LIMIT_SHARE, _LEAST_SHARE, _SAMPLES_AHEAD = 0.9, 0.5, 2
 _COMPILERS = ("ninja", "nvcc", "cicc", "ptxas", "cc1plus", "hipcc")
 
 
-class _Note(BaseModel):
+class _Note(Saved):
+    FOLDER: ClassVar = "notes"
+    # Pods that are gone leave theirs for ever. A steady server may not write its own again for weeks.
+    KEPT_SECONDS: ClassVar = 90 * 24 * 3600
+
     boot_id: str
     phase: Phase
     held_bytes: int
@@ -69,23 +72,10 @@ def _is_building(members: Members) -> bool:
 class LastNote:
     def __init__(self, store: Store, fingerprint: Fingerprint) -> None:
         # Replicas may share a store. A container that is restarted keeps its host name.
-        name = f"{store.progress_path(fingerprint).stem}-{digest(socket.gethostname())[-12:]}.json"
-        self._path = store.folder / _FOLDER / name
-        self._descriptor: int | None = None
+        self._file = SavedFile(store, _Note, f"{stem_of(fingerprint)}-{digest(socket.gethostname())[-12:]}")
+        self._held: FileIO | None = None
         self._written: _Note | None = None
         self._sampled_at, self._held_bytes, self._has_ended = 0.0, 0, False
-
-    def _lock(self, flags: int = 0) -> int:
-        """Raises OSError, also if a live server holds the note."""
-        if self._descriptor is None:
-            descriptor = os.open(self._path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | flags, 0o644)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                os.close(descriptor)
-                raise
-            self._descriptor = descriptor
-        return self._descriptor
 
     def update(self, phase: Phase, members: Members) -> None:
         if self._has_ended or time.monotonic() - self._sampled_at < _SAMPLE_SECONDS:
@@ -98,8 +88,9 @@ class LastNote:
         note = _Note(boot_id=_boot_id(), phase=phase, growth_bytes=growth, building=building, **use._asdict())
         if self._is_news(note):
             with suppress(OSError):  # The store's other writers warn of a folder that cannot be written.
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                os.pwrite(self._lock(os.O_CREAT), note.model_dump_json().encode().ljust(_NOTE_BYTES), 0)
+                self._file.path.parent.mkdir(parents=True, exist_ok=True)
+                self._held = self._held or lock(self._file.path, mode=0o644)
+                os.pwrite(self._held.fileno(), note.model_dump_json(by_alias=True).encode().ljust(_NOTE_BYTES), 0)
                 self._written = note
 
     def _is_news(self, note: _Note) -> bool:
@@ -110,22 +101,19 @@ class LastNote:
 
     def remove(self) -> None:
         self._has_ended = True
-        if self._descriptor is not None:
-            with suppress(OSError):
-                self._path.unlink()
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._held:
+            self._file.clear()
+            self._held.close()
+            self._held = None
 
     def take(self) -> Diagnosis | None:
         """What the last container's note shows, once."""
-        try:
-            note = _Note.model_validate_json(os.pread(self._lock(), _NOTE_BYTES, 0))
-        except (OSError, ValueError):
-            return None
-        finally:
-            self.remove()
-            prune(self._path.parent, "*", _KEPT_SECONDS)
-        if note.boot_id != _boot_id() or not note.is_near_limit:
+        with suppress(OSError):  # A live server may hold it.
+            self._held = lock(self._file.path, mode=0o644) if self._file.path.exists() else None
+        note = self._file.load() if self._held else None
+        self.remove()
+        self._file.prune_others()
+        if not note or note.boot_id != _boot_id() or not note.is_near_limit:
             return None
         cause = f"{size(note.held_bytes)} of the container's {size(note.limit_bytes)} were in use"
         found = Diagnosis(Stage.HOST_MEMORY, part="killed", cause=cause, fix=fixes.MORE_RAM, phase=note.phase)

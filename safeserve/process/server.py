@@ -23,9 +23,11 @@ from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.files import reason
 from safeserve.preflight import host
+from safeserve.preflight.hub import cache_folders
 from safeserve.preflight.program import Program
 from safeserve.preflight.virtualization import gpu_is_virtualized
 from safeserve.process.last_note import LastNote
+from safeserve.process.oom_kills import OomKills
 from safeserve.process.signals import STOPS, SUSPENDS, Signals
 from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
@@ -46,7 +48,7 @@ class Ended(Exception):
 
     diagnosis: Diagnosis
     exit_code: int  # for safeserve, unless the failure was about memory
-    noticed: datetime  # Ending the processes can take half a minute more.
+    noticed: datetime  # when it first showed. Making sure, and ending the processes, can take a minute more.
     stalled: bool = False
 
 
@@ -66,7 +68,8 @@ class Launch:
     api_key: str | None
     drain_seconds: float
     model: str
-    download_dir: str | None
+    cache_folders: Sequence[Path]  # where the model's files may be downloaded to
+    has_generation_check: bool
 
 
 def launch_of(program: Program, command: Command, environ: Mapping[str, str]) -> Launch:
@@ -82,7 +85,8 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
         api_key=command.text("api-key") or environ.get(API_KEY_VARIABLE),
         drain_seconds=read_drain_seconds(command),
         model=command.model or DEFAULT_MODEL,
-        download_dir=command.text("download-dir"),
+        cache_folders=cache_folders(command, environ),
+        has_generation_check=command.release.has(Feature.GENERATION_CHECK),
     )
 
 
@@ -105,14 +109,14 @@ class Server:
         self.address_was_taken = launch.address.protocol != "none" and host.port_is_taken(launch.address)
         self._remove_stale_socket()
         self.closing = threading.Event()
-        self._oom_kills = host.oom_kills()
+        self._oom_kills = OomKills()
         signals.hold()
         try:
             self.tree = Tree(launch.argv, launch.environ, console.is_merged)
         except (OSError, ValueError) as error:
             raise SafeserveError(f"cannot run {launch.argv[0]}: {reason(error)}", Exit.NO_VLLM) from None
         assert self.tree.leader.stdout
-        self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console, live_log)
+        self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console, live_log, signals.wake)
 
     def _remove_stale_socket(self) -> None:
         """vLLM neither removes its socket file nor binds over one."""
@@ -120,6 +124,13 @@ class Server:
         with suppress(OSError):
             if path and stat.S_ISSOCK(os.lstat(path).st_mode) and not host.port_is_taken(self.address):
                 os.unlink(path)
+
+    def freeze(self) -> None:
+        """Keeps vLLM from opening its port while safeserve decides whether to keep it. Ending it needs no thaw."""
+        self.tree.signal_group(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self.tree.signal_group(signal.SIGCONT)
 
     def hang_up(self) -> None:
         """Abandon the probes' requests in flight, which makes vLLM abort them."""
@@ -159,6 +170,8 @@ class Server:
                     return results[0]
                 for guard in guards:
                     guard()
+                if not self.transcript.reader.has_failures:
+                    self._oom_kills.note_that_all_is_well()
                 self._note.update(self.transcript.reader.phase, self.tree.members)
                 self.console.report_drops()
                 self._signals.sleep(tick)
@@ -213,7 +226,7 @@ class Server:
             self._remove_stale_socket()
 
     def _failure(self, abort: Abort | None) -> Ended:
-        status, noticed = self.tree.poll(), now()
+        status, noticed = self.tree.poll(), self.transcript.declared_at or now()
         # What vLLM prints while we end it is our doing, so it must not be taken for the cause.
         before = self.transcript.diagnosis()
         self.close()
@@ -224,7 +237,10 @@ class Server:
             return Ended(abort.diagnosis, code, noticed)
         if abort and abort.stalled:
             return Ended(replace(found, cause=str(abort)), Exit.STALL, noticed, stalled=True)
-        if not found.stage.is_memory and host.oom_kills() > self._oom_kills and (status in _KILLED or not found.fix):
+        # A build reports a killed compiler only when its other jobs have ended, which can take minutes.
+        kills = self._oom_kills
+        had_a_kill = kills.any_since_launch() if "building" in found.figures else kills.any_since_all_was_well()
+        if not found.stage.is_memory and had_a_kill and (status in _KILLED or not found.fix):
             cause = "the kernel's OOM killer ended a process"
             found = Diagnosis(Stage.HOST_MEMORY, found.figures, cause=cause, fix=fixes.MORE_RAM, phase=found.phase)
         elif status == -signal.SIGBUS and not found.stage.is_memory:

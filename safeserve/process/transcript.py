@@ -5,15 +5,18 @@ import re
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import IO
 
 from safeserve.diagnosis.lines import LineBuffer, shorten
 from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Diagnosis, Phase
+from safeserve.files import reason
 from safeserve.report.console import Console
+from safeserve.report.events import now
 from safeserve.report.output import Outlet
 from safeserve.report.progress import Position
 from safeserve.report.style import without_colour
@@ -25,8 +28,20 @@ _PROGRESS_BAR = re.compile(rb"\b(\d\d?|100)%(?:\|| Completed)")
 
 
 class Transcript:
-    def __init__(self, stdout: IO[bytes], stderr: IO[bytes] | None, console: Console, live_file: Path | None) -> None:
-        """There is no `stderr` when both streams share one pipe. With a `live_file`, nothing is passed through."""
+    def __init__(
+        self,
+        stdout: IO[bytes],
+        stderr: IO[bytes] | None,
+        console: Console,
+        live_file: Path | None,
+        on_sizes: Callable[[], None],
+    ) -> None:
+        """There is no `stderr` when both streams share one pipe. With a `live_file`, nothing is passed through.
+
+        `on_sizes` is called as soon as the log has shown a new figure, or that the engine is ready.
+        """
+        self.declared_at: datetime | None = None  # when a process said that it has failed, until that is forgiven
+        self._on_sizes = on_sizes
         self.reader = LogReader(live=True)
         self.last_output = time.monotonic()
         self.position = Position()
@@ -55,14 +70,14 @@ class Transcript:
                     outlet.relay(data)
                 is_starting = not self.reader.is_serving and self.reader.phase < Phase.SERVING
                 text = lines.feed(data, has_progress_bars=is_starting)
-                self._store(text)
+                self._store(text, outlet)
                 if is_starting and self._console.shows_progress:
                     for line in text.split("\n"):  # One at a time, so that a short phase is not missed.
                         self._read(f"{line}\n", name)
                     self._read_bar(data)
                 else:
                     self._read(text, name)
-        self._store(text := lines.close())
+        self._store(text := lines.close(), outlet)
         self._read(text, name)
 
     def _read_bar(self, data: bytes) -> None:
@@ -77,18 +92,27 @@ class Transcript:
             return
         try:
             with self._lock:
+                before = self.reader.phase, len(self.reader.figures)
                 self.reader.feed(text, stream)
                 self.position = self.position.at(self.reader.phase)
+                self.declared_at = self.declared_at or (now() if self.reader.declaration else None)
+            if before != (self.reader.phase, len(self.reader.figures)):
+                self._on_sizes()
         except Exception as error:  # If this thread died, vLLM would block on a full pipe.
-            self._console.warn(f"could not read part of vLLM's log ({error!r})")
+            self._console.warn(f"could not read part of vLLM's log ({type(error).__name__})")
 
-    def _store(self, text: str) -> None:
+    def _store(self, text: str, outlet: Outlet) -> None:
         if not text.strip():
             return
-        with self._lock:
-            self._keep(text)
-            self._last_line = text.rstrip().rpartition("\n")[2]
-            self._write_live_file(text)
+        try:
+            with self._lock:
+                self._keep(text)
+                self._last_line = text.rstrip().rpartition("\n")[2]
+                self._write_live_file(text)
+        except OSError as error:
+            path, self.live_file, self._console.is_quiet = self.live_file, None, False
+            self._console.warn(f"cannot write {path}: {reason(error)}. vLLM's output is shown despite --safe-quiet")
+            outlet.relay(text.encode(errors="replace"))
 
     def _write_live_file(self, text: str) -> None:
         """Append. Now and then write the file anew from what is kept, so that it cannot fill the disk."""
@@ -99,7 +123,7 @@ class Transcript:
         if self._appended_size > 2 * KEPT_CHARACTERS:
             self._appended_size, mode, text = 0, os.O_TRUNC, self._kept()
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | mode
-        with suppress(OSError), open(os.open(self.live_file, flags, 0o600), "wb") as file:
+        with open(os.open(self.live_file, flags, 0o600), "wb") as file:
             file.write(self._clean(text).encode(errors="replace"))
 
     def _keep(self, text: str) -> None:
@@ -125,6 +149,7 @@ class Transcript:
         with self._lock:
             if self.reader.errors_seen == errors_seen:
                 self.reader.forgive()
+                self.declared_at = None
 
     def begin_serving(self, errors_seen: int) -> None:
         self.forgive(errors_seen)

@@ -141,6 +141,12 @@ class Tree:
         if self.poll() is None:
             os.kill(self.leader.pid, number)
 
+    def signal_group(self, number: int) -> None:
+        """The leader and its plain children, at once. Finding every member takes tens of milliseconds."""
+        if self.poll() is None:
+            with suppress(OSError):
+                os.killpg(self.leader.pid, number)
+
     def activity(self) -> tuple[float, int]:
         """CPU seconds and bytes moved so far by the processes now alive."""
         seconds, moved = 0.0, 0
@@ -165,6 +171,7 @@ class Tree:
         # SIGTERM first lets Python's resource tracker remove the shared memory that the others leave.
         deadline = time.monotonic() + _POLITE_SECONDS
         if politely and self.members.signal(signal.SIGTERM):
+            self.signal_group(signal.SIGCONT)  # A process that is stopped cannot act on it.
             while self.members.alive() and time.monotonic() < deadline:
                 time.sleep(0.02)
         survivors = self.members.kill()

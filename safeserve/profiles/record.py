@@ -3,11 +3,10 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command, Entry
@@ -15,7 +14,9 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import MASK, Scrubber, has_api_key, secrets_in, without_credentials
 from safeserve.files import read_json, require_plain_file
 from safeserve.preflight.machine import Machine, model_name
+from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, holds_secret
+from safeserve.profiles.stored_types import Count, Strict, Time, first_problem, moment
 from safeserve.remedies.types import Policy
 from safeserve.units import GIB, MIB
 
@@ -26,29 +27,6 @@ _ADDRESS_LINE = re.compile(r"""^["']?(host|port|uds)["']?[ \t]*:.*\n?""", re.MUL
 # The lines that an older record's digest may have covered: none, vLLM's defaults, or the usual alternative.
 _USUAL_ADDRESSES = {"host": ("", "host: 0.0.0.0\n", "host: 127.0.0.1\n"), "port": ("", "port: 8000\n"), "uds": ("",)}
 _MOST_GUESSES = 24  # as many as one line of each kind gives
-# One odd request can cause an OOM while serving, so what was cut for it is tried again after this long.
-SERVING_CUTS_LAST = timedelta(days=7)
-
-
-def _moment(text: str) -> datetime:
-    moment = datetime.fromisoformat(text.replace("Z", "+00:00"))
-    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
-
-
-def _checked_time(text: str) -> str:
-    _moment(text)
-    return text
-
-
-Time = Annotated[str, AfterValidator(_checked_time)]
-Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
-
-
-class Strict(BaseModel):
-    # Keys that a later release adds within the same format are ignored.
-    model_config = ConfigDict(
-        frozen=True, defer_build=True, populate_by_name=True, protected_namespaces=(), allow_inf_nan=False
-    )
 
 
 class GpuKind(Strict):
@@ -210,6 +188,9 @@ class Record(Strict):
     compiled_for_auto: bool = Field(
         default=False, description="vLLM compiled for --max-model-len auto, which safeserve therefore uses on reuse"
     )
+    host_used_bytes: Count = Field(default=0, description="What other programs used of the RAM when that mattered")
+    host_limit_bytes: Count = Field(default=0, description="The RAM, or the container's limit, that ran out")
+    states_conditions: bool = Field(default=False, description="False if the two keys above were not recorded")
 
     def describes(self, text: str) -> bool:
         """Whether this is the profile that the record was written for, wherever it now listens."""
@@ -230,17 +211,13 @@ class Record(Strict):
         return list(self.fingerprint.machine_drift(now))
 
     @property
-    def first_serving_cut(self) -> datetime | None:
-        """None for a stressed profile, whose failures were provoked and would recur."""
-        failed_serving = any(attempt.stage == Stage.SERVING for attempt in self.attempts)
-        if self.verified == "stressed" or not (self.cut_while_serving or failed_serving):
-            return None
-        return min(_moment(self.created), _moment(self.cut_while_serving or self.created))
-
-    @property
-    def has_lapsed(self) -> bool:
-        cut = self.first_serving_cut
-        return cut is not None and abs(datetime.now(timezone.utc) - cut) > SERVING_CUTS_LAST
+    def cut_conditions(self) -> Conditions:
+        failed_serving = self.cut_while_serving or any(attempt.stage == Stage.SERVING for attempt in self.attempts)
+        # The failures of a stressed profile were provoked, and would recur.
+        is_incident = failed_serving and self.verified != "stressed"
+        first_cut = min(self.created, self.cut_while_serving or self.created, key=moment)
+        incident = moment(first_cut) if is_incident else None
+        return Conditions(self.neighbour_bytes, self.host_used_bytes, self.host_limit_bytes, incident)
 
 
 def record_path(profile: Path) -> Path:
@@ -265,8 +242,3 @@ def read_record(path: Path) -> Record:
         return Record.model_validate(document)
     except ValidationError as error:
         raise ValueError(first_problem(error)) from None
-
-
-def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}"

@@ -19,6 +19,7 @@ from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
 from safeserve.errors import UsageError
 from safeserve.files import reason, require_plain_file, write_atomically
+from safeserve.locks import is_held, lock
 from safeserve.preflight.config_file import parse_config, read_config_text
 from safeserve.profiles.document import Needs
 from safeserve.profiles.record import Fingerprint, Record, digest, read_record, record_path
@@ -104,7 +105,7 @@ def slug_of(model: str) -> str:
     return re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(model.rstrip("/").split("/")[-2:])).strip("-.")[-60:] or "model"
 
 
-def _stem(fingerprint: Fingerprint) -> str:
+def stem_of(fingerprint: Fingerprint) -> str:
     return f"{slug_of(fingerprint.model)}-{fingerprint.key}"
 
 
@@ -117,7 +118,7 @@ def modified_at(path: Path) -> float:
 
 def prune(folder: Path, pattern: str, older_than_seconds: float) -> None:
     for path in folder.glob(pattern):
-        if time.time() - modified_at(path) > older_than_seconds:
+        if time.time() - modified_at(path) > older_than_seconds and not is_held(path):
             with suppress(OSError):
                 path.unlink()
 
@@ -162,11 +163,9 @@ class Store:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Keeps a profile and its record together. Each is whole without it, so a lock that fails is not fatal."""
-        from filelock import FileLock
-
         with ExitStack() as stack:
-            with suppress(OSError, NotImplementedError):
-                stack.enter_context(FileLock(self.folder / ".lock", timeout=_LOCK_SECONDS, mode=0o666))
+            with suppress(OSError):
+                stack.enter_context(lock(self.folder / ".lock", _LOCK_SECONDS))
             yield
 
     def paths(self, prefix: str = "") -> list[Path]:
@@ -181,7 +180,7 @@ class Store:
 
     def made_for(self, fingerprint: Fingerprint) -> list[Profile]:
         """This very command's profiles, if they are exactly as written: an edit cannot be told from damage."""
-        profiles = self._read(self.paths(_stem(fingerprint)), fingerprint.model)
+        profiles = self._read(self.paths(stem_of(fingerprint)), fingerprint.model)
         for path in (profile.path for profile in profiles if profile.edited):
             self.ignore(path, f"{path} is damaged or was edited. To start from it, name it with --safe-profile")
         return [profile for profile in profiles if not profile.edited]
@@ -210,7 +209,7 @@ class Store:
     def save(self, text: str, record: Record, protected: frozenset[Path] = frozenset()) -> Path | None:
         """`protected` holds the files that the user named, which are never overwritten."""
         with self.writing(), self._locked():
-            stem = _stem(record.fingerprint) + (_TUNED if record.verified == "stressed" else "")
+            stem = stem_of(record.fingerprint) + (_TUNED if record.verified == "stressed" else "")
             names = (f"{stem}-{number}.yaml" if number > 1 else f"{stem}.yaml" for number in count(1))
             path = next(self.folder / name for name in names if self._may_replace(self.folder / name, protected))
             write_profile(path, text, record)
@@ -233,6 +232,3 @@ class Store:
         with self._locked():
             path.unlink()
             record_path(path).unlink(missing_ok=True)
-
-    def progress_path(self, fingerprint: Fingerprint) -> Path:
-        return self.folder / "progress" / f"{_stem(fingerprint)}.json"

@@ -1,11 +1,19 @@
-"""How much of the card a server may take from its first launch: `--safe-memory`, and the host's reserve."""
+"""How much of the card a server may take, whatever sizes its cache: `--safe-memory`, and the host's reserve."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 from safeserve.budget.cache import layout
-from safeserve.budget.estimate import CONTEXT_BYTES, VARIATION_BYTES, estimate, graphs_are_budgeted, overhead
+from safeserve.budget.estimate import (
+    CONTEXT_BYTES,
+    VARIATION_BYTES,
+    estimate,
+    fixed_cache_bytes,
+    graphs_are_budgeted,
+    overhead,
+)
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
 from safeserve.engine.knobs import Knobs
@@ -19,6 +27,7 @@ from safeserve.units import MIB, size
 HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
 # For a model whose need is not known: vLLM then fails and states it, unless this is enough.
 _PROBING_CACHE_BYTES = 256 * MIB
+_TOO_LITTLE_KNOWN = "too little is known of the GPU and the model. A share, with no fixed cache size, needs neither"
 
 
 def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
@@ -36,14 +45,25 @@ def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: P
     return max(1, math.ceil(needed / MIB)) * MIB
 
 
-def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
-    """All that a server with this cache takes of each card, on a start that takes more than most."""
+def _least_beside_cache(setup: Setup, knobs: Knobs) -> float:
     assert setup.model
+    return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model)
+
+
+def _usual_beside_cache(setup: Setup, knobs: Knobs) -> float:
     costs = overhead(setup, knobs)
+    return _least_beside_cache(setup, knobs) + costs.non_torch + costs.activation + costs.graphs
+
+
+def _most_beside_cache(setup: Setup, knobs: Knobs) -> float:
     budget = estimate(setup, knobs)
     doubt = max(VARIATION_BYTES / 2, budget.kv_cache_bytes - budget.kv_cache_bytes_low if budget else 0)
-    others = costs.non_torch + costs.activation + costs.graphs + doubt
-    return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model) + others + cache_bytes
+    return _usual_beside_cache(setup, knobs) + doubt
+
+
+def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
+    """All that a server with this cache takes of each card, on a start that takes more than most."""
+    return _most_beside_cache(setup, knobs) + cache_bytes
 
 
 def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) -> float:
@@ -54,27 +74,85 @@ def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) 
     return max(NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)
 
 
-def _ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[tuple[Knobs, str]]:
-    """Each as settings with a utilization or pinned bytes, and its reason."""
+@dataclass(frozen=True)
+class _Ceiling:
+    option: str
+    why: str
+    size_bytes: float = 0  # of each card
+    share: float = 0  # in its place, where the card's size is not known
+    beside_cache: Callable[[Setup, Knobs], float] = _most_beside_cache  # what it counts besides a cache of fixed size
+    yields_to_typed: bool = False
+
+
+class _Unmet(Exception):
+    """Why a ceiling cannot be applied."""
+
+
+def _ceilings(setup: Setup, typed: Knobs, policy: Policy, *, has_run: bool) -> Iterator[_Ceiling]:
+    """With `has_run` the settings were found under this very --safe-memory, which counts for more than an estimate."""
     card, memory = setup.card, policy.memory
-    because = f"--safe-memory {memory.text}"
-    if memory.is_needed:
-        cache = needed_cache_bytes(setup, asked, setup.limits(asked).length, policy)
-        if setup.release.has(Feature.KV_CACHE_BYTES):
-            yield Knobs(NOMINAL_UTILIZATION, cache), because
-        elif card and setup.model:
-            yield Knobs(utilization_for(setup, asked, card, footprint_bytes(setup, asked, cache))), because
-    elif card and (memory.share or memory.size_bytes):
-        yield Knobs(utilization_for(setup, asked, card, memory.size_bytes or memory.share * card.total_bytes)), because
-    elif memory.share:
-        yield Knobs(memory.share), because
-    elif memory.size_bytes and setup.model and setup.release.has(Feature.KV_CACHE_BYTES):
-        # Without the card's size no utilization can be worked out, so the cache is pinned to what the size leaves.
-        yield Knobs(NOMINAL_UTILIZATION, max(MIB, int(memory.size_bytes - footprint_bytes(setup, asked, 0)))), because
-    if card and (reserve := host_reserve_bytes(card, policy)) and not (asked.utilization or asked.kv_cache_bytes):
+    if memory.size_bytes or memory.share:
+        option, beside = f"--safe-memory {memory.text}", _least_beside_cache if has_run else _most_beside_cache
+        most = memory.size_bytes or (memory.share * card.total_bytes if card else 0)
+        yield _Ceiling(option, option, most, memory.share, beside)
+    is_typed = bool(typed.utilization or typed.kv_cache_bytes)
+    if card and (reserve := host_reserve_bytes(card, policy)) and (policy.host_reserve_bytes or not is_typed):
         left = f"{size(reserve)} of the {size(card.free_bytes)} available is left"
-        because = f"the GPU shares the host's memory, so {left} (--safe-host-reserve)"
-        yield Knobs(utilization_for(setup, asked, card, card.free_bytes - reserve)), because
+        why = f"the GPU shares the host's memory, so {left} (--safe-host-reserve)"
+        # The reserve is itself a margin, so none is added to the estimate.
+        yield _Ceiling("--safe-host-reserve", why, max(1, card.free_bytes - reserve), 0, _usual_beside_cache, is_typed)
+
+
+def _with_cache(knobs: Knobs, policy: Policy, cache_bytes: float) -> Knobs:
+    if policy.locks("kv_cache_bytes"):
+        raise _Unmet("--kv-cache-memory-bytes is locked")
+    return replace(knobs, kv_cache_bytes=max(MIB, int(cache_bytes) // MIB * MIB))
+
+
+def _with_utilization(setup: Setup, knobs: Knobs, policy: Policy, utilization: float) -> Knobs:
+    if utilization >= setup.limits(knobs).utilization:
+        return knobs
+    if not policy.locks("utilization"):
+        return knobs.with_utilization(utilization)
+    if fixed_cache_bytes(setup, knobs):  # Then it sizes nothing.
+        return knobs
+    raise _Unmet("--gpu-memory-utilization is locked")
+
+
+def _below(setup: Setup, knobs: Knobs, policy: Policy, ceiling: _Ceiling) -> Knobs:
+    """A utilization bounds only a cache that vLLM sizes by itself. Raises _Unmet."""
+    card, most, fixed_blocks = setup.card, ceiling.size_bytes, setup.options.fixed_blocks
+    utilization = utilization_for(setup, knobs, card, most) if card else ceiling.share
+    if setup.model and most and not setup.shape.caches and _usual_beside_cache(setup, knobs) > most:
+        raise _Unmet(f"the model takes about {size(_usual_beside_cache(setup, knobs))}, and has no cache to shrink")
+    if utilization and not (knobs.kv_cache_bytes or fixed_blocks):
+        return _with_utilization(setup, knobs, policy, utilization)
+    if not (setup.model and most and (fixed_blocks or setup.release.has(Feature.KV_CACHE_BYTES))):
+        raise _Unmet(_TOO_LITTLE_KNOWN)
+    # With pinned bytes the estimate would leave out how uncertain the rest is.
+    room = most - ceiling.beside_cache(setup, replace(knobs, kv_cache_bytes=None))
+    if fixed_blocks and (fixed_cache_bytes(setup, knobs) or 0) > room:
+        raise _Unmet("--num-gpu-blocks-override fixes a larger cache")
+    if not fixed_blocks and (knobs.kv_cache_bytes or math.inf) > room:
+        knobs = _with_cache(knobs, policy, room)
+    return _with_utilization(setup, knobs, policy, utilization or NOMINAL_UTILIZATION)
+
+
+def _only_what_is_needed(setup: Setup, knobs: Knobs, policy: Policy, *, has_run: bool) -> Knobs:
+    """Raises _Unmet."""
+    cache = needed_cache_bytes(setup, knobs, setup.limits(knobs).length, policy)
+    if setup.options.fixed_blocks:
+        raise _Unmet("--num-gpu-blocks-override fixes the cache")
+    if not setup.release.has(Feature.KV_CACHE_BYTES):
+        if not (setup.card and setup.model):
+            raise _Unmet(_TOO_LITTLE_KNOWN)
+        utilization = utilization_for(setup, knobs, setup.card, footprint_bytes(setup, knobs, cache))
+        return _with_utilization(setup, knobs, policy, utilization)
+    if not knobs.kv_cache_bytes or (knobs.kv_cache_bytes > cache and not has_run):
+        if knobs.kv_cache_bytes and not setup.model:
+            raise _Unmet(_TOO_LITTLE_KNOWN)
+        knobs = _with_cache(knobs, policy, cache)
+    return _with_utilization(setup, knobs, policy, NOMINAL_UTILIZATION)
 
 
 def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> Knobs:
@@ -85,28 +163,58 @@ def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> K
     return replace(asked, max_num_seqs=requests) if limits.seqs < requests <= limits.batched_tokens else asked
 
 
-def within_ceilings(setup: Setup, asked: Knobs, policy: Policy) -> Remedy:
-    """The settings that were asked for, lowered where they would take more than is permitted."""
-    knobs = _with_room_for_the_workload(setup, asked, policy)
-    reasons = [f"--safe-concurrency {policy.concurrency}"] if knobs != asked else []
-    for ceiling, because in _ceilings(setup, asked, policy):
-        lowered = knobs
-        if ceiling.kv_cache_bytes and not (knobs.kv_cache_bytes or policy.locks("kv_cache_bytes")):
-            lowered = replace(lowered, kv_cache_bytes=ceiling.kv_cache_bytes)
-        lower = (ceiling.utilization or 1) < setup.limits(lowered).utilization
-        if lower and not policy.locks("utilization") and (lowered.kv_cache_bytes or not ceiling.kv_cache_bytes):
-            lowered = lowered.with_utilization(ceiling.utilization)
-        if lowered != knobs:
-            reasons.append(because)
+_Step = tuple[str, str, Callable[[Knobs], Knobs]]  # an option, the words for what it does, and its effect
+
+
+@dataclass(frozen=True)
+class Bounded:
+    remedy: Remedy
+    unmet: tuple[str, ...]  # for each ceiling that could not be applied, a sentence that says so
+
+
+def _bound(setup: Setup, knobs: Knobs, steps: Iterable[_Step]) -> Bounded:
+    before, reasons, unmet = knobs, [], []
+    for option, why, apply in steps:
+        try:
+            lowered = apply(knobs)
+        except _Unmet as error:
+            unmet.append(f"{option} cannot be applied, so vLLM may take more: {error}")
+            continue
+        reasons += [why] if lowered != knobs else []
         knobs = lowered
-    changes = describe(learn(setup, []), asked, knobs) if reasons else ()
-    raised = (
+    changes = describe(learn(setup, []), before, knobs) if reasons else ()
+    worded = (
         replace(one, cost="so that they all run at once") if one.knob == "max_num_seqs" else one for one in changes
     )
-    return Remedy(knobs, "; ".join(reasons), tuple(raised))
+    return Bounded(Remedy(knobs, "; ".join(reasons), tuple(worded)), tuple(unmet))
 
 
-def cannot_be_applied(setup: Setup, asked: Knobs, policy: Policy) -> bool:
-    """Whether `--safe-memory` was given, and too little is known to honour it."""
-    memory = policy.memory
-    return (memory.is_needed or bool(memory.size_bytes)) and not any(_ceilings(setup, asked, policy))
+def _step(setup: Setup, policy: Policy, ceiling: _Ceiling) -> _Step:
+    def apply(knobs: Knobs) -> Knobs:
+        lowered = _below(setup, knobs, policy, ceiling)
+        if not ceiling.yields_to_typed:
+            return lowered
+        if lowered.kv_cache_bytes != knobs.kv_cache_bytes or (lowered != knobs and not knobs.kv_cache_bytes):
+            raise _Unmet("the utilization or the cache size that you gave goes first")
+        return knobs
+
+    return ceiling.option, ceiling.why, apply
+
+
+def bound_typed(setup: Setup, typed: Knobs, policy: Policy, *, has_run: bool = False) -> Bounded:
+    """The settings that were typed, lowered where they would take more than is permitted."""
+    concurrency, needed = f"--safe-concurrency {policy.concurrency}", "--safe-memory needed"
+    steps: list[_Step] = [(concurrency, concurrency, partial(_with_room_for_the_workload, setup, policy=policy))]
+    if policy.memory.is_needed:
+        steps.append((needed, needed, partial(_only_what_is_needed, setup, policy=policy, has_run=has_run)))
+    steps += [_step(setup, policy, one) for one in _ceilings(setup, typed, policy, has_run=has_run)]
+    return _bound(setup, typed, steps)
+
+
+def bound_again(setup: Setup, typed: Knobs, saved: Knobs, policy: Policy) -> Bounded:
+    """Settings that were found under the same options, when more may have been available."""
+    return _bound(setup, saved, [_step(setup, policy, one) for one in _ceilings(setup, typed, policy, has_run=True)])
+
+
+def within_ceilings(setup: Setup, typed: Knobs, policy: Policy) -> Remedy:
+    return bound_typed(setup, typed, policy).remedy

@@ -105,7 +105,7 @@ KNOBS = (
         "draft_tokens",
         "speculation drafts {new} tokens a step, so decoding may be slower",
         (Follows.SEQUENCES,),
-        lambda problem: values.halvings(problem.first.draft_tokens),
+        values.draft_tokens,
         allows=lambda _, knobs, __: knobs.speculation is not False,
         permission=_LESS_SPECULATION,
         mention="speculative.tokens",

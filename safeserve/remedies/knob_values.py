@@ -154,6 +154,14 @@ def pixels(problem: Problem) -> list[int]:
     return [most for most in _PIXELS if is_taken and most < (typed or math.inf)]
 
 
+def draft_tokens(problem: Problem) -> list[int]:
+    """Above the number of a checkpoint's own draft layers, vLLM takes only multiples of it."""
+    options = problem.setup.options
+    layers = sum(count for _, count in problem.setup.shape.draft_caches) if options.own_draft_layers else 1
+    counts = (count for count in halvings(problem.first.draft_tokens) if count >= options.least_draft_tokens)
+    return [count for count in counts if count <= layers or not count % max(1, layers)]
+
+
 def halvings(count: int | None) -> Iterable[int]:
     while count and (count := count // 2):
         yield count

@@ -5,10 +5,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from safeserve.budget.estimate import VARIATION_BYTES, Budget
-from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies.predict import Costs, load_of, predict, request_bytes
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.engine.knobs import Knobs
+from safeserve.remedies.predict import Costs, load_of, predict
+from safeserve.remedies.types import Attempt
 
 _RANGE_TAIL = 0.1  # The range leaves out this share of the explanations at either end.
 
@@ -39,12 +38,3 @@ def measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> B
         _quantile(caches, 1 - _RANGE_TAIL) + variation,
     )
     return Budget(costs.card.total_bytes, *map(int, parts))
-
-
-def measured_failure(costs: Costs, asked: Knobs, policy: Policy) -> Diagnosis | None:
-    """A cache that is short under every explanation, by more than starts of one command differ."""
-    load = load_of(costs, asked)
-    length = 1 if asked.max_model_len == AUTO else load.limits.length
-    most = _caches(costs, asked)[-1][0] + (0 if asked.kv_cache_bytes else VARIATION_BYTES)
-    is_short = length and request_bytes(costs, load, length, policy.workload(costs.setup)) > most
-    return Diagnosis(Stage.KV_TOO_SMALL) if is_short and costs.setup.shape.caches else None

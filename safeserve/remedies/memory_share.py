@@ -43,15 +43,21 @@ def _round_size(size_bytes: float) -> int:
     return int(max(1, size_bytes // unit * unit))
 
 
+def _has_ceiling(problem: Problem) -> bool:
+    """The first launch took all that `--safe-memory` or the host's reserve leaves."""
+    return is_unified(problem) or problem.policy.memory != MemoryLimit()
+
+
 def highest_utilization(problem: Problem, knobs: Knobs) -> float:
     setup, card = problem.setup, problem.costs.card
     first = setup.limits(replace(knobs, utilization=problem.first.utilization)).utilization
-    capped = is_unified(problem) or problem.policy.memory != MemoryLimit()
     granted = MORE_MEMORY in problem.policy.allowed
     # An extensible cache takes all that is free, so leaving it takes nothing from a neighbour.
     takes_the_card = card.dedicated or is_extensible(problem)
     may_rise = (takes_the_card and not problem.first.utilization) or (granted and card.dedicated is not False)
-    ceilings = [max(first, HIGHEST_UTILIZATION) if may_rise and not (capped or knobs.kv_cache_bytes) else first]
+    ceilings = [
+        max(first, HIGHEST_UTILIZATION) if may_rise and not (_has_ceiling(problem) or knobs.kv_cache_bytes) else first
+    ]
     ceilings += [setup.limits(one.knobs).utilization for one in problem.history if one.diagnosis.stage in OVERRUNS]
     if setup.checks_free_memory(knobs):
         free = card.free_bytes - problem.costs.late_bytes - CONTEXT_BYTES
@@ -95,7 +101,7 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load, warm: Load | None 
         return
     context = request_bytes(costs, load, load.limits.length or problem.wanted_length, problem.workload)
     resizable = problem.may_change("kv_cache_bytes" if knobs.kv_cache_bytes else "utilization")
-    may_grow = MORE_MEMORY in problem.policy.allowed or problem.policy.memory.is_needed
+    may_grow = problem.policy.memory.is_needed or (MORE_MEMORY in problem.policy.allowed and not _has_ceiling(problem))
     if resizable and may_grow and 0 < (knobs.kv_cache_bytes or 0) < context:
         usual = replace(usual, kv_cache_bytes=math.ceil(NEED_SLACK * context / MIB) * MIB)
     seen = predict(costs, usual, load)

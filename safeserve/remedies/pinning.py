@@ -49,7 +49,12 @@ def pin(
             else:
                 values["max_model_len"] = (in_whole_blocks(fits), "the longest that the pinned cache holds")
         slack = size(max(0, cache - pinned))
-        values["kv_cache_bytes"] = (pinned, f"the {size(cache)} that really existed, less {slack} of slack")
+        why = (
+            "as it was given"
+            if knobs.kv_cache_bytes
+            else f"the {size(cache)} that really existed, less {slack} of slack"
+        )
+        values["kv_cache_bytes"] = (pinned, why)
         # vLLM still checks that this share is free, though it no longer sizes anything.
         share = (load.weight_bytes + pinned) / costs.card.total_bytes if setup.card else _BLIND_UTILIZATION
         utilization = max(NOMINAL_UTILIZATION, math.floor(min(share, limits.utilization) * 100) / 100)

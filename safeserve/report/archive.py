@@ -1,6 +1,5 @@
 """The folders of attempt logs and of histories: how their files are named, and which of them are kept."""
 
-import fcntl
 import os
 import re
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
+from safeserve.locks import is_held
 from safeserve.profiles.store import Store, modified_at, slug_of, sweep
 
 LOGS, HISTORIES = "logs", "history"  # A folder's name is one of these and a user's id.
@@ -28,21 +28,6 @@ def as_incident(name: str) -> str:
 
 def is_incident(name: str) -> bool:
     return os.path.splitext(name)[0].endswith(_INCIDENT)
-
-
-def is_held(path: Path) -> bool | None:
-    """Whether a live safeserve has locked the file. None where the file system has no locks."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return True if isinstance(error, BlockingIOError) else None
-    finally:
-        os.close(descriptor)
-    return False
 
 
 def folders_of(store: Store, holds: str) -> list[Path]:

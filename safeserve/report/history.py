@@ -1,15 +1,12 @@
 """The history of one run: a line for each event, of which the first says what was started.
 
-safeserve locks the file for as long as it lives. The kernel drops the lock however it ends, so the lock shows which
-servers are running, also from another container, where a process id means nothing.
+safeserve holds the file's lock for as long as it lives, which shows which servers are running.
 """
 
-import fcntl
 import json
-import os
-from contextlib import suppress
 from io import FileIO
 
+from safeserve.locks import write_and_hold
 from safeserve.report.archive import Archive, as_incident
 from safeserve.report.events import Event, Listener
 
@@ -22,19 +19,9 @@ class History(Listener):
         self._file: FileIO | None = None
 
     def _begin(self, started: Event) -> None:
-        archive = self._archive
-        partial = archive.folder / f".{self._name}.partial"
-        with archive.writing():
-            file = FileIO(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600), "a")
-            try:
-                with suppress(OSError):  # Some network file systems have no locks.
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                file.write(_line(started))
-                partial.replace(archive.folder / self._name)  # Nobody sees it before it is locked.
-            finally:
-                partial.unlink(missing_ok=True)
-            self._file = file
-            archive.prune()
+        with self._archive.writing():
+            self._file = write_and_hold(self._archive.folder / self._name, _line(started), 0o600)
+            self._archive.prune()
 
     def hear(self, event: Event) -> None:
         if event.name == "started":
@@ -44,7 +31,7 @@ class History(Listener):
 
     def _append(self, file: FileIO, event: Event) -> None:
         with self._archive.writing():
-            file.write(_line(event))
+            file.write(_line(event).encode())
             if event.fields.get("served_seconds") is not None:
                 earlier, self._name = self._name, as_incident(self._name)
                 (self._archive.folder / earlier).replace(self._archive.folder / self._name)
@@ -54,5 +41,5 @@ class History(Listener):
             self._file.close()
 
 
-def _line(event: Event) -> bytes:
-    return json.dumps(event.as_json()).encode() + b"\n"
+def _line(event: Event) -> str:
+    return json.dumps(event.as_json()) + "\n"

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ from prometheus_client import CollectorRegistry, generate_latest, start_http_ser
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from safeserve.diagnosis.stages import Stage
-from safeserve.files import reason, require_own_file, write_atomically
+from safeserve.files import reason, require_own_file
+from safeserve.locks import is_held, write_and_hold
 from safeserve.report.events import Event, Listener, now
 from safeserve.report.heartbeat import Heartbeat
 from safeserve.report.state import ServerState
@@ -28,7 +30,10 @@ class _Collector:
 
     def collect(self) -> Iterator[Metric]:
         state = self._state
-        yield GaugeMetricFamily("safeserve_up", "1 while vLLM is serving", state.state == "serving")
+        is_up = state.state == "serving" and not state.is_unresponsive
+        yield GaugeMetricFamily("safeserve_up", "1 while vLLM is serving", is_up)
+        yield GaugeMetricFamily("safeserve_unresponsive", "1 while vLLM's engine hangs", state.is_unresponsive)
+        yield GaugeMetricFamily("safeserve_stopped", "1 once safeserve has been asked to stop", state.was_stopped)
         yield GaugeMetricFamily("safeserve_degraded", "1 if the last ready server was degraded", state.is_degraded)
         yield CounterMetricFamily("safeserve_launches", "Times that vLLM was launched", state.launches)
         yield CounterMetricFamily("safeserve_restarts", "Restarts after a failure while serving", state.restarts)
@@ -66,14 +71,19 @@ class MetricsFile(Listener):
     def __init__(self, path: Path, state: ServerState, warn: Callable[[str], None]) -> None:
         """Raises OSError or ValueError."""
         require_own_file(path, _FIRST_WORDS)
+        if is_held(path):
+            raise ValueError("another safeserve is running, and writes its own metrics there")
         self._path, self._registry, self._warn = path.resolve(), _registry(state), warn
         self._lock, self._has_warned = threading.Lock(), False
+        self._held: FileIO | None = None
         self._write()
         self._heartbeat = Heartbeat(_REWRITE_SECONDS, self._refresh)
 
     def _write(self) -> None:
         with self._lock:  # Or an older state could be written last.
-            write_atomically(self._path, generate_latest(self._registry).decode())
+            earlier, self._held = self._held, write_and_hold(self._path, generate_latest(self._registry).decode())
+            if earlier:
+                earlier.close()
 
     def _refresh(self) -> None:
         try:

@@ -1,20 +1,19 @@
-"""Taking what clients sent, and what the model answered, out of a log.
+"""Keeping of a log only what cannot be a client's text, the model's answer or a secret.
 
-vLLM may log either in any shape: on purpose, in an error's message, or from a plugin. So nothing is searched for.
-From the moment that a client could have connected, only lines of a few known shapes are kept.
+vLLM may log those in any shape: on purpose, in an error's message, or from a plugin. Nor does every log show when
+clients could first connect. So nothing is searched for. From the first line on, only words that are known are kept.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
-from safeserve.diagnosis.lines import parse
-from safeserve.diagnosis.patterns import QUOTATIONS, TRAFFIC
-from safeserve.diagnosis.reader import LogReader
-from safeserve.diagnosis.stages import Phase
+from safeserve.diagnosis import patterns
+from safeserve.diagnosis.lines import Line, parse
 from safeserve.report.style import MARK
 from safeserve.units import counted
 
+_GAP = "[...]"
 _AMOUNT = r"[\d.]+ (?:[KMGT]iB|bytes)"
 # What matches is kept, and the rest of the line is not.
 _HARMLESS = re.compile(
@@ -23,7 +22,8 @@ _HARMLESS = re.compile(
             r"Traceback \(most recent call last\):",
             r"During handling of the above exception, another exception occurred:",
             r"The above exception was the direct cause of the following exception:",
-            r'  File "[\w./+@~-]+\.py", line \d+, in [\w<>]+$',
+            # A library's frame. Others may be from a traceback that someone has put in a prompt.
+            r'  File "[\w./+@~-]*(?:-packages|/vllm|/lib/python[\d.]+)/[\w./+@~-]+\.py", line \d+, in [\w<>]+$',
             r"EngineCore (?:encountered a fatal error|failed to start)\.|WorkerProc hit an exception\.",
             r"Engine \d+: Avg prompt throughput: [\d.]+ tokens/s"
             r"(?:, [A-Z][A-Za-z ]{1,30}: [\d.]+(?:%| tokens/s| reqs)?)*",
@@ -43,35 +43,36 @@ _BATCH_FIGURE = re.compile(
     r"|(?:prompt_)?logprobs)=[\d.]+"
 )
 _MOST_BATCH_FIGURES = 40
+_PUNCTUATION = re.compile(r"[ .,:;()]{1,3}")
 _PROGRESS_BAR = re.compile(r"(.{1,200}?) +\d{1,3}%(?:\|| Completed)")
 _PREFIX = re.compile(r"(?:\(\w{1,40} pid=\d+\) )*(?:[A-Z]{4,8} [\d-]+ [\d:]+ \[[\w./-]+:\d+\] )?")
 
 
-def _lines_before_clients(lines: Sequence[str]) -> int:
-    reader, shows_progress = LogReader(live=True), False
-    for number, line in enumerate(lines):
-        if QUOTATIONS.search(line) or any(sign in line for sign in TRAFFIC):
-            return number if shows_progress else 0
-        reader.feed(f"{line}\n")
-        if reader.phase is Phase.SERVING:
-            return number + 1
-        shows_progress = reader.phase is not Phase.UNKNOWN or reader.version is not None
-    # At a higher log level nothing shows whether the server ever came up.
-    return len(lines) if shows_progress else 0
+def _known_spans(line: Line) -> Iterator[tuple[int, int]]:
+    message, is_engines = line.message, bool(line.process) and not line.from_api_server
+    if is_engines and message.startswith("Dumping scheduler"):
+        yield 0, len("Dumping scheduler")
+        yield from (figure.span() for figure in islice(_BATCH_FIGURE.finditer(message), _MOST_BATCH_FIGURES))
+    if line.is_quotation:
+        return
+    harmless = _HARMLESS.match(message)
+    matches = (harmless, _GPU_FAULT.match(message) if is_engines else None, patterns.VERSION.match(message))
+    yield from (match.span() for match in matches if match)
+    rows = (*patterns.SIGNATURES, *patterns.FIGURES) if harmless else patterns.MARKERS
+    yield from (span for row in rows for span in row.known_spans(message))
 
 
 def _harmless_part(raw: str) -> str | None:
-    if not (line := next(parse(raw, live=True), None)):
+    if not (line := next(parse(raw, live=True), None)) or not (spans := sorted(_known_spans(line))):
         return None
-    prefix, is_engines = (
-        match[0] if (match := _PREFIX.match(raw)) else "",
-        bool(line.process) and not line.from_api_server,
-    )
-    if is_engines and line.message.startswith("Dumping scheduler"):
-        return f"{prefix}Dumping scheduler [...] {' '.join(_BATCH_FIGURE.findall(line.message)[:_MOST_BATCH_FIGURES])}"
-    matches = (_HARMLESS.match(line.message), _GPU_FAULT.match(line.message) if is_engines else None)
-    kept = max((one[0] for one in matches if one), key=len, default=None)
-    return kept and f"{prefix}{kept}{'' if kept == line.message else ' [...]'}"
+    pieces, reached = [], 0
+    for start, end in (*spans, (len(line.message),) * 2):
+        if left_out := line.message[reached:start]:
+            pieces.append(left_out if _PUNCTUATION.fullmatch(left_out) else f" {_GAP} ")
+        pieces.append(line.message[max(start, reached) : end])
+        reached = max(reached, end)
+    kept = re.sub(rf" *{re.escape(_GAP)} *", f" {_GAP} ", "".join(pieces)).removeprefix(f" {_GAP} ").rstrip()
+    return f"{prefix[0] if (prefix := _PREFIX.match(raw)) else ''}{kept}"
 
 
 def _without_redraws(lines: Sequence[str]) -> Iterator[str]:
@@ -83,9 +84,8 @@ def _without_redraws(lines: Sequence[str]) -> Iterator[str]:
 def without_request_text(log: str) -> Iterator[str]:
     """safeserve's own lines are left out too, since they may quote vLLM's."""
     lines = [line for line in log.split("\n") if line.strip() and not line.startswith(MARK)]
-    before = _lines_before_clients(lines)
-    kept = list(filter(None, map(_harmless_part, lines[before:])))
-    yield from _without_redraws(lines[:before])
-    if removed := len(lines) - before - len(kept):
-        yield f"[{counted(removed, 'line')} removed from what follows, since clients could connect from here on]"
+    lines = list(_without_redraws(lines))
+    kept = list(filter(None, map(_harmless_part, lines)))
+    if removed := len(lines) - len(kept):
+        yield f"[{counted(removed, 'line')} of unknown shape removed from what follows]"
     yield from kept

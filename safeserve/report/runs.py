@@ -12,9 +12,10 @@ from typing import Any
 from pydantic import AwareDatetime, Field
 
 from safeserve.files import reason, require_plain_file
-from safeserve.profiles.record import Count, Strict
+from safeserve.locks import is_held
 from safeserve.profiles.store import Store
-from safeserve.report.archive import HISTORIES, Archive, folders_of, is_held, is_incident
+from safeserve.profiles.stored_types import Count, Strict
+from safeserve.report.archive import HISTORIES, Archive, folders_of, is_incident
 from safeserve.report.events import Event, now
 from safeserve.report.history import ENDING
 from safeserve.report.state import LAST_EVENTS, ServerState

@@ -16,6 +16,8 @@ class ServerState:
     state: Literal["starting", "serving", "restarting", "ended"] = "starting"
     since: datetime | None = None  # when it came into that state
     down_since: datetime | None = None  # the failure while serving from which it has not come back
+    unresponsive_since: datetime | None = None  # while it counts as serving
+    was_stopped: bool = False  # by a signal, as opposed to giving up
     launches: int = 0
     restarts: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # by stage
@@ -36,14 +38,23 @@ class ServerState:
             if self.state == "serving":
                 self._has_relaunched = False
                 self._enter("restarting", event.time)
+        elif event.name == "killed":
+            self.failures[event.fields.get("stage", "host_memory")] += 1
+            if event.fields.get("was_serving") and self.state == "starting":
+                self._enter("restarting", event.time)
+        elif event.name == "unresponsive" and self.state == "serving":
+            self.unresponsive_since = self.unresponsive_since or event.time
+        elif event.name == "responsive":
+            self._past_downtime_seconds, self.unresponsive_since = self.downtime_seconds(event.time), None
         elif event.name == "ready":
             self.ready = event.fields
             self._enter("serving", event.time)
         elif event.name in LAST_EVENTS:
+            self.was_stopped = event.name == "stopped"
             self._enter("ended", event.time)
 
     def _enter(self, state: Literal["serving", "restarting", "ended"], time: datetime) -> None:
-        self._past_downtime_seconds = self.downtime_seconds(time)
+        self._past_downtime_seconds, self.unresponsive_since = self.downtime_seconds(time), None
         self.down_since = time if state == "restarting" else self.down_since if state == "ended" else None
         self.state, self.since = state, time
 
@@ -52,8 +63,13 @@ class ServerState:
         return max(0, (now - self.since).total_seconds()) if self.since else 0
 
     def downtime_seconds(self, now: datetime) -> float:
-        """The first start does not count: only the time from a failure while serving until the server is back."""
-        return self._past_downtime_seconds + (self.seconds_in_state(now) if self.state == "restarting" else 0)
+        """The first start does not count: only the time from a failure or a hang until the server is back."""
+        since = self.since if self.state == "restarting" else self.unresponsive_since
+        return self._past_downtime_seconds + (max(0, (now - since).total_seconds()) if since else 0)
+
+    @property
+    def is_unresponsive(self) -> bool:
+        return self.unresponsive_since is not None
 
     @property
     def is_degraded(self) -> bool:

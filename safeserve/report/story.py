@@ -15,7 +15,10 @@ _ALWAYS_SHOWN = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
 # For each server: its last runs, its last runs with an incident, and the last events of each.
 _RECENT_RUNS, _RECENT_EVENTS = 3, 30
 _JOBS = {"serve": "started", "tune": "began tuning", "measure": "began measuring"}
-_ENDINGS = {
+_PLAIN_EVENTS = {
+    "killed": "the last container was killed, probably for host memory",
+    "unresponsive": "HUNG: the engine stopped generating, and reported no failure",
+    "responsive": "the engine generates again",
     "stopped": "stopped, as a signal asked",
     "finished": "finished",
     "vanished": "some time after this it was killed, or the machine went down",
@@ -39,14 +42,15 @@ def describe_server(run: Run, now: datetime) -> Iterator[str]:
     is_server = about.get("job") == "serve"
     where = f" on {about.get('address')}" if is_server else ""
     doing = state.state if is_server else "tuning" if about.get("job") == "tune" else "measuring"
-    yield f"{run.model}{where}: {doing}{', degraded' if state.is_degraded else ''}"
+    troubles = [", but not generating"] * state.is_unresponsive + [", degraded"] * state.is_degraded
+    yield f"{run.model}{where}: {doing}{''.join(troubles)}"
     rows = [
         ("since", f"{local_time(state.since or run.began)} ({duration(state.seconds_in_state(now))})"),
         ("process", f"pid {about.get('pid')} on {about.get('host')}, vLLM {about.get('vllm_version') or 'unknown'}"),
         ("asked for", str(about.get("command"))),
         ("options", " ".join(about.get("options", ()))),
         ("launches", f"{state.launches}, with {counted(state.restarts, 'restart')}"),
-        ("downtime", duration(state.downtime_seconds(now)) if state.restarts else ""),
+        ("downtime", duration(downtime) if (downtime := state.downtime_seconds(now)) else ""),
         ("capacity", _capacity(state)),
         ("profile", state.ready.get("profile") or ""),
         *(("degraded", why) for why in state.ready.get("degraded_because", ())),
@@ -87,8 +91,8 @@ def _words(event: Event, follows_failure: bool) -> Iterator[str]:
     elif event.name == "gave_up":
         yield f"gave up, with exit code {fields.get('exit_code')}"
         yield from (f"  {line}" for line in fields.get("message", "").splitlines())
-    elif event.name in _ENDINGS:
-        yield _ENDINGS[event.name]
+    elif event.name in _PLAIN_EVENTS:
+        yield _PLAIN_EVENTS[event.name]
 
 
 def _timeline(run: Run) -> Iterator[list[str]]:

@@ -16,13 +16,14 @@ from safeserve.remedies.problem import Problem
 from safeserve.report.events import now
 from safeserve.report.style import Tone
 from safeserve.report.summary import Endpoint, summary
-from safeserve.run import messages, saving
+from safeserve.run import messages, saved_profiles, saving
 from safeserve.run.intent import Intent, users_choice
 from safeserve.run.launcher import Running
 from safeserve.run.session import Session
 from safeserve.units import duration, local_time
 
 _MOST_WAYS = 2  # to keep a context, the cheapest first
+_NOT_SAVED = "  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")  # those that curl reads
 
 
@@ -40,14 +41,17 @@ def _endpoint(session: Session, running: Running) -> Endpoint | None:
     )
 
 
-def _save(session: Session, running: Running, knobs: Knobs, reused: Profile | None) -> Path | None:
+def _save(session: Session, running: Running, knobs: Knobs, reused: Profile | None, *, cuts_a_pin: bool) -> Path | None:
+    saving.save_measurement(session, running)
+    had_incident = any(map(saved_profiles.is_incident, running.history))
+    if not reused and (cuts_a_pin or (had_incident and session.invocation.named_profile)):
+        session.console.say(_NOT_SAVED)
+        return None
     needed = session.invocation.needs(session.invocation.command, knobs).secrets
     if reused and (missing := set(needed) - set(reused.needs.secrets)):
         # It was saved before the server had that secret. A pinned one is replaced only if it would open a server.
         reused = reused if reused.stressed and API_KEY_VARIABLE not in missing else None
-    path = reused.path if reused else saving.save_profile(session, running, knobs)
-    saving.save_measurement(session, running)
-    return path
+    return reused.path if reused else saving.save_profile(session, running, knobs)
 
 
 def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs) -> list[str]:
@@ -59,7 +63,7 @@ def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs
 
 
 def _what_keeps_the_context(session: Session, running: Running) -> list[str]:
-    problem = Problem.of(running.setup, session.asked, session.settings.policy, running.attempts)
+    problem = Problem.of(running.setup, session.permitted, session.settings.policy, running.attempts)
     ways = list(islice(what_keeps_the_context(problem), _MOST_WAYS))
     return [f"  all {problem.wanted_length:,} tokens would fit with {way.text}" for way in ways]
 
@@ -87,7 +91,7 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
     reasons += filter(None, [intent.untested_because])
     path, lines = None, []
     try:
-        path = _save(session, running, knobs, reused)
+        path = _save(session, running, knobs, reused, cuts_a_pin=bool(changed) and intent.is_proved_here)
         lines = _summary(session, running, requested, actual)
         if "max_model_len" in changed and not reused:
             lines += _what_keeps_the_context(session, running)

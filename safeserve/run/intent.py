@@ -7,7 +7,9 @@ from safeserve.engine.knobs import Knobs
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile
 from safeserve.remedies.types import Policy
-from safeserve.run.session import Session, Start
+from safeserve.run import saved_profiles
+from safeserve.run.session import Session
+from safeserve.run.start import Start
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,10 @@ class Intent:
     knobs: Knobs
     is_pinned: bool = False  # `tune` proved these knobs
     untested_because: str | None = None  # why what `tune` proved says nothing of this server
+
+    @property
+    def is_proved_here(self) -> bool:
+        return self.is_pinned and not self.untested_because
 
 
 def _of_named(session: Session, profile: Profile, asked: Knobs) -> Intent:
@@ -34,12 +40,11 @@ def _is_for_this_server(session: Session, profile: Profile, record: Record) -> b
 
 
 def _of_saved(session: Session, asked: Knobs) -> Intent:
-    """It is judged on every start, also when a working profile has since taken the pinned one's place."""
-    for profile in session.usable_profiles():
-        if profile.stressed and (pinned := session.knobs_of(profile)):
+    for profile in saved_profiles.usable(session):
+        if profile.stressed and (pinned := saved_profiles.knobs_of(session, profile)):
             return Intent(pinned, is_pinned=True)
     dropped = [
-        (session.drift(profile.record) or ["it has been edited"], profile.path)
+        (saved_profiles.drift(session, profile.record) or ["it has been edited"], profile.path)
         for profile in session.store.pinned_for(session.fingerprint.model)
         if profile.record and _is_for_this_server(session, profile, profile.record)
     ]
@@ -51,13 +56,15 @@ def _of_saved(session: Session, asked: Knobs) -> Intent:
 
 def users_choice(session: Session) -> Knobs:
     """The share that --safe-memory leaves is part of it. The host's reserve on unified memory is safeserve's choice."""
-    return session.invocation.asked if session.settings.memory == Policy.memory else session.asked
+    return session.typed if session.settings.memory == Policy.memory else session.permitted
 
 
 def intent_of(session: Session, start: Start) -> Intent:
     asked = users_choice(session)
     if start.is_tuned:
         return Intent(start.knobs, is_pinned=True)
+    if session.settings.pinned:
+        return Intent(asked, is_pinned=True)
     if profile := session.invocation.named_profile:
         return _of_named(session, profile, asked)
-    return Intent(asked) if session.settings.fresh or session.ranks_must_agree else _of_saved(session, asked)
+    return _of_saved(session, asked) if session.uses_store else Intent(asked)

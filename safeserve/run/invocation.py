@@ -8,9 +8,17 @@ from pathlib import Path
 from safeserve.engine import shell
 from safeserve.engine.command import Command, Value, config_path, config_words, split_entries
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import Knobs, flag_changes, read_knobs, variable_changes
+from safeserve.engine.knobs import FLAGS, Knobs, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
-from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, Scrubber, has_api_key, secrets_in, without_credentials
+from safeserve.engine.secrets import (
+    API_KEY_VARIABLE,
+    MASK,
+    VARIABLES,
+    Scrubber,
+    has_api_key,
+    secrets_in,
+    without_credentials,
+)
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
 from safeserve.preflight.hub import has_hub_token
@@ -62,6 +70,25 @@ class Invocation:
         note = [f" # add what is secret and left out: {', '.join(lacks)}"] if lacks else []
         program = "vllm" if safe_words is None else "safeserve"
         return " ".join([*variables, shell.join([program, "serve", *words, *(safe_words or ())]), *note])
+
+    def without_choices_in(self, profile: Profile) -> "Invocation":
+        """With the values that a profile was asked for in place of those that safeserve chose. The context stays."""
+        command, record = self.command, profile.record
+        if not record or profile.edited or any(map(secrets_in, command.from_file)):
+            return self  # The file's flags would have to move to the command line, where a secret may not go.
+        flags = {flag for knob in record.changed if knob != "max_model_len" for flag in FLAGS.get(knob, ())}
+        chosen = {
+            one.words for one in split_entries(config_words(profile.config), command.release) if one.name in flags
+        }
+        kept = [one for one in command.entries if one.words not in chosen and one.name not in ("", "config", "model")]
+        words = [*filter(None, [command.model]), *(word for one in kept for word in one.words)]
+        command = Command.parse(words, command.release)
+        asked = {flag: record.fingerprint.flags.get(f"--{flag}") for flag in sorted(flags) if not command.given(flag)}
+        switches: dict[str, Value] = {"true": True, "false": False}
+        command = command.changed(
+            {f: switches.get(text, text) for f, text in asked.items() if text and MASK not in text}
+        )
+        return replace(self, command=command, asked=read_knobs(command, self.environ))
 
     @property
     def scrubber(self) -> Scrubber:

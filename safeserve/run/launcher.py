@@ -118,7 +118,7 @@ class ProcessLauncher:
         session, settings = self._session, self._session.settings
         session.take_turn(knobs)
         self.launches += 1
-        changed = messages.settings_of(knobs, session.invocation.asked)
+        changed = messages.settings_of(knobs, session.typed)
         self._console.event("attempt", attempt=self.launches, settings=changed)
         session.log.begin(self.launches)
         note, live_log = LastNote(session.store, session.fingerprint), self._divert_output() if settings.quiet else None
@@ -126,8 +126,20 @@ class ProcessLauncher:
         watch = HostWatch(server, bool(host_reserve_bytes(self.setup.card, settings.policy)))
         running = self._running = Running(server, self.launches, knobs, list(history), self.setup, watch)
 
+        has_cuts_to_weigh = knobs != session.permitted
+
         def while_starting(seen: Diagnosis) -> Diagnosis | None:
-            return objection(Attempt(knobs, seen, running.card), server.transcript.reader.phase >= Phase.ENGINE_READY)
+            """vLLM opens its port a moment after its engine is ready, and a launch that is discarded must not."""
+            nonlocal has_cuts_to_weigh
+            engine_is_ready = server.transcript.reader.phase >= Phase.ENGINE_READY
+            if takes_that_moment := engine_is_ready and has_cuts_to_weigh:
+                has_cuts_to_weigh = False
+                server.freeze()
+            if found := objection(Attempt(knobs, seen, running.card), engine_is_ready):
+                server.freeze()
+            elif takes_that_moment:
+                server.thaw()
+            return found
 
         def start(server: Server) -> Ready:
             ready = wait_until_ready(server, smoke=self._smoke)
@@ -264,7 +276,7 @@ class ProcessLauncher:
             if self._progress:
                 self._progress.clear()
         else:
-            advice = messages.dead_end(session.machine, session.invocation, end.outcome, session.asked)
+            advice = messages.dead_end(session.machine, session.invocation, end.outcome, session.permitted)
             lines = [heading, "giving up:", *advice]
             if self._progress:
                 # Only a failure to start is known to recur; one under load, or a race, may not.

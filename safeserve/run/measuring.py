@@ -11,10 +11,11 @@ from safeserve.errors import UsageError
 from safeserve.process.server import Launch
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
-from safeserve.run import saving
+from safeserve.run import saved_profiles, saving
 from safeserve.run.launcher import ProcessLauncher
 from safeserve.run.loop import GaveUp, Loop
 from safeserve.run.session import Session
+from safeserve.run.start import permit
 from safeserve.run.tuning import private_address
 
 CAVEAT = "Dummy weights cannot show the peak of loading a real checkpoint, the host's RAM, or what real requests take."
@@ -49,10 +50,10 @@ def measure(session: Session) -> Measured:
         return session.launch_for(knobs, _without_weights(session.invocation.command))
 
     session.console.say("measuring: starting vLLM with dummy weights, on a private port")
-    session.take_turn()
     session.machine.read_model(use_hub=True)
+    permit(session)
     # No estimate goes before the launch: what the command does as given is the very thing to be found out.
-    launcher, asked = ProcessLauncher(session, launch_for=launch_for, smoke=False), session.asked
+    launcher, asked = ProcessLauncher(session, launch_for=launch_for, smoke=False), session.permitted
     with launcher.supervising():
         try:
             Loop(launcher, asked, session.settings.policy, asked).run(session.settings.attempts)
@@ -63,6 +64,6 @@ def measure(session: Session) -> Measured:
         running = launcher.stop()
     knobs = saving.resolved(running, session.settings.min_len)
     saving.save_measurement(session, running)
-    if not session.usable_profiles():
+    if not saved_profiles.usable(session):
         saving.save_profile(session, running, knobs, " with dummy weights")
     return Measured(running.attempts, Remedy(running.knobs if running.knobs == asked else knobs, ""))

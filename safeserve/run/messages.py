@@ -8,7 +8,7 @@ from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.other_servers import advice_to_cap
-from safeserve.profiles.record import SERVING_CUTS_LAST, Record, Served
+from safeserve.profiles.record import Record, Served
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
 from safeserve.remedies.proof import CERTAIN_FAILURES
@@ -41,8 +41,8 @@ def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, 
 
 
 def say_when_cuts_lapse(console: Console, record: Record) -> None:
-    if cut := record.first_serving_cut:
-        console.say(f"  the cuts for an OOM while serving lapse on {cut + SERVING_CUTS_LAST:%Y-%m-%d}. {UNDO}")
+    if record.changed and record.verified != "stressed":
+        console.say("\n".join(f"  {line}" for line in (*record.cut_conditions.in_words(), UNDO)))
 
 
 def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, asked: Knobs) -> Iterator[str]:

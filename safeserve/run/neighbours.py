@@ -1,4 +1,4 @@
-"""Whether other processes were the reason for a failure. What was decided because of them ends when they leave."""
+"""Whether other processes were the reason for a failure."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,8 @@ from tenacity import RetryCallState, Retrying, retry_if_not_result, wait_fixed
 from safeserve.budget.estimate import overhead
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
-from safeserve.preflight.machine import Machine
+from safeserve.preflight.gpus import NoGpuInfo
+from safeserve.preflight.machine import Machine, visible_gpus
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES, free_in_log
 from safeserve.remedies.learn import informed
 from safeserve.remedies.types import Attempt
@@ -44,9 +45,14 @@ def held_by_others(setup: Setup, attempts: Sequence[Attempt]) -> int:
     return int(held) if held > NEIGHBOUR_BYTES else 0
 
 
-def may_have_left(held_bytes: int, card: Card | None) -> bool:
-    """Without NVML only a launch can tell."""
-    return bool(held_bytes) and not (card and card.neighbour_bytes > held_bytes - NEIGHBOUR_BYTES)
+def others_have_arrived(machine: Machine, knobs: Knobs, our_pids: set[int]) -> bool:
+    """Whether another process holds a noticeable part of these cards now."""
+    try:
+        gpus = visible_gpus(machine.command, machine.environ, machine.root)[: machine.setup.ranks(knobs)]
+    except NoGpuInfo:
+        return False
+    others = (holder for gpu in gpus for holder in gpu.holders or () if holder.pid not in our_pids and holder.visible)
+    return sum(holder.used_bytes or 0 for holder in others) > NEIGHBOUR_BYTES
 
 
 def log_accounts_for_the_card(attempt: Attempt) -> bool:

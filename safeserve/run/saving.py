@@ -11,13 +11,13 @@ from safeserve import __version__
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.variables import engine_variables
 from safeserve.files import DESCRIPTOR_PATH
+from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
@@ -25,10 +25,10 @@ from safeserve.remedies.acceptance import length_when_compiling, with_slack
 from safeserve.remedies.changes import describe
 from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.learn import learn
-from safeserve.run import messages
+from safeserve.run import messages, saved_profiles
 from safeserve.run.invocation import Invocation
 from safeserve.run.launcher import Running
-from safeserve.run.neighbours import held_by_others
+from safeserve.run.neighbours import held_by_others, others_have_arrived
 from safeserve.run.session import Session
 
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
@@ -97,7 +97,21 @@ def _platform(setup: Setup) -> str | None:
     return None if not (setup.card and setup.card.measured) else "rocm" if setup.card.rocm else "cuda"
 
 
-def record_of(session: Session, running: Running, text: str, changed: list[str]) -> Record:
+def _conditions(session: Session, running: Running, earlier: Record | None, *, is_stressed: bool) -> Conditions:
+    is_shortened = (served(running).max_model_len or 0) < (running.setup.limits(session.typed).length or 0)
+    is_cut = is_shortened or bool(running.history)
+    conditions = saved_profiles.conditions_of(running.setup, running.attempts, session.surroundings, is_cut=is_cut)
+    if is_stressed:  # Its failures were provoked, and would recur.
+        return replace(conditions, incident=None)
+    return conditions.built_on(earlier.cut_conditions) if earlier else conditions
+
+
+def record_of(
+    session: Session, running: Running, text: str, changed: list[str], earlier: Record | None = None
+) -> Record:
+    """`earlier` is that of the saved profile which this start has built on."""
+    is_stressed = bool(running.stress and running.stress.exercised)
+    conditions = _conditions(session, running, earlier, is_stressed=is_stressed) if changed else Conditions()
     figures = running.ready.figures
     session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
     needs = Needs.read(text)
@@ -105,7 +119,7 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
     is_ours = running.knobs.max_model_len == AUTO and "max_model_len" in changed
     attempts = [
         AttemptRecord(
-            settings=messages.settings_of(attempt.knobs, session.invocation.asked),
+            settings=messages.settings_of(attempt.knobs, session.typed),
             stage=attempt.diagnosis.stage.value,
             summary=attempt.diagnosis.summary(),
         )
@@ -118,11 +132,15 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
         safeserve_version=__version__,
         profile_sha256=digest(text),
         fingerprint=session.fingerprint,
-        verified="stressed" if running.stress and running.stress.exercised else "booted",
+        verified="stressed" if is_stressed else "booted",
         changed=changed,
         variables=dict(needs.variables),
         secrets=list(needs.secrets),
-        neighbour_bytes=held_by_others(running.setup, running.attempts) if changed else 0,
+        states_conditions=True,
+        host_used_bytes=conditions.host_used_bytes,
+        host_limit_bytes=conditions.host_limit_bytes,
+        neighbour_bytes=conditions.neighbour_bytes,
+        cut_while_serving=conditions.incident.isoformat(timespec="milliseconds") if conditions.incident else None,
         budget={name: int(figures[name]) for part in _BUDGET.split() if (name := f"{part}_bytes") in figures},
         served=served(running),
         attempts=attempts,
@@ -136,31 +154,24 @@ def record_of(session: Session, running: Running, text: str, changed: list[str])
 
 def save_profile(session: Session, running: Running, knobs: Knobs, how: str = "") -> Path | None:
     console = session.console
-    earlier = session.usable_profiles()
-    cut_while_serving = any(attempt.diagnosis.stage is Stage.SERVING for attempt in running.history)
-    if cut_while_serving and (session.invocation.named_profile or any(profile.stressed for profile in earlier)):
-        console.say("  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one")
-        return None
     heading = (
         f"Written by safeserve: these settings booted vLLM {running.setup.release}{how}. They were not stress-tested."
     )
-    comments, length = reasons(session.invocation.asked, running, knobs), knobs.fixed_length
+    comments, length = reasons(session.typed, running, knobs), knobs.fixed_length
     needs_warm_cache = length and length_when_compiling(running.setup, running.attempts, length) < length
     if needs_warm_cache:
         comments["max-model-len"] = "; ".join(filter(None, [comments.get("max-model-len"), _NEEDS_WARM_CACHE]))
     text = profile_text(session.invocation, session.invocation.command_for(knobs), knobs, heading, comments)
-    record = record_of(session, running, text, chosen(session.asked, running, knobs))
-    # A later cut must not renew the earlier ones that it builds on.
-    records = [*(profile.record for profile in earlier[:1] if profile.record), record]
-    if first_cut := next(filter(None, (each.first_serving_cut for each in records)), None):
-        record = record.model_copy(update={"cut_while_serving": first_cut.isoformat(timespec="milliseconds")})
+    earlier = next((one.record for one in saved_profiles.usable(session) if not one.stressed), None)
+    record = record_of(session, running, text, chosen(session.permitted, running, knobs), earlier)
     if path := session.store.save(text, record, session.invocation.named_files):
         console.say(f"saved the profile to {path}")
         if knobs.max_model_len != record.served.max_model_len and record.served.max_model_len:
             console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies between starts")
         if needs_warm_cache:
             console.say(f"  {_NEEDS_WARM_CACHE}")
-        messages.say_when_cuts_lapse(console, record)
+        if record.cut_conditions != Conditions():
+            messages.say_when_cuts_lapse(console, record)
         for note in caveats(text):
             console.say(f"  {note}")
     return path
@@ -169,6 +180,9 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
 def save_measurement(session: Session, running: Running) -> None:
     """Not with pinned bytes, where vLLM measures nothing, nor beside a neighbour, which its figures may include."""
     is_telling = not (running.knobs.kv_cache_bytes or held_by_others(running.setup, running.attempts))
+    is_telling = is_telling and not others_have_arrived(
+        session.machine, running.knobs, running.server.tree.members.ever
+    )
     if is_telling and served(running).kv_cache_bytes:
         MeasurementFile(session.store, session.machine).save(running.attempt)
 

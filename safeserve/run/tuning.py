@@ -8,12 +8,13 @@ from pathlib import Path
 
 from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import FLAGS, Knobs, number
+from safeserve.engine.knobs import FLAGS, Knobs, label_of, number
 from safeserve.engine.secrets import VARIABLES
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.preflight.config_file import parse_config
 from safeserve.preflight.host import private_port
+from safeserve.preflight.machine import Machine
 from safeserve.probes.stress import Bounds, Stress
 from safeserve.process.descriptors import file_in_memory
 from safeserve.process.server import Launch, launch_of
@@ -29,7 +30,8 @@ from safeserve.remedies.types import Attempt, Remedy
 from safeserve.run import messages, saving
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.loop import Failed, Loop
-from safeserve.run.session import Session, Start
+from safeserve.run.session import Session
+from safeserve.run.start import Start, pick_start
 
 _SMALLEST_VOCABULARY = 1000
 _USUAL_VOCABULARY = 32000  # Above it, some models keep ids that their tokenizer does not have.
@@ -64,17 +66,14 @@ def _stress(session: Session, running: Running) -> None:
     )
 
 
-def _search_under_load(session: Session) -> tuple[Running, list[Attempt], int]:
+def _search_under_load(session: Session, start: Start) -> tuple[Running, list[Attempt], int]:
     """The best start that held, every attempt, and the number of launches."""
 
     def trial(knobs: Knobs) -> Launch:
         return session.launch_for(knobs, private_address(session.invocation.command))
 
-    asked, policy, attempts = session.asked, session.settings.policy, session.settings.attempts
-    launcher, start = (
-        ProcessLauncher(session, launch_for=trial, prove=partial(_stress, session)),
-        session.first_launch(),
-    )
+    asked, policy, attempts = session.permitted, session.settings.policy, session.settings.attempts
+    launcher = ProcessLauncher(session, launch_for=trial, prove=partial(_stress, session))
     with launcher.supervising():
         Loop(launcher, asked, policy, start.knobs, start.history).run(attempts)
         history = (held := launcher.stop()).attempts
@@ -101,7 +100,7 @@ class _Proof:
     def __init__(self, session: Session, held: Running, folder: Path) -> None:
         self._session, self._held, self._candidate = session, held, folder / "candidate.yaml"
         got = saving.served(held)
-        whole = got.max_model_len == held.setup.limits(session.invocation.asked).length
+        whole = got.max_model_len == held.setup.limits(session.typed).length
         self.pinned, self._pinned_because = pin(
             held.machine_setup, session.settings.policy, held.attempts, got.kv_cache_bytes, got.max_model_len, whole
         )
@@ -136,9 +135,9 @@ class _Proof:
         return whole
 
 
-def _tune_in(session: Session, folder: Path) -> tuple[Running, str]:
+def _tune_in(session: Session, start: Start, folder: Path) -> tuple[Running, str]:
     """The launch that proved the pinned file, and that file's text."""
-    held, history, launches = _search_under_load(session)
+    held, history, launches = _search_under_load(session, start)
     proof, settings = _Proof(session, held, folder), session.settings
     session.machine.read_model(use_hub=False)
     session.console.say("pinning, and proving the pinned file with plain `vllm serve --config`")
@@ -166,16 +165,31 @@ def _summary(asked: Knobs, proof: Running, record: Record) -> Iterator[str]:
         yield from (f"  not exercised: {load}" for load in stress.not_exercised)
 
 
+def _forget_choices_for_another_machine(session: Session) -> None:
+    """Or the cache of the card that a named profile was made for would be pinned on this one too."""
+    profile = session.invocation.named_profile
+    if not (profile and profile.record):
+        return
+    if not (drift := profile.record.drift_of_machine(session.fingerprint.where_known(profile.record.fingerprint))):
+        return
+    invocation = session.invocation.without_choices_in(profile)
+    if forgotten := session.typed.differences(invocation.asked):
+        session.console.say(f"{'; '.join(drift)}, so these are chosen anew: {', '.join(map(label_of, forgotten))}")
+        session.invocation, session.permitted = invocation, invocation.asked
+        session.machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=False)
+    if invocation.asked.kv_cache_bytes and "kv-cache-memory-bytes" in profile.config:
+        session.console.warn(f"the KV cache keeps the size that {profile.path} asks for, though {'; '.join(drift)}")
+
+
 def tune(session: Session, output: Path | None) -> Start:
     """Returns the pinned settings, for a caller that goes on to serve."""
-    console, invocation = session.console, session.invocation
-    if session.ranks_must_agree or read_address(invocation.command).protocol != "http":
+    if session.ranks_must_agree or read_address(session.invocation.command).protocol != "http":
         raise UsageError("tuning needs one launcher with an HTTP server; tune from a Ray head or one node instead")
-    session.take_turn()
-    session.check_machine(use_hub=True)
+    _forget_choices_for_another_machine(session)
+    console, invocation, start = session.console, session.invocation, pick_start(session, reuses=False)
     try:
         with tempfile.TemporaryDirectory(prefix="safeserve-", dir=output.parent if output else None) as folder:
-            proof, text = _tune_in(session, Path(folder))
+            proof, text = _tune_in(session, start, Path(folder))
     except OSError as error:
         raise SafeserveError(f"cannot write the file to be proved: {reason(error)}") from None
     record = saving.record_of(session, proof, text, invocation.asked.differences(proof.knobs))

@@ -23,6 +23,7 @@ CHECKPOINTS = "num_prefill_checkpoint_blocks|checkpoint_alignment"
 # Source text that is present exactly when the release has the feature: (files, pattern). `!` inverts it.
 EVIDENCE = {
     Feature.FREE_MEMORY_CHECK: ("v1/worker/", "is less than desired|less than desired GPU memory"),
+    Feature.GENERATION_CHECK: ("entrypoints/", "/health_generate"),
     Feature.HYBRID_CACHE: ("v1/core/", "uniform_page_size"),
     Feature.GRAPH_MODES: ("config", "FULL_DECODE_ONLY"),
     Feature.KV_CACHE_BYTES: ("engine/arg_utils", "--kv-cache-memory-bytes"),

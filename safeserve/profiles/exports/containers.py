@@ -15,6 +15,7 @@ from safeserve.profiles.exports.service import Service, required
 from safeserve.profiles.exports.text import literal, script, shell_lines, yaml_file
 
 HUB_CACHE = "/root/.cache/huggingface"
+MODELSCOPE_CACHE = "/root/.cache/modelscope"
 STORE = "/var/lib/safeserve"  # as the Dockerfile sets it
 # What vLLM's manual gives a container on ROCm.
 _ROCM = {
@@ -41,9 +42,14 @@ class Container:
         ids = re.findall(r"[\w/-]+", service.command.text("device-ids") or "") if runtime_picks_gpus else []
         service = service.without("device-ids") if ids else service
         if address.host:
-            service = replace(service, command=service.command.changed({"host": "0.0.0.0"}))
+            everywhere = "::" if address.host == "::" else "0.0.0.0"  # The second leaves out IPv6.
+            service = replace(service, command=service.command.changed({"host": everywhere}))
         host = "127.0.0.1" if address.host == "localhost" else address.host
         return cls(service, host, None if address.protocol == "none" else address.port, ids)
+
+    @property
+    def ports(self) -> list[int]:
+        return [] if self.port is None else [self.port, *self.service.further_ports]
 
     @cached_property
     def mounts(self) -> dict[str, str]:
@@ -61,7 +67,7 @@ class Container:
 
 def docker(service: Service) -> str:
     container = Container.of(service, runtime_picks_gpus=service.platform == "cuda")
-    service, host, port = container.service, container.host, container.port
+    service, host = container.service, container.host
     options = ["--name", service.name] if service.typed_name else []
     if service.platform == "rocm":
         names = {key: "--" + key.replace("_", "-").removesuffix("s") for key in _ROCM}
@@ -70,7 +76,7 @@ def docker(service: Service) -> str:
         ids = ",".join(container.device_ids)
         options += ["--gpus", f'"device={ids}"' if ids else str(service.gpu_count)]
     options += ["--ipc", "host", "--stop-timeout", str(service.stop_seconds)]
-    if port is not None:
+    for port in container.ports:
         published = f"[{host}]:" if ":" in host else f"{host}:" if host else ""
         options += ["--publish", f"{published}{port}:{port}"]
     if service.is_supervised:
@@ -82,6 +88,8 @@ def docker(service: Service) -> str:
         options += ["--env", variable]
     home = "${HF_HOME:-$HOME/.cache/huggingface}"
     caches = [f'--volume "{home}:{HUB_CACHE}"', f'--volume "${{HF_HUB_CACHE:-{home}/hub}}:{HUB_CACHE}/hub"']
+    if service.uses_modelscope:
+        caches.append(f'--volume "${{MODELSCOPE_CACHE:-$HOME/.cache/modelscope}}:{MODELSCOPE_CACHE}"')
     image = shlex.join(["--entrypoint", service.program, service.image, "serve"])
     lines = ["exec docker run --rm", *caches, *shell_lines(options), image, *shell_lines(service.arguments)]
     return script([*container.notes, *service.guards], lines)
@@ -94,6 +102,7 @@ def compose(service: Service) -> str:
     # With no value, Compose passes the variable on if it is set.
     environment |= {name: required(name) if name == API_KEY_VARIABLE else None for name in service.needs.secrets}
     volumes = {"models": HUB_CACHE} | ({"safeserve": STORE} if service.is_supervised else {})
+    volumes |= {"modelscope": MODELSCOPE_CACHE} if service.uses_modelscope else {}
     mounts = [{"type": "bind", "source": literal(s), "target": literal(t)} for t, s in container.mounts.items()]
     entry: dict[str, Any] = {
         "image": service.image,
@@ -107,7 +116,7 @@ def compose(service: Service) -> str:
     }
     if container.port is not None:
         host = {"host_ip": literal(container.host)} if container.host else {}
-        entry["ports"] = [{"target": container.port, "published": str(container.port), **host}]
+        entry["ports"] = [{"target": port, "published": str(port), **host} for port in container.ports]
     if service.platform == "rocm":
         entry |= _ROCM
     elif service.gpu_count:

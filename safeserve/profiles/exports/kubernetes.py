@@ -3,24 +3,25 @@
 import math
 import re
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Feature
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.values import number
-from safeserve.profiles.exports.containers import HUB_CACHE, STORE, Container
+from safeserve.profiles.exports.containers import HUB_CACHE, MODELSCOPE_CACHE, STORE, Container
 from safeserve.profiles.exports.service import Service
 from safeserve.profiles.exports.text import literal, yaml_file
 from safeserve.units import GIB
 
 _GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
-# The label that each maker's node labeller gives a card, and what it puts for a space.
-_CARD_LABELS = {"cuda": ("nvidia.com/gpu.product", "-"), "rocm": ("amd.com/gpu.product-name", "_")}
+_CARD_LABEL = "nvidia.com/gpu.product"
 _LONGEST_LABEL = 63
-_METRICS_PORT = 9400
+_METRICS_PORT = 9400  # in the pod's own network, so that dcgm-exporter's use of it on the node does not matter
 _PROBE_SECONDS = 10
-# A download and several attempts; a blip; a hang; and, under safeserve, a restart, which liveness must not cut short.
+_GENERATION_SECONDS = 20  # vLLM's default. One step of a busy engine must fit in it.
+# A download and several attempts; a blip; a dead engine; and a restart by safeserve, which liveness must not cut short.
 _START_SECONDS, _UNREADY_SECONDS, _DEAD_SECONDS, _RESTART_SECONDS = 1800, 30, 60, 600
 # Allowances for the scheduler, not measurements: the API server and engine, and each worker's libraries and buffers.
 _SERVER_GIB, _WORKER_GIB = 4, 4
@@ -52,15 +53,26 @@ def _volume_gib(service: Service) -> int:
     return max(_LEAST_VOLUME_GIB, math.ceil(_REVISIONS * weights)) if _weights_gib(service) > 0 else _USUAL_VOLUME_GIB
 
 
+def _is_fitted_to_its_card(service: Service) -> bool:
+    """Settings that were pinned or cut for one card may fail on another, or waste it."""
+    record = service.profile.record
+    return bool(record and service.card and (record.changed or read_knobs(service.command, {}).kv_cache_bytes))
+
+
 def _node_selector(service: Service) -> dict[str, str]:
-    """Settings that were pinned or cut for one card may fail on another, or waste it. A MIG slice has no such label."""
-    record, card = service.profile.record, service.card
-    is_fitted = record and (record.changed or read_knobs(service.command, {}).kv_cache_bytes)
-    if not (is_fitted and card and service.platform in _CARD_LABELS) or "MIG" in card.name:
+    """A MIG slice has no such label, and AMD's labeller may name a card as only its own library knows."""
+    card = service.card
+    if not (card and _is_fitted_to_its_card(service) and service.platform == "cuda") or "MIG" in card.name:
         return {}
-    label, space = _CARD_LABELS[service.platform]
-    name = space.join(re.sub(r"[^A-Za-z0-9_. -]", "", card.name).split())
-    return {label: name[:_LONGEST_LABEL].strip("_.-")}
+    name = "-".join(re.sub(r"[^A-Za-z0-9_. -]", "", card.name).split())
+    return {_CARD_LABEL: name[:_LONGEST_LABEL].strip("_.-")}
+
+
+def _placement_notes(service: Service) -> Iterator[str]:
+    if _node_selector(service):
+        yield "# The nodeSelector needs NVIDIA's node labeller. On a time-sliced node, add -SHARED to its value."
+    elif _is_fitted_to_its_card(service) and service.platform == "rocm":
+        yield "# These settings suit one kind of card. Add a nodeSelector on your nodes' amd.com/gpu.device-id."
 
 
 def _probes(service: Service, port: int) -> dict[str, Any]:
@@ -78,7 +90,12 @@ def _probes(service: Service, port: int) -> dict[str, Any]:
         "livenessProbe": _RESTART_SECONDS if service.is_supervised else _DEAD_SECONDS,
     }
     timing = {"periodSeconds": _PROBE_SECONDS, "timeoutSeconds": _PROBE_SECONDS // 2}
-    return {kind: {**check, **timing, "failureThreshold": limit // _PROBE_SECONDS} for kind, limit in limits.items()}
+    probes = {kind: {**check, **timing, "failureThreshold": limit // _PROBE_SECONDS} for kind, limit in limits.items()}
+    if "httpGet" in check and service.command.release.version and service.command.release.has(Feature.GENERATION_CHECK):
+        # /health says 200 while the engine hangs. This also fails while it sleeps, so it is not for liveness.
+        generating = check["httpGet"] | {"path": f"/health_generate?timeout_s={_GENERATION_SECONDS}"}
+        probes["readinessProbe"] |= {"httpGet": generating, "timeoutSeconds": _GENERATION_SECONDS + _PROBE_SECONDS // 2}
+    return probes
 
 
 def _variables(service: Service, metrics_port: int | None) -> Iterator[dict[str, Any]]:
@@ -94,17 +111,23 @@ def _variables(service: Service, metrics_port: int | None) -> Iterator[dict[str,
 
 
 def _metrics_port(container: Container) -> int | None:
-    return _METRICS_PORT + (container.port == _METRICS_PORT) if container.service.is_supervised else None
+    free = (port for port in count(_METRICS_PORT) if port not in container.ports)
+    return next(free) if container.service.is_supervised else None
+
+
+def _named_ports(container: Container) -> dict[str, int]:
+    return {f"api-{at}" if at else "api": port for at, port in enumerate(container.ports)}
 
 
 def _pod(container: Container) -> dict[str, Any]:
     service, port, metrics_port = container.service, container.port, _metrics_port(container)
-    ports = {"api": port, "metrics": metrics_port}
+    ports = {**_named_ports(container), "metrics": metrics_port}
     # A secret that exists but is empty would start an open server.
     guarded = ["sh", "-c", literal("; ".join([*service.guards, f'exec {service.program} serve "$@"'])), service.program]
     mounts: list[dict[str, str]] = [
         {"name": "shm", "mountPath": "/dev/shm"},
         {"name": "models", "mountPath": HUB_CACHE, "subPath": "huggingface"},
+        *([{"name": "models", "mountPath": MODELSCOPE_CACHE, "subPath": "modelscope"}] * service.uses_modelscope),
         *([{"name": "models", "mountPath": STORE, "subPath": "safeserve"}] if service.is_supervised else []),
     ]
     volumes: list[dict[str, Any]] = [
@@ -155,12 +178,13 @@ def manifest(service: Service) -> str:
         selector={"matchLabels": labels},
         template={"metadata": metadata, "spec": _pod(container)},
     )
-    front = resource("v1", "Service", service.name, selector=labels, ports=[{"port": container.port}])
+    ports = [{"name": name, "port": port} for name, port in _named_ports(container).items()]
+    front = resource("v1", "Service", service.name, selector=labels, ports=ports)
     room = {"requests": {"storage": f"{_volume_gib(service)}Gi"}}
     claim = resource(
         "v1", "PersistentVolumeClaim", f"{service.name}-models", accessModes=["ReadWriteOnce"], resources=room
     )
     notes = list(container.notes)
     notes += ["# The hostPath volumes must exist on the node that runs the pod."] if container.mounts else []
-    notes += ["# The nodeSelector needs the GPU maker's node labeller."] if _node_selector(service) else []
+    notes += _placement_notes(service)
     return yaml_file(notes, deployment, *([front] if container.port else []), claim)

@@ -72,6 +72,7 @@ def systemd(service: Service) -> str:
     if service.is_supervised:
         # safeserve says when the server is ready, asks for time while attempts go on, and ends the workers itself.
         kind = ["Type=notify", "KillMode=mixed", f"RestartPreventExitStatus={Exit.USAGE:d} {Exit.NO_VLLM:d}"]
+        kind += ["OOMPolicy=continue"]  # Or a compiler or worker that is killed for memory would end safeserve too.
     else:
         kind = ["Type=exec", "KillMode=mixed"]
     lines = [

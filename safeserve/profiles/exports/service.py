@@ -26,8 +26,12 @@ _OFFICIAL_IMAGES = {
     "rocm": "vllm/vllm-openai-rocm",
     "cpu": "vllm/vllm-openai-cpu",
 }
+# vLLM's ROCm image dates from the day of this release.
+_FIRST_ROCM_IMAGE = (0, 14)
+_OBJECT_STORES = ("s3://", "gs://", "az://")
 # After --shutdown-timeout, vLLM takes up to 20 s to end its workers. The rest is to spare.
 _STOP_SECONDS = 30
+_MOST_PORTS = 1024  # far more ranks than a node has
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,9 @@ class Service:
         """What follows `serve`."""
         config = settings_of(self.command)
         model = config.pop("model", None)
-        return [*([str(model)] if model else []), *config_words(config), *self.safe_options]
+        # With no file to show it, this keeps one incident's cuts from outlasting the container.
+        pinned = ["--safe-pinned"] if self.is_supervised and self.profile.stressed else []
+        return [*([str(model)] if model else []), *config_words(config), *self.safe_options, *pinned]
 
     @property
     def safe_options(self) -> list[str]:
@@ -92,6 +98,18 @@ class Service:
     @property
     def address(self) -> Address:
         return read_address(self.command)
+
+    @property
+    def further_ports(self) -> list[int]:
+        """On which it takes requests too: one for each further rank that balances outside vLLM, and one for gRPC."""
+        command, first = self.command, self.address.port
+        ranks = number(command, "data-parallel-size-local", int, 0, _MOST_PORTS) or 1
+        ranks = ranks if command.switch("data-parallel-multi-port-external-lb") else 1
+        return [*range(first + 1, first + ranks), *filter(None, [number(command, "grpc-port", int, 0, 2**16 - 1)])]
+
+    @property
+    def uses_modelscope(self) -> bool:
+        return self.needs.variables.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
 
     @property
     def stop_seconds(self) -> int:
@@ -120,7 +138,7 @@ class Service:
             yield f"set when the profile was made, but not exported: {', '.join(record.variables_left_out)}"
         if self.profile.edited:
             yield "the profile has been edited since it was tested"
-        elif record and record.first_serving_cut:
+        elif record and record.cut_conditions.incident:
             yield "the profile holds untested cuts for an OOM while serving, which an export keeps for good; run `tune`"
 
     def container_caveats(self) -> Iterator[str]:
@@ -128,6 +146,13 @@ class Service:
             yield f"{self.image} has no safeserve in it; build an image from safeserve's Dockerfile"
         if not self.typed_image and self.image.endswith(":latest"):
             yield f"the profile's release of vLLM is not known, so the image is {self.image}; pin one with --image"
+        elif not self.typed_image and self._may_differ_from_image:
+            yield (
+                f"the profile was made on vLLM {self.command.release}, and {self.official_image} may be another build "
+                "or may not exist; name the right one with --image"
+            )
+        if (self.command.model or "").startswith(_OBJECT_STORES):
+            yield "the model is in an object store: add the variables with its address and credentials to the container"
         fixed = read_fixed_flags(self.command, {})
         if fixed.ray or fixed.one_of_several_launchers:
             yield "this is the container of one node: give it the host's network, so that the others can reach it"
@@ -154,6 +179,12 @@ class Service:
         version = self.command.release.version
         tag = f"v{version.partition('+')[0]}" if version and "dev" not in version else "latest"
         return f"{_OFFICIAL_IMAGES[self.platform]}:{tag}"
+
+    @property
+    def _may_differ_from_image(self) -> bool:
+        """A tag without a suffix is the release's usual build, and the first ROCm image is newer than some releases."""
+        build = (self.command.release.version or "").partition("+")[2]
+        return build.startswith("cu") or (self.platform == "rocm" and self.command.release.number < _FIRST_ROCM_IMAGE)
 
     @property
     def image(self) -> str:

@@ -54,6 +54,7 @@ def parse(words, world):
         "no-enable-extensible-kv-cache",
         "enable-lora",
         "language-model-only",
+        "disable-log-stats",
     ):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag in ("api-key", "served-model-name"):

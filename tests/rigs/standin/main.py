@@ -16,6 +16,9 @@ from .ledger import GIB, Failed, Start, World, replayed
 from .server import Server, bind
 from .shared_card import SharedCard
 
+# From a ready engine to an open port. On the emulated card vLLM takes 0.7 s on average.
+PORT_DELAY_SECONDS = 0.1
+
 
 def forever():
     while True:
@@ -73,6 +76,7 @@ def serve(listener, args, start, leave):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: threading.Thread(target=drain).start())
     signal.signal(signal.SIGUSR1, lambda *_: print("got SIGUSR1", flush=True))
+    time.sleep(behaviour.get("port_delay_seconds", PORT_DELAY_SECONDS))
     server.socket.listen(128)
     print(narration.api("Server is ready to accept requests" if args.grpc else "Starting vLLM server on a socket"))
     if lines := behaviour.get("chatter"):

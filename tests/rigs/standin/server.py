@@ -80,6 +80,12 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/v1/models":
             name = (server.args.served_model_name or [server.args.model])[0]
             self.answer(200, {"data": [{"id": name, "max_model_len": start.length}]})
+        elif self.path.startswith("/health_generate") and start.world.since(35):
+            states = {"engine_dead": server.dead, "sleeping": server.paused, "probe_timeout": server.hung}
+            reason = next((name for name, holds in states.items() if holds), None)
+            self.answer(503 if reason else 200, {"reason": reason})
+        elif self.path == "/metrics" and server.args.disable_log_stats:
+            self.answer(200, "http_requests_total 1\n")
         elif self.path == "/metrics":
             server.scrapes += 1
             values = {
@@ -92,6 +98,7 @@ class Handler(BaseHTTPRequestHandler):
             labels = f'kv_cache_max_concurrency="{start.concurrency}",kv_cache_size_tokens="{start.cache_tokens}"'
             self.answer(200, "\n".join([*lines, f"vllm:cache_config_info{{{labels}}} 1.0", ""]))
         else:
+            time.sleep(server.behaviour.get("health_seconds", 0))
             self.answer(404 if self.path != "/health" else 503 if server.dead else 200)
 
     def do_POST(self):
@@ -105,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
         breaks_after, how = server.behaviour.get("api_breaks", (math.inf, None))
         if self.unauthorized():
             self.answer(401)
-        elif self.path == "/test/set":  # Sets `paused` or `shedding`, and prints any `log`.
+        elif self.path == "/test/set":  # Sets `paused`, `hung` and the like, and prints any `log`.
             print(body.pop("log", ""), flush=True)
             vars(server).update(body)
             self.answer(200)

@@ -1,0 +1,86 @@
+"""Which profiles apply to this run, and the conditions of the cuts that it has made."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import Phase, Stage
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import AUTO, Knobs, read_knobs
+from safeserve.errors import UsageError
+from safeserve.profiles.conditions import Conditions, Surroundings
+from safeserve.profiles.record import Record
+from safeserve.profiles.store import Profile
+from safeserve.remedies.types import Attempt
+from safeserve.run.neighbours import held_by_others
+from safeserve.run.session import Session
+
+# Typed beside a named profile, these leave its memory as it was.
+_HARMLESS_FLAGS = ("", "config", "host", "port", "uds", "api-key", "hf-token", "served-model-name")
+
+
+def is_incident(attempt: Attempt) -> bool:
+    found = attempt.diagnosis
+    was_serving = attempt.served_length or (found.stage is Stage.HOST_MEMORY and found.phase is Phase.SERVING)
+    return found.stage is Stage.SERVING or bool(was_serving)
+
+
+def conditions_of(setup: Setup, attempts: Sequence[Attempt], then: Surroundings, *, is_cut: bool) -> Conditions:
+    """`is_cut` is false for settings that were only written out, as `tune` does where nothing failed."""
+    short_of_ram = [one.diagnosis for one in attempts if one.diagnosis.stage is Stage.HOST_MEMORY]
+    limits = [int(found.figures.get("host_limit_bytes", then.host_limit_bytes)) for found in short_of_ram]
+    shares_ram = bool(short_of_ram or (setup.card and setup.card.unified))
+    return Conditions(
+        neighbour_bytes=held_by_others(setup, attempts),
+        host_used_bytes=then.host_used_bytes if is_cut and shares_ram else 0,
+        host_limit_bytes=max(limits, default=0),
+        incident=then.time if any(map(is_incident, attempts)) else None,
+    )
+
+
+def drift(session: Session, record: Record) -> list[str]:
+    """Why a saved profile does not apply to this start."""
+    return record.fingerprint.drift(session.fingerprint) or list(record.cut_conditions.lapsed(session.surroundings))
+
+
+def usable(session: Session) -> list[Profile]:
+    """Those that were made for this command on this machine and still apply. The one to start from comes first."""
+    if not session.uses_store or session.settings.pinned:
+        return []
+    newest_first = [
+        one for one in session.store.made_for(session.fingerprint) if one.record and not drift(session, one.record)
+    ]
+    # Untested cuts never go before a pinned profile. Those that were saved without their conditions always have.
+    has_pinned = any(one.stressed for one in newest_first)
+    return sorted(newest_first, key=lambda one: has_pinned and not one.stressed and _knows_its_conditions(one))
+
+
+def _knows_its_conditions(profile: Profile) -> bool:
+    return bool(profile.record and profile.record.states_conditions)
+
+
+def named_as_it_was_saved(session: Session) -> Profile | None:
+    """The profile that the user named, if neither an edit nor a flag has changed its settings."""
+    named = session.invocation.profile
+    retyped = any(entry.name not in _HARMLESS_FLAGS for entry in session.invocation.command.typed)
+    return named if named and named.record and not (named.edited or retyped) else None
+
+
+def named_record_made_here(session: Session) -> Record | None:
+    """Of the named profile, if that runs as it was saved, on the machine that it was made for."""
+    named = named_as_it_was_saved(session)
+    return named.record if named and named.record and not named.record.drift_of_machine(session.fingerprint) else None
+
+
+def knobs_of(session: Session, profile: Profile) -> Knobs | None:
+    """Only what safeserve chose is taken from the file, so secrets and addresses stay as they are typed now."""
+    assert profile.record
+    try:
+        saved = read_knobs(Command.parse([], session.machine.setup.release, profile.config), profile.needs.variables)
+    except UsageError as error:
+        session.store.ignore(profile.path, f"{profile.path}: {error}")
+        return None
+    chosen = [knob for knob in session.typed.differences(saved) if knob in profile.record.changed]
+    if profile.record.compiled_for_auto and not profile.edited:  # The number would make vLLM compile again.
+        saved = replace(saved, max_model_len=AUTO)
+    return replace(session.permitted, **{knob: getattr(saved, knob) for knob in chosen})

@@ -1,0 +1,173 @@
+"""The one place that picks the settings of a run's first launch. `pick_start` reads from top to bottom."""
+
+from dataclasses import dataclass, field, replace
+
+from safeserve.diagnosis.stages import Diagnosis, Phase
+from safeserve.engine.knobs import Knobs
+from safeserve.errors import Exit, SafeserveError
+from safeserve.process.last_note import LastNote
+from safeserve.profiles.measurements import MeasurementFile
+from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
+from safeserve.profiles.record import limits_of
+from safeserve.profiles.store import Profile
+from safeserve.remedies.ceilings import Bounded, bound_again, bound_typed
+from safeserve.remedies.choose import choose
+from safeserve.remedies.first_launch import forecast
+from safeserve.remedies.proof import certain_failure
+from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+from safeserve.run import messages, saved_profiles
+from safeserve.run.session import Session
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a search begins."""
+
+    knobs: Knobs
+    history: list[Attempt] = field(default_factory=list)
+    profile: Profile | None = None  # the saved one that the knobs come from
+    is_tuned: bool = False  # `tune` has just pinned these knobs
+
+
+def pick_start(session: Session, *, reuses: bool = True) -> Start:
+    """Without `reuses`, as for `tune`, no saved profile or search is taken up. Raises SafeserveError to refuse."""
+    # What was typed, a named profile included, as far as the user's own limits permit it.
+    permit(session)
+    # A profile that was saved for this command, unless a search for it has been interrupted since.
+    profile = _saved_profile(session) if reuses else None
+    start = _resumed(session) if reuses else None
+    if not start:
+        session.check_machine(use_hub=not profile)
+        # With neither, the typed settings stand unless they are certain to fail. Measurements only shape the remedy.
+        start = (profile and _from_profile(session, profile)) or _as_typed(session)
+    # A note shows that the last container, which started from the same place, was killed for memory.
+    if killed := LastNote(session.store, session.fingerprint).take():
+        start = _after_a_kill(session, start, killed, saves_progress=reuses)
+    # The ceilings come last, so that nothing saved gets around them.
+    return replace(start, knobs=_within_ceilings(session, start.knobs))
+
+
+def permit(session: Session) -> None:
+    """Sets `session.permitted`, which every remedy stays within."""
+    session.take_turn()
+    policy = session.settings.policy
+    if policy.memory != Policy.memory and not (session.machine.setup.model or session.ranks_must_agree):
+        session.machine.read_model(use_hub=True)
+    record = saved_profiles.named_record_made_here(session)
+    was_made_under_it = record and record.fingerprint.policy.get("--safe-memory") == limits_of(policy)["--safe-memory"]
+    has_run = session.settings.pinned or bool(was_made_under_it)
+    session.permitted = _announced(session, bound_typed(session.machine.setup, session.typed, policy, has_run=has_run))
+
+
+def _within_ceilings(session: Session, knobs: Knobs) -> Knobs:
+    if knobs == session.permitted:
+        return knobs
+    return _announced(session, bound_again(session.machine.setup, session.typed, knobs, session.settings.policy))
+
+
+def _announced(session: Session, bounded: Bounded) -> Knobs:
+    for text in (text for text in bounded.unmet if text not in session.unmet_ceilings):
+        session.unmet_ceilings.add(text)
+        session.console.warn(text)
+    if bounded.remedy.changes:
+        messages.say_remedy(session.console, bounded.remedy.why, bounded.remedy)
+    return bounded.remedy.knobs
+
+
+def wants_stressed_profile(session: Session) -> bool:
+    """Whether --safe-verify stress asks for one, and the profile that the user named is not it."""
+    named = saved_profiles.named_record_made_here(session)
+    is_named = session.settings.pinned or (named and named.verified == "stressed")
+    return session.settings.verify == "stress" and not is_named
+
+
+def _saved_profile(session: Session) -> Profile | None:
+    """Says why, if the store has only profiles that no longer apply."""
+    if usable := saved_profiles.usable(session):
+        return next((one for one in usable if one.stressed or not wants_stressed_profile(session)), None)
+    if session.uses_store and not (session.invocation.named_profile or session.settings.pinned):
+        records = filter(None, (profile.record for profile in session.store.recent(session.fingerprint.model)))
+        if nearest := min(filter(None, (saved_profiles.drift(session, one) for one in records)), key=len, default=None):
+            session.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")
+    return None
+
+
+def _resumed(session: Session) -> Start | None:
+    if not session.uses_store or wants_stressed_profile(session):
+        return None
+    setup, now = session.machine.setup, session.surroundings
+    saved = ProgressFile(session.store, session.fingerprint).load(setup.card)
+    if not saved or not saved.confirmed:
+        return None
+    if any(saved_profiles.conditions_of(setup, saved.history, now, is_cut=False).lapsed(now)):
+        return None
+    if not saved.next_knobs:
+        note = f"the same search failed less than {HOPELESS_SECONDS // 60} minutes ago, with as much memory free:"
+        force = "To try again now, add --safe-fresh or set SAFESERVE_FRESH=1."
+        raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY)
+    failed = sum(not attempt.predicted for attempt in saved.history)
+    session.console.say(f"resuming at attempt {failed + 1}: the one before {saved.history[-1].diagnosis.summary()}")
+    messages.say_differences(session.console, setup, session.typed, saved.next_knobs, saved.history)
+    session.console.say(f"  {messages.UNDO}")
+    return Start(saved.next_knobs, list(saved.history))
+
+
+def _from_profile(session: Session, profile: Profile) -> Start | None:
+    """None if it cannot be read, or cannot be made to fit."""
+    if not (profile.record and (saved := saved_profiles.knobs_of(session, profile))):
+        return None
+    console, setup, policy = session.console, session.machine.setup, session.settings.policy
+    console.say(f"starting from the saved profile {profile.path}")
+    messages.say_differences(console, setup, session.permitted, saved, [])
+    messages.say_when_cuts_lapse(console, profile.record)
+    knobs = _within_ceilings(session, saved)  # Its cache may no longer hold the context after this.
+    failure = None if session.settings.no_preflight else certain_failure(setup, knobs, policy)
+    if not failure:
+        return Start(knobs, [], profile)
+    history = [Attempt(knobs, failure, setup.card, predicted=True)]
+    if isinstance(remedy := choose(setup, session.permitted, policy, history), DeadEnd):
+        return None
+    messages.say_remedy(console, messages.predicted(history[0], "the saved profile"), remedy)
+    return Start(remedy.knobs, history)
+
+
+def _as_typed(session: Session) -> Start:
+    knobs, policy, machine = session.permitted, session.settings.policy, session.machine
+    if session.settings.no_preflight or session.ranks_must_agree or session.program.runs_elsewhere:
+        return Start(knobs)
+    try:
+        if certain_failure(machine.setup, knobs, policy):
+            machine.wait_while_memory_is_released(knobs)
+        measured = MeasurementFile(session.store, machine).load() if session.uses_store else []
+        expected = forecast(machine.setup, knobs, policy, measured)
+    except Exception as error:  # A fault of ours must not stop a launch.
+        session.console.warn(f"the memory estimate failed ({error!r}); leaving it to vLLM")
+        return Start(knobs)
+    heading = messages.predicted(expected.failure, "this command") if expected.failure else None
+    if isinstance(expected.outcome, DeadEnd):
+        advice = messages.dead_end(machine, session.invocation, expected.outcome, knobs)
+        raise SafeserveError("\n".join([f"refused: {heading}", *advice, messages.FORCE]), Exit.REFUSED)
+    if isinstance(remedy := expected.outcome, Remedy):
+        messages.say_remedy(session.console, heading or remedy.why, remedy)
+        return Start(remedy.knobs, [expected.failure] if expected.failure else [])
+    return Start(knobs)
+
+
+def _after_a_kill(session: Session, start: Start, found: Diagnosis, *, saves_progress: bool) -> Start:
+    console, setup = session.console, session.machine.setup
+    text = f"the last container was killed, and it probably {found.summary()}: {found.cause}"
+    console.event("killed", text, stage=found.stage.value, was_serving=found.phase is Phase.SERVING)
+    history = [*start.history, Attempt(start.knobs, found, setup.card)]
+    outcome = choose(setup, session.permitted, session.settings.policy, history)
+    if isinstance(outcome, DeadEnd):  # The note is no proof, so the launch goes ahead as it is.
+        for way in outcome.ways_out:
+            console.say(f"  {way.text}")
+        return start
+    if not session.uses_store:
+        for change in outcome.changes:
+            console.say(f"  not applied: {change}")
+        return start
+    messages.say_remedy(console, None, outcome)
+    if saves_progress:
+        ProgressFile(session.store, session.fingerprint).save(setup.card, history, outcome.knobs, None)
+    return Start(outcome.knobs, history)

@@ -197,7 +197,7 @@ def test_rocm_and_cpu_get_their_own_image_and_resources(rig):
         "vllm/vllm-openai-rocm:v0.35.0",
         {"amd.com/gpu": 1},
     )
-    assert pod["nodeSelector"] == {"amd.com/gpu.product-name": "AMD_Instinct_MI300X"}
+    assert "nodeSelector" not in pod and "amd.com/gpu.device-id" in exported(rig, "kubernetes")
     assert "--device /dev/kfd --device /dev/dri --group-add video" in " ".join(docker_words(rig))
     assert "nvidia" not in exported(rig, "compose") and "/dev/kfd" in compose_service(rig)["devices"]
     write(rig, "model: m\n", vllm_version="0.35.0+cpu", gpus=[])

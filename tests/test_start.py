@@ -165,6 +165,7 @@ def test_tuning_a_profile_on_a_larger_card_chooses_its_cache_anew(rig, typed):
     rig.world(gib=80)
     run = rig.safeserve("tune", "--safe-profile", "old.yaml", "--output", "new.yaml")
     assert run.wait() == 0 and (run.profile["max-model-len"], run.profile["seed"]) == (8192, 7)
-    assert (run.profile["kv-cache-memory-bytes"] > 40 * GIB, "keeps the size" in run.said) == (not typed, bool(typed))
+    cache = run.profile["kv-cache-memory-bytes"]
+    assert (cache == "3G" if typed else cache > 40 * GIB) and ("keeps the size" in run.said) == bool(typed)
     assert ("really existed" in run.profile_path.read_text()) == (not typed)
     assert json.loads((rig.folder / "new.record.json").read_text())["verified"] == "stressed"

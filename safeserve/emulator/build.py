@@ -1,6 +1,7 @@
 """Compiles the emulator for one installation of vLLM, once."""
 
 import hashlib
+import math
 import os
 import re
 import shlex
@@ -12,12 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
 from safeserve.emulator import EmulatorError
 from safeserve.emulator.stubs import cute_redirections, stub_source
 from safeserve.emulator.toolkit import Toolkit, find_toolkit
 from safeserve.files import reason, write_atomically
+from safeserve.locks import lock
 
 _PACKAGE = Path(__file__).parent
 # The functions must have CUDA's signatures, so many have parameters that they do not need.
@@ -137,7 +137,7 @@ def build_emulator(environment: Path, cache: Path) -> Build:
         build = Build(cache / f"build-{_digest(os.fsencode(environment))}", toolkit.runtime.name)
         stamp = f"made-from-{_sources_digest(toolkit, python)}"
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache / "build.lock"):
+        with lock(cache / "build.lock", wait_seconds=math.inf):
             if not (build.folder / stamp).exists():
                 _build_whole(toolkit, build, python, stamp)
     except OSError as error:

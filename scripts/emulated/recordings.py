@@ -6,15 +6,15 @@ cache. The compilations themselves are kept too, by vLLM's own key, to make a ca
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from filelock import FileLock
-
 from safeserve.files import write_atomically
+from safeserve.locks import lock
 from tests.rigs import official
 
 from . import launches
@@ -58,7 +58,7 @@ def _record(launch, name, compiled_keys):
         for key in compiled_keys:
             shutil.copytree(_compilation(key), Path(cache, key))
         recording = launches.run(launch, cache)
-        with FileLock(folder() / "compilations.lock"):
+        with lock(folder() / "compilations.lock", wait_seconds=math.inf):
             for key in recording.compile_keys:
                 if not _compilation(key).exists():
                     shutil.move(Path(cache, key), _compilation(key))
@@ -72,5 +72,5 @@ def play(launch, compiled_keys=frozenset()):
     """The outcome of a launch on a machine whose compile cache holds these keys."""
     name = _name(launch)
     (folder() / "compilations").mkdir(parents=True, exist_ok=True)
-    with FileLock(folder() / f"{name}.lock"):
+    with lock(folder() / f"{name}.lock", wait_seconds=math.inf):
         return _find(name, set(compiled_keys)) or _record(launch, name, set(compiled_keys))

@@ -120,7 +120,7 @@ class Settings(BaseSettings):
             return MetricsTarget(value, address[1] or address[2], int(address[3]))
         # A mistyped address must not become a file.
         if "://" in value or ("/" not in value and not value.endswith(".prom")):
-            raise ValueError("give an address such as 127.0.0.1:9400 or :9400, or a file such as ./safeserve.prom")
+            raise ValueError("give an address such as 127.0.0.1:19400 or :19400, or a file such as ./safeserve.prom")
         return MetricsTarget(value)
 
     @field_validator("lock", mode="before")

@@ -18,7 +18,8 @@ UNMET = "cannot be applied"
 
 
 def tuned(host, *words):
-    assert (run := host.safeserve("tune", *words, "--output", "pinned.yaml")).wait() == 0, run.said
+    run = host.safeserve("tune", *words, "--output", "pinned.yaml")
+    assert run.wait() == 0, run.said
     return run
 
 

@@ -204,7 +204,8 @@ def test_list_show_check_and_remove(rig):
     assert path.stem in profile("list")[1] and "booted on Simulated GPU" in profile("show", rig.model())[1]
     assert profile("check", path)[0] == 0
     rig.gpus(StubGpu(24, 12))
-    assert profile("check", path.stem) == (3, f"{path} is not valid here\n  it cannot fit the weights\n")
+    assert profile("check", path.stem) == (0, f"{path} is valid here, as far as it could be checked\n")
+    assert "is in use now" in json.loads(profile("check", path, "--json")[1])["not_checked"][0]
     rig.gpus(StubGpu(48))
     assert "the GPUs were" in json.loads(profile("check", path, "--json")[1])["problems"][0]
     outside = shutil.copy(path, rig.folder)

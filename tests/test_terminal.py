@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from safeserve.probes import health
 from safeserve.probes.client import Client, Metrics
 from safeserve.process.server import Abort
 from safeserve.process.transcript import KEPT_CHARACTERS
+from safeserve.report.state import ServerState
 from safeserve.report.style import Tone, marked
 
 from .rigs.harness import wait_for
@@ -154,7 +156,11 @@ def test_the_curl_line_works_as_printed(rig, flags):
     assert answer.returncode == 0 and json.loads(answer.stdout) and "sk-very-secret" not in run.err, line
 
 
-def test_a_calm_server_is_polled_ever_less_until_its_log_shows_preemptions(monkeypatch):
+@pytest.mark.parametrize(
+    ("is_monitored", "calm_polls"),
+    [(False, [10, 30, 70, 150, 310, 630, 1230, 1830, 2430, 3030]), (True, [10, 30, *range(70, 3600, 60)])],
+)
+def test_a_calm_server_is_polled_ever_less_until_its_log_shows_preemptions(monkeypatch, is_monitored, calm_polls):
     clock, polls = SimpleNamespace(now=0), []
     reader = LogReader(live=True)
 
@@ -176,7 +182,10 @@ def test_a_calm_server_is_polled_ever_less_until_its_log_shows_preemptions(monke
         pause=pause,
         api_key=None,
         connections=set(),
+        closing=threading.Event(),
+        launch=SimpleNamespace(has_generation_check=False),
+        console=SimpleNamespace(state=ServerState()),
     )
     with pytest.raises(Abort):
-        health.HealthWatch(server)(server)
-    assert polls == [10, 30, 70, 150, 310, 630, 1230, 1830, 2430, 3030, 3600, 3610]
+        health.HealthWatch(server, is_monitored=is_monitored)(server)
+    assert polls == [*calm_polls, 3600, 3610]

@@ -65,7 +65,9 @@ class Settings(BaseSettings):
     stress_seconds: float = _option(300, "S", "The most time that one stress probe takes", gt=0)
     stress_prompt_logprobs: bool = _option(False, "", "Also stress with prompt logprobs, which cost far more")
     profile: str | None = _option(None, "FILE", "Start from this profile; its context is locked")
-    pinned: bool = _option(False, "", "These flags are those of a pinned profile, so cuts to them end with the run")
+    pinned_under: Annotated[MemoryLimit | None, NoDecode] = _option(
+        None, "HOW_MUCH", "In exports: `tune` pinned these flags under this --safe-memory, so no cut is saved"
+    )
     profile_dir: str | None = _option(None, "DIR", "Where profiles, progress and logs live", "XDG state folder")
     fresh: bool = _option(False, "", "Ignore saved profiles and progress")
     no_preflight: bool = _option(False, "", "Skip the checks before the first launch")
@@ -88,7 +90,7 @@ class Settings(BaseSettings):
         except ValueError:
             raise ValueError("give a number of tokens, such as 8192 or 8K") from None
 
-    @field_validator("memory", mode="before")
+    @field_validator("memory", "pinned_under", mode="before")
     @classmethod
     def _read_memory(cls, value: Any) -> Any:
         if not isinstance(value, str):

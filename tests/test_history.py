@@ -126,6 +126,10 @@ SHAPES = [
     engine("Capturing {} CUDA graph"),
     engine("Available KV cache memory: 1.00 GiB {}"),
     '  File "/home/Ada/app.py", line 1, in main',
+    '  File "/home/Ada/lib/python3.11/site-packages/vllm/v1/core.py", line 1, in step',
+    api('  File "/usr/lib/python3.11/site-packages/acme/Ada.py", line 1, in Ada'),
+    "acme.billing.AdaNotFoundError: {}",
+    "AdaError",
     '{{"message": "KeyError: {}", "levelname": "ERROR"}}',
 ]
 
@@ -135,6 +139,13 @@ def test_no_shape_of_line_carries_a_request_into_a_report(shapes, logs_progress)
     start = [api("vLLM server version 0.35.0"), engine("Model loading took 15.27 GiB")] if logs_progress else []
     kept = list(without_request_text("\n".join([*start, *(shape.format(PRIVATE) for shape in shapes)])))
     assert set(start) <= set(kept) and "Ada" not in "".join(kept)
+
+
+@pytest.mark.parametrize("module", ["vllm/models/transformers/base.py", "python3.12/threading.py"])
+def test_a_librarys_frame_stays_without_the_place_where_it_is_installed(module):
+    place = "/opt/vllm/.venv/lib/" + "python3.12/site-packages/" * module.startswith("vllm")
+    (kept,) = without_request_text(f'  File "{place}{module}", line 7, in run')
+    assert kept.strip() == f'File " [...] {module}", line 7, in run'
 
 
 def test_the_engines_own_account_of_a_fault_stays():

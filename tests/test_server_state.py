@@ -67,6 +67,15 @@ def test_a_silent_hang_shows_in_status_and_the_metrics_and_is_left_running(rig, 
     assert metrics(rig)["up"] == 1 and len(rig.launches) == 1
 
 
+def test_a_server_that_answers_nothing_at_all_is_not_up(rig):
+    run = Host(rig, version="0.30.0").safeserve(rig.model(), *SHORT, "--safe-metrics", "m.prom").ready()
+    os.kill(frozen := rig.launches[-1]["pids"][0], signal.SIGSTOP)
+    run.until("no longer generates")
+    assert metrics(rig)["up"] == 0 and "generates again" not in run.said
+    os.kill(frozen, signal.SIGCONT)
+    assert run.until("generates again") and len(rig.launches) == 1
+
+
 @pytest.mark.parametrize("version", ["0.35.0", "0.30.0"])
 def test_a_paused_server_is_not_called_hung(rig, version):
     run = Host(rig, version=version).safeserve(rig.model(), *SHORT).ready()

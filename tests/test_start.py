@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -15,12 +16,20 @@ pytestmark = pytest.mark.slow
 SHORT = ["--max-model-len", "8192"]
 OOM = "torch.OutOfMemoryError: CUDA out of memory."
 UNMET = "cannot be applied"
+SOURCES = ["the store", "a name", "an export"]
 
 
 def tuned(host, *words):
     run = host.safeserve("tune", *words, "--output", "pinned.yaml")
     assert run.wait() == 0, run.said
     return run
+
+
+def words_from(rig, source, typed):
+    """The arguments that start the tuned profile in that way."""
+    compose = rig.call("profile", "export", "pinned.yaml", "--format", "compose", "--supervised").out
+    exported = yaml.safe_load(compose)["services"]["vllm"]["command"]
+    return {"the store": typed, "a name": ["--safe-profile", "pinned.yaml"], "an export": exported}[source]
 
 
 @pytest.mark.parametrize("version", ["0.35.0", "0.30.0"])
@@ -62,14 +71,63 @@ def test_a_limit_that_cannot_be_applied_is_not_announced_as_applied(rig, flags, 
     assert run.said.count("--safe-memory 30%") == 1 and f"{UNMET}, so vLLM may take more: {why}" in run.said
 
 
-def test_the_hosts_reserve_bounds_a_pinned_cache_once_the_host_is_busier(rig):
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(("reserve", "gib"), [([], 0.12 * SPARK_GIB), (["--safe-host-reserve", "40GiB"], 40)])
+def test_the_hosts_reserve_bounds_a_pinned_cache_once_the_host_is_busier(rig, source, reserve, gib):
     host = Host(rig, is_unified=True)
-    tuned(host, rig.model())
-    unchanged = host.safeserve(rig.model()).ready()
+    tuned(host, rig.model(), *reserve)
+    words = words_from(rig, source, [rig.model()]) + ([] if source == "an export" else reserve)
+    unchanged = host.safeserve(*words).ready()
     assert "no longer the pinned" not in unchanged.said and unchanged.stop() == 0
     host.change(host_used_gib=10)
-    run = host.safeserve(rig.model()).ready()
-    assert "no longer the pinned" in run.said and SPARK_GIB - 10 - host.taken_gib >= 0.12 * SPARK_GIB
+    run = host.safeserve(*words).ready()
+    assert "no longer the pinned" in run.said and SPARK_GIB - 10 - host.taken_gib >= gib
+
+
+def test_a_cache_that_grows_to_what_is_needed_stops_at_the_hosts_reserve(rig):
+    host, limits = Host(rig, is_unified=True), ["--safe-memory", "needed", "--safe-host-reserve", "80GiB"]
+    host.safeserve(rig.model("qwen3-4b"), "--max-model-len", "262144", *limits).ready()
+    assert SPARK_GIB - host.taken_gib >= 80 and rig.context() > 131072
+
+
+def test_a_limit_that_is_added_to_an_export_holds(rig):
+    host = Host(rig, 80)
+    tuned(host, rig.model(), *SHORT)
+    host.safeserve(*words_from(rig, "an export", []), "--safe-memory", "needed").ready()
+    assert host.taken_gib < 20
+
+
+def test_a_size_is_not_turned_into_one_share_of_cards_that_differ(rig):
+    rig.gpus(StubGpu(24), StubGpu(48))
+    rig.world(count=2)
+    rig.serve(
+        rig.model(), *SHORT, "-tp", "2", "--safe-memory", "14GiB", env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    ).ready()
+    assert GIB < int(rig.flag("--kv-cache-memory-bytes")) < 6 * GIB
+
+
+def test_a_limit_that_shortens_the_context_names_the_one_that_would_keep_it(rig):
+    host = Host(rig, 80)
+    short = host.safeserve(rig.model(), "--safe-memory", "20GiB").ready()
+    enough = re.search(r"all 40,960 tokens would fit with --safe-memory (\d+)GiB", short.said)[1]
+    assert rig.context() < 40960 and short.stop() == 0 and int(enough) < 28
+    assert host.safeserve(rig.model(), "--safe-memory", f"{enough}GiB").ready() and rig.context() == 40960
+
+
+def test_plan_export_and_check_say_when_a_limit_has_no_effect(rig):
+    limit = ["--safe-memory", "20GiB"]
+    plan = rig.call("plan", rig.model(), "--gpu", "L40S", *limit, "--safe-lock", "all", "--json").json()
+    assert [check["level"] for check in plan["checks"] if UNMET in check["message"]] == ["warning"]
+    (rig.folder / "p.yaml").write_text(f"model: {rig.model()}")
+    for action in ("export", "check"):
+        assert "--safe-memory is ignored here" in rig.call("profile", action, "p.yaml", *limit).err
+        assert "ignored" not in rig.call("profile", action, "p.yaml").err
+
+
+def test_a_pinned_cache_is_no_reason_to_offer_a_card_that_cannot_hold_the_weights(rig):
+    cards = ["--gpu", "RTX 2060", "--gpu", "L40S"]
+    plan = rig.call("plan", rig.model(), *SHORT, *cards, "--dtype", "half", "--safe-memory", "needed", "--json").json()
+    assert [option["gpu"] for option in plan["options"] if option["count"] == 1] == ["L40S"]
 
 
 def test_a_reserve_that_a_typed_utilization_overrules_is_warned_of(rig):
@@ -100,13 +158,11 @@ def test_a_cut_for_a_containers_limit_lapses_with_it(rig):
 
 
 @pytest.mark.parametrize("trouble", ["an OOM while serving", "a host OOM while serving", "a failed start"])
-@pytest.mark.parametrize("source", ["the store", "a name", "an export"])
+@pytest.mark.parametrize("source", SOURCES)
 def test_no_cut_displaces_a_pinned_profile(rig, trouble, source):
     host, typed = Host(rig, 40), [rig.model("vision-7b"), *SHORT]
     tuned(host, *typed)
-    compose = rig.call("profile", "export", "pinned.yaml", "--format", "compose", "--supervised").out
-    exported = yaml.safe_load(compose)["services"]["vllm"]["command"]
-    words = {"the store": typed, "a name": ["--safe-profile", "pinned.yaml"], "an export": exported}[source]
+    words = words_from(rig, source, typed)
     first = len(rig.launches)
     if trouble == "a failed start":
         host.world(behaviour={"launches": {str(first + 1): {"compilers_that_fit": 1}}})

@@ -10,6 +10,7 @@ from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.preflight.checks import Check, command_checks, likely_meant, port_checks
 from safeserve.preflight.machine import Machine
+from safeserve.remedies.ceilings import bound_typed
 from safeserve.remedies.layouts import Layout
 from safeserve.remedies.types import WayOut
 from safeserve.remedies.verdict import Plan
@@ -46,6 +47,9 @@ class PlannedServer:
     def knobs(self) -> Knobs:
         return self.plan.remedy.knobs if self.plan.remedy else self.invocation.asked
 
+    def _unmet_limits(self) -> Sequence[str]:
+        return bound_typed(self.machine.setup, self.invocation.asked, self.settings.policy).unmet
+
     def _run_checks(self) -> list[Check]:
         invocation, machine = self.invocation, self.machine
         # A launch refuses a typed context above the model's limit before any remedy can shorten it.
@@ -53,6 +57,7 @@ class PlannedServer:
         checks = [
             *command_checks(invocation.command, invocation.environ),
             *machine.checks(knobs, this_machine=self.on_this_machine),
+            *(Check("limit", "warning", text) for text in self._unmet_limits()),
             *_mistakes(invocation.command),
         ]
         typical, length = self.settings.typical_len or 0, machine.setup.limits(invocation.asked).length

@@ -11,7 +11,9 @@ from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.profiles.exports import FORMATS
 from safeserve.profiles.exports.service import Service
+from safeserve.profiles.record import limits_of
 from safeserve.profiles.store import Profile, Store
+from safeserve.remedies.types import Policy
 from safeserve.report.style import table
 from safeserve.run import messages
 from safeserve.settings import Settings, read_settings
@@ -109,6 +111,12 @@ def _remove(path: Path, store: Store) -> None:
     print_lines([f"removed {path}"])
 
 
+def _warn_of_limits(settings: Settings) -> None:
+    given = dict(limits_of(settings.policy).items() - limits_of(Policy()).items())
+    for option in sorted([*given, *["--safe-host-reserve"] * (settings.host_reserve is not None)]):
+        warn(f"{option} is ignored here: a profile keeps the limits that it was made with. Give it to `tune`")
+
+
 def run(arguments: Namespace) -> int:
     settings, _ = read_settings(arguments.rest)
     store = Store(settings.profile_dir, warn)
@@ -116,6 +124,8 @@ def run(arguments: Namespace) -> int:
         _list(store, arguments.json)
         return Exit.OK
     path = _locate(arguments.profile, store)
+    if arguments.action in ("export", "check"):
+        _warn_of_limits(settings)
     if arguments.action == "remove":
         _remove(path, store)
     elif arguments.action == "show":

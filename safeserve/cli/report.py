@@ -108,6 +108,7 @@ def _log(path: Path) -> list[str]:
 
 def _document(settings: Settings, store: Store, runs: Sequence[Run], logs: Sequence[Path]) -> Iterator[str]:
     yield from (_TITLE, "", "Secrets and the text of requests have been removed. Please read it before you share it.")
+    yield "An error's message may quote a request, so most show as `[...]`. If yours does not, add it from its log."
     yield from _section("Machine", _machine(settings, store))
     servers = (line for run in runs if run.is_running for line in (*describe_server(run, now()), ""))
     yield from _section("Running servers", servers)

@@ -50,6 +50,7 @@ class Reply:
 class Metrics:
     values: dict[str, float]  # summed over engines, without the `vllm:` prefix
     cache_labels: dict[str, str]
+    timed_out: bool = False
 
     @property
     def cache_usage(self) -> float | None:
@@ -118,16 +119,15 @@ class Client:
     def metrics(self, timeout: float = 5) -> Metrics:
         values: dict[str, float] = {}
         labels: dict[str, str] = {}
-        for name, tags, number in _SAMPLE.findall(
-            self.request("/metrics", timeout=timeout).body.decode(errors="replace")
-        ):
+        reply = self.request("/metrics", timeout=timeout)
+        for name, tags, number in _SAMPLE.findall(reply.body.decode(errors="replace")):
             name = name.removeprefix("vllm:")
             with suppress(ValueError):
                 total = values.get(name, 0)
                 values[name] = max(total, float(number)) if name.endswith("_perc") else total + float(number)
             if name == "cache_config_info":
                 labels = dict(re.findall(r'(\w+)="([^"]*)"', tags))
-        return Metrics(values, labels)
+        return Metrics(values, labels, isinstance(reply.error, TimeoutError))
 
     def smoke(self, timeout: float) -> tuple[str | None, Reply]:
         """One tiny request. Returns the path that took it, if any did, and the most telling reply."""

@@ -91,14 +91,16 @@ class HealthWatch:
     def _watch_progress(self, metrics: Metrics) -> bool:
         """Reports an engine that hangs without a word. Returns whether the next poll should come soon."""
         console, asked_at = self._server.console, now()
-        has_moved, self._tokens = metrics.tokens != self._tokens, metrics.tokens
-        stands_still = not has_moved and metrics.values.get("num_requests_running", 0) > 0
+        tokens = self._tokens if metrics.timed_out else metrics.tokens
+        has_moved, self._tokens = tokens != self._tokens, tokens
+        stands_still = metrics.timed_out or (not has_moved and metrics.values.get("num_requests_running", 0) > 0)
         self._still_since = (self._still_since or asked_at) if stands_still else None
         # Tokens that come show more than a check does, and cost no line in the log.
-        is_stuck = False if has_moved and metrics.tokens else self._vllms_verdict()
+        is_stuck = False if has_moved and tokens else self._vllms_verdict()
         if is_stuck is None:
             is_long = self._still_since and (asked_at - self._still_since).total_seconds() >= _SILENT_SECONDS
-            is_stuck = bool(is_long) and not Client(self._server).is_paused()
+            is_stuck = stands_still and bool(is_long or console.state.is_unresponsive)
+            is_stuck = is_stuck and not Client(self._server).is_paused()
         if self._server.closing.is_set():
             return False
         if is_stuck and not console.state.is_unresponsive:

@@ -46,7 +46,10 @@ class Conditions:
         """Each condition that no longer holds, in words."""
         held = self.neighbour_bytes
         if held and not (now.card and now.card.neighbour_bytes > held - NEIGHBOUR_BYTES):
-            outcome = "that memory is free now" if now.card else "without NVML only a launch can tell if they still do"
+            outcome = "without NVML only a launch can tell if they still do"
+            if now.card:
+                left = now.card.neighbour_bytes
+                outcome = f"now they hold {size(left)}" if left > NEIGHBOUR_BYTES else "that memory is free now"
             yield f"it was shrunk because other processes held {size(held)}, and {outcome}"
         if now.host_used_bytes < self.host_used_bytes - _HOST_NOISE_BYTES:
             yield (
@@ -60,7 +63,7 @@ class Conditions:
 
     def in_words(self) -> Iterator[str]:
         if self.neighbour_bytes:
-            yield f"the cuts lapse when other processes give back the {size(self.neighbour_bytes)} that they hold"
+            yield f"the cuts lapse when other processes hold clearly less than {size(self.neighbour_bytes)} of the GPU"
         if self.host_used_bytes:
             yield f"the cuts lapse when other programs use clearly less than {size(self.host_used_bytes)} of RAM"
         if self.host_limit_bytes:

@@ -191,6 +191,9 @@ class Record(Strict):
     host_used_bytes: Count = Field(default=0, description="What other programs used of the RAM when that mattered")
     host_limit_bytes: Count = Field(default=0, description="The RAM, or the container's limit, that ran out")
     states_conditions: bool = Field(default=False, description="False if the two keys above were not recorded")
+    host_reserve_bytes: Count | None = Field(
+        default=None, description="What was left for the host on unified memory; null if the user's own size went first"
+    )
 
     def describes(self, text: str) -> bool:
         """Whether this is the profile that the record was written for, wherever it now listens."""

@@ -20,10 +20,14 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
-from safeserve.remedies.memory_share import NEED_SLACK, NOMINAL_UTILIZATION, UTILIZATION_STEPS
 from safeserve.remedies.types import Policy, Remedy
 from safeserve.units import MIB, size
 
+# vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
+NOMINAL_UTILIZATION = 0.01
+UTILIZATION_STEPS = 1000  # A utilization is never written more finely than in thousandths.
+# A cache that is pinned to what the context needs gets this much more, since vLLM rounds what it logs.
+NEED_SLACK = 1.02
 HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
 # For a model whose need is not known: vLLM then fails and states it, unless this is enough.
 _PROBING_CACHE_BYTES = 256 * MIB
@@ -66,6 +70,13 @@ def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
     return _most_beside_cache(setup, knobs) + cache_bytes
 
 
+def cache_beside_reserve_bytes(setup: Setup, knobs: Knobs, policy: Policy) -> float:
+    """The largest pinned cache that leaves the host its reserve."""
+    if not (setup.card and setup.model and (reserve := host_reserve_bytes(setup.card, policy))):
+        return math.inf
+    return setup.card.free_bytes - reserve - _usual_beside_cache(setup, replace(knobs, kv_cache_bytes=None))
+
+
 def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) -> float:
     """The utilization at which the whole process takes this much."""
     inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
@@ -88,14 +99,24 @@ class _Unmet(Exception):
     """Why a ceiling cannot be applied."""
 
 
-def _ceilings(setup: Setup, typed: Knobs, policy: Policy, *, has_run: bool) -> Iterator[_Ceiling]:
-    """With `has_run` the settings were found under this very --safe-memory, which counts for more than an estimate."""
-    card, memory = setup.card, policy.memory
+@dataclass(frozen=True)
+class Origin:
+    """Where settings come from."""
+
+    sized_by_user: bool  # They chose the utilization or the cache size, which goes before the host's reserve.
+    has_run: bool = False  # under this very --safe-memory, which counts for more than an estimate
+
+    @classmethod
+    def of_typed(cls, typed: Knobs) -> "Origin":
+        return cls(sized_by_user=bool(typed.utilization or typed.kv_cache_bytes))
+
+
+def _ceilings(setup: Setup, policy: Policy, origin: Origin) -> Iterator[_Ceiling]:
+    card, memory, is_typed = setup.card, policy.memory, origin.sized_by_user
     if memory.size_bytes or memory.share:
-        option, beside = f"--safe-memory {memory.text}", _least_beside_cache if has_run else _most_beside_cache
+        option, beside = f"--safe-memory {memory.text}", _least_beside_cache if origin.has_run else _most_beside_cache
         most = memory.size_bytes or (memory.share * card.total_bytes if card else 0)
         yield _Ceiling(option, option, most, memory.share, beside)
-    is_typed = bool(typed.utilization or typed.kv_cache_bytes)
     if card and (reserve := host_reserve_bytes(card, policy)) and (policy.host_reserve_bytes or not is_typed):
         left = f"{size(reserve)} of the {size(card.free_bytes)} available is left"
         why = f"the GPU shares the host's memory, so {left} (--safe-host-reserve)"
@@ -120,12 +141,13 @@ def _with_utilization(setup: Setup, knobs: Knobs, policy: Policy, utilization: f
 
 
 def _below(setup: Setup, knobs: Knobs, policy: Policy, ceiling: _Ceiling) -> Knobs:
-    """A utilization bounds only a cache that vLLM sizes by itself. Raises _Unmet."""
+    """A utilization bounds only a cache that vLLM sizes by itself, and only as a share of each card. Raises _Unmet."""
     card, most, fixed_blocks = setup.card, ceiling.size_bytes, setup.options.fixed_blocks
     utilization = utilization_for(setup, knobs, card, most) if card else ceiling.share
     if setup.model and most and not setup.shape.caches and _usual_beside_cache(setup, knobs) > most:
         raise _Unmet(f"the model takes about {size(_usual_beside_cache(setup, knobs))}, and has no cache to shrink")
-    if utilization and not (knobs.kv_cache_bytes or fixed_blocks):
+    differs_by_card = card and card.mixed and not ceiling.share
+    if utilization and not (knobs.kv_cache_bytes or fixed_blocks or differs_by_card):
         return _with_utilization(setup, knobs, policy, utilization)
     if not (setup.model and most and (fixed_blocks or setup.release.has(Feature.KV_CACHE_BYTES))):
         raise _Unmet(_TOO_LITTLE_KNOWN)
@@ -201,19 +223,21 @@ def _step(setup: Setup, policy: Policy, ceiling: _Ceiling) -> _Step:
     return ceiling.option, ceiling.why, apply
 
 
-def bound_typed(setup: Setup, typed: Knobs, policy: Policy, *, has_run: bool = False) -> Bounded:
+def bound_typed(setup: Setup, typed: Knobs, policy: Policy, origin: Origin | None = None) -> Bounded:
     """The settings that were typed, lowered where they would take more than is permitted."""
+    origin = origin or Origin.of_typed(typed)
     concurrency, needed = f"--safe-concurrency {policy.concurrency}", "--safe-memory needed"
     steps: list[_Step] = [(concurrency, concurrency, partial(_with_room_for_the_workload, setup, policy=policy))]
     if policy.memory.is_needed:
-        steps.append((needed, needed, partial(_only_what_is_needed, setup, policy=policy, has_run=has_run)))
-    steps += [_step(setup, policy, one) for one in _ceilings(setup, typed, policy, has_run=has_run)]
+        steps.append((needed, needed, partial(_only_what_is_needed, setup, policy=policy, has_run=origin.has_run)))
+    steps += [_step(setup, policy, one) for one in _ceilings(setup, policy, origin)]
     return _bound(setup, typed, steps)
 
 
-def bound_again(setup: Setup, typed: Knobs, saved: Knobs, policy: Policy) -> Bounded:
+def bound_again(setup: Setup, saved: Knobs, policy: Policy, origin: Origin) -> Bounded:
     """Settings that were found under the same options, when more may have been available."""
-    return _bound(setup, saved, [_step(setup, policy, one) for one in _ceilings(setup, typed, policy, has_run=True)])
+    ceilings = _ceilings(setup, policy, replace(origin, has_run=True))
+    return _bound(setup, saved, [_step(setup, policy, one) for one in ceilings])
 
 
 def within_ceilings(setup: Setup, typed: Knobs, policy: Policy) -> Remedy:

@@ -10,6 +10,7 @@ from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.ceilings import footprint_bytes, host_reserve_bytes, needed_cache_bytes
 from safeserve.remedies.changes import describe
 from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
@@ -129,9 +130,22 @@ def _lacks_gpus(problem: Problem, knobs: Knobs) -> bool:
     return card.measured and ranks > max(card.usable_count, problem.setup.ranks(problem.first))
 
 
+def _limit_that_holds(problem: Problem, length: int) -> str | None:
+    """A size for --safe-memory, where one that was given is all that stands in the way of this context."""
+    setup, policy, knobs = problem.setup, problem.policy, problem.asked
+    if not (setup.card and setup.model and (policy.memory.size_bytes or policy.memory.share)):
+        return None
+    cache = needed_cache_bytes(setup, knobs, length, policy)
+    gib = math.ceil(footprint_bytes(setup, replace(knobs, kv_cache_bytes=None), cache) / GIB)
+    now = policy.memory.size_bytes or policy.memory.share * setup.card.total_bytes
+    return f"{gib}GiB" if now < gib * GIB <= setup.card.free_bytes - host_reserve_bytes(setup.card, policy) else None
+
+
 def what_keeps_the_context(problem: Problem) -> Iterator[WayOut]:
     """For a context that had to be cut: the permissions, or the preference, under which all of it would fit."""
     whole = problem.without("max_model_len")
+    if limit := _limit_that_holds(problem, problem.wanted_length):
+        yield WayOut(f"--safe-memory {limit}")
     if (
         not (problem.length_is_typed or problem.policy.prefer)
         and (best := Search(whole).best())
@@ -158,7 +172,8 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
         cache = predict(costs, knobs).cache_bytes
         length = longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload)
         if policy.memory != MemoryLimit():
-            yield WayOut(f"raise --safe-memory from {policy.memory.text}")
+            limit = _limit_that_holds(problem, problem.least_length)
+            yield WayOut(f"raise --safe-memory from {policy.memory.text}{f' to {limit}' if limit else ''}")
         if card.unified and policy.host_reserve_bytes:
             yield WayOut(f"lower --safe-host-reserve from {size(policy.host_reserve_bytes)}")
         if policy.concurrency and not policy.typical_len:

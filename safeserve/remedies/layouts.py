@@ -9,7 +9,7 @@ from safeserve.budget.cards import CARDS_IN_A_NODE
 from safeserve.budget.estimate import estimate, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
-from safeserve.remedies.ceilings import within_ceilings
+from safeserve.remedies.ceilings import footprint_bytes, within_ceilings
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
 from safeserve.remedies.types import Policy
 
@@ -52,6 +52,9 @@ def _judged(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
     knobs = within_ceilings(setup, asked, policy).knobs
     budget, wanted, workload = estimate(setup, knobs), setup.limits(knobs).length, policy.workload(setup)
     if not (budget and wanted):
+        return None
+    pinned = knobs.kv_cache_bytes
+    if pinned and setup.card and footprint_bytes(setup, knobs, pinned) > setup.card.free_bytes:
         return None
     blocks = layout(setup, knobs)
     least = wanted if asked.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))

@@ -9,6 +9,7 @@ from safeserve.diagnosis.stages import OVERRUNS, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.card_evidence import free_at_startup
+from safeserve.remedies.ceilings import NEED_SLACK, UTILIZATION_STEPS, cache_beside_reserve_bytes
 from safeserve.remedies.knob_table import MORE_MEMORY
 from safeserve.remedies.knob_values import is_extensible, is_unified
 from safeserve.remedies.predict import Load, Prediction, Step, predict, request_bytes
@@ -18,13 +19,9 @@ from safeserve.units import GIB, MIB
 
 # An untyped utilization may rise to this on a card that nothing else uses.
 HIGHEST_UTILIZATION = 0.95
-# vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
-NOMINAL_UTILIZATION = 0.01
 # A utilization is written in hundredths, as people type it, or in thousandths where a context needs the difference.
-_USUAL_STEPS, UTILIZATION_STEPS = 100, 1000
+_USUAL_STEPS = 100
 _CACHE_DIGITS = 3  # that are not zero, in a pinned size
-# A cache that is pinned to what the context needs gets this much more, since vLLM rounds what it logs.
-NEED_SLACK = 1.02
 # Left below what is free for vLLM's check at startup: more while the size of the CUDA context is only a guess, and more
 # again for a desktop to grow into. Beside pinned bytes the utilization sizes nothing, so the widest margin is free.
 _LOGGED_MARGIN_BYTES, _GUESSED_MARGIN_BYTES, _WIDE_MARGIN_BYTES = 100 * MIB, 300 * MIB, GIB
@@ -102,8 +99,10 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load, warm: Load | None 
     context = request_bytes(costs, load, load.limits.length or problem.wanted_length, problem.workload)
     resizable = problem.may_change("kv_cache_bytes" if knobs.kv_cache_bytes else "utilization")
     may_grow = problem.policy.memory.is_needed or (MORE_MEMORY in problem.policy.allowed and not _has_ceiling(problem))
-    if resizable and may_grow and 0 < (knobs.kv_cache_bytes or 0) < context:
-        usual = replace(usual, kv_cache_bytes=math.ceil(NEED_SLACK * context / MIB) * MIB)
+    if resizable and may_grow and knobs.kv_cache_bytes and knobs.kv_cache_bytes < context:
+        most = cache_beside_reserve_bytes(problem.setup, knobs, problem.policy)
+        grown = int(min(math.ceil(NEED_SLACK * context / MIB), most / MIB)) * MIB
+        usual = replace(usual, kv_cache_bytes=max(knobs.kv_cache_bytes, grown))
     seen = predict(costs, usual, load)
     sure_bytes = sure_cache_bytes(seen)
     short = math.inf if problem.last.diagnosis.stage is Stage.STATE_BLOCKS else context - sure_bytes

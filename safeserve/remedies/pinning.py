@@ -8,8 +8,8 @@ from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
+from safeserve.remedies.ceilings import NOMINAL_UTILIZATION
 from safeserve.remedies.learn import learn
-from safeserve.remedies.memory_share import NOMINAL_UTILIZATION
 from safeserve.remedies.predict import load_of, longest, request_bytes
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import MIB, size

@@ -60,7 +60,9 @@ def _effects(problem: Problem, knobs: Knobs) -> Iterator[str]:
         after = replace(before, **{knob: getattr(knobs, knob)})
         freed, value = _freed_bytes(problem, before, after), getattr(knobs, knob)
         if freed >= _LEAST_MENTIONED_BYTES and value != getattr(problem.first, knob):
-            yield f"{label_of(knob)}{' off' if value is False else ''} frees about {size(freed)}"
+            is_raised = knob in ("utilization", "kv_cache_bytes") and problem.last.diagnosis.stage in NEEDS_MORE_CACHE
+            effect = "adds" if is_raised else "off frees" if value is False else "frees"
+            yield f"{label_of(knob)} {effect} about {size(freed)}"
         before = after
 
 

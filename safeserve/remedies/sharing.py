@@ -7,13 +7,13 @@ from safeserve.budget.estimate import margin_bytes
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies.ceilings import (
+    UTILIZATION_STEPS,
     footprint_bytes,
     host_reserve_bytes,
     needed_cache_bytes,
     utilization_for,
     within_ceilings,
 )
-from safeserve.remedies.memory_share import UTILIZATION_STEPS
 from safeserve.remedies.types import Policy
 
 

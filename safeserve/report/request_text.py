@@ -4,6 +4,7 @@ vLLM may log those in any shape: on purpose, in an error's message, or from a pl
 clients could first connect. So nothing is searched for. From the first line on, only words that are known are kept.
 """
 
+import builtins
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -15,6 +16,17 @@ from safeserve.units import counted
 
 _GAP = "[...]"
 _AMOUNT = r"[\d.]+ (?:[KMGT]iB|bytes)"
+# Frames and errors from anywhere else may be those of a traceback that someone has put in a prompt.
+_LIBRARIES = (
+    "vllm|torch|triton|flashinfer|deep_gemm|transformers|huggingface_hub|safetensors|xgrammar|numpy|ray|zmq|pydantic"
+    "|pydantic_core|fastapi|starlette|uvicorn|uvloop|asyncio|subprocess"
+)
+_BUILT_IN_ERRORS = "|".join(name for name in vars(builtins) if name.endswith(("Error", "Exception")))
+_ERROR = rf"(?:{_BUILT_IN_ERRORS}|(?:{_LIBRARIES})\.(?:\w{{1,40}}\.){{0,8}}[A-Z][A-Za-z]*(?:Error|Exception))"
+# The second group leaves out where the library is installed.
+_FRAME = re.compile(
+    rf'(  File ")[^"]{{0,300}}?/((?:{_LIBRARIES}|python3[\d.]*(?!/\w+-packages))/[\w/]+\.py", line \d+, in [\w<>]+)$'
+)
 # What matches is kept, and the rest of the line is not.
 _HARMLESS = re.compile(
     "|".join(
@@ -22,13 +34,11 @@ _HARMLESS = re.compile(
             r"Traceback \(most recent call last\):",
             r"During handling of the above exception, another exception occurred:",
             r"The above exception was the direct cause of the following exception:",
-            # A library's frame. Others may be from a traceback that someone has put in a prompt.
-            r'  File "[\w./+@~-]*(?:-packages|/vllm|/lib/python[\d.]+)/[\w./+@~-]+\.py", line \d+, in [\w<>]+$',
             r"EngineCore (?:encountered a fatal error|failed to start)\.|WorkerProc hit an exception\.",
             r"Engine \d+: Avg prompt throughput: [\d.]+ tokens/s"
             r"(?:, [A-Z][A-Za-z ]{1,30}: [\d.]+(?:%| tokens/s| reqs)?)*",
             # An error's type, and PyTorch's account of an OOM.
-            r"(?:[a-z_]\w*\.)*[A-Z][A-Za-z]*(?:Error|Exception)(?:: (?:CUDA|HIP)(?: error:)? [a-z ]*memory[a-z ]*"
+            rf"{_ERROR}(?:: (?:CUDA|HIP)(?: error:)? out of memory"
             rf"(?:\. Tried to allocate {_AMOUNT}\. GPU \d+ has a total capacity of {_AMOUNT} of which {_AMOUNT} is free"
             rf"\.(?:[A-Za-z ,-]{{1,60}} {_AMOUNT} (?:memory in use\.|is allocated by PyTorch,"
             r"|is reserved by PyTorch but unallocated\.))*)?|(?=:|$))",
@@ -36,7 +46,7 @@ _HARMLESS = re.compile(
     )
 )
 # A library's account of a fault on the GPU. Only its plain words are kept, and only from the engine or a worker.
-_GPU_FAULT = re.compile(r"[\w.]+Error: (?:CUDA|HIP|NCCL|cuDNN|GPU driver) error(?: \d+)?: [A-Za-z_ -]{1,80}")
+_GPU_FAULT = re.compile(rf"{_ERROR}: (?:CUDA|HIP|NCCL|cuDNN|GPU driver) error(?: \d+)?: [A-Za-z_ -]{{1,80}}")
 # When the engine dies, it logs the batch that it was running. These figures say how large that was.
 _BATCH_FIGURE = re.compile(
     r"\b(?:prompt_token_ids_len|total_num_scheduled_tokens|num_(?:running|waiting)_reqs|kv_cache_usage|max_tokens"
@@ -55,6 +65,8 @@ def _known_spans(line: Line) -> Iterator[tuple[int, int]]:
         yield from (figure.span() for figure in islice(_BATCH_FIGURE.finditer(message), _MOST_BATCH_FIGURES))
     if line.is_quotation:
         return
+    if frame := _FRAME.match(message):
+        yield from (frame.span(1), frame.span(2))
     harmless = _HARMLESS.match(message)
     matches = (harmless, _GPU_FAULT.match(message) if is_engines else None, patterns.VERSION.match(message))
     yield from (match.span() for match in matches if match)

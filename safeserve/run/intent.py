@@ -63,7 +63,7 @@ def intent_of(session: Session, start: Start) -> Intent:
     asked = users_choice(session)
     if start.is_tuned:
         return Intent(start.knobs, is_pinned=True)
-    if session.settings.pinned:
+    if session.settings.pinned_under:
         return Intent(asked, is_pinned=True)
     if profile := session.invocation.named_profile:
         return _of_named(session, profile, asked)

@@ -9,14 +9,16 @@ from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, Knobs, read_knobs
 from safeserve.errors import UsageError
 from safeserve.profiles.conditions import Conditions, Surroundings
-from safeserve.profiles.record import Record
+from safeserve.profiles.record import Record, limits_of
 from safeserve.profiles.store import Profile
+from safeserve.remedies.ceilings import Origin
 from safeserve.remedies.types import Attempt
 from safeserve.run.neighbours import held_by_others
 from safeserve.run.session import Session
 
 # Typed beside a named profile, these leave its memory as it was.
 _HARMLESS_FLAGS = ("", "config", "host", "port", "uds", "api-key", "hf-token", "served-model-name")
+_SIZING_FLAGS = ("gpu-memory-utilization", "kv-cache-memory-bytes")
 
 
 def is_incident(attempt: Attempt) -> bool:
@@ -45,7 +47,7 @@ def drift(session: Session, record: Record) -> list[str]:
 
 def usable(session: Session) -> list[Profile]:
     """Those that were made for this command on this machine and still apply. The one to start from comes first."""
-    if not session.uses_store or session.settings.pinned:
+    if not session.uses_store or session.settings.pinned_under:
         return []
     newest_first = [
         one for one in session.store.made_for(session.fingerprint) if one.record and not drift(session, one.record)
@@ -70,6 +72,21 @@ def named_record_made_here(session: Session) -> Record | None:
     """Of the named profile, if that runs as it was saved, on the machine that it was made for."""
     named = named_as_it_was_saved(session)
     return named.record if named and named.record and not named.record.drift_of_machine(session.fingerprint) else None
+
+
+def origin_of_typed(session: Session) -> Origin:
+    """A named or exported profile is among what was typed, but safeserve may have chosen its sizes."""
+    settings, named = session.settings, session.invocation.named_profile
+    if settings.pinned_under:  # An export names the reserve unless the user's own size went first.
+        return Origin(sized_by_user=settings.host_reserve is None, has_run=settings.pinned_under == settings.memory)
+    if not (named and named.record) or named.edited:
+        return Origin.of_typed(session.typed)
+    made_for, typed_now = named.record.fingerprint, {entry.name for entry in session.invocation.command.typed}
+    has_same_limit = made_for.policy.get("--safe-memory") == limits_of(settings.policy)["--safe-memory"]
+    return Origin(
+        sized_by_user=any(flag in typed_now or f"--{flag}" in made_for.flags for flag in _SIZING_FLAGS),
+        has_run=has_same_limit and bool(named_record_made_here(session)),
+    )
 
 
 def knobs_of(session: Session, profile: Profile) -> Knobs | None:

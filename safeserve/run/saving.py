@@ -22,6 +22,7 @@ from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
 from safeserve.remedies.acceptance import length_when_compiling, with_slack
+from safeserve.remedies.ceilings import host_reserve_bytes
 from safeserve.remedies.changes import describe
 from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.learn import learn
@@ -106,6 +107,13 @@ def _conditions(session: Session, running: Running, earlier: Record | None, *, i
     return conditions.built_on(earlier.cut_conditions) if earlier else conditions
 
 
+def _reserve_in_force(session: Session) -> int | None:
+    card = session.machine.setup.card
+    reserve = int(host_reserve_bytes(card, session.settings.policy))
+    is_overruled = reserve and saved_profiles.origin_of_typed(session).sized_by_user
+    return reserve if card and card.unified and not is_overruled else None
+
+
 def record_of(
     session: Session, running: Running, text: str, changed: list[str], earlier: Record | None = None
 ) -> Record:
@@ -137,6 +145,7 @@ def record_of(
         variables=dict(needs.variables),
         secrets=list(needs.secrets),
         states_conditions=True,
+        host_reserve_bytes=_reserve_in_force(session),
         host_used_bytes=conditions.host_used_bytes,
         host_limit_bytes=conditions.host_limit_bytes,
         neighbour_bytes=conditions.neighbour_bytes,

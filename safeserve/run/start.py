@@ -8,7 +8,6 @@ from safeserve.errors import Exit, SafeserveError
 from safeserve.process.last_note import LastNote
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
-from safeserve.profiles.record import limits_of
 from safeserve.profiles.store import Profile
 from safeserve.remedies.ceilings import Bounded, bound_again, bound_typed
 from safeserve.remedies.choose import choose
@@ -53,16 +52,15 @@ def permit(session: Session) -> None:
     policy = session.settings.policy
     if policy.memory != Policy.memory and not (session.machine.setup.model or session.ranks_must_agree):
         session.machine.read_model(use_hub=True)
-    record = saved_profiles.named_record_made_here(session)
-    was_made_under_it = record and record.fingerprint.policy.get("--safe-memory") == limits_of(policy)["--safe-memory"]
-    has_run = session.settings.pinned or bool(was_made_under_it)
-    session.permitted = _announced(session, bound_typed(session.machine.setup, session.typed, policy, has_run=has_run))
+    bounded = bound_typed(session.machine.setup, session.typed, policy, saved_profiles.origin_of_typed(session))
+    session.permitted = _announced(session, bounded)
 
 
 def _within_ceilings(session: Session, knobs: Knobs) -> Knobs:
     if knobs == session.permitted:
         return knobs
-    return _announced(session, bound_again(session.machine.setup, session.typed, knobs, session.settings.policy))
+    origin = saved_profiles.origin_of_typed(session)
+    return _announced(session, bound_again(session.machine.setup, knobs, session.settings.policy, origin))
 
 
 def _announced(session: Session, bounded: Bounded) -> Knobs:
@@ -77,7 +75,7 @@ def _announced(session: Session, bounded: Bounded) -> Knobs:
 def wants_stressed_profile(session: Session) -> bool:
     """Whether --safe-verify stress asks for one, and the profile that the user named is not it."""
     named = saved_profiles.named_record_made_here(session)
-    is_named = session.settings.pinned or (named and named.verified == "stressed")
+    is_named = session.settings.pinned_under or (named and named.verified == "stressed")
     return session.settings.verify == "stress" and not is_named
 
 
@@ -85,7 +83,7 @@ def _saved_profile(session: Session) -> Profile | None:
     """Says why, if the store has only profiles that no longer apply."""
     if usable := saved_profiles.usable(session):
         return next((one for one in usable if one.stressed or not wants_stressed_profile(session)), None)
-    if session.uses_store and not (session.invocation.named_profile or session.settings.pinned):
+    if session.uses_store and not (session.invocation.named_profile or session.settings.pinned_under):
         records = filter(None, (profile.record for profile in session.store.recent(session.fingerprint.model)))
         if nearest := min(filter(None, (saved_profiles.drift(session, one) for one in records)), key=len, default=None):
             session.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")

@@ -153,11 +153,11 @@ def _tune_in(session: Session, start: Start, folder: Path) -> tuple[Running, str
 def _summary(asked: Knobs, proof: Running, record: Record) -> Iterator[str]:
     yield "summary"
     for count, attempt in enumerate(record.attempts, 1):
-        settings = ", ".join(f"{name} {value}" for name, value in attempt.settings.items()) or "as asked"
+        settings = ", ".join(f"{label_of(name)} {value}" for name, value in attempt.settings.items()) or "as asked"
         yield f"  attempt {count} ({settings}): {attempt.summary}"
-    yield "  asked -> got:"
-    for change in describe(learn(proof.machine_setup, proof.attempts), asked, proof.knobs):
-        yield f"    {change.flag} {change.old} -> {change.new}"
+    if changes := describe(learn(proof.machine_setup, proof.attempts), asked, proof.knobs):
+        yield "  asked -> got:"
+        yield from (f"    {change.flag} {change.old} -> {change.new}" for change in changes)
     yield f"  capacity{messages.capacity(record.served)}"
     if stress := record.stress:
         yield f"  throughput under the probe: {stress.tokens_per_second:,.0f} tokens/s, prompts included"

@@ -15,6 +15,7 @@ from safeserve.profiles.document import Needs, settings_of
 from safeserve.profiles.record import GpuKind, limits_of
 from safeserve.profiles.store import Profile
 from safeserve.remedies.types import Policy
+from safeserve.units import MIB
 
 DEFAULT_NAME = "vllm"
 # The strictest of the formats' rules: that for the name of a Kubernetes Service. A namespace may begin with a digit.
@@ -81,14 +82,20 @@ class Service:
         config = settings_of(self.command)
         model = config.pop("model", None)
         # With no file to show it, this keeps one incident's cuts from outlasting the container.
-        pinned = ["--safe-pinned"] if self.is_supervised and self.profile.stressed else []
+        is_pinned = self.is_supervised and self.profile.stressed
+        pinned = ["--safe-pinned-under", self._made_with.get("--safe-memory", "all")] if is_pinned else []
         return [*([str(model)] if model else []), *config_words(config), *self.safe_options, *pinned]
+
+    @property
+    def _made_with(self) -> dict[str, str]:
+        return self.profile.record.fingerprint.policy if self.profile.record else {}
 
     @property
     def safe_options(self) -> list[str]:
         """The limits on remedies under which the profile was made. The context is locked, since clients rely on it."""
-        made_with = self.profile.record.fingerprint.policy if self.profile.record else {}
-        limits = {name: value for name, value in made_with.items() if name in limits_of(Policy())}
+        limits = {name: value for name, value in self._made_with.items() if name in limits_of(Policy())}
+        if (record := self.profile.record) and record.host_reserve_bytes is not None:
+            limits["--safe-host-reserve"] = f"{record.host_reserve_bytes // MIB}MiB"
         if limits.get("--safe-min-len") == str(Policy.min_len):
             del limits["--safe-min-len"]
         locks = {"max-model-len", *filter(None, limits.get("--safe-lock", "").split(","))}

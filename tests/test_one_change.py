@@ -278,3 +278,20 @@ def test_a_cost_is_worded_for_the_family(shape, words):
     _, setup, asked = scene("", "0.35.0", H100, CONFIGS[shape])
     (change,) = describe(learn(setup, []), asked, replace(asked, max_num_batched_tokens=512))
     assert change.cost.endswith(words)
+
+
+def test_the_context_is_not_cut_below_the_point_where_a_video_stops_shrinking():
+    failure = oom(Stage.PROFILE, "encoder", "encoder", tried_bytes=2.19 * GIB, encoder_tokens=114688, profiled_video=1)
+    launches, _ = decide("--enforce-eager", failure, shape=CONFIGS["qwen2.5-vl-7b"])
+    assert 16000 <= launches[-1].max_model_len <= 32000
+
+
+def test_a_start_that_was_ended_for_better_settings_is_gone_back_to_when_those_fail():
+    _, setup, asked = scene("--max-model-len 4096 --max-num-batched-tokens 16384 --enforce-eager", "0.30.0")
+    worked, hoped = (replace(asked, max_num_batched_tokens=tokens) for tokens in (2048, 4096))
+    history = [
+        Attempt(asked, oom(Stage.PROFILE, "forward", tried_bytes=3 * GIB), IDLE),
+        Attempt(worked, Diagnosis(Stage.NONE, {"available_kv_bytes": 5.5 * GIB}, part="policy"), IDLE),
+        Attempt(hoped, oom(Stage.PROFILE, "forward", tried_bytes=0.75 * GIB), IDLE),
+    ]
+    assert choose(setup, asked, Policy(), history).knobs == worked

@@ -88,7 +88,8 @@ def _encoder_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
     tower = setup.shape.audio or (None if knobs.text_only else setup.shape.vision)
     if not tower:
         return 0
-    patches = max(limits.batched_tokens, tower.fixed_tokens or _MEDIA_TOKENS) * tower.patches_per_token
+    video = 0 if knobs.max_pixels else min(setup.logged_video_tokens, limits.length or setup.logged_video_tokens)
+    patches = max(limits.batched_tokens, tower.fixed_tokens or _MEDIA_TOKENS, video) * tower.patches_per_token
     return patches * (tower.mlp_width / knobs.tensor_parallel + 5 * tower.hidden)
 
 

@@ -97,6 +97,7 @@ class Setup:
     logged_capture_size: int | None = None
     cpu: bool = False
     logged_seqs: int | None = None
+    logged_video_tokens: int = 0  # vLLM profiles its encoder on a video this long, as far as the context holds it
 
     @property
     def shape(self) -> Shape:

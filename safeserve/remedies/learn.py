@@ -56,6 +56,10 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
             setup = replace(setup, logged_seqs=int(figures["max_num_seqs"]))
         if not knobs.max_capture_size and figures.get("max_capture_size"):
             setup = replace(setup, logged_capture_size=int(figures["max_capture_size"]))
+        # The encoder's budget is the batch limit, unless one item is larger.
+        video = int(figures.get("encoder_tokens", 0)) if "profiled_video" in figures else 0
+        if video > max(setup.logged_video_tokens, setup.limits(knobs).batched_tokens):
+            setup = replace(setup, logged_video_tokens=video)
     return setup
 
 

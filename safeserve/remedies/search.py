@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from safeserve.budget.cache import in_whole_blocks, most_seqs
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import prices
 from safeserve.remedies.compiling import NOT_IN_THE_KEY, compile_key, has_compiled, keeps_compilations
@@ -69,6 +69,8 @@ class Search:
         self._prices = PriceTag(problem, self._base)
         launches = Counter(attempt.knobs for attempt in problem.history)
         may_repeat = {one.knobs for one in problem.history if what_has_changed(problem, one)}
+        # A start that worked was ended for settings that have failed since, so it is there to go back to.
+        may_repeat |= {one.knobs for one in problem.history[:-1] if one.diagnosis.stage is Stage.NONE}
         self._tried = {knobs for knobs, count in launches.items() if count > 1 or knobs not in may_repeat}
         self._too_small_bytes, self._optimism_bytes = self._last_short_cache()
         self._known: dict[Knobs, Candidate | None] = {}

@@ -56,7 +56,7 @@ def as_processes(case, nvml_library, source=ROOT):
     world = case.world
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(Path(folder), nvml_library)
-        rig.world(**asdict(world))
+        rig.world(**asdict(world) | {"behaviour": {"ran_before": [asdict(case.flags)] * world.compiled_before}})
         rig.patience = 120
         if case.nvml:
             holders = [(1, world.neighbour_gib, False)] if world.neighbour_gib else []
@@ -69,9 +69,9 @@ def as_processes(case, nvml_library, source=ROOT):
         finally:
             rig.close()
     flags = [arguments.flags_of(arguments.parse(launch["argv"][1:], world)) for launch in launches]
-    return Result(
-        len(launches), case.last_start(flags) if served else None, int(promised[1].replace(",", "")) if promised else 0
-    )
+    start = case.last_start(flags) if served else None
+    assert not start or start.serves, f"the stand-in and its replay disagree for seed {world.seed}"
+    return Result(len(launches), start, int(promised[1].replace(",", "")) if promised else 0)
 
 
 class Served(Exception):

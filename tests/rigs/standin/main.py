@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import arguments, narration
-from .ledger import GIB, Failed, Start, World, replayed
+from .ledger import GIB, Failed, Flags, Start, World, replayed
 from .server import Server, bind
 from .shared_card import SharedCard
 
@@ -56,7 +56,8 @@ def earlier_flags(world):
     """Those of the launches before this one, where it matters what they have compiled."""
     path = os.environ.get("STANDIN_JOURNAL")
     entries = map(json.loads, Path(path).read_text().splitlines()[:-1]) if path and world.compile_gib else ()
-    return [arguments.flags_of(arguments.parse(entry["argv"][1:], world)) for entry in entries]
+    before_this_run = [Flags(**flags) for flags in world.behaviour.get("ran_before", [])]
+    return [*before_this_run, *(arguments.flags_of(arguments.parse(entry["argv"][1:], world)) for entry in entries)]
 
 
 def serve(listener, args, start, leave):

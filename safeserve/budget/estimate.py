@@ -164,7 +164,7 @@ def graphs_are_budgeted(setup: Setup, knobs: Knobs) -> bool:
 
 def allowance(setup: Setup, knobs: Knobs, card: Card, activation: float, context: float = CONTEXT_BYTES) -> float:
     """The memory that vLLM shares out between the weights, its overhead and the cache."""
-    requested = setup.limits(knobs).utilization * card.total_bytes
+    requested = setup.utilization(knobs) * card.total_bytes
     if setup.sizing(knobs) is Sizing.EXTENSIBLE:
         return min(requested, card.free_bytes - context - max(margin_bytes(setup), _MARGIN_SHARE * activation))
     if not setup.release.has(Feature.FREE_MEMORY_CHECK):
@@ -220,7 +220,7 @@ def shrinkage_bytes(setup: Setup, knobs: Knobs, budget: Budget) -> float:
     """How much larger an extensible cache is when vLLM checks it for state blocks than in the end."""
     if not setup.card or setup.sizing(knobs) is not Sizing.EXTENSIBLE:
         return 0
-    requested = setup.limits(knobs).utilization * setup.card.total_bytes
+    requested = setup.utilization(knobs) * setup.card.total_bytes
     return requested - allowance(setup, knobs, setup.card, budget.activation_bytes) + budget.cuda_graph_bytes
 
 
@@ -243,7 +243,7 @@ def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card, *, before_shrinking
     shape, stages = setup.shape, setup.options.pipeline_parallel
     # Whatever the kernels, a layer holds its input and the residual.
     least = 2 * setup.limits(knobs).batched_tokens * shape.hidden * activation_dtype_bytes(setup.options)
-    requested = setup.limits(knobs).utilization * card.total_bytes
+    requested = setup.utilization(knobs) * card.total_bytes
     room = requested if before_shrinking else allowance(setup, knobs, card, 0, context=0)
     room -= least_weight_bytes(setup, knobs) + least
     if not shape.caches:

@@ -139,10 +139,14 @@ class Setup:
             return False  # vLLM first adds those weights to what is free, and their size is not known here.
         return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(knobs) is not Sizing.EXTENSIBLE
 
-    def limits(self, knobs: Knobs) -> Limits:
-        utilization = _UTILIZATION_WITH_GRAPHS if self.release.has(Feature.GRAPH_ESTIMATE) else _OLD_UTILIZATION
+    def utilization(self, knobs: Knobs) -> float:
+        if knobs.utilization:
+            return knobs.utilization
         if self.sizing(knobs) is Sizing.EXTENSIBLE:
-            utilization = _EXTENSIBLE_UTILIZATION
+            return _EXTENSIBLE_UTILIZATION
+        return _UTILIZATION_WITH_GRAPHS if self.release.has(Feature.GRAPH_ESTIMATE) else _OLD_UTILIZATION
+
+    def limits(self, knobs: Knobs) -> Limits:
         length = knobs.fixed_length or self.default_length
         batched, seqs = self._default_batch(knobs)
         seqs = knobs.max_num_seqs or seqs
@@ -156,7 +160,7 @@ class Setup:
         if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
             graphs = round(_GRID_GRAPHS_FACTOR * min(largest, _GRID_FLAT_TOKENS) ** 0.5)
         step = min(batched, knobs.scheduled_tokens or batched), min(seqs, knobs.active_seqs or seqs)
-        return Limits(knobs.utilization or utilization, length, seqs, batched, largest, graphs, *step)
+        return Limits(self.utilization(knobs), length, seqs, batched, largest, graphs, *step)
 
     def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
         """The batched tokens and sequences of a command that sets neither."""

@@ -55,7 +55,7 @@ def free_memory(setup: Setup, card: Card, history: Sequence[Attempt]) -> Iterato
 
 def _during(attempt: Attempt, setup: Setup, card: Card, at_start: float, least: float) -> tuple[float, float]:
     stage, logged = attempt.diagnosis.stage, free_in_log(attempt)
-    requested = setup.limits(attempt.knobs).utilization * card.total_bytes + CONTEXT_BYTES
+    requested = setup.utilization(attempt.knobs) * card.total_bytes + CONTEXT_BYTES
     if (startup := free_at_startup(attempt)) is not None:
         at_start = startup
     elif stage is Stage.FREE_MEMORY and not attempt.predicted:

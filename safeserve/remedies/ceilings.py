@@ -131,7 +131,7 @@ def _with_cache(knobs: Knobs, policy: Policy, cache_bytes: float) -> Knobs:
 
 
 def _with_utilization(setup: Setup, knobs: Knobs, policy: Policy, utilization: float) -> Knobs:
-    if utilization >= setup.limits(knobs).utilization:
+    if utilization >= setup.utilization(knobs):
         return knobs
     if not policy.locks("utilization"):
         return knobs.with_utilization(utilization)

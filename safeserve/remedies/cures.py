@@ -110,7 +110,7 @@ def _smaller_processor_cache(problem: Problem, knobs: Knobs, found: Diagnosis) -
 
 
 def _less_unified_memory(problem: Problem, knobs: Knobs, found: Diagnosis) -> float | None:
-    lower = round(min(problem.setup.limits(knobs).utilization, _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
+    lower = round(min(problem.setup.utilization(knobs), _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
     # Until the weights are in, the utilization has taken nothing. Beside a pinned cache it never does.
     has_effect = not knobs.kv_cache_bytes and found.phase not in (Phase.STARTING, Phase.LOADING)
     host_is_short = is_unified(problem) and _is_unexplained(found)

@@ -84,7 +84,7 @@ def _assumed_card(costs: Costs, history: Sequence[Attempt]) -> Card:
         available = attempt.diagnosis.figures.get("available_kv_bytes", implied)
         if available is not None and not attempt.knobs.kv_cache_bytes:
             missing = available - predict(costs, attempt.knobs).ceiling_bytes
-            total = max(GIB, costs.card.total_bytes + missing / costs.setup.limits(attempt.knobs).utilization)
+            total = max(GIB, costs.card.total_bytes + missing / costs.setup.utilization(attempt.knobs))
     return Card("", int(total), int(total), measured=False)
 
 
@@ -96,7 +96,7 @@ def _weights(costs: Costs, history: Sequence[Attempt]) -> Costs:
         # LoRA slots and a draft model come after the model's own weights, which therefore fitted.
         too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in ("lora", "draft")
         share = 1 if too_large else USUAL_WEIGHT_SHARE
-        logged = share * costs.card.total_bytes * costs.setup.limits(attempt.knobs).utilization
+        logged = share * costs.card.total_bytes * costs.setup.utilization(attempt.knobs)
     offloaded = (attempt.knobs.cpu_offload_gb or 0) * GIB
     scale = (logged + offloaded) / max(1, load_of(costs, attempt.knobs).weight_bytes + offloaded)
     return replace(costs, weight_scale=scale)

@@ -55,7 +55,7 @@ def highest_utilization(problem: Problem, knobs: Knobs) -> float:
     ceilings = [
         max(first, HIGHEST_UTILIZATION) if may_rise and not (_has_ceiling(problem) or knobs.kv_cache_bytes) else first
     ]
-    ceilings += [setup.limits(one.knobs).utilization for one in problem.history if one.diagnosis.stage in OVERRUNS]
+    ceilings += [setup.utilization(one.knobs) for one in problem.history if one.diagnosis.stage in OVERRUNS]
     if setup.checks_free_memory(knobs):
         free = card.free_bytes - problem.costs.late_bytes - CONTEXT_BYTES
         logged = any(free_at_startup(attempt) for attempt in problem.history)
@@ -69,7 +69,7 @@ def highest_utilization(problem: Problem, knobs: Knobs) -> float:
 def _usual_share(problem: Problem, knobs: Knobs, highest: float) -> Knobs | None:
     """The first launch's utilization, unless that much is no longer free."""
     setup, card = problem.setup, problem.costs.card
-    first = setup.limits(knobs).utilization
+    first = setup.utilization(knobs)
     if highest < first and problem.may_change("utilization"):
         lower = _rounded_down(highest) or _rounded_down(highest, UTILIZATION_STEPS)
         return knobs.with_utilization(lower) if lower > 0 else None
@@ -81,7 +81,7 @@ def _larger_share(problem: Problem, usual: Knobs, short_bytes: float, highest: f
     """As much more as the cache lacks, where that is permitted."""
     if usual.kv_cache_bytes or short_bytes <= 0 or not problem.may_change("utilization"):
         return None
-    now = problem.setup.limits(usual).utilization
+    now = problem.setup.utilization(usual)
     enough = min(1, now + short_bytes / problem.costs.card.total_bytes)
     higher = min(math.ceil(enough * _USUAL_STEPS) / _USUAL_STEPS, _rounded_down(highest, UTILIZATION_STEPS))
     return usual.with_utilization(higher) if higher > now else None
@@ -125,6 +125,6 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load, warm: Load | None 
         return
     # An extensible cache stops short of its utilization, which does nothing until it is the tighter limit.
     total, is_extensible_now = costs.card.total_bytes, problem.setup.sizing(usual) is Sizing.EXTENSIBLE
-    now = seen.allowance_bytes / total if is_extensible_now else problem.setup.limits(usual).utilization
+    now = seen.allowance_bytes / total if is_extensible_now else problem.setup.utilization(usual)
     lower = {_rounded_down(now - cut / total, steps) for cut, steps in cuts}
     yield from (usual.with_utilization(one) for one in sorted(lower, reverse=True) if one > 0)

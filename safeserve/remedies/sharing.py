@@ -36,7 +36,7 @@ class Tenant:
                 return footprint_bytes(self.setup, knobs, knobs.kv_cache_bytes)
             idle = replace(card, free_bytes=card.total_bytes)
             outside = 1 - utilization_for(self.setup, knobs, idle, card.total_bytes)
-            return (self.setup.limits(knobs).utilization + outside) * card.total_bytes
+            return (self.setup.utilization(knobs) + outside) * card.total_bytes
         length = self.setup.limits(self.asked).length or self.policy.min_len
         if shortest and not (self.asked.fixed_length or self.policy.locks("max_model_len")):
             length = min(length, self.policy.least_length)

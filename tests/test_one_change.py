@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.remedies.changes import describe
@@ -295,3 +296,21 @@ def test_a_start_that_was_ended_for_better_settings_is_gone_back_to_when_those_f
         Attempt(hoped, oom(Stage.PROFILE, "forward", tried_bytes=0.75 * GIB), IDLE),
     ]
     assert choose(setup, asked, Policy(), history).knobs == worked
+
+
+@pytest.mark.parametrize(("ranks", "logged_gib"), [(1, 0.3), (2, 0.74)])
+def test_an_extensible_cache_keeps_room_for_prompt_logprobs_however_few_the_sequences(ranks, logged_gib):
+    """The figures are the peaks that vLLM 0.35.0 logs on the emulated card."""
+    _, setup, asked = scene(f"--enforce-eager --max-num-seqs 8 -tp {ranks}", "0.35.0")
+    assert estimate(setup, asked).activation_bytes / GIB == pytest.approx(logged_gib, abs=0.02)
+    assert estimate(setup, replace(asked, extensible_cache=False)).activation_bytes < 0.2 * GIB
+
+
+def test_the_sequences_are_not_cut_for_a_peak_that_does_not_follow_them():
+    card = Card("GPU", int(5.5 * GIB), int(5.3 * GIB), dedicated=True)
+    sizes = {"weights": 2.61, "consumed": 2.77, "needed_kv": 0.12, "available_kv": 0.03, "startup_free": 4.85}
+    figures = {f"{name}_bytes": gib * GIB for name, gib in sizes.items()}
+    failure = Diagnosis(Stage.KV_TOO_SMALL, figures | {"max_model_len": 8192, "extensible": 1, "after_capture": 1})
+    shape = SHAPES["qwen3-8b"] | {"num_hidden_layers": 8}
+    launches, _ = decide("--enforce-eager --max-model-len 8192 -tp 2", failure, card=card, shape=shape)
+    assert moved(launches) - HEADROOM == {"extensible_cache"}

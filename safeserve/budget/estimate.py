@@ -17,6 +17,8 @@ _MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
 _MEDIA_TOKENS = 16384
 # MLA expands up to this many cached tokens at once during prefill, and the profile run allocates for them.
 _LATENT_CHUNK_TOKENS = 65536
+# vLLM computes prompt logprobs for this many tokens at once.
+_LOGPROB_CHUNK_TOKENS = 1024
 VARIATION_BYTES = 900 * MIB  # Two starts of one command differ by up to this, mostly through the compile cache.
 # How far weights may be from their estimate, when the model is not modelled and when only its config is known.
 _UNMODELLED_DOUBT, _CONFIG_DOUBT = 0.25, 0.01
@@ -66,11 +68,12 @@ class Overhead:
     non_torch: float
     graphs: float
     real_sampler: float  # with top-k and top-p, which warm-up and requests use even where the profile run does not
+    prompt_logprobs: float  # zero unless the cache is sized with room for them
 
     @property
     def activation(self) -> float:
         """These run one after another, so the largest is the peak."""
-        return max(self.forward, self.sampler, self.encoder, self.compile)
+        return max(self.forward, self.sampler, self.encoder, self.compile, self.prompt_logprobs)
 
 
 def _logit_copies(release: Release) -> float:
@@ -82,6 +85,16 @@ def _logit_copies(release: Release) -> float:
 
 def _real_logit_copies(release: Release) -> float:
     return 3.85 if release.has(Feature.TRITON_SAMPLER) else 9.6
+
+
+def _prompt_logprob_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+    """An extensible cache is sized after a step with prompt logprobs, whose peak does not follow the sequences."""
+    if setup.sizing(knobs) is not Sizing.EXTENSIBLE or setup.shape.pooling:
+        return 0
+    tokens = min(_LOGPROB_CHUNK_TOKENS, limits.batched_tokens, limits.length or _LOGPROB_CHUNK_TOKENS)
+    # Each of several ranks holds its own share of the logits, the gathered ones, and a copy of those in order.
+    copies = 1 if knobs.tensor_parallel == 1 else 2 + 1 / knobs.tensor_parallel
+    return copies * tokens * setup.shape.vocab
 
 
 def _encoder_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
@@ -148,6 +161,7 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
         non_torch=_resident_bytes(setup, knobs, terms) + pinned + kept,
         graphs=_graph_bytes(setup, knobs, limits, terms),
         real_sampler=_real_logit_copies(release) * logits,
+        prompt_logprobs=element * _prompt_logprob_elements(setup, knobs, limits),
     )
 
 
@@ -188,12 +202,13 @@ def _spread(setup: Setup, costs: Overhead, taken: float, terms: Terms) -> tuple[
     """How much more and how much less overhead a start may have. Known causes widen the usual spread."""
     pinned = costs.compile if _may_pin(setup.release) else 0
     # The sizes of the logits and of the embedding are known.
-    known = costs.activation if costs.activation in (costs.sampler, costs.compile) else 0
+    known = costs.activation if costs.activation in (costs.sampler, costs.compile, costs.prompt_logprobs) else 0
     known += terms.pinned_share * pinned
     usual = terms.spread_bytes + terms.spread_share * (taken - known)
     host = _HOST_SHARE * setup.card.total_bytes if setup.card and setup.card.unified else 0
     sampler = costs.sampler * (1 if setup.release.has(Feature.TRITON_SAMPLER) else _FUSED_SAMPLER_SHARE)
-    warm = costs.activation - max(costs.forward, sampler, costs.encoder) + terms.pinned_share * pinned
+    warm_peak = max(costs.forward, sampler, costs.encoder, costs.prompt_logprobs)
+    warm = costs.activation - warm_peak + terms.pinned_share * pinned
     more = max(usual, (1 - terms.pinned_share) * pinned + terms.spread_bytes, host)
     return more, min(taken, max(usual, warm + terms.spread_bytes))
 

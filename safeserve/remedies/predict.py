@@ -189,7 +189,7 @@ def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
     compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
     aside = set_aside(costs.overheads, batch, compiling, units)
     blocks = layout(setup, knobs)
-    peaks = batch, max(batch, usual.real_sampler), serving, compiling
+    peaks = batch, max(batch, usual.real_sampler, usual.prompt_logprobs), serving, compiling
     return Load(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
 
 

@@ -41,6 +41,15 @@ def test_a_stop_before_any_launch_leaves_nothing(rig):
     assert run.stop() == 0 and not is_running(int(pid))
 
 
+def test_a_stop_in_the_instant_that_vllm_is_asked_for_its_version_leaves_nothing(rig):
+    rig.vllm.write_text("#!/bin/sh\necho $$ > asked\nkill -TERM $PPID\nexec sleep 60\n")
+    # On one core the new process mostly runs before the call that starts it has returned.
+    one_core = {min(os.sched_getaffinity(0))}
+    for _ in range(3):
+        run = rig.serve(rig.model(), preexec_fn=lambda: os.sched_setaffinity(0, one_core))
+        assert run.wait() == 0 and not is_running(int((rig.folder / "asked").read_text()))
+
+
 def test_a_second_ctrl_c_kills(rig):
     rig.world(behaviour={"ignores_signals": True, "workers": AWKWARD})
     run = rig.serve(rig.model(), "--shutdown-timeout", "600").ready()

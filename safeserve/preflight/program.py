@@ -9,8 +9,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,8 @@ _VERSION_SECONDS = 120
 _WORTH_CACHING_SECONDS = 2
 _LONGEST_VERSION = 200
 _ELSEWHERE = ("docker", "podman", "ssh", "srun", "apptainer", "singularity", "kubectl")
+# Puts off a stop while a process starts. Otherwise the stop could come before we know which process to end.
+HoldStops = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -87,26 +89,26 @@ def _metadata_versions(program: Program) -> Iterator[str]:
             yield folder.name.removeprefix("vllm-").removesuffix(".dist-info")
 
 
-def _ask_version(program: Program) -> str | None:
+def _ask_version(program: Program, hold_stops: HoldStops) -> str | None:
+    process = None
     try:
-        process = subprocess.Popen(
-            [*program.argv, "--version"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {MARK_VARIABLE: "version"},
-            start_new_session=True,
-        )
-    except OSError:
-        return None
-    try:
+        with hold_stops():
+            process = subprocess.Popen(
+                [*program.argv, "--version"],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {MARK_VARIABLE: "version"},
+                start_new_session=True,
+            )
         output = process.communicate(timeout=_VERSION_SECONDS)[0].decode(errors="replace")
-    except subprocess.TimeoutExpired:
+    except (OSError, subprocess.TimeoutExpired):
         return None
     finally:
-        with suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        if process:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
     versions = re.findall(r"^(?:vllm )?v?(\d+\.\d[\w.+-]*)\s*$", output, re.MULTILINE | re.IGNORECASE)
     return versions[-1] if versions else None
 
@@ -122,7 +124,7 @@ def remember_version(program: Program, folder: Path, version: str) -> None:
         write_atomically(_cache_file(program, folder), version)
 
 
-def find_release(program: Program, cache: Path) -> Release:
+def find_release(program: Program, cache: Path, hold_stops: HoldStops = nullcontext) -> Release:
     if len(installed := set(_metadata_versions(program))) == 1:
         return Release.parse(installed.pop())
     with suppress(OSError, ValueError):
@@ -130,7 +132,7 @@ def find_release(program: Program, cache: Path) -> Release:
         if (cached := Release.parse(read_bounded(path, _LONGEST_VERSION).decode())).version:
             return cached
     began = time.monotonic()
-    version = _ask_version(program)
+    version = _ask_version(program, hold_stops)
     if version and time.monotonic() - began > _WORTH_CACHING_SECONDS:
         remember_version(program, cache, version)
     return Release.parse(version)

@@ -3,7 +3,8 @@
 import os
 import select
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from safeserve.errors import Stopped
@@ -60,6 +61,15 @@ class Signals:
         self._holding = False
         if any(number in STOPS for number in self.take()):
             self._receive(signal.SIGTERM, None)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A stop takes effect at the end of the block."""
+        self.hold()
+        try:
+            yield
+        finally:
+            self.release()
 
     def sleep(self, seconds: float) -> None:
         """Until a signal, a child's exit, `wake` or the time."""

@@ -53,7 +53,8 @@ class Session:
         for text in mistyped_variables(os.environ):
             console.warn(text)
         store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
-        invocation = read_invocation(rest, settings, find_release(program, store.cache), console.warn, program)
+        release = find_release(program, store.cache, signals.held)
+        invocation = read_invocation(rest, settings, release, console.warn, program)
         console.scrub = invocation.scrubber
         log = listeners.open_archives(console, store, invocation, job, words)
         if job == "serve" and settings.metrics:

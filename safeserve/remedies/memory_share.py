@@ -47,7 +47,7 @@ def _has_ceiling(problem: Problem) -> bool:
 
 def highest_utilization(problem: Problem, knobs: Knobs) -> float:
     setup, card = problem.setup, problem.costs.card
-    first = setup.limits(replace(knobs, utilization=problem.first.utilization)).utilization
+    first = setup.utilization(replace(knobs, utilization=problem.first.utilization))
     granted = MORE_MEMORY in problem.policy.allowed
     # An extensible cache takes all that is free, so leaving it takes nothing from a neighbour.
     takes_the_card = card.dedicated or is_extensible(problem)

@@ -26,5 +26,12 @@ class UsageError(SafeserveError):
         super().__init__(message, Exit.USAGE)
 
 
+class Reported(Exception):
+    """An error that has been shown already."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
 class Stopped(BaseException):
     """A signal asked for a stop. Like KeyboardInterrupt, it passes through `except Exception`."""

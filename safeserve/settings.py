@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
-from safeserve.remedies.ceilings import HOST_RESERVE_SHARE
+from safeserve.remedies.footprint import HOST_RESERVE_SHARE
 from safeserve.remedies.knob_table import PERMISSIONS
 from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.units import parse_size

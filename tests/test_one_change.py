@@ -7,9 +7,9 @@ import pytest
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.planning.first_launch import forecast
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
-from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.learn import learn
 from safeserve.remedies.pinning import pin
 from safeserve.remedies.predict import Step, predict

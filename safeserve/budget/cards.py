@@ -113,6 +113,17 @@ def find_card(name: str) -> KnownCard:
     raise UsageError(f"unknown GPU {name!r}.{hint} For any other, give its size: --vram 24GiB")
 
 
+def sized_card(name: str, vram: str | None) -> KnownCard:
+    """From --gpu and --vram. With a size, the name need not be known."""
+    try:
+        known = find_card(name)
+    except UsageError:
+        if not vram:
+            raise
+        known = KnownCard(name, 0)
+    return known._replace(total_bytes=parse_vram(vram)) if vram else known
+
+
 def parse_vram(text: str) -> int:
     amount = parse_size(text) or 0
     if not 256 * MIB <= amount <= 4096 * GIB:

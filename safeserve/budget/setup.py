@@ -98,6 +98,7 @@ class Setup:
     cpu: bool = False
     logged_seqs: int | None = None
     logged_video_tokens: int = 0  # vLLM profiles its encoder on a video this long, as far as the context holds it
+    is_emulated: bool = False  # Its launches are rehearsals, each of which begins with an empty compile cache.
 
     @property
     def shape(self) -> Shape:

@@ -11,7 +11,7 @@ from importlib import import_module
 from safeserve.cli.first_word import with_command
 from safeserve.cli.parser import parse
 from safeserve.cli.supervised import require_linux
-from safeserve.errors import Exit, SafeserveError, Stopped
+from safeserve.errors import Exit, Reported, SafeserveError, Stopped
 from safeserve.report.style import Tone, say_now
 
 _INTERRUPTED = 130
@@ -52,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
     except SafeserveError as error:
         say_now(str(error), Tone.BAD)
+        return error.code
+    except Reported as error:
         return error.code
     except Stopped:
         return Exit.OK

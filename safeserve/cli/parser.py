@@ -84,13 +84,14 @@ def _add_plan(root: Parser) -> None:
             'plan Qwen/Qwen3-8B --gpu "RTX 4090" --max-model-len 32K',
             "plan Qwen/Qwen3-32B --gpu any --safe-concurrency 32 \\\n      --safe-typical-len 8K",
             "plan Qwen/Qwen3-8B + Qwen/Qwen3-0.6B --gpu L40S",
+            "plan Qwen/Qwen3-8B --gpu H100 --rehearse",
             "plan --gpu list",
         ],
         "%(prog)s MODEL [vLLM flags] [options] [+ MODEL [vLLM flags]]...",
     )
     gpu = "plan for this card, and not this machine's; repeat it to compare cards. `any` tries all, `list` names them"
     plan.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=gpu)
-    plan.add("--vram", metavar="SIZE", help="the memory of each card, such as 24GiB")
+    _add_rehearse(plan, "start the installed vLLM on that card, emulated, and put load on it; needs no GPU or weights")
     plan.add("--vllm-version", metavar="X", help="plan for this release, and not the installed one")
     plan.add("--measure", action="store_true", help="start vLLM with dummy weights, for the real budget")
     plan.add("--strict", action="store_true", help="exit 3 unless the command fits as given")
@@ -101,10 +102,12 @@ def _add_tune(root: Parser) -> None:
     tune = root.add_command(
         "tune",
         "search under load, pin the settings that hold, and exit",
-        ["tune Qwen/Qwen3-8B --max-model-len 16K -o qwen.yaml"],
+        ["tune Qwen/Qwen3-8B --max-model-len 16K -o qwen.yaml", "tune Qwen/Qwen3-8B --gpu L4 --rehearse -o qwen.yaml"],
         "%(prog)s MODEL [vLLM flags] [options]",
     )
     tune.add("-o", "--output", metavar="FILE", help="also write the profile here; it must end in .yaml or .yml")
+    tune.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help="the card for --rehearse")
+    _add_rehearse(tune, "tune on that card, emulated; the profile says that it is not proven on hardware")
 
 
 def _add_diagnose(root: Parser) -> None:
@@ -133,6 +136,7 @@ def _add_profile(root: Parser) -> None:
     check, export = profile.commands["check"], profile.commands["export"]
     gpu = "check for this card, and not this machine; no secret is then needed"
     check.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=gpu)
+    _add_rehearse(check, "start it unchanged on that card, emulated; exit 0 only if it comes up and holds the load")
     check.add("--vllm-version", metavar="X", help="check for this release, and not the installed one")
     export.add("--format", metavar="FORMAT", choices=FORMATS, default="shell", help="%(choices)s (default: shell)")
     export.add("--name", help="of the unit, the container or the Kubernetes objects (default: vllm)")
@@ -158,6 +162,11 @@ def _add_completion(root: Parser) -> None:
     examples = ["completion bash >> ~/.bash_completion", 'completion zsh > "${fpath[1]}/_safeserve"']
     completion = root.add_command("completion", "print a shell's completion script", examples)
     completion.add("shell", choices=("bash", "zsh"), help="the shell")
+
+
+def _add_rehearse(parser: Parser, text: str) -> None:
+    parser.add("--vram", metavar="SIZE", help="the memory of each card, such as 24GiB")
+    parser.add("--rehearse", action="store_true", help=text)
 
 
 def _add_json(parser: Parser) -> None:

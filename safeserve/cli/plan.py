@@ -1,17 +1,223 @@
 """`safeserve plan MODEL`."""
 
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import TYPE_CHECKING, get_args
 
-from safeserve.cli.planning import PlanOptions, plan
+from safeserve.budget.cards import CATALOGUE, SOLD_AS, sized_card
+from safeserve.budget.setup import Card
+from safeserve.cli.plain import print_json, warn
+from safeserve.cli.planned_server import PlannedServer
+from safeserve.cli.rehearse import rehearse, the_one_card
+from safeserve.cli.supervised import supervise
+from safeserve.emulator import EmulatorError, UnexplainedFailure
+from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
+from safeserve.engine.release import Release
+from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.planning.launched import as_measured, as_rehearsed
+from safeserve.planning.layouts import layouts, with_more_cards
+from safeserve.planning.sharing import Tenant, plan_together
+from safeserve.planning.verdict import Verdict, make_plan
+from safeserve.preflight.checks import Check, dtype_checks
+from safeserve.preflight.machine import Machine
+from safeserve.preflight.program import find_release, find_vllm
+from safeserve.profiles.measurements import MeasurementFile
+from safeserve.profiles.store import Store
+from safeserve.run.invocation import read_invocation
+from safeserve.settings import Settings, read_settings, safe_words
+from safeserve.units import size
+
+if TYPE_CHECKING:
+    from safeserve.run.session import Session
+
+_AND = "+"  # between servers that share the cards
+_ANY, _LIST = "any", "list"  # in place of a card's name
+_NO_GPU = 'no GPU can be read here; name one with --gpu "RTX 4090" or --vram 24GiB'
+_NO_MODEL = 'name a model first, as in `safeserve plan Qwen/Qwen3-8B --gpu "RTX 4090"`'
+_MEASURED = (
+    "Dummy weights cannot show the peak of loading a real checkpoint, the host's RAM, or what real requests take."
+)
+_REHEARSED = "This was rehearsed on an emulated card. It shows neither speed nor the peak of loading a real checkpoint."
 
 
-def run(arguments: Namespace) -> int:
-    options = PlanOptions(
-        gpus=arguments.gpus,
-        vram=arguments.vram,
-        vllm_version=arguments.vllm_version,
-        json=arguments.json,
-        measure=arguments.measure,
-        strict=arguments.strict,
-    )
-    return plan(arguments.rest, options)
+def _cards(options: Namespace) -> list[Card]:
+    """Empty for this machine's own."""
+    names = options.gpus or (["GPU"] if options.vram else [])
+    if options.vram and (len(names) > 1 or _ANY in names):
+        raise UsageError("--vram gives the size of one card, so it goes with at most one --gpu")
+    every = [known.idle() for known in CATALOGUE] if _ANY in names else []
+    return [*every, *(sized_card(name, options.vram).idle() for name in names if name != _ANY)]
+
+
+def _list_cards(options: Namespace) -> int:
+    if options.json:
+        print_json({"gpus": [known._asdict() for known in CATALOGUE]})
+    else:
+        for known in CATALOGUE:
+            name = f"{known.name} ({SOLD_AS[known.name]})" if known.name in SOLD_AS else known.name
+            memory = ", unified memory" if known.unified else ""
+            print(f"{name:<24}{size(known.total_bytes):>11}  {known.vendor}{memory}")
+    return Exit.OK
+
+
+def _release(version: str | None, settings: Settings) -> Release:
+    if version:
+        if not (release := Release.parse(version)).version:
+            raise UsageError(f"--vllm-version {version!r}: give a release such as 0.35.0")
+        return release
+    with suppress(SafeserveError):
+        return find_release(find_vllm(settings.vllm), Store(settings.profile_dir, warn).cache)
+    return Release()
+
+
+def _planned(words: list[str], options: Namespace, cards: Sequence[Card]) -> PlannedServer:
+    """On the last of the cards."""
+    settings, rest = read_settings(words)
+    card = cards[-1] if cards else None
+    invocation = read_invocation(rest, settings, _release(options.vllm_version, settings), warn)
+    if not invocation.command.model:
+        raise UsageError(_NO_MODEL)
+    machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=True, card=card)
+    earlier = [] if card or settings.fresh else MeasurementFile(Store(settings.profile_dir, warn), machine).load()
+    plan = make_plan(machine.setup, invocation.asked, settings.policy, earlier)
+    if not machine.setup.card:
+        plan = replace(plan, reason=_NO_GPU, can_rehearsal_tell=False)
+    return PlannedServer(invocation, settings, machine, plan)
+
+
+def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Card]) -> PlannedServer:
+    setup, asked, policy = server.machine.setup, server.invocation.asked, server.settings.policy
+    cards = list(dict.fromkeys(cards))
+    if len(cards) > 1:
+        able = [card for card in cards if not any(dtype_checks(replace(setup, card=card)))]
+        found = layouts(setup, asked, policy, able)
+        if found and set(options.gpus) == {_ANY}:  # No card was named, so the rest of the plan is for the first row's.
+            machine = replace(server.machine, setup=replace(setup, card=found[0].card))
+            server = replace(server, machine=machine, plan=make_plan(machine.setup, asked, policy))
+        missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
+        named = {sized_card(name, None).name for name in options.gpus if name != _ANY}
+        return replace(server, layouts=found, without_layout=missing, named_cards=named)
+    if policy.concurrency and asked.fixed_length and server.plan.served_length != asked.fixed_length:
+        return replace(server, better_layout=with_more_cards(setup, asked, policy))
+    return server
+
+
+def _on_own_ports(servers: list[PlannedServer]) -> Iterator[PlannedServer]:
+    commands = [server.invocation.command for server in servers]
+    addresses = [read_address(command) for command in commands if command.given("port") or command.given("uds")]
+    if len(set(addresses)) < len(addresses):
+        raise UsageError("two of the servers have the same address; leave out --port to have each given its own")
+    typed = {address.port for address in addresses}
+    free = (port for port in count(DEFAULT_PORT) if port not in typed)
+    for server, command in zip(servers, commands, strict=True):
+        flags = {} if command.given("port") or command.given("uds") else {"port": str(next(free))}
+        yield replace(server, invocation=replace(server.invocation, command=command.changed(flags)))
+
+
+def _share(words: list[str], options: Namespace, cards: Sequence[Card]) -> list[PlannedServer]:
+    groups: list[list[str]] = [[]]
+    for word in words:
+        if word == _AND:
+            groups.append([])
+        else:
+            groups[-1].append(word)
+    if not all(groups):
+        raise UsageError("a model must stand on each side of +")
+    if len(cards) > 1:
+        raise UsageError("servers that share cards are planned for one kind of card: give one --gpu")
+    alone = [replace(_planned(group, options, cards), safe_words=safe_words(group)) for group in groups]
+    servers = list(_on_own_ports(alone))
+    for server in servers:
+        if not server.machine.setup.model:
+            problem = server.machine.files.problem or "its architecture is not understood"
+            raise UsageError(server.invocation.scrubber(f"cannot size {server.invocation.command.model}: {problem}"))
+    used = [card for server in servers if (card := server.machine.setup.card)]
+    if len(used) < len(servers):
+        raise UsageError(_NO_GPU)
+    tenants = [Tenant(one.machine.setup, one.invocation.asked, one.settings.policy) for one in servers]
+    # Every server's first rank is on the first card, so that one binds.
+    plans = plan_together(min(used, key=lambda card: card.free_bytes), tenants)
+    return [replace(server, plan=plan) for server, plan in zip(servers, plans, strict=True)]
+
+
+def _measure(words: list[str], options: Namespace) -> int:
+    if _AND in words or options.gpus or options.vram or options.vllm_version:
+        raise UsageError(
+            "--measure starts one server with this machine's vLLM: leave out +, --gpu, --vram and --vllm-version"
+        )
+    measured = []
+
+    def job(session: "Session") -> None:
+        from safeserve.run.measuring import measure
+
+        if not session.invocation.command.model:
+            raise UsageError("name a model first, as in `safeserve plan Qwen/Qwen3-8B --measure`")
+        session.console.stdout = session.console.stderr  # Standard output is for the plan alone.
+        launched = measure(session)
+        plan = as_measured(session.machine.setup, session.typed, session.settings.policy, launched)
+        measured.append(PlannedServer(session.invocation, session.settings, session.machine, plan))
+
+    code = supervise("measure", words, job)
+    return _report(measured, options, _MEASURED) if measured else code
+
+
+def _rehearse(words: list[str], options: Namespace) -> int:
+    if _AND in words or options.measure:
+        raise UsageError("--rehearse starts one server on an emulated card: leave out + and --measure")
+    card = sized_card(the_one_card(options.gpus), options.vram)
+    estimated = _planned(words, options, [card.idle()])
+
+    def job(session: "Session") -> PlannedServer:
+        from safeserve.run.rehearsing import rehearse_search
+
+        launched = rehearse_search(session)
+        plan = as_rehearsed(session.machine.setup, session.typed, session.settings.policy, launched)
+        missed = [Check("load", "warning", f"not exercised: {load}") for load in launched.not_exercised]
+        return PlannedServer(session.invocation, session.settings, session.machine, plan, checks=missed)
+
+    try:
+        wanted, installed = estimated.machine.setup.release, _release(None, estimated.settings)
+        if installed.version and wanted.number != installed.number:
+            raise EmulatorError(f"a rehearsal runs the installed vLLM, which is {installed} and not {wanted}")
+        return _report([rehearse(words, card, job, needs_all_of_it=False)], options, _REHEARSED)
+    except EmulatorError as error:
+        plan = estimated.plan.unrehearsed(may_be_real=isinstance(error, UnexplainedFailure))
+        return _report([replace(estimated, plan=plan, checks=[Check("rehearsal", "warning", str(error))])], options)
+
+
+def _report(servers: list[PlannedServer], options: Namespace, note: str = "") -> int:
+    servers = [server.checked() for server in servers]
+    worst = max(servers, key=lambda server: get_args(Verdict).index(server.plan.verdict))
+    if not options.json:
+        from safeserve.cli.plan_view import show_plan
+
+        show_plan(servers, note)
+    elif len(servers) == 1:
+        print_json(worst.as_json())
+    else:
+        each = [server.as_json() for server in servers]
+        print_json({"verdict": worst.plan.verdict, "reason": worst.plan.reason, "servers": each})
+    if options.strict and worst.layouts is not None:
+        fits = any(one.verdict == "fits" and not worst.flags_for(one) for one in worst.layouts)
+        return Exit.OK if fits else Exit.REFUSED
+    if options.strict:
+        return Exit.OK if worst.plan.verdict == "fits" else Exit.REFUSED
+    return Exit.REFUSED if worst.plan.verdict == "does_not_fit" and not worst.layouts else Exit.OK
+
+
+def run(options: Namespace) -> int:
+    rest = options.rest  # the model, vLLM's flags and the `--safe-*` options
+    if _LIST in options.gpus:
+        return _list_cards(options)
+    if options.rehearse:
+        return _rehearse(rest, options)
+    if options.measure:
+        return _measure(rest, options)
+    cards = _cards(options)
+    if _AND in rest:
+        note = "Start them in any order or at once: safeserve makes them take turns."
+        return _report(_share(rest, options, cards), options, note)
+    return _report([_with_layouts(_planned(rest, options, cards), options, cards)], options)

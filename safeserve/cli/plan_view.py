@@ -1,5 +1,6 @@
 """A plan, for reading."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -9,11 +10,12 @@ from rich.text import Text
 from safeserve.budget.estimate import Budget
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.engine import shell
+from safeserve.engine.knobs import AUTO
 from safeserve.engine.secrets import without_credentials
+from safeserve.planning.layouts import Layout
+from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check
 from safeserve.remedies.knob_table import FP8_TRADE_OFF
-from safeserve.remedies.layouts import Layout
-from safeserve.remedies.verdict import Plan
 from safeserve.units import size
 
 _BAR_WIDTH = 60
@@ -63,38 +65,58 @@ def _checks(checks: Sequence[Check]) -> Iterator[Text]:
         yield Text.assemble((f"{check.level}: ", "red" if check.level == "error" else "yellow"), str(check))
 
 
+def _ways_out(server: PlannedServer, heading: str) -> Iterator[Text]:
+    yield Text(heading, "bold")
+    for way in server.plan.ways_out:
+        yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
+
+
+def _verdict(server: PlannedServer) -> Iterator[Text]:
+    plan = server.plan
+    title, colour = _VERDICTS[plan.verdict]
+    title = "Cannot start" if any(check.level == "error" for check in server.checks) else title
+    yield Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason}.")
+    yield from (Text(f"  {change}") for change in plan.changes)
+    if plan.knobs.max_model_len == AUTO and plan.served_length:
+        yield Text(f"  With `auto`, expect a context of about {plan.served_length:,} tokens.")
+    if plan.can_rehearsal_tell and plan.verdict == "uncertain":
+        gpu = "" if server.machine.is_elsewhere else "--measure, or add --gpu NAME "
+        yield Text(f"  To find out in a few minutes, add {gpu}--rehearse, which runs your vLLM on an emulated card.")
+
+
 def _lines(server: PlannedServer) -> Iterator[Text]:
-    plan, machine, knobs, checks = server.plan, server.machine, server.invocation.asked, server.checks
+    plan, machine, knobs = server.plan, server.machine, server.invocation.asked
     setup, model = machine.setup, without_credentials(machine.command.model or "")
     policy = server.settings.policy
     if better := server.better_layout:
         both = f"the {better.length:,}-token context and {policy.concurrency:,} requests at once"
         yield Text(f"It takes {better.count} x {better.card.name} to keep both {both}:", "bold")
         yield Text(f"  {server.command_for(better)}\n")
+    # Whoever typed a context wants to hear first how to keep it, and only then what is left without it.
+    leads_with_ways = plan.ways_out and (plan.served_length or math.inf) < (knobs.fixed_length or 0)
+    if leads_with_ways:
+        yield from _ways_out(server, f"To keep the context of {knobs.fixed_length:,} tokens, it takes one of these:")
+        yield Text(f"\nWithout any of them, it falls to {plan.served_length:,} tokens.\n")
     if card := setup.card:
-        cards = f"{setup.ranks(knobs):,} x {card.name} ({size(card.total_bytes)})"
+        cards = f"{setup.ranks(knobs):,} x {'emulated ' * plan.rehearsed}{card.name} ({size(card.total_bytes)})"
         yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
     if plan.budget:
-        yield from _bar(plan.budget, "a start on this machine" if plan.measured else machine.files.source)
+        start = "the rehearsal" if plan.rehearsed else "a start on this machine"
+        yield from _bar(plan.budget, start if plan.measured else machine.files.source)
         yield from _capacity(plan, setup.options.data_parallel)
         if policy.concurrency or policy.typical_len:
             typical = policy.workload(setup).length_within(plan.length or 0)
             wanted = f"; {policy.concurrency:,} are wanted" if policy.concurrency else ""
             yield Text(f"\n  In all, {plan.typical_concurrency or 0:.1f} requests of {typical:,} tokens fit{wanted}.")
         yield Text()
-    title, colour = _VERDICTS[plan.verdict]
-    title = "Cannot start" if any(check.level == "error" for check in checks) else title
-    yield Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason}.")
-    yield from (Text(f"  {change}") for change in (plan.remedy.changes if plan.remedy else ()))
-    if plan.ways_out:
-        goal = "the weights fit" if plan.short_of == "weights" else "the cache large enough"
-        yield Text(f"\nWhat would make {goal}:")
-    for way in plan.ways_out:
-        yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
+    yield from _verdict(server)
+    if plan.ways_out and not leads_with_ways:
+        goals = {"weights": "the weights fit", "cache": "the cache large enough", None: "it fit"}
+        yield from _ways_out(server, f"\nWhat would make {goals[plan.short_of]}:")
     mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
-    if plan.longest and setup.shape.caches and not (knobs.kv_cache_dtype or mentioned):
+    if plan.longest and setup.shape.caches and not (plan.knobs.kv_cache_dtype or mentioned):
         yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")
-    yield from _checks(checks)
+    yield from _checks(server.checks)
 
 
 def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[Text]:
@@ -103,17 +125,20 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
         yield from _lines(server)
         return
     yield Text(f"{'card':<24}{'count':>5}  {'parallel':<14}{'context':>9}{'users':>8}  verdict", "bold")
-    groups = [list(group) for _, group in groupby(layouts, key=lambda one: one.count)]
-    shown = [one for group in groups for one in group[: max(1, _MOST_ROWS // len(groups))]]
-    for one in layouts if len(layouts) <= _MOST_ROWS else shown:
+    shown = [one for one in layouts if one.is_practical or one.card.name in server.named_cards] or layouts
+    if len(shown) > _MOST_ROWS:
+        groups = [list(group) for _, group in groupby(shown, key=lambda one: one.count)]
+        shown = [one for group in groups for one in group[: max(1, _MOST_ROWS // len(groups))]]
+    for one in shown:
         options = one.setup.options
         sizes = {"TP": one.knobs.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
         parallel = " ".join(f"{name}{ranks}" for name, ranks in sizes.items() if ranks > 1) or "none"
         row = f"{one.card.name:<24}{one.count:>5}  {parallel:<14}{one.length:>9,}{int(one.typical_concurrency):>8,}  "
-        yield Text.assemble(row, (one.verdict, _VERDICTS[one.verdict][1]))
+        verdict = "fits_with_changes" if one.has_cuts and one.verdict == "fits" else one.verdict
+        yield Text.assemble(row, (verdict.replace("_", " "), _VERDICTS[verdict][1]))
         yield Text(f"  {server.command_for(one)}", "dim")
-    if len(layouts) > _MOST_ROWS:
-        yield Text(f"These are the smallest cards for each count. --json lists all {len(layouts)} layouts.")
+    if len(shown) < len(layouts):
+        yield Text(f"These are the smallest practical cards for each count. --json lists all {len(layouts)} layouts.")
     if server.without_layout:
         yield Text(f"No layout was found for: {', '.join(server.without_layout)}")
     typical = server.settings.typical_len

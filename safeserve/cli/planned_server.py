@@ -1,6 +1,6 @@
 """One server of a plan: its command, its machine, the checks and the verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -8,12 +8,12 @@ from safeserve.budget.estimate import Budget
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, changed_words
+from safeserve.planning.ceilings import bound_typed
+from safeserve.planning.layouts import Layout
+from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check, command_checks, likely_meant, port_checks
 from safeserve.preflight.machine import Machine
-from safeserve.remedies.ceilings import bound_typed
-from safeserve.remedies.layouts import Layout
 from safeserve.remedies.types import WayOut
-from safeserve.remedies.verdict import Plan
 from safeserve.run.invocation import Invocation
 from safeserve.settings import Settings
 
@@ -34,18 +34,18 @@ class PlannedServer:
     settings: Settings
     machine: Machine
     plan: Plan
-    on_this_machine: bool
     # Where it shares the card, it is started with safeserve, which takes turns. These are its `--safe-*` options.
     safe_words: list[str] | None = None
 
     layouts: Sequence[Layout] | None = None  # with several cards to choose from
     without_layout: Sequence[str] = ()  # the cards that were named, and have none
+    named_cards: Collection[str] = ()  # Their layouts are shown even where nobody would build them.
     better_layout: Layout | None = None  # more of this card, where the context and the workload do not both fit
-    checks: Sequence[Check] = ()  # empty until `checked` has run them
+    checks: Sequence[Check] = ()  # only those of a rehearsal, until `checked` has run the others
 
     @property
     def knobs(self) -> Knobs:
-        return self.plan.remedy.knobs if self.plan.remedy else self.invocation.asked
+        return self.plan.knobs
 
     def _unmet_limits(self) -> Sequence[str]:
         return bound_typed(self.machine.setup, self.invocation.asked, self.settings.policy).unmet
@@ -55,8 +55,9 @@ class PlannedServer:
         # A launch refuses a typed context above the model's limit before any remedy can shorten it.
         knobs = replace(self.knobs, max_model_len=invocation.asked.max_model_len)
         checks = [
+            *self.checks,
             *command_checks(invocation.command, invocation.environ),
-            *machine.checks(knobs, this_machine=self.on_this_machine),
+            *machine.checks(knobs),
             *(Check("limit", "warning", text) for text in self._unmet_limits()),
             *_mistakes(invocation.command),
         ]
@@ -67,7 +68,7 @@ class PlannedServer:
         if (seqs := machine.setup.limits(self.knobs).seqs) < self.settings.policy.workload(machine.setup).requests:
             message = f"only {seqs} requests run at once on each replica, whatever the cache holds"
             checks.append(Check("workload", "warning", message, "Raise --max-num-seqs."))
-        if self.on_this_machine:
+        if not machine.is_elsewhere:
             # What holds the port may well be the server that this plan is to replace.
             taken = port_checks(machine.setup, read_address(invocation.command))
             checks += [replace(check, level="warning") for check in taken]
@@ -76,9 +77,11 @@ class PlannedServer:
     def checked(self) -> "PlannedServer":
         """With its checks, and the verdict that a failed one forces."""
         checks = self._run_checks()
+        if self.plan.rehearsed:  # What the estimate lacks no longer matters.
+            checks = [one for one in checks if one.name not in ("uncertain", "model")]
         if not (error := next((check for check in checks if check.level == "error"), None)):
             return replace(self, checks=checks)
-        refused = replace(self.plan, verdict="does_not_fit", reason=error.message, remedy=None, ways_out=())
+        refused = self.plan.refused(error.message)
         # The layouts have other cards and parallel sizes, so only an error about those leaves them standing.
         layouts = self.layouts if error.name in ("dtype", "heads", "gpus") else None
         return replace(self, checks=checks, plan=refused, layouts=layouts, better_layout=None)
@@ -126,13 +129,15 @@ class PlannedServer:
             "verdict": plan.verdict,
             "reason": plan.reason,
             "measured": plan.measured,
+            "rehearsed": plan.rehearsed,
             "budget": asdict(plan.budget) if plan.budget else {field.name: None for field in fields(Budget)},
             "max_concurrency": plan.max_concurrency,
             "typical_concurrency": plan.typical_concurrency,
             "max_model_len_that_fits": plan.longest,
+            "max_model_len": plan.served_length,
             "shortfall_bytes": plan.shortfall_bytes,
             "short_of": plan.short_of,
-            "changes": [asdict(change) for change in plan.remedy.changes] if plan.remedy else [],
+            "changes": [asdict(change) for change in plan.changes],
             "alternatives": [asdict(way) for way in ways_out],
             "checks": [asdict(check) for check in self.checks],
             "command": self.command,

@@ -6,7 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from safeserve.cli.plain import print_json, print_lines, warn
-from safeserve.cli.profile_check import Target, check_profile
+from safeserve.cli.profile_check import Target, check_profile, rehearse_profile
+from safeserve.cli.rehearse import the_one_card
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.profiles.exports import FORMATS
@@ -67,6 +68,7 @@ def _show(profile: Profile, as_json: bool) -> None:
     if record:
         gpus = ", ".join(map(str, record.fingerprint.gpus)) or "GPUs that could not be read"
         notes.append(f"{record.verified} on {gpus} at {record.created}{messages.capacity(record.served)}")
+        notes += ["the card was emulated, so it is not proven on hardware"] if record.verified == "rehearsed" else []
         notes += [f"attempt {at} {attempt.summary}" for at, attempt in enumerate(record.attempts, 1)]
         notes += [f"not exercised: {load}" for load in (record.stress.not_exercised if record.stress else ())]
         notes += ["edited since, so the record no longer vouches for it"] if profile.edited else []
@@ -76,15 +78,32 @@ def _show(profile: Profile, as_json: bool) -> None:
 def _check(profile: Profile, arguments: Namespace, settings: Settings, store: Store) -> int:
     if len(arguments.gpus) > 1:
         raise UsageError("a profile is made for one kind of card: give one --gpu")
-    target = Target(next(iter(arguments.gpus), None), arguments.vllm_version)
-    found = check_profile(profile, target, settings, store)
+    if arguments.vram and not arguments.gpus:
+        raise UsageError("--vram gives the size of the card that --gpu names")
+    target = Target(next(iter(arguments.gpus), None), arguments.vllm_version, arguments.vram)
+    if arguments.rehearse:
+        the_one_card(arguments.gpus)
+        if arguments.vllm_version:
+            raise UsageError("--rehearse runs the installed vLLM: leave out --vllm-version, or see --safe-vllm")
+        found = rehearse_profile(profile, target, arguments.rest, store)
+    else:
+        found = check_profile(profile, target, settings, store)
     problems = found.problems
-    for text in found.not_checked:
+    for text in (text for text in found.not_checked if not any(text in problem for problem in problems)):
         warn(text)
     if arguments.json:
-        print_json({"valid": not problems, "problems": problems, "not_checked": found.not_checked})
+        print_json(
+            {
+                "valid": not problems,
+                "problems": problems,
+                "not_checked": found.not_checked,
+                "rehearsed": found.rehearsed,
+            }
+        )
     else:
-        verdict = f"{profile.path} is {'not ' if problems else ''}valid {target}"
+        verdict = f"{profile.path} is {'not ' if problems else ''}valid {target}{', as rehearsed' * found.rehearsed}"
+        if arguments.rehearse and not found.rehearsed:
+            verdict = f"{profile.path} could not be checked {target}"
         verdict += ", as far as it could be checked" if found.not_checked and not problems else ""
         print_lines([verdict, *(f"  {text}" for text in problems)])
     return Exit.REFUSED if problems else Exit.OK

@@ -1,33 +1,31 @@
 """`safeserve profile check`: whether a profile still holds, here or on the card and release that are named."""
 
 import os
-import re
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from safeserve.budget.cards import KnownCard, find_card
-from safeserve.budget.estimate import unmodelled
-from safeserve.budget.setup import Card
+from safeserve.budget.cards import KnownCard, find_card, sized_card
+from safeserve.cli.rehearse import rehearse
+from safeserve.emulator import EmulatorError
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, read_knobs
 from safeserve.engine.release import NEWEST_KNOWN, Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, has_api_key
 from safeserve.errors import SafeserveError, UsageError
+from safeserve.planning.checking import Findings, check_memory, check_rehearsal
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.document import USAGE_LINE
 from safeserve.profiles.record import Fingerprint, GpuKind, Record, record_path
 from safeserve.profiles.store import Profile, Store
-from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.types import Attempt, Policy
-from safeserve.run import messages
-from safeserve.settings import Settings
-from safeserve.units import size
+from safeserve.remedies.types import Policy
+from safeserve.settings import Settings, read_settings
 
-# Drivers and ECC take different shares of one kind of card. Its variants differ by a third or more.
-_SAME_SIZE_SHARE = 0.1
+if TYPE_CHECKING:
+    from safeserve.run.session import Session
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ class Target:
 
     gpu: str | None
     vllm_version: str | None
+    vram: str | None
 
     @property
     def is_elsewhere(self) -> bool:
@@ -46,16 +45,13 @@ class Target:
         return f"for {' and '.join(filter(None, parts))}" if self.is_elsewhere else "here"
 
 
-def _is_same_kind(known: KnownCard, recorded: GpuKind) -> bool:
-    """A driver's name for a card may leave out its size, which the catalogue's may have."""
-    with suppress(UsageError):
-        names = {re.sub(r" \d+GB$", "", card.name) for card in (known, find_card(recorded.name))}
-        return len(names) == 1 and abs(recorded.total_bytes / known.total_bytes - 1) < _SAME_SIZE_SHARE
-    return False
-
-
-def _named_card(name: str, recorded: GpuKind | None) -> Card:
+def _card(profile: Profile, target: Target) -> KnownCard | None:
     """The card of the record, with its true name and size, if that is the one meant."""
+    if (name := target.gpu) is None:
+        return None
+    if target.vram:
+        return sized_card(name, target.vram)
+    recorded = next(iter(profile.record.fingerprint.gpus), None) if profile.record else None
     is_recorded_name = recorded is not None and name.casefold() == recorded.name.casefold()
     try:
         known = find_card(name)
@@ -64,9 +60,9 @@ def _named_card(name: str, recorded: GpuKind | None) -> Card:
             made_for = f" The profile was made for {recorded.name!r}." if recorded else ""
             raise UsageError(f"unknown GPU {name!r}; `safeserve plan --gpu list` names them.{made_for}") from error
         known = KnownCard(name, 0)
-    if recorded and (is_recorded_name or _is_same_kind(known, recorded)):
+    if recorded and (is_recorded_name or recorded.is_like(GpuKind(name=known.name, total_bytes=known.total_bytes))):
         known = known._replace(name=recorded.name, total_bytes=recorded.total_bytes)
-    return known.idle()
+    return known
 
 
 def _named_release(version: str, recorded: Release) -> Release:
@@ -75,12 +71,6 @@ def _named_release(version: str, recorded: Release) -> Release:
         raise UsageError(f"--vllm-version {version!r}: give a release such as 0.35.0")
     is_meant = recorded.version and Version(Version(recorded.version).public) == Version(release.version)
     return recorded if is_meant else release
-
-
-@dataclass
-class Findings:
-    problems: list[str] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=list)
 
 
 def _release(profile: Profile, target: Target, settings: Settings, store: Store, found: Findings) -> Release:
@@ -124,35 +114,22 @@ def _check_record(record: Record, machine: Machine, knobs: Knobs, target: Target
         now = now.model_copy(update={"gpus": [kind] * len(record.fingerprint.gpus)})
         if not record.fingerprint.gpus:
             found.not_checked.append("the record does not say which GPU it was made for, so only its memory is checked")
+    if record.verified == "rehearsed":
+        found.not_checked.append("it was rehearsed on an emulated card, and is not proven on hardware")
     found.problems += record.drift_of_machine(now.where_known(record.fingerprint) if target.is_elsewhere else now)
 
 
-def _check_memory(machine: Machine, knobs: Knobs, found: Findings) -> None:
-    """On an empty card: what holds it now may be the very server that runs from this profile."""
-    if not (card := machine.setup.card):
-        found.not_checked.append(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
-        return
-    setup = replace(machine.setup, card=replace(card, free_bytes=card.total_bytes))
-    if failure := certain_failure(setup, knobs, Policy()):
-        found.problems.append(messages.predicted(Attempt(knobs, failure), "it"))
-    elif certain_failure(machine.setup, knobs, Policy()):
-        found.not_checked.append(f"it is checked for an empty card, but {size(card.neighbour_bytes)} is in use now")
-    elif not setup.model:
-        found.not_checked.append("the model's files could not be read, so its memory is not checked")
-    elif guesses := unmodelled(setup, knobs):
-        found.not_checked.append(f"the estimate does not model {', '.join(guesses)}, so its memory is not checked")
+def _machine(profile: Profile, target: Target, release: Release) -> tuple[Machine, Knobs]:
+    command, card = Command.parse([], release, profile.config), _card(profile, target)
+    environ = {**profile.needs.variables, **os.environ}
+    knobs = read_knobs(command, environ)
+    return Machine.take(command, knobs, environ, use_hub=True, card=card.idle() if card else None), knobs
 
 
 def check_profile(profile: Profile, target: Target, settings: Settings, store: Store) -> Findings:
     found, record = Findings(), profile.record
-    release = _release(profile, target, settings, store, found)
-    recorded_gpu = next(iter(record.fingerprint.gpus), None) if record else None
-    card = None if target.gpu is None else _named_card(target.gpu, recorded_gpu)
-    command = Command.parse([], release, profile.config)
-    environ = {**profile.needs.variables, **os.environ}
-    knobs = read_knobs(command, environ)
-    machine = Machine.take(command, knobs, environ, use_hub=True, card=card)
-
+    machine, knobs = _machine(profile, target, _release(profile, target, settings, store, found))
+    command, environ = machine.command, machine.environ
     if API_KEY_VARIABLE in profile.needs.secrets and not (target.is_elsewhere or has_api_key(command, environ)):
         found.problems.append(f"it was made with an API key, and {API_KEY_VARIABLE} is not set")
     if record:
@@ -164,5 +141,29 @@ def check_profile(profile: Profile, target: Target, settings: Settings, store: S
             found.not_checked.append(f"{check.message}; going by the record alone")
         elif check.level == "error":
             found.problems.append(str(check))
-    _check_memory(machine, knobs, found)
+    if machine.setup.card:
+        check_memory(machine.setup, knobs, found, has_started=bool(record) and not found.problems)
+    else:
+        found.not_checked.append(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
+    return found
+
+
+def rehearse_profile(profile: Profile, target: Target, words: Sequence[str], store: Store) -> Findings:
+    """It is started as it now is, so neither an edit nor another release or card counts against it."""
+    settings, card = read_settings(words)[0], _card(profile, target)
+    assert card
+
+    def job(session: "Session") -> Findings:
+        from safeserve.run.rehearsing import rehearse_unchanged
+
+        if not session.invocation.command.model:
+            return Findings(["it names no model"])
+        return check_rehearsal(session.machine.setup, session.typed, rehearse_unchanged(session))
+
+    try:
+        return rehearse([*words, "--safe-profile", str(profile.path)], card, job)
+    except EmulatorError as error:
+        found = Findings([f"not checked, since it could not be rehearsed: {error}"], [str(error)])
+    machine, knobs = _machine(profile, target, _release(profile, target, settings, store, Findings()))
+    check_memory(machine.setup, knobs, found, has_started=False)
     return found

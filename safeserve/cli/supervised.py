@@ -9,6 +9,7 @@ from safeserve.errors import Exit, SafeserveError, Stopped
 from safeserve.report.style import Tone
 
 if TYPE_CHECKING:
+    from safeserve.budget.setup import Card
     from safeserve.run.session import Session
 
 
@@ -17,7 +18,9 @@ def require_linux() -> None:
         raise SafeserveError("this needs Linux, as vLLM does; `plan` and `diagnose` run anywhere", Exit.USAGE)
 
 
-def supervise(name: str, words: Sequence[str], job: "Callable[[Session], object]") -> int:
+def supervise(
+    name: str, words: Sequence[str], job: "Callable[[Session], object]", emulated: "Card | None" = None
+) -> int:
     require_linux()
     from safeserve.process.signals import Signals
 
@@ -31,7 +34,7 @@ def supervise(name: str, words: Sequence[str], job: "Callable[[Session], object]
     try:
         if sys.platform == "linux":
             adopt_orphans()
-        job(Session.open(name, words, console, signals))
+        job(Session.open(name, words, console, signals, emulated))
         console.event("finished")
     except Stopped:
         stopped = True

@@ -1,15 +1,21 @@
 """`safeserve tune MODEL`."""
 
 import os
+import re
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safeserve.cli.supervised import supervise
-from safeserve.errors import UsageError
+from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.units import MIB
 
 if TYPE_CHECKING:
     from safeserve.run.session import Session
+
+# Held back of each emulated card. The emulator has given up to 0.3 GiB too much, and its CUDA context is an estimate.
+_REHEARSAL_MARGIN_BYTES = 512 * MIB
 
 
 def _output(name: str) -> Path:
@@ -22,6 +28,22 @@ def _output(name: str) -> Path:
     return path
 
 
+def _rehearse(arguments: Namespace, job: "Callable[[Session], None]") -> int:
+    from safeserve.budget.cards import sized_card
+    from safeserve.cli.rehearse import rehearse, the_one_card
+    from safeserve.emulator import EmulatorError
+
+    card = sized_card(the_one_card(arguments.gpus), arguments.vram)
+    if not arguments.output:
+        raise UsageError("a rehearsed profile is not kept in the store: name a file for it with --output")
+    try:
+        rehearse(arguments.rest, card, job, margin_bytes=_REHEARSAL_MARGIN_BYTES)
+    except EmulatorError as error:
+        estimate = f"No profile was written. `safeserve plan` with --gpu {card.name!r} gives an estimate."
+        raise SafeserveError(f"not rehearsed: {error}\n{estimate}", Exit.REFUSED) from None
+    return Exit.OK
+
+
 def run(arguments: Namespace) -> int:
     if not arguments.rest:
         raise UsageError("name a model, as in `safeserve tune Qwen/Qwen3-8B --output qwen.yaml`")
@@ -32,4 +54,9 @@ def run(arguments: Namespace) -> int:
 
         tune(session, output)
 
-    return supervise("tune", arguments.rest, job)
+    if arguments.rehearse:
+        return _rehearse(arguments, job)
+    # With a number, --gpu is vLLM's abbreviation of --gpu-memory-utilization.
+    if arguments.vram or not all(re.fullmatch(r"[01]?\.\d+|1\.?", value) for value in arguments.gpus):
+        raise UsageError("--gpu and --vram go with --rehearse; without it, `tune` runs on this machine's cards")
+    return supervise("tune", [*arguments.rest, *(word for value in arguments.gpus for word in ("--gpu", value))], job)

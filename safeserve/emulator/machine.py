@@ -1,6 +1,7 @@
 """An emulated machine: its cards, the variables that put a process on it, its neighbours and its RAM guard."""
 
 import os
+import struct
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -73,6 +74,7 @@ class Cards:
 
     kind: KnownCard
     count: int = 1
+    margin_bytes: int = 0  # what each process takes beyond the constants, to stay on the safe side of their error
 
     def __post_init__(self) -> None:
         if self.kind.multiprocessors is None:
@@ -91,7 +93,8 @@ class Cards:
     def costs(self) -> DriverCosts:
         assert self.kind.capability and self.kind.multiprocessors
         resident_threads = self.kind.multiprocessors * self._architecture.threads_per_multiprocessor
-        return driver_costs(self.kind.capability, resident_threads)
+        costs = driver_costs(self.kind.capability, resident_threads)
+        return costs._replace(library_bytes=costs.library_bytes + self.margin_bytes)
 
     def description(self) -> str:
         """In the order in which cuda/machine.c reads it."""
@@ -105,7 +108,8 @@ class Cards:
             **self._architecture._asdict(),
             **self.costs._asdict(),
         }
-        return f"NVIDIA {self.kind.name}\n" + "".join(f"{name} {value}\n" for name, value in figures.items())
+        name = self.kind.name.removeprefix("NVIDIA ")
+        return f"NVIDIA {name}\n" + "".join(f"{name} {value}\n" for name, value in figures.items())
 
 
 @dataclass
@@ -119,8 +123,12 @@ class Machine:
     _compile_caches: Path
     _cleanup: ExitStack
 
-    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """The variables for a child of this process that is to see these cards, and no real one."""
+    def environment(self, environ: Mapping[str, str], compilations: Path | None = None) -> dict[str, str]:
+        """The variables for a child of this process that is to see these cards, and no real one.
+
+        Compiling and autotuning take GPU memory, so a start depends on what earlier ones have left. With a folder for
+        its `compilations`, it depends on that alone.
+        """
 
         def put_first(name: str, entry: str | Path) -> dict[str, str]:
             return {name: os.pathsep.join(filter(None, [str(entry), environ.get(name)]))}
@@ -129,6 +137,7 @@ class Machine:
             **environ,
             **OFFLINE,
             **{name: str(self._compile_caches / folder) for name, folder in _CACHE_VARIABLES.items()},
+            **(self._compiling_into(compilations) if compilations else {}),
             **put_first("LD_LIBRARY_PATH", self._build.folder),
             **put_first("LD_PRELOAD", self._build.library_name),  # By name, since its path may have spaces.
             **put_first("PATH", self._build.programs),
@@ -141,6 +150,22 @@ class Machine:
             "VLLM_NCCL_SO_PATH": self._build.library_name,  # A path would be part of vLLM's compile key.
             _MACHINE_VARIABLE: str(self._folder),
         }
+
+    def _compiling_into(self, folder: Path) -> dict[str, str]:
+        # What vLLM finds out about model classes takes a start ten seconds, and no GPU memory, so that is shared.
+        (model_classes := self._compile_caches / "vllm" / "modelinfos").mkdir(parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        (folder / "modelinfos").symlink_to(model_classes)
+        return {
+            "VLLM_CACHE_ROOT": str(folder),
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+            "TRITON_CACHE_AUTOTUNING": "0",
+        }
+
+    def least_free_bytes(self) -> int:
+        """On the fullest card, at any moment so far."""
+        (peak_bytes,) = struct.unpack("N", (self._folder / "ledger").read_bytes()[-struct.calcsize("N") :])
+        return int(self.cards.kind.total_bytes - peak_bytes)
 
     def graph_nodes(self) -> int:
         """In all the CUDA graphs that have been made and not destroyed."""
@@ -155,6 +180,10 @@ class Machine:
         return neighbour
 
 
+def usual_ram_limit_bytes(cards: Cards) -> int:
+    return _RAM_FOR_THE_SERVER + cards.count * _RAM_FOR_EACH_CARD
+
+
 @contextmanager
 def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None) -> Iterator[Machine]:
     """A machine for the vLLM that is installed in `environment`. `cache` keeps the emulator and what vLLM compiles.
@@ -162,7 +191,7 @@ def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int |
     Whatever this process starts on the machine is guarded, and is killed at the end of the block.
     """
     build = build_emulator(environment, cache)
-    limit_bytes = ram_limit_bytes or _RAM_FOR_THE_SERVER + cards.count * _RAM_FOR_EACH_CARD
+    limit_bytes = ram_limit_bytes or usual_ram_limit_bytes(cards)
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="emulated-machine-")))
         (folder / "description").write_text(cards.description())

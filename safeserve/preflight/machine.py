@@ -47,18 +47,24 @@ class Machine:
     gpus: list[Gpu]
     no_gpus_because: str | None = None
     root: Path = Path("/")  # where /sys, /dev and /etc are looked for
+    is_elsewhere: bool = False  # Its card was named, so this machine's GPUs, RAM and disks say nothing of it.
 
     @classmethod
     def take(
         cls, command: Command, knobs: Knobs, environ: Mapping[str, str], *, use_hub: bool, card: Card | None = None
     ) -> "Machine":
         """With `card`, plan for as many of it as the flags need instead of reading this machine's."""
-        machine = cls(
-            command, environ, Setup(command.release, read_fixed_flags(command, environ), card), ModelFiles(), []
-        )
+        setup = Setup(command.release, read_fixed_flags(command, environ), card)
+        machine = cls(command, environ, setup, ModelFiles(), [], is_elsewhere=bool(card))
         machine.read_model(use_hub=use_hub)
-        if not card:
-            machine.read_gpus(knobs)
+        machine.read_gpus(knobs)
+        return machine
+
+    def for_command(self, command: Command, knobs: Knobs) -> "Machine":
+        """For the same model with other flags."""
+        setup = replace(self.setup, options=read_fixed_flags(command, self.environ))
+        machine = replace(self, command=command, setup=setup)
+        machine.read_gpus(knobs)
         return machine
 
     def read_model(self, *, use_hub: bool) -> None:
@@ -71,7 +77,14 @@ class Machine:
         except (OSError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
             self.files = ModelFiles(problem=f"the model's files could not be read ({error})")
 
+    def read_downloaded_model(self) -> None:
+        """After a launch, a model that vLLM has just downloaded can be identified. A rehearsal downloads none."""
+        if not self.is_elsewhere:
+            self.read_model(use_hub=False)
+
     def read_gpus(self, knobs: Knobs) -> None:
+        if self.is_elsewhere:
+            return
         options = self.setup.options
         try:
             if options.ray or options.one_of_several_launchers:
@@ -94,7 +107,7 @@ class Machine:
         yield from checks.model_checks(self.setup, knobs, self.files, self.environ)
         yield from checks.dtype_checks(self.setup)
         yield from checks.whole_card_checks(self.setup, knobs)
-        if not this_machine:
+        if self.is_elsewhere or not this_machine:
             return
         if self.gpus:
             yield from checks.gpu_checks(self.setup, knobs, self.gpus)

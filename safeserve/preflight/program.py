@@ -40,6 +40,11 @@ class Program:
         return Path(self.argv[0]).name in _ELSEWHERE
 
     @property
+    def is_vllms_own_script(self) -> bool:
+        """The one that pip installs, with nothing around it."""
+        return len(self.argv) == 1 and b"from vllm." in _head(self.argv[0])
+
+    @property
     def api_key(self) -> str | None:
         """One that the command itself sets, as `env VLLM_API_KEY=... vllm` does."""
         assigned = (word.removeprefix("--env=").partition("=") for word in reversed(self.argv))
@@ -83,9 +88,10 @@ def find_vllm(command: str | None) -> Program:
 
 
 def _metadata_versions(program: Program) -> Iterator[str]:
-    script = Path(program.argv[0]).resolve()
-    if len(program.argv) == 1 and b"from vllm." in _head(str(script)):
-        for folder in script.parent.parent.glob("lib/python3*/*-packages/vllm-[0-9]*.dist-info"):
+    if program.is_vllms_own_script:
+        for folder in (
+            Path(program.argv[0]).resolve().parent.parent.glob("lib/python3*/*-packages/vllm-[0-9]*.dist-info")
+        ):
             yield folder.name.removeprefix("vllm-").removesuffix(".dist-info")
 
 

@@ -3,15 +3,18 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from safeserve.budget.cards import find_card
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command, Entry
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import MASK, Scrubber, has_api_key, secrets_in, without_credentials
+from safeserve.errors import UsageError
 from safeserve.files import read_json, require_plain_file
 from safeserve.preflight.machine import Machine, model_name
 from safeserve.profiles.conditions import Conditions
@@ -26,6 +29,8 @@ _UNRELATED_FLAGS = ("host", "port", "uds", "api-key", "hf-token")
 _ADDRESS_LINE = re.compile(r"""^["']?(host|port|uds)["']?[ \t]*:.*\n?""", re.MULTILINE)
 # The lines that an older record's digest may have covered: none, vLLM's defaults, or the usual alternative.
 _USUAL_ADDRESSES = {"host": ("", "host: 0.0.0.0\n", "host: 127.0.0.1\n"), "port": ("", "port: 8000\n"), "uds": ("",)}
+# Drivers and ECC take different shares of one kind of card. Its variants differ by a third or more.
+_SAME_SIZE_SHARE = 0.1
 _MOST_GUESSES = 24  # as many as one line of each kind gives
 
 
@@ -35,6 +40,13 @@ class GpuKind(Strict):
 
     def __str__(self) -> str:
         return f"{self.name} ({self.total_bytes / GIB:.0f} GiB)"
+
+    def is_like(self, other: "GpuKind") -> bool:
+        """A driver's name for a card may leave out its size, which the catalogue's may have."""
+        with suppress(UsageError):
+            names = {re.sub(r" \d+GB$", "", find_card(kind.name).name) for kind in (self, other)}
+            return len(names) == 1 and abs(self.total_bytes / max(1, other.total_bytes) - 1) < _SAME_SIZE_SHARE
+        return False
 
 
 class Fingerprint(Strict):
@@ -121,7 +133,10 @@ def _masked(command: Command, name: str, text: str) -> str:
 
 
 def gpu_kinds(machine: Machine, knobs: Knobs) -> list[GpuKind]:
-    return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in machine.gpus[: machine.setup.ranks(knobs)]]
+    ranks, card = machine.setup.ranks(knobs), machine.setup.card
+    if machine.is_elsewhere and card:
+        return [GpuKind(name=card.name, total_bytes=card.total_bytes)] * ranks
+    return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in machine.gpus[:ranks]]
 
 
 def _printable(text: str) -> str:
@@ -166,7 +181,9 @@ class Record(Strict):
     safeserve_version: str
     profile_sha256: str = Field(description="A profile that no longer matches has been edited since")
     fingerprint: Fingerprint
-    verified: Literal["booted", "stressed"]
+    verified: Literal["booted", "stressed", "rehearsed"] = Field(
+        description="`rehearsed` means that it ran only on an emulated card, and is not proven on hardware"
+    )
     changed: list[str] = Field(description="The settings that safeserve chose, and applies again on reuse")
     variables: dict[str, str] = Field(description="Environment variables that the profile needs")
     secrets: list[str] = Field(description="Names of variables that must hold a secret")
@@ -194,6 +211,7 @@ class Record(Strict):
     host_reserve_bytes: Count | None = Field(
         default=None, description="What was left for the host on unified memory; null if the user's own size went first"
     )
+    rehearsal_margin_bytes: Count = Field(default=0, description="What was held back of each emulated card")
 
     def describes(self, text: str) -> bool:
         """Whether this is the profile that the record was written for, wherever it now listens."""
@@ -211,13 +229,18 @@ class Record(Strict):
         """How the hardware, the release and the model differ from those that it was made for."""
         if "tensor_parallel" in self.changed:  # The record lists the GPUs that were asked for.
             now = now.model_copy(update={"gpus": now.gpus[: len(self.fingerprint.gpus)]})
+        if self.verified == "rehearsed":  # It has the catalogue's name and size, not those that the driver gives.
+            ours = self.fingerprint.gpus
+            now = now.model_copy(
+                update={"gpus": [ours[0] if ours and gpu.is_like(ours[0]) else gpu for gpu in now.gpus]}
+            )
         return list(self.fingerprint.machine_drift(now))
 
     @property
     def cut_conditions(self) -> Conditions:
         failed_serving = self.cut_while_serving or any(attempt.stage == Stage.SERVING for attempt in self.attempts)
-        # The failures of a stressed profile were provoked, and would recur.
-        is_incident = failed_serving and self.verified != "stressed"
+        # Failures under a load test were provoked, and would recur.
+        is_incident = failed_serving and self.verified == "booted"
         first_cut = min(self.created, self.cut_while_serving or self.created, key=moment)
         incident = moment(first_cut) if is_incident else None
         return Conditions(self.neighbour_bytes, self.host_used_bytes, self.host_limit_bytes, incident)

@@ -33,7 +33,7 @@ def keeps_compilations(setup: Setup, history: Sequence[Attempt]) -> bool:
     compiled = [compile_key(setup, attempt.knobs) for attempt in history if has_compiled(attempt)]
     sized = (one for one in history if one.diagnosis.figures.keys() & {"available_kv_bytes", "max_concurrency"})
     is_silent = any(not (one.knobs.eager or has_compiled(one) or was_warm(one)) for one in sized)
-    return len(set(compiled)) == len(compiled) and not is_silent
+    return len(set(compiled)) == len(compiled) and not (is_silent or setup.is_emulated)
 
 
 def warm_keys(setup: Setup, history: Sequence[Attempt]) -> frozenset[Knobs]:

@@ -10,8 +10,8 @@ from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
-from safeserve.remedies.ceilings import footprint_bytes, host_reserve_bytes, needed_cache_bytes
 from safeserve.remedies.changes import describe
+from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, needed_cache_bytes
 from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
@@ -88,7 +88,7 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
     card = replace(problem.costs.card, usable_count=_MOST_GPUS)  # Another machine may have more cards than this one.
     costs, policy, found = replace(problem.costs, card=card), problem.policy, []
-    for permission in PERMISSIONS:
+    for permission in (permission for permission in PERMISSIONS if permission not in policy.allowed):
         allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
         search = Search(allowed)
         may_help = (

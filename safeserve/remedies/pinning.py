@@ -8,7 +8,7 @@ from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
-from safeserve.remedies.ceilings import NOMINAL_UTILIZATION
+from safeserve.remedies.footprint import NOMINAL_UTILIZATION
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import load_of, longest, request_bytes
 from safeserve.remedies.types import Attempt, Policy
@@ -36,6 +36,8 @@ def pin(
     }
     if setup.options.chunked_prefill is False:
         del values["max_num_batched_tokens"]  # It follows the context.
+    if setup.is_emulated and not knobs.utilization:
+        del values["utilization"]  # vLLM's default depends on how it sizes the cache, which is left to it.
     if knobs.max_capture_size:
         del values["max_capture_size"]  # It stays as it is spelled.
     pinnable = setup.release.has(Feature.KV_CACHE_BYTES) and not setup.options.fixed_blocks

@@ -41,6 +41,7 @@ class Console:
         self.state = ServerState()
         self.termination_log = TerminationLog()
         self.listeners: list[Listener] = [self.termination_log]
+        self.labels: dict[str, Any] = {}  # fields that every event has
         self.is_quiet = False  # vLLM's output goes only to the attempt's log
         self._is_terminal, self._can_redraw, self._in_colour = os.isatty(2), obeys_escapes(2), wants_colour(2)
         self._lock = threading.RLock()  # Probes speak from threads of their own, and a listener may warn.
@@ -50,7 +51,7 @@ class Console:
         self, name: str, text: str = "", tone: Tone = Tone.NEWS, at: datetime | None = None, /, **fields: Any
     ) -> None:
         """The text is printed last, so a script that waits for it finds the metrics and the history up to date."""
-        event = Event(name, self._scrubbed(fields), self.scrub(text), at or now())
+        event = Event(name, self._scrubbed(fields | self.labels), self.scrub(text), at or now())
         with self._lock:
             self.state.apply(event)
             for listener in list(self.listeners):

@@ -122,7 +122,7 @@ def read_invocation(
     warn: Callable[[str], None],
     program: Program | None = None,
 ) -> Invocation:
-    """Without a `program` nothing will be launched, so no API key is needed."""
+    """Without a `program` no real server will be launched, so no API key is needed."""
     named = config_path(words)
     own = _read_profile(named, warn) if named else None
     profile = _read_profile(settings.profile, warn) if settings.profile else None
@@ -146,6 +146,7 @@ def read_invocation(
             warn(f"{file.path} has changed since safeserve wrote it; it is used as it is now")
         _check_needs(file.path, file.needs if program else replace(file.needs, secrets=()), command, environ, warn)
     protected = frozenset(file.path.resolve() for file in files)
+    lacks_key = any(API_KEY_VARIABLE in file.needs.secrets for file in files) and not has_api_key(command, environ)
     read_address(command)  # Refuse a bad port now, with the other bad values.
     return Invocation(
         command,
@@ -154,7 +155,7 @@ def read_invocation(
         protected,
         profile,
         named_profile=profile or (own if own and own.record else None),
-        demands_key=bool(wrapper_key),
+        demands_key=bool(wrapper_key) or lacks_key,
         wrapper=program.argv if program else (),
     )
 

@@ -18,7 +18,8 @@ from safeserve.process.last_note import LastNote
 from safeserve.process.server import Abort, Ended, Launch, Server
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
-from safeserve.remedies.ceilings import host_reserve_bytes
+from safeserve.remedies.footprint import host_reserve_bytes
+from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, Remedy
@@ -56,8 +57,8 @@ class Running:
 
     @property
     def attempt(self) -> Attempt:
-        seen = Diagnosis(Stage.NONE, self.ready.figures)
-        return Attempt(self.knobs, seen, self.card, came_up=self.came_up, held_load=self.stress is not None)
+        seen, held = Diagnosis(Stage.NONE, self.ready.figures), bool(self.stress and self.stress.exercised)
+        return Attempt(self.knobs, seen, self.card, came_up=self.came_up, held_load=held)
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -246,6 +247,8 @@ class ProcessLauncher:
             found = replace(found, stage=Stage.SERVING)
         self._report_failure(ended, found, served_seconds)
         self._clear_away()
+        if self._session.rehearsal:
+            self._session.rehearsal.require_the_cards_own_failure(found, running.server.transcript.text())
         if found.stage in (Stage.FREE_MEMORY, Stage.PROFILING_RACE):
             self._session.machine.wait_while_memory_is_released(running.knobs)
         attempt = Attempt(running.knobs, found, running.card, served_length, came_up=running.came_up)
@@ -285,4 +288,6 @@ class ProcessLauncher:
                 self._progress.save(card, history, None, self._console.scrub("\n".join(lines)), confirmed)
         if session.log.path:
             self._console.say(f"the attempt's log is in {session.log.path}")
+        if session.rehearsal and (end.failure.stalled or not is_about_gpu_bytes(last)):
+            return session.rehearsal.unexplained(found)
         return SafeserveError("\n".join(lines), code)

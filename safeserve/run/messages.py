@@ -41,7 +41,7 @@ def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, 
 
 
 def say_when_cuts_lapse(console: Console, record: Record) -> None:
-    if record.changed and record.verified != "stressed":
+    if record.changed and record.verified == "booted":
         console.say("\n".join(f"  {line}" for line in (*record.cut_conditions.in_words(), UNDO)))
 
 

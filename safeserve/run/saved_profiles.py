@@ -8,10 +8,10 @@ from safeserve.diagnosis.stages import Phase, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, Knobs, read_knobs
 from safeserve.errors import UsageError
+from safeserve.planning.ceilings import Origin
 from safeserve.profiles.conditions import Conditions, Surroundings
 from safeserve.profiles.record import Record, limits_of
 from safeserve.profiles.store import Profile
-from safeserve.remedies.ceilings import Origin
 from safeserve.remedies.types import Attempt
 from safeserve.run.neighbours import held_by_others
 from safeserve.run.session import Session
@@ -71,7 +71,8 @@ def named_as_it_was_saved(session: Session) -> Profile | None:
 def named_record_made_here(session: Session) -> Record | None:
     """Of the named profile, if that runs as it was saved, on the machine that it was made for."""
     named = named_as_it_was_saved(session)
-    return named.record if named and named.record and not named.record.drift_of_machine(session.fingerprint) else None
+    record = named.record if named and named.record and named.record.verified != "rehearsed" else None
+    return record if record and not record.drift_of_machine(session.fingerprint) else None
 
 
 def origin_of_typed(session: Session) -> Origin:

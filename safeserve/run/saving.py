@@ -22,9 +22,9 @@ from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
 from safeserve.remedies.acceptance import length_when_compiling, with_slack
-from safeserve.remedies.ceilings import host_reserve_bytes
 from safeserve.remedies.changes import describe
 from safeserve.remedies.compiling import has_compiled, was_warm
+from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.learn import learn
 from safeserve.run import messages, saved_profiles
 from safeserve.run.invocation import Invocation
@@ -119,9 +119,11 @@ def record_of(
 ) -> Record:
     """`earlier` is that of the saved profile which this start has built on."""
     is_stressed = bool(running.stress and running.stress.exercised)
-    conditions = _conditions(session, running, earlier, is_stressed=is_stressed) if changed else Conditions()
+    rehearsal, conditions = session.rehearsal, Conditions()
+    if changed and not rehearsal:
+        conditions = _conditions(session, running, earlier, is_stressed=is_stressed)
     figures = running.ready.figures
-    session.machine.read_model(use_hub=False)  # A model that has just been downloaded can now be identified.
+    session.machine.read_downloaded_model()
     needs = Needs.read(text)
     set_variables = [variable.partition("=")[0] for variable in engine_variables(session.invocation.environ)]
     is_ours = running.knobs.max_model_len == AUTO and "max_model_len" in changed
@@ -140,12 +142,13 @@ def record_of(
         safeserve_version=__version__,
         profile_sha256=digest(text),
         fingerprint=session.fingerprint,
-        verified="stressed" if is_stressed else "booted",
+        verified="rehearsed" if rehearsal else "stressed" if is_stressed else "booted",
         changed=changed,
         variables=dict(needs.variables),
         secrets=list(needs.secrets),
         states_conditions=True,
         host_reserve_bytes=_reserve_in_force(session),
+        rehearsal_margin_bytes=rehearsal.card.margin_bytes if rehearsal else 0,
         host_used_bytes=conditions.host_used_bytes,
         host_limit_bytes=conditions.host_limit_bytes,
         neighbour_bytes=conditions.neighbour_bytes,

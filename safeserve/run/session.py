@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from safeserve.engine.command import Value
+from safeserve.budget.setup import Card
+from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
@@ -28,6 +30,11 @@ from safeserve.run.invocation import Invocation, read_invocation
 from safeserve.run.turns import Turn
 from safeserve.settings import Settings, mistyped_variables, read_settings
 
+if TYPE_CHECKING:
+    from safeserve.run.rehearsal import Rehearsal
+
+_REHEARSALS = "rehearsals"  # a store within the store, at which no real start looks
+
 
 @dataclass
 class Session:
@@ -42,11 +49,18 @@ class Session:
     permitted: Knobs  # what was typed, within `--safe-memory` and the host's reserve. `start.permit` applies those.
     host_used_bytes: int = field(default_factory=host.used_memory_bytes)  # before vLLM took any
     unmet_ceilings: set[str] = field(default_factory=set)  # that have been warned of
+    rehearsal: "Rehearsal | None" = None
 
     @classmethod
-    def open(cls, job: str, words: Sequence[str], console: Console, signals: Signals) -> "Session":
+    def open(
+        cls, job: str, words: Sequence[str], console: Console, signals: Signals, emulated: Card | None
+    ) -> "Session":
         """`job` is the command's name, and `words` are vLLM's arguments and the `--safe-*` options."""
         settings, rest = read_settings(words)
+        if emulated:  # Its log would pass for that of a real server.
+            folder = Store(settings.profile_dir, console.warn).folder / _REHEARSALS
+            settings = settings.model_copy(update={"profile_dir": str(folder), "quiet": True, "fresh": True})
+            console.labels = {"rehearsed": True}
         listeners.open_files(console, settings)
         if job == "serve":  # Another job beside a server may inherit its variables, and must not speak for it.
             listeners.open_systemd(console)
@@ -54,13 +68,16 @@ class Session:
             console.warn(text)
         store, program = Store(settings.profile_dir, console.warn), find_vllm(settings.vllm)
         release = find_release(program, store.cache, signals.held)
-        invocation = read_invocation(rest, settings, release, console.warn, program)
+        invocation = read_invocation(rest, settings, release, console.warn, None if emulated else program)
         console.scrub = invocation.scrubber
         log = listeners.open_archives(console, store, invocation, job, words)
         if job == "serve" and settings.metrics:
             listeners.open_metrics(console, settings.metrics, read_address(invocation.command))
         make_pipes_rereadable(word for entry in invocation.command.entries for word in entry.words)
-        machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=False)
+        machine = Machine.take(
+            invocation.command, invocation.asked, invocation.environ, use_hub=bool(emulated), card=emulated
+        )
+        machine.setup = replace(machine.setup, is_emulated=bool(emulated))
         session = cls(console, signals, settings, store, program, invocation, machine, log, invocation.asked)
         session._report(command_checks(invocation.command, invocation.environ))
         return session
@@ -99,9 +116,22 @@ class Session:
             self.machine.read_gpus(knobs)
             self.host_used_bytes = host.used_memory_bytes()
 
-    def launch_for(self, knobs: Knobs, extra: Mapping[str, Value] | None = None) -> Launch:
-        """The user's command with these knobs. `extra` holds flags for this launch alone."""
-        return launch_of(self.program, self.invocation.command_for(knobs, extra), self.invocation.environ_for(knobs))
+    def launch_for(self, knobs: Knobs) -> Launch:
+        """The user's command with these knobs."""
+        return launch_of(self.program, self.invocation.command_for(knobs), self.invocation.environ_for(knobs))
+
+    def private_launch(self, command: Command, knobs: Knobs, variables: Mapping[str, str] | None = None) -> Launch:
+        """One that no client can find."""
+        environ = {**self.invocation.environ_for(knobs), **(variables or {})}
+        if self.rehearsal:
+            return self.rehearsal.launch(command, environ, knobs)
+        address: dict[str, Value] = {"host": "127.0.0.1", "port": str(host.private_port())}
+        return launch_of(
+            self.program, command.changed(address | ({"uds": ""} if command.given("uds") else {})), environ
+        )
+
+    def private_launch_for(self, knobs: Knobs) -> Launch:
+        return self.private_launch(self.invocation.command_for(knobs), knobs)
 
     def _report(self, checks: Iterable[Check]) -> None:
         errors = []

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.engine.knobs import Knobs
 from safeserve.errors import Exit, SafeserveError
+from safeserve.planning.ceilings import Bounded, bound_again, bound_typed
+from safeserve.planning.first_launch import forecast
 from safeserve.process.last_note import LastNote
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
 from safeserve.profiles.store import Profile
-from safeserve.remedies.ceilings import Bounded, bound_again, bound_typed
 from safeserve.remedies.choose import choose
-from safeserve.remedies.first_launch import forecast
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
 from safeserve.run import messages, saved_profiles

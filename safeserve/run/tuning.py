@@ -6,18 +6,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from safeserve.engine.command import Command, Value
+from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import FLAGS, Knobs, label_of, number
+from safeserve.engine.knobs import FLAGS, Knobs, label_of
 from safeserve.engine.secrets import VARIABLES
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.preflight.config_file import parse_config
-from safeserve.preflight.host import private_port
-from safeserve.preflight.machine import Machine
-from safeserve.probes.stress import Bounds, Stress
 from safeserve.process.descriptors import file_in_memory
-from safeserve.process.server import Launch, launch_of
+from safeserve.process.server import Launch
 from safeserve.profiles.document import Needs, settings_of, yaml_lines
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile, keep_backup, write_profile
@@ -29,51 +26,20 @@ from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import Attempt, Remedy
 from safeserve.run import messages, saving
 from safeserve.run.launcher import ProcessLauncher, Running
+from safeserve.run.load_test import stress
 from safeserve.run.loop import Failed, Loop
 from safeserve.run.session import Session
 from safeserve.run.start import Start, pick_start
+from safeserve.units import size
 
-_SMALLEST_VOCABULARY = 1000
-_USUAL_VOCABULARY = 32000  # Above it, some models keep ids that their tokenizer does not have.
-_DEFAULT_LOGPROBS, _MOST_LOGPROBS = 20, 100  # vLLM's default limit, and the most that the probe asks for
+_UNPROVEN = "it is not proven on hardware: on the real card, `safeserve tune --safe-profile` with this file does that"
 _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this server, so a launch costs next to nothing.
-
-
-def private_address(command: Command) -> dict[str, Value]:
-    flags: dict[str, Value] = {"host": "127.0.0.1", "port": str(private_port())}
-    return flags | ({"uds": ""} if command.given("uds") else {})
-
-
-def _stress(session: Session, running: Running) -> None:
-    setup, got, knobs, command = running.setup, saving.served(running), running.knobs, session.invocation.command
-    limits, settings = setup.limits(knobs), session.settings
-    session.console.say(f"attempt {running.number} is up on a private port{messages.capacity(got)}")
-    length = got.max_model_len or settings.min_len
-    sees = (setup.shape.vision or "encoder_tokens" in running.ready.figures) and not knobs.text_only
-    logprobs = number(command, "max-logprobs", int, -1)
-    bounds = Bounds(
-        length=length,
-        seqs=limits.step_seqs,
-        batched_tokens=limits.step_tokens,
-        cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
-        vocab=min(setup.shape.vocab, _USUAL_VOCABULARY) if setup.model else _SMALLEST_VOCABULARY,
-        logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),
-        images=(knobs.media_limit or 1) if sees else 0,
-        prompt_logprobs=settings.stress_prompt_logprobs,
-    )
-    running.stress = running.server.run(
-        Stress(running.ready, bounds, settings.stress_seconds), running.host_watch.while_starting
-    )
 
 
 def _search_under_load(session: Session, start: Start) -> tuple[Running, list[Attempt], int]:
     """The best start that held, every attempt, and the number of launches."""
-
-    def trial(knobs: Knobs) -> Launch:
-        return session.launch_for(knobs, private_address(session.invocation.command))
-
     asked, policy, attempts = session.permitted, session.settings.policy, session.settings.attempts
-    launcher = ProcessLauncher(session, launch_for=trial, prove=partial(_stress, session))
+    launcher = ProcessLauncher(session, launch_for=session.private_launch_for, prove=partial(stress, session))
     with launcher.supervising():
         Loop(launcher, asked, policy, start.knobs, start.history).run(attempts)
         history = (held := launcher.stop()).attempts
@@ -99,10 +65,13 @@ class _Proof:
 
     def __init__(self, session: Session, held: Running, folder: Path) -> None:
         self._session, self._held, self._candidate = session, held, folder / "candidate.yaml"
-        got = saving.served(held)
-        whole = got.max_model_len == held.setup.limits(session.typed).length
+        got, settings = saving.served(held), session.settings
+        cache, length = got.kv_cache_bytes, got.max_model_len
+        whole = length == held.setup.limits(session.typed).length
+        if session.rehearsal:  # vLLM will measure the real card, which is better than the emulator's figure for it.
+            cache, length = None, saving.resolved(held, settings.min_len).max_model_len
         self.pinned, self._pinned_because = pin(
-            held.machine_setup, session.settings.policy, held.attempts, got.kv_cache_bytes, got.max_model_len, whole
+            held.machine_setup, settings.policy, held.attempts, cache, length, whole
         )
         self.text = ""
 
@@ -116,13 +85,19 @@ class _Proof:
         comments |= {flag: why for flag, why in reasons.items() if flag in remedied}
         comments["revision"] = "the commit that was tested"
         command = invocation.command_for(knobs, {"revision": commit} if commit else None)
-        heading = f"Pinned by `safeserve tune` on vLLM {held.setup.release}. The record beside it says what was tested."
-        self.text = saving.profile_text(invocation, command, knobs, heading, comments)
+        self.text = saving.profile_text(invocation, command, knobs, self._heading, comments)
         config = parse_config(self._write_candidate(command), self._candidate.name)
-        environ = invocation.environ_for(knobs)
-        environ |= {variable: value for flag, variable in VARIABLES.items() if (value := command.text(flag))}
+        secrets = {variable: value for flag, variable in VARIABLES.items() if (value := command.text(flag))}
         plain = Command.parse(["--config", str(self._candidate)], command.release, config)
-        return launch_of(self._session.program, plain.changed(private_address(command)), environ)
+        return self._session.private_launch(plain, knobs, secrets)
+
+    @property
+    def _heading(self) -> str:
+        release, rehearsal = self._held.setup.release, self._session.rehearsal
+        if not rehearsal:
+            return f"Pinned by `safeserve tune` on vLLM {release}. The record beside it says what was tested."
+        where = f"an emulated {rehearsal.card.kind.name} with {size(rehearsal.card.margin_bytes)} held back"
+        return f"Rehearsed by `safeserve tune` on vLLM {release}, on {where}. It is not proven on hardware."
 
     def _write_candidate(self, command: Command) -> str:
         """The proof needs every flag. One with a credential may reach neither a disk nor the argument list."""
@@ -139,10 +114,11 @@ def _tune_in(session: Session, start: Start, folder: Path) -> tuple[Running, str
     """The launch that proved the pinned file, and that file's text."""
     held, history, launches = _search_under_load(session, start)
     proof, settings = _Proof(session, held, folder), session.settings
-    session.machine.read_model(use_hub=False)
+    session.machine.read_downloaded_model()
     session.console.say("pinning, and proving the pinned file with plain `vllm serve --config`")
-    stress = partial(_stress, session)
-    launcher = ProcessLauncher(session, launches_so_far=launches, launch_for=proof.launch, prove=stress)
+    launcher = ProcessLauncher(
+        session, launches_so_far=launches, launch_for=proof.launch, prove=partial(stress, session)
+    )
     with launcher.supervising():
         # From here on the pinned values are the intent that remedies defend.
         Loop(launcher, proof.pinned, settings.policy, proof.pinned).run(max(2, settings.attempts - launches))
@@ -159,10 +135,11 @@ def _summary(asked: Knobs, proof: Running, record: Record) -> Iterator[str]:
         yield "  asked -> got:"
         yield from (f"    {change.flag} {change.old} -> {change.new}" for change in changes)
     yield f"  capacity{messages.capacity(record.served)}"
-    if stress := record.stress:
-        yield f"  throughput under the probe: {stress.tokens_per_second:,.0f} tokens/s, prompts included"
-        yield from (f"  held: {load}" for load in stress.exercised)
-        yield from (f"  not exercised: {load}" for load in stress.not_exercised)
+    if report := record.stress:
+        if report.tokens_per_second:
+            yield f"  throughput under the probe: {report.tokens_per_second:,.0f} tokens/s, prompts included"
+        yield from (f"  held: {load}" for load in report.exercised)
+        yield from (f"  not exercised: {load}" for load in report.not_exercised)
 
 
 def _forget_choices_for_another_machine(session: Session) -> None:
@@ -176,7 +153,7 @@ def _forget_choices_for_another_machine(session: Session) -> None:
     if forgotten := session.typed.differences(invocation.asked):
         session.console.say(f"{'; '.join(drift)}, so these are chosen anew: {', '.join(map(label_of, forgotten))}")
         session.invocation, session.permitted = invocation, invocation.asked
-        session.machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=False)
+        session.machine = session.machine.for_command(invocation.command, invocation.asked)
     if invocation.asked.kv_cache_bytes and "kv-cache-memory-bytes" in profile.config:
         session.console.warn(f"the KV cache keeps the size that {profile.path} asks for, though {'; '.join(drift)}")
 
@@ -194,9 +171,10 @@ def tune(session: Session, output: Path | None) -> Start:
         raise SafeserveError(f"cannot write the file to be proved: {reason(error)}") from None
     record = saving.record_of(session, proof, text, invocation.asked.differences(proof.knobs))
     console.say("\n".join(_summary(invocation.asked, proof, record)))
-    if record.verified != "stressed":
-        console.warn("the server took none of the load, so the profile is recorded as only booted")
-    path = session.store.save(text, record, invocation.named_files)
+    if not (proof.stress and proof.stress.exercised):
+        console.warn("the server took none of the load, so the profile is only known to boot")
+    # No real start may take a rehearsed profile for one that has run.
+    path = None if session.rehearsal else session.store.save(text, record, invocation.named_files)
     if output:
         try:
             if backup := keep_backup(output):
@@ -206,7 +184,8 @@ def tune(session: Session, output: Path | None) -> Start:
             kept = f"It is kept in {path}" if path else f"It would have been:\n{text}"
             raise SafeserveError(f"cannot write {output}: {reason(error)}. {kept}", Exit.FAILED) from None
     if saved := output or path:
-        console.say("\n".join([f"saved the pinned profile to {saved}", *saving.caveats(text)]))
+        kind, unproven = ("rehearsed", [_UNPROVEN]) if session.rehearsal else ("pinned", [])
+        console.say("\n".join([f"saved the {kind} profile to {saved}", *unproven, *saving.caveats(text)]))
     else:
         console.say(f"the pinned profile, which could not be saved:\n{text}")
     console.event("tuned", profile=str(saved) if saved else None, served=record.served.model_dump())

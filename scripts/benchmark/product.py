@@ -17,7 +17,7 @@ from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
-from safeserve.remedies.first_launch import forecast
+from safeserve.planning.first_launch import forecast
 from safeserve.remedies.types import Attempt, DeadEnd
 from safeserve.run.loop import Failed, GaveUp, Loop
 from safeserve.settings import read_settings

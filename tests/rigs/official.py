@@ -64,17 +64,8 @@ def emulated(card="RTX 4090", count=1, gib=None, release=None, **options):
 
 
 def on(machine, environ, cache):
-    """The variables for a quick start on an emulated machine. `cache` is a folder for what vLLM compiles.
-
-    A first compile takes GPU memory, and so does autotuning, so neither may depend on what other launches have left.
-    """
-    environ = machine.environment(environ | LOOPBACK_ONLY | QUICK_START)
-    # What vLLM finds out about model classes takes a start ten seconds, and no GPU memory.
-    (model_classes := Path(environ["VLLM_CACHE_ROOT"], "modelinfos")).mkdir(parents=True, exist_ok=True)
-    Path(cache).mkdir(exist_ok=True)
-    Path(cache, "modelinfos").symlink_to(model_classes)
-    own = {"VLLM_CACHE_ROOT": str(cache), "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
-    return environ | own | {"TRITON_CACHE_AUTOTUNING": "0"}
+    """The variables for a quick start on an emulated machine. `cache` is a folder for what vLLM compiles."""
+    return machine.environment(environ | LOOPBACK_ONLY | QUICK_START, Path(cache))
 
 
 def plain_cpu():

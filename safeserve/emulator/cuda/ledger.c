@@ -24,6 +24,8 @@ enum { TURN_BYTE = MOST_HOLDERS };
 static pthread_mutex_t thread_turn = PTHREAD_MUTEX_INITIALIZER;
 static int descriptor = -1;
 static struct account *accounts, *own;
+/* The most that has ever been in use on one card. It ends the file, where machine.py reads it. */
+static size_t *peak_bytes;
 
 static bool lock_byte(int command, short type, off_t byte) {
     struct flock lock = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
@@ -33,13 +35,14 @@ static bool lock_byte(int command, short type, off_t byte) {
 }
 
 static void open_ledger(void) {
-    size_t bytes = MOST_HOLDERS * sizeof *accounts;
+    size_t bytes = MOST_HOLDERS * sizeof *accounts + sizeof *peak_bytes;
     descriptor = open_machine_file("ledger", O_RDWR);
     accounts = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (accounts == MAP_FAILED || ftruncate(descriptor, bytes) != 0) {
         perror("The emulated GPU cannot map its ledger");
         _Exit(EXIT_FAILURE);
     }
+    peak_bytes = (size_t *)&accounts[MOST_HOLDERS];
 }
 
 static void begin_turn(void) {
@@ -91,8 +94,10 @@ static size_t free_bytes(int card) {
 
 bool ledger_take(int card, size_t bytes) {
     begin_turn();
-    bool fits = bytes <= free_bytes(card);
+    size_t in_use = machine()->total_bytes - free_bytes(card);
+    bool fits = bytes <= machine()->total_bytes - in_use;
     if (fits) own_account()->bytes[card] += bytes;
+    if (fits && in_use + bytes > *peak_bytes) *peak_bytes = in_use + bytes;
     end_turn();
     return fits;
 }

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from safeserve.budget.estimate import VARIATION_BYTES, Budget
+from safeserve.budget.estimate import VARIATION_BYTES, Budget, fixed_cache_bytes
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies.predict import Costs, load_of, predict
 from safeserve.remedies.types import Attempt
+from safeserve.units import MIB
 
+# How much more cache the emulator has given than a real card, at the most. docs/benchmarks.md has the starts.
+EMULATOR_ERROR_BYTES = 300 * MIB
 _RANGE_TAIL = 0.1  # The range leaves out this share of the explanations at either end.
 
 
@@ -27,7 +30,8 @@ def measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> B
     """The figures that a launch with these very settings logged, completed from what the launches taught."""
     load, caches = load_of(costs, knobs), _caches(costs, knobs)
     logged = next((one.diagnosis.figures for one in reversed(earlier) if one.knobs == knobs), {})
-    variation = 0 if knobs.kv_cache_bytes else VARIATION_BYTES / 2
+    variation = EMULATOR_ERROR_BYTES if costs.setup.is_emulated else VARIATION_BYTES / 2
+    variation = 0 if fixed_cache_bytes(costs.setup, knobs) else variation
     parts = (
         load.weight_bytes,
         logged.get("activation_bytes", load.set_aside.profile_bytes),

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from safeserve.budget.cache import layout
-from safeserve.budget.estimate import estimate, unmodelled
+from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.planning.judge import judge
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
 from safeserve.remedies.learn import learn
-from safeserve.remedies.measured import measured_budget
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
@@ -29,10 +28,9 @@ def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attem
 
     One of them may have been disturbed, so they prove nothing. They only shape a remedy.
     """
-    proved = certain_failure(setup, asked, policy)
-    failure = Attempt(asked, proved or Diagnosis(Stage.NONE), setup.card, predicted=True)
-    if not proved:
-        return Forecast(None, _auto_if_doubtful(Problem(learn(setup, earlier), asked, policy, [failure]), earlier))
+    if not (proved := certain_failure(setup, asked, policy)):
+        return Forecast(None, auto_if_doubtful(setup, asked, policy, earlier))
+    failure = Attempt(asked, proved, setup.card, predicted=True)
     outcome = choose(setup, asked, policy, [failure], earlier)
     if isinstance(outcome, Remedy):
         return Forecast(failure, outcome)
@@ -44,14 +42,14 @@ def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attem
     return Forecast()
 
 
-def _auto_if_doubtful(problem: Problem, earlier: Sequence[Attempt]) -> Remedy | None:
+def auto_if_doubtful(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Remedy | None:
     """`auto` serves the model's whole context whenever that fits, so it cannot make a working command worse."""
-    setup, asked = problem.setup, problem.asked
-    budget, length = estimate(setup, asked), setup.default_length
-    if not (budget and length and problem.may_use_auto) or asked.max_model_len or unmodelled(setup, asked):
+    length, untried = setup.default_length, Attempt(asked, Diagnosis(Stage.NONE), setup.card, predicted=True)
+    if asked.max_model_len or not (length and setup.card and setup.model) or unmodelled(setup, asked):
         return None
-    budgets = [budget, *([measured_budget(problem.costs, asked, earlier)] if earlier else [])]
-    if layout(setup, asked).request_bytes(length) <= min(one.kv_cache_bytes_low for one in budgets):
+    problem = Problem(learn(setup, earlier), asked, policy, [untried])
+    judgements = (judge(setup, asked, policy, starts) for starts in ([(), earlier] if earlier else [()]))
+    if not problem.may_use_auto or all(one.surely_longest >= length for one in judgements):
         return None
     knobs = replace(asked, max_model_len=AUTO)
     return Remedy(knobs, f"the full context of {length:,} tokens may not fit", describe(problem.costs, asked, knobs))

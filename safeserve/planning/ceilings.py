@@ -5,84 +5,28 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from safeserve.budget.cache import layout
 from safeserve.budget.estimate import (
-    CONTEXT_BYTES,
-    VARIATION_BYTES,
-    estimate,
     fixed_cache_bytes,
-    graphs_are_budgeted,
-    overhead,
 )
-from safeserve.budget.setup import Card, Setup
-from safeserve.budget.weights import weight_bytes
+from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.changes import describe
+from safeserve.remedies.footprint import (
+    NOMINAL_UTILIZATION,
+    footprint_bytes,
+    host_reserve_bytes,
+    least_beside_cache,
+    most_beside_cache,
+    needed_cache_bytes,
+    usual_beside_cache,
+    utilization_for,
+)
 from safeserve.remedies.learn import learn
 from safeserve.remedies.types import Policy, Remedy
 from safeserve.units import MIB, size
 
-# vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
-NOMINAL_UTILIZATION = 0.01
-UTILIZATION_STEPS = 1000  # A utilization is never written more finely than in thousandths.
-# A cache that is pinned to what the context needs gets this much more, since vLLM rounds what it logs.
-NEED_SLACK = 1.02
-HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
-# For a model whose need is not known: vLLM then fails and states it, unless this is enough.
-_PROBING_CACHE_BYTES = 256 * MIB
 _TOO_LITTLE_KNOWN = "too little is known of the GPU and the model. A share, with no fixed cache size, needs neither"
-
-
-def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
-    """Zero where the GPU has memory of its own."""
-    if not (card and card.unified):
-        return 0
-    return HOST_RESERVE_SHARE * card.total_bytes if policy.host_reserve_bytes is None else policy.host_reserve_bytes
-
-
-def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: Policy) -> int:
-    if not (setup.model and length):
-        return _PROBING_CACHE_BYTES
-    blocks = layout(setup, knobs)
-    needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
-    return max(1, math.ceil(needed / MIB)) * MIB
-
-
-def _least_beside_cache(setup: Setup, knobs: Knobs) -> float:
-    assert setup.model
-    return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model)
-
-
-def _usual_beside_cache(setup: Setup, knobs: Knobs) -> float:
-    costs = overhead(setup, knobs)
-    return _least_beside_cache(setup, knobs) + costs.non_torch + costs.activation + costs.graphs
-
-
-def _most_beside_cache(setup: Setup, knobs: Knobs) -> float:
-    budget = estimate(setup, knobs)
-    doubt = max(VARIATION_BYTES / 2, budget.kv_cache_bytes - budget.kv_cache_bytes_low if budget else 0)
-    return _usual_beside_cache(setup, knobs) + doubt
-
-
-def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
-    """All that a server with this cache takes of each card, on a start that takes more than most."""
-    return _most_beside_cache(setup, knobs) + cache_bytes
-
-
-def cache_beside_reserve_bytes(setup: Setup, knobs: Knobs, policy: Policy) -> float:
-    """The largest pinned cache that leaves the host its reserve."""
-    if not (setup.card and setup.model and (reserve := host_reserve_bytes(setup.card, policy))):
-        return math.inf
-    return setup.card.free_bytes - reserve - _usual_beside_cache(setup, replace(knobs, kv_cache_bytes=None))
-
-
-def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) -> float:
-    """The utilization at which the whole process takes this much."""
-    inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
-    # Before its check of free memory came, vLLM charged itself all that was in use on the card.
-    inside += -CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
-    return max(NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)
 
 
 @dataclass(frozen=True)
@@ -91,7 +35,7 @@ class _Ceiling:
     why: str
     size_bytes: float = 0  # of each card
     share: float = 0  # in its place, where the card's size is not known
-    beside_cache: Callable[[Setup, Knobs], float] = _most_beside_cache  # what it counts besides a cache of fixed size
+    beside_cache: Callable[[Setup, Knobs], float] = most_beside_cache  # what it counts besides a cache of fixed size
     yields_to_typed: bool = False
 
 
@@ -114,14 +58,14 @@ class Origin:
 def _ceilings(setup: Setup, policy: Policy, origin: Origin) -> Iterator[_Ceiling]:
     card, memory, is_typed = setup.card, policy.memory, origin.sized_by_user
     if memory.size_bytes or memory.share:
-        option, beside = f"--safe-memory {memory.text}", _least_beside_cache if origin.has_run else _most_beside_cache
+        option, beside = f"--safe-memory {memory.text}", least_beside_cache if origin.has_run else most_beside_cache
         most = memory.size_bytes or (memory.share * card.total_bytes if card else 0)
         yield _Ceiling(option, option, most, memory.share, beside)
     if card and (reserve := host_reserve_bytes(card, policy)) and (policy.host_reserve_bytes or not is_typed):
         left = f"{size(reserve)} of the {size(card.free_bytes)} available is left"
         why = f"the GPU shares the host's memory, so {left} (--safe-host-reserve)"
         # The reserve is itself a margin, so none is added to the estimate.
-        yield _Ceiling("--safe-host-reserve", why, max(1, card.free_bytes - reserve), 0, _usual_beside_cache, is_typed)
+        yield _Ceiling("--safe-host-reserve", why, max(1, card.free_bytes - reserve), 0, usual_beside_cache, is_typed)
 
 
 def _with_cache(knobs: Knobs, policy: Policy, cache_bytes: float) -> Knobs:
@@ -144,8 +88,8 @@ def _below(setup: Setup, knobs: Knobs, policy: Policy, ceiling: _Ceiling) -> Kno
     """A utilization bounds only a cache that vLLM sizes by itself, and only as a share of each card. Raises _Unmet."""
     card, most, fixed_blocks = setup.card, ceiling.size_bytes, setup.options.fixed_blocks
     utilization = utilization_for(setup, knobs, card, most) if card else ceiling.share
-    if setup.model and most and not setup.shape.caches and _usual_beside_cache(setup, knobs) > most:
-        raise _Unmet(f"the model takes about {size(_usual_beside_cache(setup, knobs))}, and has no cache to shrink")
+    if setup.model and most and not setup.shape.caches and usual_beside_cache(setup, knobs) > most:
+        raise _Unmet(f"the model takes about {size(usual_beside_cache(setup, knobs))}, and has no cache to shrink")
     differs_by_card = card and card.mixed and not ceiling.share
     if utilization and not (knobs.kv_cache_bytes or fixed_blocks or differs_by_card):
         return _with_utilization(setup, knobs, policy, utilization)

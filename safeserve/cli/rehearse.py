@@ -1,0 +1,66 @@
+"""What `plan`, `tune` and `profile check` share when they are given --rehearse."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from safeserve.budget.cards import KnownCard
+from safeserve.cli.supervised import supervise
+from safeserve.emulator import EmulatorError
+from safeserve.errors import Exit, Reported, SafeserveError, UsageError
+from safeserve.preflight.program import find_vllm
+from safeserve.settings import read_settings
+
+if TYPE_CHECKING:
+    from safeserve.run.session import Session
+
+T = TypeVar("T")
+
+
+def the_one_card(names: Sequence[str]) -> str:
+    if len(names) != 1 or names[0] in ("any", "list"):
+        raise UsageError("--rehearse emulates one kind of card: name it, as in --gpu H100")
+    return names[0]
+
+
+def rehearse(
+    words: Sequence[str],
+    card: KnownCard,
+    job: "Callable[[Session], T]",
+    *,
+    margin_bytes: int = 0,
+    needs_all_of_it: bool = True,
+) -> T:
+    """Raises EmulatorError for what cannot be rehearsed, and KeyboardInterrupt if a signal has stopped it."""
+    settings, _ = read_settings(words)
+    if sys.platform != "linux":
+        raise EmulatorError("the emulator runs only on Linux, as vLLM does")
+    from safeserve.emulator.limits import environment_of
+    from safeserve.emulator.machine import Cards
+
+    cards = Cards(card, margin_bytes=margin_bytes)
+    try:
+        program = find_vllm(settings.vllm)
+    except SafeserveError as error:
+        raise EmulatorError(str(error)) if error.code == Exit.NO_VLLM else error from None
+    environment_of(program)  # Before anything runs a wrapper, even to ask for its version.
+    results: list[T] = []
+    limits: list[EmulatorError] = []
+
+    def on_the_emulated_card(session: "Session") -> None:
+        from safeserve.run.rehearsing import rehearsing
+
+        session.console.stdout = session.console.stderr  # Standard output is for the answer alone.
+        try:
+            with rehearsing(session, cards, needs_all_of_it=needs_all_of_it):
+                results.append(job(session))
+        except EmulatorError as error:
+            error.args = (session.console.scrub(str(error)),)
+            limits.append(error)
+
+    code = supervise("rehearse", words, on_the_emulated_card, card.idle())
+    if limits:
+        raise limits[0]
+    if not results:  # Unlike a server's, this stop is no success: a script must not take it for an answer.
+        raise Reported(code) if code else KeyboardInterrupt
+    return results[0]

@@ -1,0 +1,92 @@
+"""What the emulator cannot rehearse. None of it says anything about whether a command fits a card."""
+
+import re
+from pathlib import Path
+
+import psutil
+
+from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.emulator import EmulatorError, UnexplainedFailure
+from safeserve.engine.command import Command
+from safeserve.engine.fixed_flags import read_address
+from safeserve.engine.release import NEWEST_KNOWN, Release
+from safeserve.preflight import cgroup
+from safeserve.preflight.model_files import ModelFiles
+from safeserve.preflight.program import Program
+from safeserve.units import GIB, counted, size
+
+# What each of vLLM's processes takes of the host's RAM on an emulated card.
+_RAM_FOR_A_PROCESS = 2 * GIB
+_OLDEST_TRIED = (0, 29)  # Every release from this one on has started on the emulator.
+# They read or write memory that belongs to real servers.
+_SHARING_FLAGS = ("kv-transfer-config", "ec-transfer-config")
+# By a pattern in the log of a launch that failed.
+_KERNELS = {
+    r"cudnn": "it needs cuDNN, which needs a real driver. To rehearse with other kernels, add --attention-backend",
+}
+
+
+def environment_of(program: Program) -> Path:
+    """The folder in which vLLM is installed. A wrapper such as `docker run` would not put it on the emulated card."""
+    name = Path(program.argv[0])
+    is_python = name.name.startswith("python") and program.argv[1:2] == ("-m",)
+    if not (is_python or program.is_vllms_own_script):
+        raise EmulatorError(
+            f"`{name.name}` is not vLLM's own program, so it cannot be put on an emulated card. "
+            "Name that with --safe-vllm /path/to/bin/vllm"
+        )
+    return (name if is_python else name.resolve()).parent.parent
+
+
+def require_rehearsable(command: Command, setup: Setup, files: ModelFiles) -> None:
+    build = (command.release.version or "").partition("+")[2]
+    quantization = (files.config or {}).get("quantization_config")
+    is_gptq = isinstance(quantization, dict) and quantization.get("quant_method") == "gptq"
+    if build.startswith(("cpu", "rocm", "xpu")):
+        raise EmulatorError(f"the emulator needs a CUDA build of vLLM, and this one is {command.release.version}")
+    if files.problem and files.fix:
+        raise EmulatorError(files.problem)
+    if setup.options.ray:
+        raise EmulatorError("Ray might join a real cluster. To rehearse on one node, leave its backend out")
+    if setup.options.one_of_several_launchers or read_address(command).protocol != "http":
+        raise EmulatorError("a rehearsal needs one node, with an HTTP server")
+    for flag in filter(command.given, _SHARING_FLAGS):
+        raise EmulatorError(f"--{flag} might pass an emulated card's nonsense on to real servers")
+    if is_gptq and not files.checkpoint.tensors and Path(command.model or "").is_dir():
+        raise EmulatorError("vLLM finds GPTQ's quantized layers in the checkpoint's headers, which the folder lacks")
+
+
+def available_ram_bytes() -> int:
+    use, available = cgroup.memory_use(), int(psutil.virtual_memory().available)
+    return min(available, use.limit_bytes - use.held_bytes) if use else available
+
+
+def require_ram(ranks: int) -> None:
+    """One rank runs inside the engine. Several have a process each, besides the engine and the API server."""
+    needed, available = _RAM_FOR_A_PROCESS * (2 if ranks == 1 else 2 + ranks), available_ram_bytes()
+    if needed > available:
+        needs = f"a rehearsal of {counted(ranks, 'rank')} takes about {size(needed)} of RAM"
+        raise EmulatorError(f"{needs}, and this machine has {size(available)} available")
+
+
+def known_limit(found: Diagnosis, log: str) -> str | None:
+    """For a failure that is the emulator's or this host's, and that no remedy should answer."""
+    if found.stage in (Stage.HOST_MEMORY, Stage.SHM):
+        return f"on this machine, vLLM {found.summary()}"
+    if found.stage is Stage.NOT_MEMORY:
+        for pattern, why in _KERNELS.items():
+            if re.search(pattern, log):
+                return f"the emulator cannot run a kernel that vLLM chose: {why}"
+    return None
+
+
+def unexplained(found: Diagnosis, release: Release) -> UnexplainedFailure:
+    if found.phase is Phase.UNKNOWN:
+        what = f"vLLM {release} failed before it started its engine"
+    elif release.number >= _OLDEST_TRIED and not release.newer_than_known:
+        what = f"vLLM {release} failed for a reason other than memory, which may be the emulator's fault"
+    else:
+        tried = " to ".join(".".join(map(str, number[:2])) for number in (_OLDEST_TRIED, NEWEST_KNOWN))
+        what = f"the emulator was made for vLLM {tried}, and {release} failed on it"
+    return UnexplainedFailure(f"{what}: {found.cause}")

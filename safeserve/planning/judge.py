@@ -1,0 +1,141 @@
+"""The one answer to whether settings fit a card.
+
+A start has several limits, and the estimate gives a range for the room that is left under each. The settings fit if
+every limit has room at the low end of its range, and do not if one has none even at the high end. Only a failure that
+`remedies/proof.py` proves may stop a launch.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import NamedTuple
+
+from safeserve.budget.cache import most_seqs
+from safeserve.budget.estimate import Budget, estimate, fixed_cache_bytes, shrinkage_bytes, unmodelled
+from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
+from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.planning.measured import measured_budget
+from safeserve.remedies.learn import learn
+from safeserve.remedies.predict import Costs, Step, load_of, longest, predict, request_bytes
+from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
+from safeserve.remedies.types import Attempt, Policy
+from safeserve.units import size
+
+
+class Answer(IntEnum):
+    YES = 0
+    MAYBE = 1
+    NO = 2
+
+
+@dataclass(frozen=True)
+class Judgement:
+    answer: Answer
+    reason: str
+    failure: Diagnosis | None = None  # what is likeliest to go wrong, where that is known
+    is_proved: bool = False  # that failure
+    is_guess: bool = False  # something is not modelled or not known, so the range need not hold
+    budget: Budget | None = None  # Without one, the figures below mean nothing.
+    length: int = 0  # the context. With `auto`, the one to expect
+    need_bytes: int = 0  # of the cache, for that context and the workload
+    longest: int = 0  # the context that the expected cache holds
+    surely_longest: int = 0  # and that the smallest one does
+
+
+class _Limit(NamedTuple):
+    least_room: float
+    most_room: float
+    failure: Diagnosis
+    words: str
+
+    @property
+    def answer(self) -> Answer:
+        return Answer.YES if self.least_room >= 0 else Answer.MAYBE if self.most_room >= 0 else Answer.NO
+
+
+def _cache_limit(setup: Setup, policy: Policy, budget: Budget, need: int) -> _Limit:
+    needs, cache = "the workload needs" if policy.concurrency else "the context needs", budget.kv_cache_bytes
+    words = f"{needs} {size(need)} of cache, and about {size(max(0, cache))} is left for it"
+    if budget.kv_cache_bytes_low == budget.kv_cache_bytes_high < need:
+        words = f"{needs} {size(need - cache)} more than the {size(cache)} of cache that the flags fix"
+    if not setup.shape.caches:
+        words = "the model keeps no KV cache"
+    rooms = budget.kv_cache_bytes_low - need, budget.kv_cache_bytes_high - need
+    return _Limit(*rooms, Diagnosis(Stage.KV_TOO_SMALL), words)
+
+
+def _state_limits(setup: Setup, knobs: Knobs, budget: Budget) -> Iterator[_Limit]:
+    seqs, shrinkage = setup.limits(knobs).seqs, shrinkage_bytes(setup, knobs, budget)
+    caches = budget.kv_cache_bytes_low, budget.kv_cache_bytes, budget.kv_cache_bytes_high
+    fewest, likely, most = (most_seqs(setup, knobs, cache + shrinkage) for cache in caches)
+    if fewest is not None and most is not None:
+        words = f"vLLM needs a Mamba state block for each of {seqs} sequences, and has about {likely}"
+        yield _Limit(fewest - seqs, most - seqs, Diagnosis(Stage.STATE_BLOCKS), words)
+
+
+def _step_limits(costs: Costs, knobs: Knobs) -> Iterator[_Limit]:
+    """The steps that come before the cache is sized, or that must fit beside it."""
+    setup, spare = costs.setup, predict(costs, knobs).spare_bytes
+    unfixed = replace(setup, options=replace(setup.options, fixed_blocks=None))
+    if not (own := estimate(unfixed, replace(knobs, kv_cache_bytes=None))):
+        return
+    # The range of a cache that vLLM sizes by itself is that of everything else on the card.
+    below, above = own.kv_cache_bytes - own.kv_cache_bytes_low, own.kv_cache_bytes_high - own.kv_cache_bytes
+    if (room := spare.pop(Step.TRIAL, None)) is not None:
+        words = f"the cache with which vLLM tries out its CUDA graphs {_leaves(room)}"
+        yield _Limit(room - below, room + above, Diagnosis(Stage.GRAPH_CAPTURE, part="trial"), words)
+    room = min(spare.values())
+    failure = Diagnosis(Stage.KV_ALLOC if spare[Step.CACHE] < 0 else Stage.WARMUP)
+    if fixed := fixed_cache_bytes(setup, knobs):
+        yield _Limit(room - below, room + above, failure, f"a KV cache of {size(fixed)} {_leaves(room)}")
+    else:  # vLLM measures most of what the estimate may have missed, and takes that out of the cache.
+        yield _Limit(room, math.inf, failure, f"vLLM's largest step beside the KV cache {_leaves(room)}")
+
+
+def _leaves(room: float) -> str:
+    return f"leaves about {size(room)} free" if room >= 0 else f"takes about {size(-room)} more than the card has"
+
+
+def judge(setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Judgement:
+    """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
+    costs, workload = learn(setup, earlier), policy.workload(setup)
+    budget = measured_budget(costs, knobs, earlier) if earlier else estimate(setup, knobs)
+    length = costs.setup.limits(knobs).length
+    if not (budget and length):
+        unknown = "too little is known of the GPU or the model to estimate"
+        return Judgement(Answer.MAYBE, unknown, is_guess=True, budget=None)
+
+    load, most = load_of(costs, knobs), setup.length_limit or length
+    surely, likely = (
+        longest(costs, load, one, most, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
+    )
+    least = length
+    if knobs.max_model_len == AUTO:
+        least = min(policy.least_length, length)
+        length = max(least, min(likely, length))
+
+    def need(tokens: int) -> int:
+        return int(request_bytes(costs, load, tokens, workload)) if setup.shape.caches else 0
+
+    cache = _cache_limit(setup, policy, budget, need(least))
+    if least < length and cache.answer is Answer.YES:
+        cache = cache._replace(words=f"about {size(budget.kv_cache_bytes)} is left for the cache")
+    limits = [cache, *_state_limits(setup, knobs, budget)]
+    has_started = any(one.knobs == knobs and one.came_up for one in earlier)
+    limits += [] if has_started else _step_limits(costs, knobs)
+    worst = max(limits, key=lambda limit: limit.answer)
+    close = ", which is too close to call" if worst.answer is Answer.MAYBE else ""
+    failure = None if worst.answer is Answer.YES else worst.failure
+    found = Judgement(
+        worst.answer, worst.words + close, failure, False, False, budget, length, need(length), likely, surely
+    )
+
+    if not has_started and (proved := certain_failure(setup, knobs, policy)):
+        reason = cache.words if proved.stage in SHORTAGES else f"as given, the command {CERTAIN_FAILURES[proved.stage]}"
+        return replace(found, answer=Answer.NO, reason=reason, failure=proved, is_proved=True)
+    if not earlier and (guesses := unmodelled(setup, knobs)):
+        reason = f"the estimate does not model {', '.join(guesses)}"
+        return replace(found, answer=Answer.MAYBE, reason=reason, is_guess=True)
+    return found

@@ -1,0 +1,134 @@
+"""How many of a card, in which parallel layout, hold a model with its context and workload. Memory is all it judges."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from safeserve.budget.cache import layout
+from safeserve.budget.cards import CARDS_IN_A_NODE
+from safeserve.budget.setup import Card, Setup
+from safeserve.engine.knobs import Knobs
+from safeserve.planning.ceilings import within_ceilings
+from safeserve.planning.judge import Answer, judge
+from safeserve.planning.verdict import decide, failing
+from safeserve.remedies.dead_ends import USEFUL_LENGTH
+from safeserve.remedies.search import Search
+from safeserve.remedies.types import Policy
+from safeserve.units import GIB
+
+_COUNTS = (1, 2, 4, 8, 16)
+_PARALLEL_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+# The most cards that people put together. Those for desktops and workstations are wide and lack fast links, and the
+# small ones cost more in pairs than one large card does. Only the largest server cards are joined across nodes.
+_DESKTOP_NAMES = ("RTX", "RX", "Titan", "Quadro", "PRO", "AI PRO")
+_SMALL_CARD_BYTES, _LARGE_CARD_BYTES = 20 * GIB, 70 * GIB
+_MOST_SMALL_CARDS, _MOST_DESKTOP_CARDS = 2, 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    setup: Setup  # with the card, and the pipeline and data-parallel sizes
+    knobs: Knobs
+    length: int
+    typical_concurrency: float
+    verdict: Literal["fits", "uncertain"]  # for the command with these knobs
+    has_cuts: bool  # besides a shorter context, where none was typed
+    is_guess: bool
+
+    @property
+    def card(self) -> Card:
+        assert self.setup.card
+        return self.setup.card
+
+    @property
+    def count(self) -> int:
+        return self.setup.ranks(self.knobs)
+
+    @property
+    def is_practical(self) -> bool:
+        if self.card.total_bytes < _SMALL_CARD_BYTES:
+            return self.count <= _MOST_SMALL_CARDS
+        if self.card.total_bytes < _LARGE_CARD_BYTES and self.card.name.startswith(_DESKTOP_NAMES):
+            return self.count <= _MOST_DESKTOP_CARDS
+        return self.count <= CARDS_IN_A_NODE or self.card.total_bytes >= _LARGE_CARD_BYTES
+
+
+def _splits(setup: Setup, asked: Knobs, policy: Policy, count: int) -> Iterator[tuple[Setup, Knobs]]:
+    """By their tensor, pipeline and data-parallel sizes, simplest first. None is below what was typed."""
+    options = setup.options
+    typed = (asked.tensor_parallel, options.pipeline_parallel, options.data_parallel)
+    # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
+    for tensor in range(min(count, CARDS_IN_A_NODE), asked.tensor_parallel - 1, -1):
+        rest = count // tensor if count % tensor == 0 and setup.shape.splits_over(tensor) else 0
+        for data in (size for size in range(rest, options.data_parallel - 1, -1) if rest % size == 0):
+            sizes = zip(_PARALLEL_FLAGS, typed, (tensor, rest // data, data), strict=True)
+            is_locked = any(policy.locks_flag(flag) and old != new for flag, old, new in sizes)
+            if options.pipeline_parallel <= rest // data <= setup.shape.layers and not is_locked:
+                split = replace(options, pipeline_parallel=rest // data, data_parallel=data)
+                yield replace(setup, options=split), replace(asked, tensor_parallel=tensor)
+
+
+def _may_hold(setup: Setup, asked: Knobs, policy: Policy, length: int) -> bool:
+    """Whether the leanest settings might. Asking that is much quicker than a search."""
+    given = judge(setup, asked, policy)
+    if given.answer is not Answer.NO or not given.failure:
+        return True
+    leanest = judge(setup, Search(failing(setup, asked, policy, given.failure)).leanest(), policy)
+    return leanest.longest >= length
+
+
+def _decided(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
+    """The plan for these very cards, if it keeps a typed context, or else a useful one."""
+    asked = within_ceilings(setup, typed, policy).knobs
+    if not (wanted := setup.limits(asked).length):
+        return None
+    least = wanted if asked.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
+    if not _may_hold(setup, asked, policy, least):
+        return None
+    decision = decide(setup, asked, policy)
+    knobs, shown = decision.knobs, decision.shown
+    # A guess is uncertain however far it is from fitting, which is no reason to offer it.
+    is_far_off = shown.is_guess and shown.budget and shown.budget.kv_cache_bytes_high < shown.need_bytes
+    if is_far_off and not asked.max_model_len and shown.longest >= least:
+        return _decided(setup, replace(typed, max_model_len=least), policy)
+    if decision.verdict == "does_not_fit" or not shown.budget or shown.length < least or is_far_off:
+        return None
+    typical = policy.workload(setup).length_within(shown.length)
+    held = setup.options.data_parallel * layout(setup, knobs).concurrency(shown.budget.kv_cache_bytes, typical)
+    has_cuts = any(knob != "max_model_len" for knob in asked.differences(knobs))
+    verdict: Literal["fits", "uncertain"] = "uncertain" if decision.verdict == "uncertain" else "fits"
+    return Layout(setup, knobs, shown.length, round(held, 1), verdict, has_cuts, shown.is_guess)
+
+
+def _doubt(one: Layout) -> tuple[bool, bool]:
+    return one.verdict != "fits", one.has_cuts
+
+
+def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[Layout]:
+    """The fewest cards that may do, and, if that is a close call or needs cuts, the fewest that surely do without."""
+    assert setup.card
+    has_offered = False
+    for count in sorted({*_COUNTS, setup.ranks(asked)}) if not setup.card.unified else (1,):
+        best = None
+        for found in filter(None, (_decided(*split, policy) for split in _splits(setup, asked, policy, count))):
+            best = min(best or found, found, key=_doubt)
+            if not any(_doubt(best)) or best.is_guess:
+                yield best
+                return
+        if best and not has_offered:
+            has_offered = True
+            yield best
+
+
+def layouts(setup: Setup, asked: Knobs, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
+    """Fewest GPUs first; among equals, sure fits before close calls and cuts, and smaller cards before larger."""
+    # Each row has its own number of cards, so no remedy adds any.
+    policy = replace(policy, allowed=policy.allowed - {"more-gpus"})
+    found = (one for card in cards for one in _on_one_kind(replace(setup, card=card), asked, policy))
+    return sorted(found if setup.model else (), key=lambda one: (one.count, _doubt(one), one.card.total_bytes))
+
+
+def with_more_cards(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
+    """The fewest more of this card that keep both the context and the workload."""
+    more = layouts(setup, asked, policy, [setup.card] if setup.card else [])
+    return next((one for one in more if one.count > setup.ranks(asked)), None)

@@ -1,0 +1,122 @@
+"""Splitting a card between servers. Each gets what it needs, and those that generate text share the rest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from safeserve.budget.estimate import margin_bytes
+from safeserve.budget.setup import Card, Setup
+from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.engine.knobs import Knobs
+from safeserve.planning.ceilings import within_ceilings
+from safeserve.planning.verdict import Plan, failing, make_plan
+from safeserve.remedies.changes import describe
+from safeserve.remedies.footprint import (
+    UTILIZATION_STEPS,
+    footprint_bytes,
+    host_reserve_bytes,
+    needed_cache_bytes,
+    utilization_for,
+)
+from safeserve.remedies.learn import learn
+from safeserve.remedies.search import Search
+from safeserve.remedies.types import Policy, WayOut
+from safeserve.units import size
+
+
+@dataclass(frozen=True)
+class Tenant:
+    setup: Setup  # with a model
+    asked: Knobs
+    policy: Policy
+
+    @property
+    def fixed_knobs(self) -> Knobs | None:
+        """Its settings, where the user has said how much it takes."""
+        own = within_ceilings(self.setup, self.asked, replace(self.policy, host_reserve_bytes=0)).knobs
+        return own if own.utilization or own.kv_cache_bytes else None
+
+    def _fixed_bytes(self, card: Card, knobs: Knobs) -> float:
+        if knobs.kv_cache_bytes:
+            return footprint_bytes(self.setup, knobs, knobs.kv_cache_bytes)
+        idle = replace(card, free_bytes=card.total_bytes)
+        outside = 1 - utilization_for(self.setup, knobs, idle, card.total_bytes)
+        return (self.setup.utilization(knobs) + outside) * card.total_bytes
+
+    def wants_bytes(self, card: Card) -> list[float]:
+        """What it takes at each step from its leanest settings to all that it could use, dearest step first."""
+        problem = failing(self.setup, self.asked, self.policy, Diagnosis(Stage.KV_TOO_SMALL))
+        whole, least = problem.wanted_length, problem.least_length
+        insisted = whole if problem.length_is_typed else least
+        # The share is what is being decided, and no server gets a second card to itself.
+        problem = problem.without("utilization", "extensible_cache", "tensor_parallel", "max_model_len")
+        leanest, with_graphs = Search(problem).leanest(), Search(problem.without("eager")).leanest()
+        steps = [
+            (leanest, least),
+            (leanest, insisted),
+            (with_graphs, insisted),
+            (self.asked, insisted),
+            (self.asked, whole),
+        ]
+        if fixed := self.fixed_knobs:
+            return [self._fixed_bytes(card, fixed)] * (len(steps) + 1)
+        rounding = card.total_bytes / UTILIZATION_STEPS
+        wants = [
+            footprint_bytes(self.setup, knobs, needed_cache_bytes(self.setup, knobs, length, self.policy)) + rounding
+            for knobs, length in steps
+        ]
+        # More cache lets a model that generates text run more requests at once. A pooling model keeps none.
+        return [*wants, 0 if self.setup.shape.pooling else card.total_bytes]
+
+    def plan(self, card: Card, share_bytes: float) -> Plan:
+        """For a server that must stay within this much."""
+        share = self.fixed_knobs or self.asked
+        if not share.utilization:
+            share = replace(share, utilization=min(1, utilization_for(self.setup, share, card, share_bytes)))
+        locked = self.policy.locked | {"gpu-memory-utilization", "enable-extensible-kv-cache"}
+        plan = make_plan(self.setup, share, replace(self.policy, locked=locked, host_reserve_bytes=0))
+        plan = replace(plan, can_rehearsal_tell=False)  # It takes one server.
+        if plan.verdict == "does_not_fit":
+            return plan
+        changes = describe(learn(self.setup, []), self.asked, plan.knobs)
+        worded = (replace(one, cost="its share of the card") if one.knob == "utilization" else one for one in changes)
+        return replace(plan, changes=tuple(worded))
+
+
+def _filled(shares: Sequence[float], wants: Sequence[float], spare_bytes: float) -> list[float]:
+    """Shares out the spare bytes evenly, giving none more than it wants. Small wants are thus met first."""
+    filled = list(shares)
+    wanting = sorted(
+        (want - share, at) for at, (share, want) in enumerate(zip(shares, wants, strict=True)) if want > share
+    )
+    for done, (missing, at) in enumerate(wanting):
+        given = min(missing, spare_bytes / (len(wanting) - done))
+        filled[at], spare_bytes = filled[at] + given, spare_bytes - given
+    return filled
+
+
+def _ways_out(tenant: Tenant, card: Card, left_bytes: float) -> Iterator[WayOut]:
+    """With what the others leave of the card, when they take the least that they can."""
+    if tenant.fixed_knobs:
+        yield WayOut("lower its --gpu-memory-utilization, --kv-cache-memory-bytes or --safe-memory, or leave that out")
+    elif left_bytes > 0:
+        yield from (way for way in tenant.plan(card, left_bytes).ways_out if "--safe-lock" not in way.text)
+
+
+def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:
+    # The last server to start finds the others there, and an extensible cache leaves a margin of what is then free.
+    room = card.free_bytes - max(max(margin_bytes(one.setup), host_reserve_bytes(card, one.policy)) for one in tenants)
+    least, *further = zip(*(tenant.wants_bytes(card) for tenant in tenants), strict=True)
+    shares = list(least)
+    if (shortfall := sum(shares) - room) > 0:
+        reason = (
+            f"even with every permitted saving, the servers together take about {' + '.join(map(size, shares))}, "
+            f"which is {size(shortfall)} more than the card can give"
+        )
+        elsewhere = WayOut(f"another card for one of the servers, or one with {size(card.total_bytes + shortfall)}")
+        return [
+            Plan("does_not_fit", reason, one.asked, ways_out=(*_ways_out(one, card, share - shortfall), elsewhere))
+            for one, share in zip(tenants, shares, strict=True)
+        ]
+    for wants in further:
+        shares = _filled(shares, wants, max(0, room - sum(shares)))
+    return [tenant.plan(card, share) for tenant, share in zip(tenants, shares, strict=True)]

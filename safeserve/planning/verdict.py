@@ -1,0 +1,157 @@
+"""What `plan` concludes: whether the command fits as given, and if not, whether the search's remedy does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from safeserve.budget.cache import in_whole_blocks
+from safeserve.budget.estimate import Budget
+from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
+from safeserve.engine.knobs import Knobs
+from safeserve.planning.ceilings import within_ceilings
+from safeserve.planning.first_launch import auto_if_doubtful
+from safeserve.planning.judge import Answer, Judgement, judge
+from safeserve.remedies.changes import describe
+from safeserve.remedies.choose import searched
+from safeserve.remedies.dead_ends import dead_end, more_room
+from safeserve.remedies.learn import learn
+from safeserve.remedies.predict import load_of
+from safeserve.remedies.problem import Problem
+from safeserve.remedies.types import Attempt, Change, Policy, WayOut
+
+Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
+_USUAL_LENGTHS = (2048, 8192, 32768, 131072)
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    given: Judgement  # of the command as it was given
+    knobs: Knobs  # of the command to run
+    shown: Judgement  # of that command
+
+
+@dataclass(frozen=True)
+class Plan:
+    verdict: Verdict
+    reason: str
+    knobs: Knobs  # of the command to run
+    changes: tuple[Change, ...] = ()
+    served_length: int | None = None  # that command's context. With `auto`, the one to expect
+    ways_out: tuple[WayOut, ...] = ()
+    can_rehearsal_tell: bool = False  # what the estimate cannot
+    measured: bool = False
+    rehearsed: bool = False
+    # These describe the command as it was given, or the last launch if there were any.
+    budget: Budget | None = None
+    length: int | None = None
+    max_concurrency: float | None = None
+    typical_concurrency: float | None = None  # over all replicas
+    longest: int | None = None
+    capacity: tuple[tuple[int, float], ...] = ()  # contexts, and the full requests of each that the cache holds
+    shortfall_bytes: int | None = None
+    short_of: Literal["weights", "cache"] | None = None
+
+    def refused(self, reason: str, ways_out: tuple[WayOut, ...] = ()) -> "Plan":
+        """For a reason that no remedy answers."""
+        return replace(self, verdict="does_not_fit", reason=reason, changes=(), served_length=None, ways_out=ways_out)
+
+    def unrehearsed(self, *, may_be_real: bool) -> "Plan":
+        """The estimate, in place of a rehearsal. If what ended that `may_be_real`, nothing is sure to start."""
+        reason = f"by the estimate alone, since it could not be rehearsed: {self.reason}"
+        verdict = "uncertain" if may_be_real and self.verdict != "does_not_fit" else self.verdict
+        return replace(self, verdict=verdict, reason=reason, can_rehearsal_tell=False)
+
+
+def failing(setup: Setup, asked: Knobs, policy: Policy, failure: Diagnosis, earlier: Sequence[Attempt] = ()) -> Problem:
+    """The search's problem, had these settings been launched and failed."""
+    return Problem.of(setup, asked, policy, [Attempt(asked, failure, setup.card, predicted=True)], earlier)
+
+
+def with_sure_context(knobs: Knobs, asked: Knobs, policy: Policy, found: Judgement) -> Knobs:
+    """A context that safeserve shortens is made short enough for plain vLLM, which has no second attempt."""
+    length = in_whole_blocks(found.surely_longest)
+    is_ours = knobs.fixed_length and knobs.fixed_length != asked.fixed_length and not found.is_guess
+    is_shorter = policy.least_length <= length and found.surely_longest < found.length
+    return replace(knobs, max_model_len=length) if is_ours and is_shorter else knobs
+
+
+def decide(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Decision:
+    given = judge(setup, asked, policy, earlier)
+    if given.answer is Answer.YES:
+        return Decision("fits", given, asked, given)
+    if given.answer is Answer.MAYBE:
+        auto = auto_if_doubtful(setup, asked, policy, earlier)
+        knobs = auto.knobs if auto else asked
+        return Decision("uncertain", given, knobs, judge(setup, knobs, policy, earlier) if auto else given)
+    assert given.failure
+    if not (found := searched(failing(setup, asked, policy, given.failure, earlier))):
+        return Decision("does_not_fit", given, asked, given)
+    knobs = with_sure_context(found.knobs, asked, policy, judge(setup, found.knobs, policy, earlier))
+    shown = judge(setup, knobs, policy, earlier)
+    if shown.answer is Answer.NO:  # The search would still try it, in the hope of less overhead than any start has had.
+        return Decision("does_not_fit", given, asked, given)
+    return Decision("fits_with_changes" if shown.answer is Answer.YES else "uncertain", given, knobs, shown)
+
+
+def with_figures(plan: Plan, setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Plan:
+    found, costs = judge(setup, knobs, policy, earlier), learn(setup, earlier)
+    if not (budget := found.budget):
+        return plan
+    weights_short = budget.weights_bytes - costs.card.free_bytes
+    shortfall = weights_short if weights_short > 0 else found.need_bytes - budget.kv_cache_bytes
+    typical, blocks = policy.workload(setup).length_within(found.length), load_of(costs, knobs).blocks
+    lengths = {*(usual for usual in _USUAL_LENGTHS if usual < found.longest), found.longest, typical, found.length}
+    held = {one: blocks.concurrency(budget.kv_cache_bytes / costs.request_scale, one) for one in sorted(lengths - {0})}
+    return replace(
+        plan,
+        measured=bool(earlier),
+        budget=budget,
+        length=found.length,
+        max_concurrency=round(held[found.length], 3),
+        typical_concurrency=round(setup.options.data_parallel * held[typical], 3),
+        longest=found.longest,
+        capacity=tuple(held.items()) if found.longest else (),
+        shortfall_bytes=shortfall if shortfall > 0 else None,
+        short_of=None if shortfall <= 0 else "weights" if weights_short > 0 else "cache",
+    )
+
+
+def what_keeps_the_context(
+    setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt]
+) -> tuple[WayOut, ...]:
+    whole = replace(policy, locked=policy.locked | {"max-model-len"})
+    return tuple(more_room(failing(setup, asked, whole, Diagnosis(Stage.KV_TOO_SMALL), earlier)))
+
+
+def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
+    """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
+    ceiling = within_ceilings(setup, typed, policy)
+    asked = ceiling.knobs
+    decision = decide(setup, asked, policy, earlier)
+    given, shown = decision.given, decision.shown
+    plan = with_figures(Plan(decision.verdict, given.reason, decision.knobs), setup, asked, policy, earlier)
+    if decision.verdict == "does_not_fit":
+        assert given.failure
+        end = dead_end(failing(setup, asked, policy, given.failure, earlier))
+        has_shortfall = given.failure.stage in (*SHORTAGES, Stage.WEIGHTS) and not setup.options.fixed_blocks
+        plan = plan.refused(
+            end.reason if has_shortfall else f"{given.reason}, and nothing permitted helps", end.ways_out
+        )
+    else:
+        reasons = [ceiling.why, given.reason]
+        if given.answer is Answer.NO and shown.answer is Answer.MAYBE:
+            reasons.append(f"after the changes, {shown.reason}")
+        is_as_permitted = decision.knobs == asked
+        plan = replace(
+            plan,
+            reason="; ".join(filter(None, reasons)),
+            changes=ceiling.changes if is_as_permitted else describe(learn(setup, earlier), typed, decision.knobs),
+            served_length=shown.length or None,
+            can_rehearsal_tell=decision.verdict == "uncertain"
+            and not (setup.card and (setup.card.rocm or setup.card.unified)),
+        )
+    if plan.shortfall_bytes and not plan.ways_out:
+        plan = replace(plan, ways_out=what_keeps_the_context(setup, asked, policy, earlier))
+    return plan

@@ -1,0 +1,79 @@
+"""All that a server takes of a card, and the utilization or cache size at which it takes a given amount."""
+
+import math
+from dataclasses import replace
+
+from safeserve.budget.cache import layout
+from safeserve.budget.estimate import (
+    CONTEXT_BYTES,
+    VARIATION_BYTES,
+    estimate,
+    graphs_are_budgeted,
+    overhead,
+)
+from safeserve.budget.setup import Card, Setup
+from safeserve.budget.weights import weight_bytes
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Feature
+from safeserve.remedies.types import Policy
+from safeserve.units import MIB
+
+# vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.
+NOMINAL_UTILIZATION = 0.01
+UTILIZATION_STEPS = 1000  # A utilization is never written more finely than in thousandths.
+# A cache that is pinned to what the context needs gets this much more, since vLLM rounds what it logs.
+NEED_SLACK = 1.02
+HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
+# For a model whose need is not known: vLLM then fails and states it, unless this is enough.
+_PROBING_CACHE_BYTES = 256 * MIB
+
+
+def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
+    """Zero where the GPU has memory of its own."""
+    if not (card and card.unified):
+        return 0
+    return HOST_RESERVE_SHARE * card.total_bytes if policy.host_reserve_bytes is None else policy.host_reserve_bytes
+
+
+def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: Policy) -> int:
+    if not (setup.model and length):
+        return _PROBING_CACHE_BYTES
+    blocks = layout(setup, knobs)
+    needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
+    return max(1, math.ceil(needed / MIB)) * MIB
+
+
+def least_beside_cache(setup: Setup, knobs: Knobs) -> float:
+    assert setup.model
+    return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model)
+
+
+def usual_beside_cache(setup: Setup, knobs: Knobs) -> float:
+    costs = overhead(setup, knobs)
+    return least_beside_cache(setup, knobs) + costs.non_torch + costs.activation + costs.graphs
+
+
+def most_beside_cache(setup: Setup, knobs: Knobs) -> float:
+    budget = estimate(setup, knobs)
+    doubt = max(VARIATION_BYTES / 2, budget.kv_cache_bytes - budget.kv_cache_bytes_low if budget else 0)
+    return usual_beside_cache(setup, knobs) + doubt
+
+
+def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
+    """All that a server with this cache takes of each card, on a start that takes more than most."""
+    return most_beside_cache(setup, knobs) + cache_bytes
+
+
+def cache_beside_reserve_bytes(setup: Setup, knobs: Knobs, policy: Policy) -> float:
+    """The largest pinned cache that leaves the host its reserve."""
+    if not (setup.card and setup.model and (reserve := host_reserve_bytes(setup.card, policy))):
+        return math.inf
+    return setup.card.free_bytes - reserve - usual_beside_cache(setup, replace(knobs, kv_cache_bytes=None))
+
+
+def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) -> float:
+    """The utilization at which the whole process takes this much."""
+    inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
+    # Before its check of free memory came, vLLM charged itself all that was in use on the card.
+    inside += -CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
+    return max(NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)

@@ -1,0 +1,35 @@
+"""Putting the heaviest load that its settings admit on a server that is up on a private port."""
+
+from safeserve.engine.knobs import number
+from safeserve.probes.stress import Bounds, Stress
+from safeserve.run import messages, saving
+from safeserve.run.launcher import Running
+from safeserve.run.session import Session
+
+_SMALLEST_VOCABULARY = 1000
+_USUAL_VOCABULARY = 32000  # Above it, some models keep ids that their tokenizer does not have.
+_DEFAULT_LOGPROBS, _MOST_LOGPROBS = 20, 100  # vLLM's default limit, and the most that the probe asks for
+
+
+def stress(session: Session, running: Running) -> None:
+    setup, got, knobs, command = running.setup, saving.served(running), running.knobs, session.invocation.command
+    limits, settings = setup.limits(knobs), session.settings
+    session.console.say(f"attempt {running.number} is up on a private port{messages.capacity(got)}")
+    length = got.max_model_len or settings.min_len
+    sees = (setup.shape.vision or "encoder_tokens" in running.ready.figures) and not knobs.text_only
+    logprobs = number(command, "max-logprobs", int, -1)
+    bounds = Bounds(
+        length=length,
+        seqs=limits.step_seqs,
+        batched_tokens=limits.step_tokens,
+        cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
+        vocab=min(setup.shape.vocab, _USUAL_VOCABULARY) if setup.model else _SMALLEST_VOCABULARY,
+        logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),
+        images=(knobs.media_limit or 1) if sees else 0,
+        prompt_logprobs=settings.stress_prompt_logprobs,
+    )
+    report = running.server.run(
+        Stress(running.ready, bounds, settings.stress_seconds), running.host_watch.while_starting
+    )
+    # An emulated card's speed means nothing.
+    running.stress = report.model_copy(update={"tokens_per_second": 0}) if session.rehearsal else report

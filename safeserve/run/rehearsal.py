@@ -1,0 +1,121 @@
+"""Launches on an emulated card. Each has a new machine and an empty compile cache, as a first real start has."""
+
+import site
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import Diagnosis
+from safeserve.emulator import EmulatorError, limits, weightless
+from safeserve.emulator.build import build_emulator
+from safeserve.emulator.machine import Cards, Machine, emulate, usual_ram_limit_bytes
+from safeserve.engine.command import Command, Value
+from safeserve.engine.knobs import Knobs
+from safeserve.engine.release import Feature
+from safeserve.preflight.machine import model_name
+from safeserve.preflight.program import Program
+from safeserve.process.server import Launch, launch_of
+from safeserve.run.invocation import Invocation
+
+# These would select real cards, point at real caches, or hide the lines from which the budget is read.
+_DROPPED_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_MODULES_CACHE",
+    "VLLM_USE_MODELSCOPE", "VLLM_LOGGING_LEVEL", "VLLM_LOGGING_CONFIG_PATH", "VLLM_CONFIGURE_LOGGING",
+)  # fmt: skip
+# A certificate is seldom at hand where a rehearsal runs, and has no bearing on the GPU.
+_TLS_FLAGS = ("ssl-keyfile", "ssl-certfile", "ssl-ca-certs")
+
+
+@dataclass
+class Rehearsal:
+    """Made by `rehearsing`."""
+
+    card: Cards  # Each launch gets as many of it as its flags need.
+    _program: Program
+    _setup: Setup
+    _cache: Path
+    _scratch: Path
+    prefix: tuple[str, ...]  # for vLLM's command, to isolate it
+    leaves_out_media: bool = False
+    _flags: dict[str, Value] = field(default_factory=dict)
+    _machine: Machine | None = None
+    _cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def prepare(self, invocation: Invocation, *, may_leave_out_media: bool) -> None:
+        """Builds the emulator and gathers the model's files. Raises EmulatorError."""
+        command, setup = invocation.command, self._setup
+        build_emulator(limits.environment_of(self._program), self._cache)
+        folders = weightless.gather(command, invocation.environ, self._scratch / "hub")
+        model = folders.get(model_name(command) or "")
+        tokenizer = folders.get(command.text("tokenizer") or "", model)
+        if tokenizer and tokenizer.is_dir() and not weightless.has_tokenizer(tokenizer):
+            self._flags["tokenizer"] = str(weightless.write_stand_in_tokenizer(self._scratch / "tokenizer"))
+            self._flags["tokenizer-mode"] = "hf" if command.release.has(Feature.LANGUAGE_MODEL_ONLY) else "auto"
+        has_media = (setup.shape.vision or setup.shape.audio) and not invocation.asked.text_only
+        if has_media and model and ("tokenizer" in self._flags or not weightless.has_media_processor(model)):
+            if setup.shape.audio or not (may_leave_out_media and command.release.has(Feature.LANGUAGE_MODEL_ONLY)):
+                raise EmulatorError(f"vLLM needs this model's tokenizer and media processor, which {model} lacks")
+            self._flags["language-model-only"] = self.leaves_out_media = True
+
+    def _own_flags(self, command: Command, ranks: int) -> dict[str, Value]:
+        """These are added to a launch alone. They never join the knobs, from which profiles and commands are made."""
+        instead: dict[str, Value] = {
+            **dict.fromkeys(_TLS_FLAGS, ""),
+            "device-ids": ",".join(map(str, range(ranks))),
+            "download-dir": str(self._scratch / "hub"),
+        }
+        flags = {name: value for name, value in instead.items() if command.given(name)}
+        if (compilation := command.mapping("compilation-config")).get("cache_dir"):
+            flags["compilation-config"] = compilation | {"cache_dir": ""}
+        # Only this user can open the socket, and it can be reached from outside vLLM's network namespace.
+        address = {"uds": str(self._scratch / "vllm.sock"), "host": "127.0.0.1"}
+        return flags | self._flags | weightless.dummy_weights(command) | address
+
+    def _own_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """With another home, even a library that is not known here keeps its cache away from real starts."""
+        (home := self._cache / "home").mkdir(parents=True, exist_ok=True)
+        return {name: value for name, value in environ.items() if name not in _DROPPED_VARIABLES} | {
+            "PYTHONUSERBASE": site.getuserbase(),
+            "HOME": str(home),
+            "XDG_CACHE_HOME": str(home / ".cache"),
+            "HF_HOME": str(self._scratch),
+            "HF_HUB_CACHE": str(self._scratch / "hub"),
+            "HF_HUB_OFFLINE": "1",
+        }
+
+    def launch(self, command: Command, environ: Mapping[str, str], knobs: Knobs) -> Launch:
+        """Raises EmulatorError."""
+        self.close()
+        limits.require_ram(ranks := self._setup.ranks(knobs))
+        cards, most_ram = replace(self.card, count=ranks), limits.available_ram_bytes()
+        compilations = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+        guarded = emulate(
+            cards, limits.environment_of(self._program), self._cache, min(most_ram, usual_ram_limit_bytes(cards))
+        )
+        self._machine = self._cleanup.enter_context(guarded)
+        environ = self._machine.environment(self._own_variables(environ), compilations)
+        launch = launch_of(self._program, command.changed(self._own_flags(command, ranks)), environ)
+        return replace(launch, argv=[*self.prefix, *launch.argv], drain_seconds=0)
+
+    @property
+    def least_free_bytes(self) -> int:
+        """On the fullest card, at any moment of the last launch."""
+        assert self._machine
+        return self._machine.least_free_bytes()
+
+    def require_the_cards_own_failure(self, found: Diagnosis, log: str) -> None:
+        """Raises EmulatorError for a failure that says nothing of the card, so that no remedy answers it."""
+        if self._machine and self._machine.guard.tripped:
+            self.close()
+        if limit := limits.known_limit(found, log):
+            raise EmulatorError(limit)
+
+    def unexplained(self, found: Diagnosis) -> EmulatorError:
+        return limits.unexplained(found, self._setup.release)
+
+    def close(self) -> None:
+        """Raises EmulatorError if the RAM guard has ended the launch."""
+        self._cleanup.close()

@@ -45,6 +45,11 @@ class Build:
         """A folder for the front of PYTHONPATH."""
         return self.folder / "python"
 
+    @property
+    def downloads(self) -> Path:
+        """In place of those that FlashInfer makes."""
+        return self.folder / "downloads"
+
 
 def _run(argv: Sequence[str | Path]) -> str:
     if not shutil.which(argv[0]):
@@ -101,6 +106,22 @@ def _add_compilers(toolkit: Toolkit, build: Build, python: str) -> None:
         write_atomically(build.programs / name, f"#!/bin/sh\nexec {command}\n", 0o755)
 
 
+def _add_flashinfer_headers(package: Path, build: Build) -> None:
+    """FlashInfer downloads these before it builds its sorting of tokens by expert. Our compilers never read them."""
+    code = "".join(path.read_text() for path in (package / "artifacts.py", *package.glob("jit/fused_moe.py")))
+    folder = re.search(r'TRTLLM_GEN_BMM: str = \(?\s*"([\w/-]+)"', code)
+    names = re.search(r"^BMM_EXPORT_HEADERS = \[(.*?)\]", code, re.MULTILINE | re.DOTALL)
+    if not (folder and names):  # A release that keeps them otherwise fails with FlashInfer's own words.
+        return
+    text, checksums = b"// A header for an emulated GPU.\n", []
+    for name in re.findall(r'"([\w/.]+)"', names[1]):
+        header = build.downloads / folder[1] / "include" / "trtllmGen_bmm_export" / name
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.write_bytes(text)
+        checksums.append(f"{hashlib.sha256(text).hexdigest()} {name}\n")
+    (build.downloads / folder[1] / "checksums.txt").write_text("".join(checksums))
+
+
 def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
@@ -118,6 +139,8 @@ def _build_whole(toolkit: Toolkit, build: Build, python: str, stamp: str) -> Non
         draft.modules.mkdir(parents=True)
         _compile(toolkit, draft)
         _add_compilers(toolkit, draft, python)
+        if toolkit.flashinfer:
+            _add_flashinfer_headers(toolkit.flashinfer, draft)
         shutil.copyfile(_PACKAGE / "python_bindings.py", draft.modules / "sitecustomize.py")
         (draft.folder / stamp).touch()
         if build.folder.exists():

@@ -14,11 +14,31 @@ import sys
 from pathlib import Path
 
 # In TVM's calling convention, 0 is success and the last argument takes the result, which starts as None.
-_DECLARATIONS = "int cudaLaunchKernel(void);\nenum { TVM_INTEGER = 1 };\n"
+_DECLARATIONS = "int cudaLaunchKernel(void);\nenum { TVM_INTEGER = 1, TVM_TEXT = 8 };\n"
 _FUNCTION = "int __tvm_ffi_%s(void *self, void *arguments, int count, int *result_type) { %s }\n"
 _LAUNCH = "return cudaLaunchKernel();"
 # FlashInfer hands a plan back to the module unread, but insists that there is one.
 _PLAN = "*result_type = TVM_INTEGER; return 0;"
+# Hopper's multiplication of block-scaled FP8 is an object, which `init` makes. Here that is the module itself, loaded
+# again. Python allocates its workspace, which has a byte for each element of both matrices.
+_FP8_RUNNER_MARK = "class Fp8BlockScaleGemmRunner"
+_FP8_RUNNER = """
+typedef struct { int type, padding; union { long integer; const char *text; }; } Any;
+typedef struct { const char *text; unsigned long length; } Text;
+int TVMFFIFunctionGetGlobal(const Text *, void **), TVMFFIFunctionCall(void *, Any *, int, Any *);
+int __tvm_ffi_init(void *self, Any *arguments, int count, Any *result) {
+    static const char loader[] = "ffi.ModuleLoadFromFile";
+    void *load;
+    return TVMFFIFunctionGetGlobal(&(Text){loader, sizeof loader - 1}, &load) ||
+           TVMFFIFunctionCall(load, &(Any){TVM_TEXT, .text = OWN_PATH}, 1, result);
+}
+int __tvm_ffi_get_workspace_size(void *self, Any *m_n_k, int count, Any *result) {
+    *result = (Any){TVM_INTEGER, .integer = (m_n_k[0].integer + m_n_k[1].integer) * m_n_k[2].integer};
+    return 0;
+}
+int __tvm_ffi_configure_workspace(void) { return 0; }
+int __tvm_ffi_run_gemm(void) { return cudaLaunchKernel(); }
+"""
 
 
 def _build_flashinfer_module(recipe: str) -> int:
@@ -28,7 +48,12 @@ def _build_flashinfer_module(recipe: str) -> int:
     sources = re.findall(r"^build .*: (?:cuda_)?compile (.*)$", recipe, re.MULTILINE)
     code = "".join(Path(source).read_text(errors="replace") for source in sources)
     names = sorted(set(re.findall(r"TVM_FFI_DLL_EXPORT_TYPED_FUNC\(\s*(\w+)", code)))
-    text = _DECLARATIONS + "".join(_FUNCTION % (name, _PLAN if "plan" in name else _LAUNCH) for name in names)
+    text = _DECLARATIONS
+    if _FP8_RUNNER_MARK in code:
+        names.remove("init")
+        escaped_path = "".join(f"\\{byte:03o}" for byte in os.fsencode(module.absolute()))
+        text += _FP8_RUNNER.replace("OWN_PATH", f'"{escaped_path}"')
+    text += "".join(_FUNCTION % (name, _PLAN if "plan" in name else _LAUNCH) for name in names)
     compiler = shlex.split(os.environ.get("CC") or "cc")
     return subprocess.run([*compiler, "-shared", "-fPIC", "-xc", "-", "-o", module], input=text, text=True).returncode
 

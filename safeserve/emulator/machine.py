@@ -146,6 +146,8 @@ class Machine:
             "TRITON_PTXAS_PATH": str(self._build.programs / "ptxas"),
             "TRITON_PTXAS_BLACKWELL_PATH": str(self._build.programs / "ptxas"),
             "DISABLE_LLVM_OPT": "1",  # Triton's. It saves time on kernels that never run.
+            "FLASHINFER_CUBIN_DIR": str(self._build.downloads),
+            "FLASHINFER_CUBIN_CHECKSUM_DISABLED": "1",
             "CUDA_HOME": str(self._build.folder),
             "VLLM_NCCL_SO_PATH": self._build.library_name,  # A path would be part of vLLM's compile key.
             _MACHINE_VARIABLE: str(self._folder),

@@ -16,6 +16,7 @@ class Toolkit:
     nccl_version: int
     nvml_bindings: Path
     cute_runtime: Path | None  # CuTe DSL's, in the releases that have it
+    flashinfer: Path | None  # its package
 
 
 def find_toolkit(environment: Path) -> Toolkit:
@@ -50,4 +51,5 @@ def find_toolkit(environment: Path) -> Toolkit:
         nccl_version=int(nccl_version[0]),
         nvml_bindings=require("pynvml.py") if matches("pynvml.py") else require("vllm/third_party/pynvml.py"),
         cute_runtime=next(iter(matches(f"nvidia_cutlass_dsl/cu{major}/lib/libcute_dsl_runtime.so")), None),
+        flashinfer=next((path.parent for path in matches("flashinfer/artifacts.py")), None),
     )

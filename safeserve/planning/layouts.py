@@ -10,9 +10,8 @@ from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.judge import Answer, judge
-from safeserve.planning.verdict import decide, failing
+from safeserve.planning.verdict import decide, leanest
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
-from safeserve.remedies.search import Search
 from safeserve.remedies.types import Policy
 from safeserve.units import GIB
 
@@ -69,12 +68,10 @@ def _splits(setup: Setup, asked: Knobs, policy: Policy, count: int) -> Iterator[
 
 
 def _may_hold(setup: Setup, asked: Knobs, policy: Policy, length: int) -> bool:
-    """Whether the leanest settings might. Asking that is much quicker than a search."""
-    given = judge(setup, asked, policy)
-    if given.answer is not Answer.NO or not given.failure:
+    """It spares the search wherever not even the leanest settings might."""
+    if judge(setup, asked, policy).answer is not Answer.NO:
         return True
-    leanest = judge(setup, Search(failing(setup, asked, policy, given.failure)).leanest(), policy)
-    return leanest.longest >= length
+    return judge(setup, replace(leanest(setup, asked, policy), max_model_len=length), policy).answer is not Answer.NO
 
 
 def _decided(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:

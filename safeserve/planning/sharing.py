@@ -8,7 +8,7 @@ from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.planning.ceilings import within_ceilings
-from safeserve.planning.verdict import Plan, failing, make_plan
+from safeserve.planning.verdict import Plan, failing, leanest, make_plan
 from safeserve.remedies.changes import describe
 from safeserve.remedies.footprint import (
     UTILIZATION_STEPS,
@@ -18,7 +18,6 @@ from safeserve.remedies.footprint import (
     utilization_for,
 )
 from safeserve.remedies.learn import learn
-from safeserve.remedies.search import Search
 from safeserve.remedies.types import Policy, WayOut
 from safeserve.units import size
 
@@ -48,11 +47,11 @@ class Tenant:
         whole, least = problem.wanted_length, problem.least_length
         insisted = whole if problem.length_is_typed else least
         # The share is what is being decided, and no server gets a second card to itself.
-        problem = problem.without("utilization", "extensible_cache", "tensor_parallel", "max_model_len")
-        leanest, with_graphs = Search(problem).leanest(), Search(problem.without("eager")).leanest()
+        kept = ("utilization", "extensible_cache", "tensor_parallel", "max_model_len")
+        lean, with_graphs = (leanest(self.setup, self.asked, self.policy, *kept, *more) for more in ([], ["eager"]))
         steps = [
-            (leanest, least),
-            (leanest, insisted),
+            (lean, least),
+            (lean, insisted),
             (with_graphs, insisted),
             (self.asked, insisted),
             (self.asked, whole),

@@ -12,15 +12,22 @@ from safeserve.engine.knobs import Knobs
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.first_launch import auto_if_doubtful
 from safeserve.planning.judge import Answer, Judgement, judge
+from safeserve.remedies import knob_values
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import searched
 from safeserve.remedies.dead_ends import dead_end, more_room
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import load_of
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt, Change, Policy, WayOut
 
 Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
+_AFTER_CHANGES: dict[Answer, Verdict] = {
+    Answer.YES: "fits_with_changes",
+    Answer.MAYBE: "uncertain",
+    Answer.NO: "does_not_fit",
+}
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 
 
@@ -69,6 +76,12 @@ def failing(setup: Setup, asked: Knobs, policy: Policy, failure: Diagnosis, earl
     return Problem.of(setup, asked, policy, [Attempt(asked, failure, setup.card, predicted=True)], earlier)
 
 
+def leanest(setup: Setup, asked: Knobs, policy: Policy, *kept: str) -> Knobs:
+    """With everything given up that may be, except these knobs. It is much quicker than a search."""
+    short = Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)
+    return Search(Problem(learn(setup, []), asked, policy, [short]).without(*kept)).leanest()
+
+
 def with_sure_context(knobs: Knobs, asked: Knobs, policy: Policy, found: Judgement) -> Knobs:
     """A context that safeserve shortens is made short enough for plain vLLM, which has no second attempt."""
     length = in_whole_blocks(found.surely_longest)
@@ -86,13 +99,23 @@ def decide(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt
         knobs = auto.knobs if auto else asked
         return Decision("uncertain", given, knobs, judge(setup, knobs, policy, earlier) if auto else given)
     assert given.failure
-    if not (found := searched(failing(setup, asked, policy, given.failure, earlier))):
+    problem = failing(setup, asked, policy, given.failure, earlier)
+
+    def changed_to(knobs: Knobs) -> Decision:
+        knobs = with_sure_context(knobs, asked, policy, judge(setup, knobs, policy, earlier))
+        shown = judge(setup, knobs, policy, earlier)
+        return Decision(_AFTER_CHANGES[shown.answer], given, knobs, shown)
+
+    if not (found := searched(problem)):
         return Decision("does_not_fit", given, asked, given)
-    knobs = with_sure_context(found.knobs, asked, policy, judge(setup, found.knobs, policy, earlier))
-    shown = judge(setup, knobs, policy, earlier)
-    if shown.answer is Answer.NO:  # The search would still try it, in the hope of less overhead than any start has had.
-        return Decision("does_not_fit", given, asked, given)
-    return Decision("fits_with_changes" if shown.answer is Answer.YES else "uncertain", given, knobs, shown)
+    cheapest = changed_to(found.knobs)
+    # The search counts on another attempt if it is wrong. Plain vLLM has none, so a sure command is worth fewer
+    # sequences, where they are what is in doubt.
+    if cheapest.shown.failure and cheapest.shown.failure.stage not in SHORTAGES and problem.may_change("max_num_seqs"):
+        fewer = (count for count in knob_values.seqs(problem) if count < setup.limits(found.knobs).seqs)
+        others = (changed_to(replace(found.knobs, max_num_seqs=count)) for count in fewer)
+        return next((one for one in others if one.verdict == "fits_with_changes"), cheapest)
+    return cheapest
 
 
 def with_figures(plan: Plan, setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Plan:

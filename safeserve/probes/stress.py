@@ -46,10 +46,12 @@ class Bounds:
     seqs: int
     batched_tokens: int
     cache_tokens: int | None  # in full-length requests' terms
+    cache_seqs: int | None  # the short requests that the cache holds. Each of a hybrid model's takes several states.
     vocab: int
     logprobs: int
     images: int
     prompt_logprobs: bool
+    fills_cache: bool
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Stress:
             tokens = min(length - 1, 2 * bounds.batched_tokens)
             yield self._prompts("prompt logprobs", 1, tokens, 1, prompt_logprobs=min(1, bounds.logprobs))
         yield self._crowd()
-        if bounds.cache_tokens:
+        if bounds.cache_tokens and bounds.fills_cache:
             yield self._full_cache(bounds.cache_tokens)
 
     def _crowd(self) -> _Load:
@@ -130,6 +132,11 @@ class Stress:
         # One request for logprobs has them computed for its whole batch. Asking in all would only swamp the API server.
         bodies = [body if at % 4 else ranked[at] for at, body in enumerate(plain)]
         name = f"{seqs} sequences at once, sampling with logprobs"
+        if bounds.cache_seqs and bounds.cache_seqs < seqs:
+            seqs, name = (
+                bounds.cache_seqs,
+                f"the {bounds.cache_seqs} sequences that the cache holds, sampling with logprobs",
+            )
         return _Load(name, self._path, bodies, lambda metrics: metrics.values.get("num_requests_running"), 0.95 * seqs)
 
     def _full_cache(self, cache_tokens: int) -> _Load:
@@ -159,7 +166,7 @@ class Stress:
         began, loads = time.monotonic(), list(self._loads())
         first = Client(server).metrics().tokens
         exercised, missed, sent = [], [], 0
-        if self._generates and not self._bounds.cache_tokens:
+        if self._generates and self._bounds.fills_cache and not self._bounds.cache_tokens:
             missed.append("a full KV cache: its size is not known")
         for number, load in enumerate(loads, 1):
             server.console.say(f"  stress {number}/{len(loads)}: {load.name}")

@@ -56,6 +56,6 @@ def test_an_example_profile_fits_the_card_that_it_names(rig, name, shape, gpu):
 
 
 @pytest.mark.tools
-def test_the_workflow_passes_actionlint():
-    result = run_tool("actionlint", *ROOT.glob(".github/workflows/*.yaml"), cwd=ROOT)
+def test_the_workflows_pass_actionlint():
+    result = run_tool("actionlint", *ROOT.glob(".github/workflows/*.yaml"), "deploy/rehearse-in-ci.yaml", cwd=ROOT)
     assert (result.returncode, result.stdout) == (0, "")

@@ -26,8 +26,6 @@ FAMILIES = {
     "vision": "qwen2.5-vl-7b",
 }
 GENERATIONS = {"Ampere": "A100 80GB", "Ada": "RTX 4090", "Hopper": "H100"}
-# On Hopper, the default kernels for experts need files that FlashInfer would download.
-TRITON_EXPERTS = ["--moe-backend", "triton"]
 EAGER = "--enforce-eager"
 
 
@@ -44,7 +42,7 @@ def serve(real, name, *flags):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_serves(real, family, generation):
     real.emulate(GENERATIONS[generation])
-    serve(real, FAMILIES[family], EAGER, *(TRITON_EXPERTS if generation == "Hopper" else []))
+    serve(real, FAMILIES[family], EAGER)
     if family == "vision":
         status, answer = http(real.port, *photograph(16384))
         assert status == 200 and json.loads(answer)["usage"]["prompt_tokens"] > 15000, answer

@@ -54,6 +54,13 @@ class _Limit(NamedTuple):
     def answer(self) -> Answer:
         return Answer.YES if self.least_room >= 0 else Answer.MAYBE if self.most_room >= 0 else Answer.NO
 
+    @property
+    def risk(self) -> float:
+        """The share of the range that has no room."""
+        if self.answer is not Answer.MAYBE:
+            return float(self.answer is Answer.NO)
+        return -self.least_room / (self.most_room - self.least_room)
+
 
 def _cache_limit(setup: Setup, policy: Policy, budget: Budget, need: int) -> _Limit:
     needs, cache = "the workload needs" if policy.concurrency else "the context needs", budget.kv_cache_bytes
@@ -125,7 +132,7 @@ def judge(setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt]
     limits = [cache, *_state_limits(setup, knobs, budget)]
     has_started = any(one.knobs == knobs and one.came_up for one in earlier)
     limits += [] if has_started else _step_limits(costs, knobs)
-    worst = max(limits, key=lambda limit: limit.answer)
+    worst = max(limits, key=lambda limit: (limit.answer, limit.risk))
     close = ", which is too close to call" if worst.answer is Answer.MAYBE else ""
     failure = None if worst.answer is Answer.YES else worst.failure
     found = Judgement(

@@ -1,0 +1,116 @@
+"""One judge stands behind every answer of `plan`. Every size is estimated."""
+
+import shlex
+
+import pytest
+
+RELEASE = ["--vllm-version", "0.35.0"]
+
+
+def plan(rig, shape, *words):
+    return rig.call("plan", rig.model(shape), *RELEASE, *words, "--json").json()
+
+
+def again(rig, command, *words):
+    """The plan for a command that a plan has printed."""
+    return rig.call("plan", *shlex.split(command)[2:], *RELEASE, *words, "--json").json()
+
+
+@pytest.mark.parametrize("length", [[], ["--max-model-len", "32K"]], ids=["open", "32K"])
+@pytest.mark.parametrize("shape", ["qwen3-8b", "hybrid-9b", "vision-7b"])
+def test_one_card_and_the_table_give_the_same_command_and_verdict(rig, shape, length):
+    table = plan(rig, shape, *length, "--gpu", "L4", "--gpu", "4090", "--gpu", "L40S")["options"]
+    for gpu in ("L4", "RTX 4090", "L40S"):
+        alone = plan(rig, shape, *length, "--gpu", gpu)
+        rows = [(row["verdict"], row["command"]) for row in table if (row["gpu"], row["count"]) == (gpu, 1)]
+        keeps_the_context = alone["max_model_len"] >= (32768 if length else 8192)
+        verdict = alone["verdict"].removesuffix("_with_changes")
+        assert rows == ([(verdict, alone["command"])] if keeps_the_context else [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [("qwen3-8b", ["--max-model-len", "40960"]), ("qwen3-8b", []), ("hybrid-9b", []), ("qwen3-32b-awq", [])],
+)
+@pytest.mark.parametrize("gpu", ["L4", "4090"])
+def test_a_command_that_is_said_to_fit_with_changes_then_fits_as_given(rig, shape, words, gpu):
+    first = plan(rig, shape, *words, "--gpu", gpu)
+    second = again(rig, first["command"], "--gpu", gpu)
+    assert (
+        second["verdict"] == "fits" if first["verdict"] == "fits_with_changes" else second["verdict"] != "does_not_fit"
+    )
+    assert not second["changes"]
+
+
+def test_a_fixed_number_of_blocks_must_hold_the_context_and_vllms_own_block(rig):
+    words = ["--gpu", "H100", "--max-model-len", "4096", "--block-size", "16", "--num-gpu-blocks-override"]
+    short, enough, huge = (plan(rig, "qwen3-8b", *words, blocks) for blocks in (256, 257, 100000))
+    assert (short["verdict"], short["max_model_len"]) == ("fits_with_changes", 4080)
+    assert (enough["verdict"], huge["verdict"]) == ("fits", "does_not_fit")
+    assert "more than the card has" in huge["reason"]
+
+
+def test_a_hybrid_whose_trial_cache_cannot_fit_gets_fewer_sequences(rig):
+    # With piecewise graphs vLLM has no check for state blocks, but still gives its trial cache one for each sequence.
+    words = ["--gpu", "5090", "--max-model-len", "4096", "--max-num-seqs", "512", "-cc.cudagraph_mode=PIECEWISE"]
+    found = plan(rig, "hybrid-9b", *words, "--block-size", "1024", "--vllm-version", "0.30.0")
+    assert found["verdict"] == "fits_with_changes" and "tries out its CUDA graphs" in found["reason"]
+    assert {change["knob"] for change in found["changes"]} & {"max_num_seqs", "max_capture_size"}
+
+
+def test_a_pinned_cache_that_leaves_no_room_for_a_step_does_not_fit_as_given(rig):
+    found = plan(rig, "qwen3-8b", "--gpu", "4090", "--max-model-len", "8K", "--kv-cache-memory-bytes", "8G")
+    assert found["verdict"] != "fits" and "kv_cache_bytes" in [change["knob"] for change in found["changes"]]
+
+
+def test_a_typed_context_that_is_lost_comes_after_what_would_keep_it(rig):
+    words = ["plan", rig.model("vision-7b"), "--gpu", "RTX A4500", "--max-model-len", "120K", *RELEASE]
+    text = rig.call(*words).out
+    assert text.startswith("To keep the context of 122,880 tokens") and "--tensor-parallel-size 2" in text
+    assert text.index("it falls to") < text.index("--max-model-len 122880 ->")
+
+
+def test_a_remedy_that_has_been_applied_is_not_offered(rig):
+    found = plan(rig, "qwen3-8b", "--gpu", "L4", "--max-model-len", "40K", "--safe-allow", "kv-fp8")
+    assert "--kv-cache-dtype fp8" in found["command"] and found["alternatives"]
+    assert not any("kv-fp8" in way["text"] for way in found["alternatives"])
+
+
+def test_auto_comes_with_the_length_to_expect(rig):
+    found, text = plan(rig, "qwen3-8b", "--gpu", "L4"), rig.call("plan", rig.model(), "--gpu", "L4", *RELEASE).out
+    assert "--max-model-len auto" in found["command"] and 16384 < found["max_model_len"] < 32768
+    assert f"expect a context of about {found['max_model_len']:,} tokens" in text
+
+
+@pytest.mark.parametrize(("gpu", "suggests"), [("H100", True), ("MI300X", False)])
+def test_an_uncertain_plan_suggests_a_rehearsal_where_there_can_be_one(rig, gpu, suggests):
+    text = rig.call("plan", rig.model(model_type="brand_new"), "--gpu", gpu).out
+    assert "Uncertain" in text and ("--rehearse" in text) is suggests
+
+
+def test_servers_that_share_a_card_get_the_cuts_that_one_server_would(rig):
+    small = [rig.model("qwen3-0.6b"), "--runner", "pooling", "--max-model-len", "2K"]
+    found = plan(rig, "qwen3-8b", "--max-model-len", "8K", "+", *small, *RELEASE, "--gpu", "4090")
+    assert found["verdict"] != "does_not_fit" and [one["max_model_len"] for one in found["servers"]] == [8192, 2048]
+
+
+def test_servers_that_cannot_share_a_card_are_told_what_would_let_them(rig):
+    found = plan(rig, "qwen3-8b", "+", rig.model("qwen3-4b"), *RELEASE, "--gpu", "L4")
+    ways = [way["text"] for way in found["servers"][0]["alternatives"]]
+    assert found["verdict"] == "does_not_fit" and "4-bit" in ways[0] and "another card" in ways[-1]
+
+
+@pytest.mark.slow
+def test_layouts_that_nobody_would_build_are_only_in_the_json_unless_the_card_is_named(rig):
+    def rows(*gpus):
+        text = rig.call("plan", rig.model("qwen3-32b"), *gpus, *RELEASE).out
+        return [line for line in text.splitlines() if line.startswith("RTX 3060 Ti ")]
+
+    counts = {(one["gpu"], one["count"]) for one in plan(rig, "qwen3-32b", "--gpu", "any")["options"]}
+    assert ("RTX 3060 Ti", 16) in counts and not rows("--gpu", "any") and rows("--gpu", "3060 Ti", "--gpu", "H100")
+
+
+def test_profile_check_agrees_with_plan_on_a_file_that_has_never_started(rig):
+    (path := rig.folder / "own.yaml").write_text(f"model: {rig.model()}\nnum-gpu-blocks-override: 100000\n")
+    found = rig.call("profile", "check", path, "--gpu", "H100", *RELEASE, "--json").json()
+    assert not found["valid"] and not found["rehearsed"] and "more than the card has" in found["problems"][0]

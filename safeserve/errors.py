@@ -1,5 +1,7 @@
 """The errors that reach the user as a message and an exit code."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import IntEnum
 
 
@@ -13,12 +15,25 @@ class Exit(IntEnum):
     NO_VLLM = 127
 
 
+def shell_status(status: int) -> int:
+    """Python gives minus the signal for a process that one has ended, and a shell 128 plus the signal."""
+    return status if status >= 0 else 128 - status
+
+
+@dataclass(frozen=True)
+class WayOut:
+    """Something that only the user can decide to do."""
+
+    text: str
+    flags: tuple[str, ...] = ()
+
+
 class SafeserveError(Exception):
     """The run cannot go on. The message says why, and may have several lines."""
 
-    def __init__(self, message: str, code: int = Exit.FAILED) -> None:
+    def __init__(self, message: str, code: int = Exit.FAILED, ways_out: Iterable[WayOut] = ()) -> None:
         super().__init__(message)
-        self.code = code
+        self.code, self.ways_out = code, tuple(ways_out)
 
 
 class UsageError(SafeserveError):
@@ -35,3 +50,6 @@ class Reported(Exception):
 
 class Stopped(BaseException):
     """A signal asked for a stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+    def __init__(self, code: int | None = None) -> None:
+        self.code = code  # of the job that `safeserve run` had started

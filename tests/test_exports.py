@@ -288,7 +288,7 @@ def test_systemd(rig, export):
 def check_every_format(rig, profile, local_files):
     """Each export passes its validator, mounts the files, and passes the hub's token on without holding it."""
     for options in ([], ["--supervised"]):
-        texts = {target: exported(rig, target, *options, profile=profile) for target in FORMATS}
+        texts = {target: exported(rig, target, *options, profile=profile) for target in FORMATS.keys() - {"kwargs"}}
         assert [target for target, text in texts.items() if "HF_TOKEN" not in text or "hunter" in text] == ["shell"]
         for target in ("shell", "docker"):
             linted = run_tool("shellcheck", "-", input=texts[target])

@@ -8,8 +8,10 @@ import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from safeserve.engine import flag_names
 from safeserve.engine.command import Command
 from safeserve.engine.flags import CURRENT
+from safeserve.engine.keywords import keywords
 from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
 from safeserve.profiles.document import Needs, render
@@ -129,3 +131,15 @@ def test_vllms_parser_agrees(ask, tmp_path):
         assert parse(["--config", str(tmp_path / "profile.yaml")]) == after
 
     agrees()
+
+
+def test_keyword_arguments_have_the_values_that_vllms_parser_gives(ask):
+    assert set(ask({"ask": "servers_own"})) - {"help"} == set(flag_names.SERVERS_OWN.split()) - {"help"}
+    typed = [f"--{name}={value}" for name, values in VALUES.items() for value in values if name != "middleware"]
+    typed += ["--revision 1234567", "--served-model-name 7", "--device-ids 0,1", "--dtype auto", "--max-lora-rank 64"]
+    typed += ["--watermark 1e-2", "--kv-cache-dtype-skip-layers 0 1", "--masked-token-ids 5"]
+    for words in (one.split(" ", 0 if "=" in one else -1) for one in [*typed, *OTHERS]):
+        ours, theirs = keywords(Command.parse(["m", *words], Release())), ask({"ask": "parse", "words": ["m", *words]})
+        for name, value in ours.items():
+            is_part = name == "compilation_config" and value.keys() <= theirs[name].keys()
+            assert is_part or (value, type(value)) == (theirs[name], type(theirs[name])), words

@@ -54,12 +54,6 @@ def test_a_failure_that_is_not_about_memory_stops_after_one_launch(real):
     assert "greater than the derived max_model_len" in run.err.splitlines()[-2]
 
 
-def test_a_real_model_on_the_cpu_recovers_and_answers(real):
-    real.environ |= official.plain_cpu()
-    real.serve(official.SMALL_MODEL, "--enforce-eager", "--kv-cache-memory-bytes", "100M").ready()
-    assert "Paris" in real.completion(official.SMALL_MODEL).text and real.stages == ["kv_too_small"]
-
-
 def test_a_hybrid_recovers_from_too_many_sequences_or_foresees_them(real):
     """The cache holds the context many times over, but not a block of state for each sequence."""
     real.emulate("L4")

@@ -15,14 +15,15 @@ from safeserve.diagnosis.starts import Starts
 from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
-from safeserve.engine.knobs import AUTO, Knobs, changed_keywords, changed_words, read_knobs, variable_changes
+from safeserve.engine.keywords import keywords
+from safeserve.engine.knobs import AUTO, Knobs, changed_words, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
-from safeserve.errors import Exit, UsageError
+from safeserve.errors import Exit, UsageError, WayOut
 from safeserve.remedies.advice import advise
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, Policy, WayOut
+from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import GIB, MIB, size
 
 _BUDGET = {
@@ -79,8 +80,9 @@ def _advice(command: Command, setup: Setup, asked: Knobs, found: Diagnosis, know
             continue
         cost = "; ".join(change.cost for change in item.changes) or "one more start"
         variables = variable_changes(variable_changes({}, asked), item.knobs)
-        keywords = changed_keywords(command, asked, item.knobs) if "offline" in found.figures else {}
-        yield _Advice(changed_words(command, asked, item.knobs), item.why, cost, variables, keywords)
+        flags = changed_words(command, asked, item.knobs)
+        offline = keywords(Command.parse(flags, command.release)) if "offline" in found.figures else {}
+        yield _Advice(flags, item.why, cost, variables, offline)
 
 
 def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:

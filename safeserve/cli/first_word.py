@@ -9,14 +9,14 @@ from safeserve.cli.parser import COMMANDS
 from safeserve.errors import UsageError
 
 # Under these names a model's folder has always been served, so it still is.
-_YIELD_TO_A_MODEL = ("help", "completion", "status", "report")
+_YIELD_TO_A_MODEL = ("help", "completion", "status", "report", "run")
 _MODEL_FILES = ("config.json", "params.json", ".gguf", ".safetensors")
 _ONLY_VLLM_HAS = (
     "bench", "chat", "collect-env", "complete", "download-kernels", "launch", "preload", "render", "run-batch",
     "snapshot",
 )  # fmt: skip
 _LIKELY_GUESSES = {
-    **dict.fromkeys(("vllm", "run", "start", "server"), "serve MODEL"),
+    **dict.fromkeys(("vllm", "start", "server"), "serve MODEL"),
     **dict.fromkeys(("log", "logs"), "diagnose LOG"),
     **dict.fromkeys(("list", "ls", "models"), "profile list"),
     **{action: f"profile {action} PROFILE" for action in ("show", "check", "export", "remove")},

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from safeserve import __version__
 from safeserve.errors import UsageError
 
-TAKE_VLLM_FLAGS = ("serve", "plan", "tune")
+TAKE_VLLM_FLAGS = ("serve", "run", "plan", "tune")
 _READ_THE_STORE = ("profile", "status", "report")  # so they take --safe-profile-dir
 _HELP = ("-h", "--help")
 _HELP_WIDTH = 79
@@ -20,7 +20,11 @@ _PROFILE_ACTIONS = (
     ("list", "list the saved profiles", ""),
     ("show", "print a profile and what its record says", " Qwen/Qwen3-8B"),
     ("check", "exit 0 if a profile is still valid, and 3 if not", " qwen.yaml --gpu L4 --vllm-version 0.35.0"),
-    ("export", "print a profile as a script, a systemd unit or a manifest", " qwen.yaml --format kubernetes"),
+    (
+        "export",
+        "print a profile as a script, a unit, a manifest or arguments of LLM(...)",
+        " qwen.yaml --format kubernetes",
+    ),
     ("remove", "delete a saved profile and its record", " Qwen/Qwen3-8B"),
 )
 _SAFE_OPTIONS = """Every flag of `vllm serve` works; `safeserve --help=all` asks vLLM to list them. Each option below is
@@ -73,6 +77,15 @@ def _add_serve(root: Parser) -> None:
             "--safe-profile qwen.yaml",
         ],
         "safeserve [serve] MODEL [vLLM flags] [--safe-* options]",
+    )
+
+
+def _add_run(root: Parser) -> None:
+    root.add_command(
+        "run",
+        "start a server, run a command against it with OPENAI_BASE_URL set, and stop",
+        ["run Qwen/Qwen3-8B --max-model-len 16K -- python evaluate.py"],
+        "%(prog)s MODEL [vLLM flags] [--safe-* options] -- COMMAND...",
     )
 
 
@@ -175,6 +188,7 @@ def _add_json(parser: Parser) -> None:
 
 COMMANDS = {
     "serve": _add_serve,
+    "run": _add_run,
     "plan": _add_plan,
     "tune": _add_tune,
     "diagnose": _add_diagnose,
@@ -236,6 +250,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     name, *others = words
     root = build(COMMANDS.keys() & {name})
     rest: list[str] = []
+    job: list[str] = []
+    if name == "run" and "--" in others:  # What follows is the job's, even if it looks like an option of ours.
+        others, job = others[: others.index("--")], others[others.index("--") + 1 :]
     if name in _HELP or (name in TAKE_VLLM_FLAGS and any(word in _HELP for word in others)):
         root, others = with_safe_options(build()), ["--help"]
     elif name in TAKE_VLLM_FLAGS:
@@ -244,7 +261,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         from safeserve.settings import read_settings, safe_words
 
         rest, others = safe_words(others), read_settings(others)[1]
-    arguments, unknown = root.parse_known_args([name, *others], argparse.Namespace(rest=rest))
+    arguments, unknown = root.parse_known_args([name, *others], argparse.Namespace(rest=rest, job=job))
     if unknown:
         root.commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")
     return arguments

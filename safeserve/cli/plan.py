@@ -155,7 +155,6 @@ def _measure(words: list[str], options: Namespace) -> int:
 
         if not session.invocation.command.model:
             raise UsageError("name a model first, as in `safeserve plan Qwen/Qwen3-8B --measure`")
-        session.console.stdout = session.console.stderr  # Standard output is for the plan alone.
         launched = measure(session)
         plan = as_measured(session.machine.setup, session.typed, session.settings.policy, launched)
         measured.append(PlannedServer(session.invocation, session.settings, session.machine, plan))

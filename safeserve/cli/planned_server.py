@@ -2,19 +2,19 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from typing import Any, cast
 
 from safeserve.budget.estimate import Budget
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs, changed_words
+from safeserve.errors import WayOut
 from safeserve.planning.ceilings import bound_typed
 from safeserve.planning.layouts import Layout
 from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check, command_checks, likely_meant, port_checks
 from safeserve.preflight.machine import Machine
-from safeserve.remedies.types import WayOut
-from safeserve.run.invocation import Invocation
+from safeserve.run.invocation import Invocation, Printed
 from safeserve.settings import Settings
 
 
@@ -86,11 +86,23 @@ class PlannedServer:
         layouts = self.layouts if error.name in ("dtype", "heads", "gpus") else None
         return replace(self, checks=checks, plan=refused, layouts=layouts, better_layout=None)
 
+    def _spelled(self, printed: Printed) -> dict[str, Any]:
+        scrub = self.invocation.scrubber
+        return {
+            "command": scrub(str(printed)),
+            "argv": list(map(scrub, printed.argv)),
+            "variables": {name: scrub(value) for name, value in printed.variables.items()},
+            "secrets": printed.secrets,
+        }
+
+    @property
+    def _own_command(self) -> dict[str, Any]:
+        spelled = self._spelled(self.invocation.printed(self.knobs, safe_words=self.safe_words))
+        return dict.fromkeys(spelled) if self.plan.verdict == "does_not_fit" else spelled
+
     @property
     def command(self) -> str | None:
-        if self.plan.verdict == "does_not_fit":
-            return None
-        return self.invocation.scrubber(self.invocation.shown(self.knobs, safe_words=self.safe_words))
+        return cast(str | None, self._own_command["command"])
 
     def _parallel_words(self, layout: Layout) -> list[str]:
         old, new = self.machine.setup.options, layout.setup.options
@@ -106,7 +118,10 @@ class PlannedServer:
         return [*changed_words(blank, self.invocation.asked, layout.knobs), *self._parallel_words(layout)]
 
     def command_for(self, layout: Layout) -> str:
-        return self.invocation.scrubber(self.invocation.shown(layout.knobs, self._parallel_words(layout)))
+        return self.invocation.scrubber(str(self._printed_for(layout)))
+
+    def _printed_for(self, layout: Layout) -> Printed:
+        return self.invocation.printed(layout.knobs, self._parallel_words(layout))
 
     def _layout_as_json(self, layout: Layout) -> dict[str, Any]:
         return {
@@ -116,7 +131,7 @@ class PlannedServer:
             "max_model_len": layout.length,
             "typical_concurrency": layout.typical_concurrency,
             "verdict": layout.verdict,
-            "command": self.command_for(layout),
+            **self._spelled(self._printed_for(layout)),
         }
 
     def as_json(self) -> dict[str, Any]:
@@ -140,6 +155,6 @@ class PlannedServer:
             "changes": [asdict(change) for change in plan.changes],
             "alternatives": [asdict(way) for way in ways_out],
             "checks": [asdict(check) for check in self.checks],
-            "command": self.command,
+            **self._own_command,
             **options,
         }

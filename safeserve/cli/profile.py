@@ -11,6 +11,7 @@ from safeserve.cli.rehearse import the_one_card
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.profiles.exports import FORMATS
+from safeserve.profiles.exports.offline import kwargs_caveats
 from safeserve.profiles.exports.service import Service
 from safeserve.profiles.record import limits_of
 from safeserve.profiles.store import Profile, Store
@@ -111,11 +112,18 @@ def _check(profile: Profile, arguments: Namespace, settings: Settings, store: St
 
 def _export(profile: Profile, arguments: Namespace) -> None:
     service = Service.of(profile, arguments.name, arguments.namespace, arguments.image, arguments.supervised)
-    text, is_on_host = FORMATS[arguments.format](service), arguments.format in ("shell", "systemd")
-    unused = {"name": arguments.format == "shell", "namespace": arguments.format != "kubernetes", "image": is_on_host}
+    text, is_offline = FORMATS[arguments.format](service), arguments.format == "kwargs"
+    has_image = arguments.format in ("docker", "compose", "kubernetes")
+    unused = {
+        "name": arguments.format in ("shell", "kwargs"),
+        "namespace": arguments.format != "kubernetes",
+        "image": not has_image,
+        "supervised": is_offline,
+    }
     for option in (option for option, is_unused in unused.items() if is_unused and getattr(arguments, option)):
         warn(f"--{option} means nothing for --format {arguments.format}")
-    for caveat in (*service.caveats(), *(() if is_on_host else service.container_caveats())):
+    more = service.container_caveats() if has_image else kwargs_caveats(service) if is_offline else ()
+    for caveat in (*service.caveats(), *more):
         warn(caveat)
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # It is for a program, whatever the terminal.
 

@@ -31,7 +31,7 @@ def rehearse(
     margin_bytes: int = 0,
     needs_all_of_it: bool = True,
 ) -> T:
-    """Raises EmulatorError for what cannot be rehearsed, and KeyboardInterrupt if a signal has stopped it."""
+    """Raises EmulatorError for what cannot be rehearsed, and Reported for a stop or any other error."""
     settings, _ = read_settings(words)
     if sys.platform != "linux":
         raise EmulatorError("the emulator runs only on Linux, as vLLM does")
@@ -50,7 +50,6 @@ def rehearse(
     def on_the_emulated_card(session: "Session") -> None:
         from safeserve.run.rehearsing import rehearsing
 
-        session.console.stdout = session.console.stderr  # Standard output is for the answer alone.
         try:
             with rehearsing(session, cards, needs_all_of_it=needs_all_of_it):
                 results.append(job(session))
@@ -61,6 +60,6 @@ def rehearse(
     code = supervise("rehearse", words, on_the_emulated_card, card.idle())
     if limits:
         raise limits[0]
-    if not results:  # Unlike a server's, this stop is no success: a script must not take it for an answer.
-        raise Reported(code) if code else KeyboardInterrupt
+    if not results:
+        raise Reported(code)
     return results[0]

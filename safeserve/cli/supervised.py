@@ -5,12 +5,15 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from safeserve.errors import Exit, SafeserveError, Stopped
+from safeserve.errors import Exit, SafeserveError, Stopped, shell_status
 from safeserve.report.style import Tone
 
 if TYPE_CHECKING:
     from safeserve.budget.setup import Card
     from safeserve.run.session import Session
+
+# A server that is stopped has done its work. These have not, and a script must not take their end for success.
+_CUT_SHORT_BY_A_STOP = ("run", "rehearse")
 
 
 def require_linux() -> None:
@@ -19,7 +22,7 @@ def require_linux() -> None:
 
 
 def supervise(
-    name: str, words: Sequence[str], job: "Callable[[Session], object]", emulated: "Card | None" = None
+    name: str, words: Sequence[str], job: "Callable[[Session], int | None]", emulated: "Card | None" = None
 ) -> int:
     require_linux()
     from safeserve.process.signals import Signals
@@ -30,20 +33,23 @@ def supervise(
     from safeserve.report.console import Console
     from safeserve.run.session import Session
 
-    console, stopped = Console(), False
+    console, stopped, code = Console(), False, None
     try:
         if sys.platform == "linux":
             adopt_orphans()
-        job(Session.open(name, words, console, signals, emulated))
+        code = job(Session.open(name, words, console, signals, emulated))
         console.event("finished")
-    except Stopped:
-        stopped = True
+    except Stopped as stop:
+        stopped, code = True, stop.code
+        if code is None and name in _CUT_SHORT_BY_A_STOP:
+            code = shell_status(-(signals.stopped_by or 0))
         console.event("stopped")
     except SafeserveError as error:
         signals.hold()
-        console.event("gave_up", str(error), Tone.BAD, exit_code=int(error.code), message=str(error))
+        fields = {"exit_code": int(error.code), "message": str(error), "ways_out": list(map(vars, error.ways_out))}
+        console.event("gave_up", str(error), Tone.BAD, **fields)
         return error.code
     finally:
         signals.hold()
         console.close(lambda: stopped or signals.stop_is_pending)
-    return Exit.OK
+    return code or Exit.OK

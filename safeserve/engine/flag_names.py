@@ -85,6 +85,31 @@ worker-extension-cls
 # One value; only older releases have them, and safeserve reads them.
 RETIRED = "cuda-graph-sizes device mamba-cache-mode max-seq-len-to-capture rope-scaling swap-space task"
 
+# `LLM(...)` has no argument for these.
+SERVERS_OWN = """
+allow-credentials allowed-headers allowed-methods allowed-origins anthropic-disabled-thinking-effort api-key
+api-server-count chat-template-content-format cohere-format cohere-is-reasoning-model config
+data-parallel-supervisor-port default-chat-template-kwargs disable-access-log-for-endpoints disable-fastapi-docs
+disable-uvicorn-access-log dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s
+dp-supervisor-probe-timeout-s enable-auto-tool-choice enable-flash-late-interaction enable-force-include-usage
+enable-log-deltas enable-log-outputs enable-log-requests enable-offline-docs enable-per-request-metrics
+enable-prompt-tokens-details enable-request-id-headers enable-scale-out enable-server-load-tracking enable-ssl-refresh
+enable-tokenizer-info-endpoint exclude-tools-when-tool-choice-none fingerprint-mode fingerprint-value grpc grpc-port
+h11-max-header-count h11-max-incomplete-event-size headless headless-client-handshake-address help host log-error-stack
+lora-modules max-log-len max-tokenize-tokens middleware mm-tensor-refs-config port reasoning-effort-map response-role
+return-tokens-as-token-ids root-path sse-keep-alive-interval ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers
+ssl-keyfile tool-call-parser tool-parser-plugin tool-server tool-strict-level trust-request-chat-template
+trust-request-mm-kwargs uds uvicorn-log-level
+"""
+
+# Their values are text, even where they look like a number or like JSON.
+TEXTS = """
+allowed-local-media-path allowed-media-domains chat-template code-revision cpu-offload-params download-dir
+generation-config hf-config-path ignore-patterns kv-cache-dtype-skip-layers lora-target-modules
+mm-shm-cache-buffer-name numa-bind-cpus offload-params revision served-model-name show-hidden-metrics-for-version
+spec-model tokenizer tokenizer-revision
+"""
+
 ALIASES = {
     "--device-memory-utilization": "gpu-memory-utilization",
     "-ac": "attention-config",

@@ -1,9 +1,7 @@
 """The settings that safeserve may change: reading them from a command, and spelling them for a release."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -314,19 +312,6 @@ def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> Changes:
 
 def changed_words(command: Command, asked: Knobs, knobs: Knobs) -> list[str]:
     return [word for name, value in flag_changes(command, asked, knobs).items() for word in spell(name, value)]
-
-
-def _python_value(value: Value) -> Any:
-    if isinstance(value, list):
-        return [_python_value(item) for item in value]
-    with suppress(ValueError, TypeError):
-        return AUTO if value == "auto" else json.loads(value)  # type: ignore[arg-type]
-    return value
-
-
-def changed_keywords(command: Command, asked: Knobs, knobs: Knobs) -> dict[str, Any]:
-    """The same changes, as arguments of `LLM(...)`."""
-    return {name.replace("-", "_"): _python_value(new) for name, new in flag_changes(command, asked, knobs).items()}
 
 
 def variable_changes(environ: Mapping[str, str], knobs: Knobs) -> dict[str, str]:

@@ -12,6 +12,7 @@ from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.judge import Answer, judge
 from safeserve.planning.verdict import decide, leanest
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
+from safeserve.remedies.knob_table import MORE_GPUS
 from safeserve.remedies.types import Policy
 from safeserve.units import GIB
 
@@ -120,7 +121,7 @@ def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[Layout]
 def layouts(setup: Setup, asked: Knobs, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
     """Fewest GPUs first; among equals, sure fits before close calls and cuts, and smaller cards before larger."""
     # Each row has its own number of cards, so no remedy adds any.
-    policy = replace(policy, allowed=policy.allowed - {"more-gpus"})
+    policy = replace(policy, allowed=policy.allowed - {MORE_GPUS})
     found = (one for card in cards for one in _on_one_kind(replace(setup, card=card), asked, policy))
     return sorted(found if setup.model else (), key=lambda one: (one.count, _doubt(one), one.card.total_bytes))
 

@@ -7,6 +7,7 @@ from safeserve.budget.estimate import margin_bytes
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.knobs import Knobs
+from safeserve.errors import WayOut
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.verdict import Plan, failing, leanest, make_plan
 from safeserve.remedies.changes import describe
@@ -18,7 +19,7 @@ from safeserve.remedies.footprint import (
     utilization_for,
 )
 from safeserve.remedies.learn import learn
-from safeserve.remedies.types import Policy, WayOut
+from safeserve.remedies.types import Policy
 from safeserve.units import size
 
 

@@ -9,6 +9,7 @@ from safeserve.budget.estimate import Budget
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.knobs import Knobs
+from safeserve.errors import WayOut
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.first_launch import auto_if_doubtful
 from safeserve.planning.judge import Answer, Judgement, judge
@@ -20,7 +21,7 @@ from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import load_of
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Attempt, Change, Policy, WayOut
+from safeserve.remedies.types import Attempt, Change, Policy
 
 Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
 _AFTER_CHANGES: dict[Answer, Verdict] = {

@@ -62,6 +62,16 @@ def private_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def reserved_port() -> int:
+    """One that stays free for as long as this process lives, though a server that asks for it by number gets it."""
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    port = int(holder.getsockname()[1])
+    holder.detach()
+    return port
+
+
 def free_disk_bytes(folder: Path) -> int | None:
     for existing in (folder, *folder.parents):
         with suppress(OSError):

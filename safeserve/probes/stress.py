@@ -23,6 +23,7 @@ _MOST_PROMPTS = 512  # in one request; vLLM refuses more than 1,024
 _BUSY_SECONDS = 20  # for /metrics to answer under load
 _ANSWER_SECONDS = 60  # for a tiny request, once the load has been abandoned
 _GRACE_SECONDS = 5  # beyond --safe-stress-seconds, for a load that has had no answer yet
+_REACHED_SHARE = 0.95  # of its target, at which a load counts. Some requests are always just ending.
 _IMAGE_PIXELS = 2048
 _MOST_IMAGES = 8
 # Long enough for the earliest sequences to be still running when the last have been admitted.
@@ -46,7 +47,6 @@ class Bounds:
     seqs: int
     batched_tokens: int
     cache_tokens: int | None  # in full-length requests' terms
-    cache_seqs: int | None  # the short requests that the cache holds. Each of a hybrid model's takes several states.
     vocab: int
     logprobs: int
     images: int
@@ -131,13 +131,13 @@ class Stress:
         ).bodies
         # One request for logprobs has them computed for its whole batch. Asking in all would only swamp the API server.
         bodies = [body if at % 4 else ranked[at] for at, body in enumerate(plain)]
-        name = f"{seqs} sequences at once, sampling with logprobs"
-        if bounds.cache_seqs and bounds.cache_seqs < seqs:
-            seqs, name = (
-                bounds.cache_seqs,
-                f"the {bounds.cache_seqs} sequences that the cache holds, sampling with logprobs",
-            )
-        return _Load(name, self._path, bodies, lambda metrics: metrics.values.get("num_requests_running"), 0.95 * seqs)
+        name = f"{seqs} sequences at once, or all that the cache holds, sampling with logprobs"
+
+        def running(metrics: Metrics) -> float | None:
+            """A full cache admits no more, so then the most that can run are running."""
+            return seqs if (metrics.cache_usage or 0) >= _REACHED_SHARE else metrics.values.get("num_requests_running")
+
+        return _Load(name, self._path, bodies, running, _REACHED_SHARE * seqs)
 
     def _full_cache(self, cache_tokens: int) -> _Load:
         bounds = self._bounds
@@ -148,7 +148,7 @@ class Stress:
         load = self._prompts("", count, each - output, output, _CONNECTIONS, **_HUNGRY)
         reachable = min(1, count * each / cache_tokens)
         name = "a full KV cache" if reachable == 1 else f"the {reachable:.0%} of the KV cache that requests can fill"
-        return _Load(name, load.path, load.bodies, lambda metrics: metrics.cache_usage, 0.95 * reachable)
+        return _Load(name, load.path, load.bodies, lambda metrics: metrics.cache_usage, _REACHED_SHARE * reachable)
 
     def _images(self) -> _Load:
         count = min(self._bounds.images, _MOST_IMAGES)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import stat
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,12 +21,13 @@ from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
 from safeserve.engine.release import Feature
 from safeserve.engine.secrets import API_KEY_VARIABLE
-from safeserve.errors import Exit, SafeserveError, Stopped
+from safeserve.errors import Exit, SafeserveError, Stopped, shell_status
 from safeserve.files import reason
 from safeserve.preflight import host
 from safeserve.preflight.hub import cache_folders
 from safeserve.preflight.program import Program
 from safeserve.preflight.virtualization import gpu_is_virtualized
+from safeserve.process.job import Job
 from safeserve.process.last_note import LastNote
 from safeserve.process.oom_kills import OomKills
 from safeserve.process.signals import STOPS, SUSPENDS, Signals
@@ -99,10 +101,10 @@ def _signs_of_the_host(found: Diagnosis) -> dict[str, float]:
 
 class Server:
     def __init__(
-        self, launch: Launch, console: Console, signals: Signals, note: LastNote, live_log: Path | None
+        self, launch: Launch, console: Console, signals: Signals, note: LastNote, live_log: Path | None, job: Job | None
     ) -> None:
         self.console, self._signals, self.launch = console, signals, launch
-        self._note = note
+        self._note, self._job = note, job
         self.address = launch.address
         self.api_key = launch.api_key
         self.connections: set[socket.socket] = set()  # of the probes' requests in flight
@@ -112,7 +114,14 @@ class Server:
         self._oom_kills = OomKills()
         signals.hold()
         try:
-            self.tree = Tree(launch.argv, launch.environ, console.is_merged)
+            self.tree = Tree(
+                launch.argv,
+                launch.environ,
+                stdin=subprocess.DEVNULL if job else None,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if console.is_merged else subprocess.PIPE,
+                start_new_session=True,
+            )
         except (OSError, ValueError) as error:
             raise SafeserveError(f"cannot run {launch.argv[0]}: {reason(error)}", Exit.NO_VLLM) from None
         assert self.tree.leader.stdout
@@ -168,6 +177,9 @@ class Server:
                     raise errors[0]
                 if results:
                     return results[0]
+                # A job may end because the engine has just failed, and that failure must still be diagnosed.
+                if self._job and not self.transcript.reader.declaration:
+                    self._job.raise_if_ended()
                 for guard in guards:
                     guard()
                 if not self.transcript.reader.has_failures:
@@ -182,11 +194,17 @@ class Server:
         numbers = self._signals.take()
         for at, number in enumerate(numbers):
             if number in STOPS:
-                self.console.say("stopping vLLM" + ("; Ctrl-C again kills it" if number == signal.SIGINT else ""))
+                again = "; Ctrl-C again kills it" if number == signal.SIGINT else ""
+                if self._job and self._job.has_started:  # It goes first, while it still has its server.
+                    self.console.say(f"stopping the job{again}")
+                    self._job.stop(number)
+                self.console.say(f"stopping vLLM{again}")
                 self.stop(number, numbers[at + 1 :])
                 raise Stopped
             if number in SUSPENDS:
                 self._suspend(number)
+            elif self._job:  # Slurm warns of a time limit in this way, and vLLM would die of it.
+                self._job.pass_on(number)
             else:
                 self.tree.signal_leader(number)
 
@@ -231,7 +249,7 @@ class Server:
         before = self.transcript.diagnosis()
         self.close()
         self._signals.release()
-        code = Exit.FAILED if not status else status if status > 0 else 128 - status
+        code = shell_status(status) if status else Exit.FAILED
         found = self.transcript.diagnosis() if status is not None else before
         if abort and abort.diagnosis:
             return Ended(abort.diagnosis, code, noticed)

@@ -21,6 +21,7 @@ class Signals:
     def __init__(self) -> None:
         self._pending: list[int] = []
         self._holding = False
+        self.stopped_by: int | None = None  # the first signal that asked for a stop
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_write, False)
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
@@ -30,6 +31,7 @@ class Signals:
                 signal.signal(number, self._receive)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
+        self.stopped_by = self.stopped_by or (number if number in STOPS else None)
         if self._holding:
             self._pending.append(number)
         elif number in STOPS:

@@ -1,4 +1,4 @@
-"""The processes of one attempt: starting them, knowing them, and leaving none behind.
+"""The processes of one attempt, or of a job: starting them, knowing them, and leaving none behind.
 
 Run as a module it is the guardian's last act: it kills the tree of a safeserve that was itself killed.
 """
@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any, ClassVar
 
 import psutil
 
@@ -36,7 +37,7 @@ def adopt_orphans() -> None:
 
 
 class Members:
-    """A process belongs if it is in the leader's session, carries the mark, or descends from one that belongs.
+    """A process belongs if it is the leader, is in its session, carries the mark, or descends from one that belongs.
 
     No one test is enough: some workers start their own session, and setting a process title overwrites the mark.
     Being our child is not a test at all, since a PID 1 also inherits the orphans of `kubectl exec`.
@@ -71,7 +72,8 @@ class Members:
 
     def _is_marked(self, process: psutil.Process) -> bool:
         try:
-            return os.getsid(process.pid) == self._leader or process.environ().get(MARK_VARIABLE) == self._mark
+            is_near = self._leader in (process.pid, os.getsid(process.pid))
+            return is_near or process.environ().get(MARK_VARIABLE) == self._mark
         except (psutil.Error, OSError):
             return False
 
@@ -91,21 +93,20 @@ class Members:
 
 
 class Tree:
-    def __init__(self, argv: Sequence[str], environ: Mapping[str, str], merge_streams: bool) -> None:
+    # By process id. Whichever tree reaps a leader passes its status on.
+    _leaders: ClassVar[dict[int, "subprocess.Popen[bytes]"]] = {}
+
+    def __init__(self, argv: Sequence[str], environ: Mapping[str, str], **options: Any) -> None:
+        """`options` are Popen's."""
         mark = secrets.token_hex(8)
         self._guardian = self._start_guardian(mark)
         try:
-            self.leader = subprocess.Popen(
-                argv,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT if merge_streams else subprocess.PIPE,
-                close_fds=False,  # vLLM gets what safeserve inherited; Python's own descriptors close by themselves.
-                env={**environ, MARK_VARIABLE: mark},
-                start_new_session=True,
-            )
+            # It gets the descriptors that safeserve inherited; Python's own close by themselves.
+            self.leader = subprocess.Popen(argv, close_fds=False, env={**environ, MARK_VARIABLE: mark}, **options)
         except (OSError, ValueError):
             self._tell_guardian(None)
             raise
+        self._leaders[self.leader.pid] = self.leader
         self._tell_guardian(f"{self.leader.pid}\n")
         self.members = Members(self.leader.pid, mark)
         self.ended = False
@@ -133,8 +134,8 @@ class Tree:
         """Reap every child that has ended, orphans included. Returns the leader's status once it has one."""
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self.leader.pid and self.leader.returncode is None:
-                    self.leader.returncode = os.waitstatus_to_exitcode(ended[1])
+                if leader := self._leaders.pop(ended[0], None):
+                    leader.returncode = os.waitstatus_to_exitcode(ended[1])
         return self.leader.returncode
 
     def signal_leader(self, number: int) -> None:

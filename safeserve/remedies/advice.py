@@ -13,6 +13,7 @@ from safeserve.diagnosis.sites import UNKNOWN_SITE, Follows
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
+from safeserve.errors import WayOut
 from safeserve.remedies.changes import ROWS
 from safeserve.remedies.choose import remedy
 from safeserve.remedies.cures import cured, fix_in_words
@@ -24,7 +25,7 @@ from safeserve.remedies.reasons import cause
 from safeserve.remedies.repeats import transient
 from safeserve.remedies.search import Search
 from safeserve.remedies.suspects import FLAG_FOR
-from safeserve.remedies.types import Remedy, WayOut
+from safeserve.remedies.types import Remedy
 from safeserve.units import GIB, size
 
 # Whoever follows advice makes the launch by hand, and waits for it. In halvings of speed.

@@ -46,6 +46,10 @@ def _shown(value: float | str | None) -> str:
     return "default" if value is None else "auto" if value == AUTO else str(value)
 
 
+def _plain(value: float | str | None) -> float | None:
+    return None if isinstance(value, str) or value == AUTO else value
+
+
 def _cache_cost(costs: Costs, before: Knobs, knob: str, after: Knobs) -> str:
     alone = replace(before, **{knob: getattr(after, knob)})
     if knob == "utilization" and after.kv_cache_bytes:
@@ -103,5 +107,5 @@ def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
         else:
             slower = _slower(costs.setup, before, knob, after)
             cost = ROWS[knob].cost.format(new=f"{new:,}" if isinstance(new, int) else new, slower=slower)
-        changes.append(Change(knob, label_of(knob), _shown(old), _shown(new), cost))
+        changes.append(Change(knob, label_of(knob), _shown(old), _shown(new), cost, _plain(old), _plain(new)))
     return tuple(changes)

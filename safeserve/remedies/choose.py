@@ -7,6 +7,7 @@ from dataclasses import replace
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
+from safeserve.errors import WayOut
 from safeserve.remedies.acceptance import second_start_gains, setback_price
 from safeserve.remedies.changes import ROWS, describe
 from safeserve.remedies.cures import cured, fix_in_words
@@ -18,7 +19,7 @@ from safeserve.remedies.problem import AUTO_LENGTH, Problem
 from safeserve.remedies.reasons import cause, reason_for
 from safeserve.remedies.repeats import restart_as_before, transient
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy, WayOut
+from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
 
 # By then the figures do not explain the failure, and further launches would only creep.
 _MOST_FAILURES_OF_A_STAGE = 8

@@ -9,15 +9,16 @@ from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
+from safeserve.errors import WayOut
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import describe
 from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, needed_cache_bytes
-from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, permission_of
+from safeserve.remedies.knob_table import KNOBS, MORE_GPUS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.predict import load_of, longest, predict, request_bytes
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.types import ALL_FLAGS, DeadEnd, MemoryLimit, WayOut
+from safeserve.remedies.types import ALL_FLAGS, DeadEnd, MemoryLimit
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.
@@ -84,20 +85,24 @@ def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
     return larger_cache or (knobs.utilization or 0) > highest_utilization(problem, knobs)
 
 
+def _best_with(problem: Problem, permission: str) -> Candidate | None:
+    search = Search(replace(problem, policy=replace(problem.policy, allowed=problem.policy.allowed | {permission})))
+    may_help = (
+        problem.promised_length if permission == SHORTER_CONTEXT else _uses(problem, search.leanest(), permission)
+    )
+    best = search.best() if may_help and search.best_chance() >= LIKELY else None
+    return best if best and _uses(problem, best.knobs, permission) else None
+
+
 def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
-    card = replace(problem.costs.card, usable_count=_MOST_GPUS)  # Another machine may have more cards than this one.
-    costs, policy, found = replace(problem.costs, card=card), problem.policy, []
-    for permission in (permission for permission in PERMISSIONS if permission not in policy.allowed):
-        allowed = replace(problem, costs=costs, policy=replace(policy, allowed=policy.allowed | {permission}))
-        search = Search(allowed)
-        may_help = (
-            problem.promised_length if permission == SHORTER_CONTEXT else _uses(problem, search.leanest(), permission)
-        )
-        if may_help and search.best_chance() >= LIKELY:
-            best = search.best()
-            if best and _uses(problem, best.knobs, permission):
-                found.append((permission, best))
+    card = replace(problem.costs.card, usable_count=_MOST_GPUS)
+    on_another_machine, found = replace(problem, costs=replace(problem.costs, card=card)), []
+    for permission in (permission for permission in PERMISSIONS if permission not in problem.policy.allowed):
+        best = _best_with(problem, permission)
+        if not best and permission == MORE_GPUS:
+            best = _best_with(on_another_machine, permission)
+        found += [(permission, best)] if best else []
     return sorted(found, key=lambda pair: pair[1].score)
 
 

@@ -27,7 +27,7 @@ class Knob:
     mention: str = ""  # a pattern for how vLLM's errors refer to it, besides by its flag
 
 
-MORE_MEMORY = "more-memory"
+MORE_GPUS, MORE_MEMORY = "more-gpus", "more-memory"
 _MORE_MEMORY = (MORE_MEMORY, "raise a typed utilization or cache size")
 _LESS_SPECULATION = ("less-speculation", "draft fewer tokens, or turn speculative decoding off")
 _GRAPHS = (Follows.GRAPHS, Follows.LARGEST_GRAPH, Follows.TRIAL_BLOCKS)
@@ -60,7 +60,7 @@ KNOBS = (
         "uses {new} GPUs for each replica",
         (Follows.WEIGHTS,),
         values.tensor_parallel_sizes,
-        permission=("more-gpus", "raise the tensor-parallel size onto other free GPUs"),
+        permission=(MORE_GPUS, "raise the tensor-parallel size onto other free GPUs"),
         mention="tensor.parallel|world.size|available GPUs",
     ),
     Knob(

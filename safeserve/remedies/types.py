@@ -6,6 +6,7 @@ from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
+from safeserve.errors import WayOut
 from safeserve.units import ceil_div
 
 ALL_FLAGS = "all"  # as a value of --safe-lock
@@ -71,6 +72,9 @@ class Change:
     old: str
     new: str
     cost: str
+    # The same two for a program. They are None for a value that is a word, such as `auto`, `default` or `fp8`.
+    old_value: float | bool | None
+    new_value: float | bool | None
 
     def __str__(self) -> str:
         return f"{self.flag} {self.old} -> {self.new}   {self.cost}"
@@ -83,14 +87,6 @@ class Remedy:
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
     withdraws: bool = False  # it takes back a change that vLLM did not accept
     chance: float = 1  # that it works, as far as the search can tell
-
-
-@dataclass(frozen=True)
-class WayOut:
-    """Something that only the user can decide to do."""
-
-    text: str
-    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

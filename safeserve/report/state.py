@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from safeserve.report.events import Event
 
-LAST_EVENTS = ("stopped", "gave_up", "finished")  # `tune` and `plan --measure` finish by themselves.
+LAST_EVENTS = ("stopped", "gave_up", "finished")  # All but `serve` finish by themselves.
 
 
 @dataclass
@@ -20,6 +20,7 @@ class ServerState:
     was_stopped: bool = False  # by a signal, as opposed to giving up
     launches: int = 0
     restarts: int = 0
+    outages: int = 0  # the failures while serving, whether or not a restart followed
     failures: Counter[str] = field(default_factory=Counter)  # by stage
     ready: Mapping[str, Any] = field(default_factory=dict)  # the fields of the last `ready` event
     _past_downtime_seconds: float = 0
@@ -36,7 +37,7 @@ class ServerState:
         elif event.name == "diagnosis":
             self.failures[event.fields["stage"]] += 1
             if self.state == "serving":
-                self._has_relaunched = False
+                self._has_relaunched, self.outages = False, self.outages + 1
                 self._enter("restarting", event.time)
         elif event.name == "killed":
             self.failures[event.fields.get("stage", "host_memory")] += 1

@@ -14,7 +14,13 @@ from safeserve.units import counted, duration, local_time, size
 _ALWAYS_SHOWN = ("max_model_len", "max_num_seqs", "max_num_batched_tokens")
 # For each server: its last runs, its last runs with an incident, and the last events of each.
 _RECENT_RUNS, _RECENT_EVENTS = 3, 30
-_JOBS = {"serve": "started", "tune": "began tuning", "measure": "began measuring"}
+_JOBS = {
+    "serve": "started",
+    "run": "started for a job",
+    "tune": "began tuning",
+    "measure": "began measuring",
+    "rehearse": "began rehearsing",
+}
 _PLAIN_EVENTS = {
     "killed": "the last container was killed, probably for host memory",
     "unresponsive": "HUNG: the engine stopped generating, and reported no failure",
@@ -39,7 +45,7 @@ def _settings(state: ServerState) -> Iterator[str]:
 
 def describe_server(run: Run, now: datetime) -> Iterator[str]:
     about, state = run.about, run.state
-    is_server = about.get("job") == "serve"
+    is_server = about.get("job") in ("serve", "run")
     where = f" on {about.get('address')}" if is_server else ""
     doing = state.state if is_server else "tuning" if about.get("job") == "tune" else "measuring"
     troubles = [", but not generating"] * state.is_unresponsive + [", degraded"] * state.is_degraded

@@ -26,10 +26,12 @@ class Endpoint:
     behind_proxy: bool = False  # the environment names a proxy, which curl would use even for loopback
 
     @property
+    def host(self) -> str:
+        return _LOOPBACK.get(self.address.host, self.address.host)
+
+    @property
     def url(self) -> str:
-        address = self.address
-        host = _LOOPBACK.get(address.host, address.host)
-        host = f"[{host}]" if ":" in host else host
+        address, host = self.address, f"[{self.host}]" if ":" in self.host else self.host
         place = "localhost" if address.unix_socket else f"{host}:{address.port}"
         return f"{'https' if address.certificate else 'http'}://{place}"
 

@@ -27,7 +27,7 @@ _NOT_SAVED = "  these cuts end with this run, and the profile stays as it is; `s
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")  # those that curl reads
 
 
-def _endpoint(session: Session, running: Running) -> Endpoint | None:
+def endpoint_of(session: Session, running: Running) -> Endpoint | None:
     server, invocation = running.server, session.invocation
     if server.address.protocol != "http" or not (server.address.port or server.address.unix_socket):
         return None
@@ -59,7 +59,7 @@ def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs
     ours = users_choice(session).differences(running.knobs)
     changes = describe(learn(running.setup, running.attempts), requested, actual)
     given_up = [change for change in changes if change.knob in ours]
-    return list(summary(_endpoint(session, running), given_up, running.server.transcript.live_file))
+    return list(summary(endpoint_of(session, running), given_up, running.server.transcript.live_file))
 
 
 def _what_keeps_the_context(session: Session, running: Running) -> list[str]:
@@ -97,7 +97,7 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
             lines += _what_keeps_the_context(session, running)
     except Exception as error:  # The rest can still be said.
         console.warn(f"the server is up, but its profile could not be made ({error!r})")
-    lines.append(f"the same without safeserve: {invocation.shown(knobs)}")  # Scripts wait for it, so it comes last.
+    lines.append(f"the same without safeserve: {invocation.printed(knobs)}")  # Scripts wait for it, so it comes last.
     console.event(
         "ready",
         "\n".join(lines),

@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safeserve.engine import shell
 from safeserve.engine.command import Command, Value, config_path, config_words, split_entries
-from safeserve.engine.fixed_flags import read_address
+from safeserve.engine.fixed_flags import Address, read_address
 from safeserve.engine.knobs import FLAGS, Knobs, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import (
@@ -21,11 +21,29 @@ from safeserve.engine.secrets import (
 )
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
+from safeserve.preflight.host import reserved_port
 from safeserve.preflight.hub import has_hub_token
 from safeserve.preflight.program import Program
 from safeserve.profiles.document import Needs
 from safeserve.profiles.store import Profile
 from safeserve.settings import Settings
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A command for the user to run. It holds no secret, and says what it lacks for that reason."""
+
+    argv: list[str]
+    variables: dict[str, str]
+    secrets: list[str]  # the names of variables that must be set
+    lacks: list[str]
+
+    def __str__(self) -> str:
+        """On one line. In place of a key or a token, the shell stops unless its variable is set."""
+        variables = [f"{name}={shell.quote(value)}" for name, value in self.variables.items()]
+        variables += [f'{name}="${{{name}:?}}"' for name in self.secrets]
+        note = [f" # add what is secret and left out: {', '.join(self.lacks)}"] if self.lacks else []
+        return " ".join([*variables, shell.join(self.argv), *note])
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,23 @@ class Invocation:
     named_profile: Profile | None = None  # that one, or else a --config file that has a record
     demands_key: bool = False  # the server has an API key that neither a flag nor a variable shows
     wrapper: tuple[str, ...] = ()  # the words of --safe-vllm
+    own_address: Mapping[str, Value] = field(default_factory=dict)  # flags for this run alone, which no profile gets
+
+    @property
+    def address(self) -> Address:
+        return read_address(self.command.changed(self.own_address))
+
+    def for_a_job(self) -> "Invocation":
+        """On a free loopback port, unless the command line says otherwise. A file's address is its server's."""
+        typed = {entry.name for entry in self.command.typed}
+        if "uds" in typed or self.address.protocol != "http":
+            raise UsageError(
+                "a job is given a URL, so its server needs HTTP on a port: leave out --uds, --grpc and --headless"
+            )
+        flags: dict[str, Value] = {"uds": ""} if self.command.given("uds") else {}
+        flags |= {} if "host" in typed else {"host": "127.0.0.1"}
+        flags |= {} if "port" in typed and self.address.port else {"port": str(reserved_port())}
+        return replace(self, own_address=flags)
 
     def command_for(self, knobs: Knobs, extra: Mapping[str, Value] | None = None) -> Command:
         return self.command.changed({**flag_changes(self.command, self.asked, knobs), **(extra or {})})
@@ -48,28 +83,25 @@ class Invocation:
     def needs(self, command: Command, knobs: Knobs) -> Needs:
         return Needs.of(command, self.environ_for(knobs), self.demands_key, has_hub_token(self.environ))
 
-    def shown(self, knobs: Knobs, extra_words: Sequence[str] = (), safe_words: Sequence[str] | None = None) -> str:
-        """The equivalent plain command on one line. It holds no secret, and says what it lacks for that reason.
-
-        With `safe_words`, it is a safeserve command that has those options.
-        """
+    def printed(
+        self, knobs: Knobs, extra_words: Sequence[str] = (), safe_words: Sequence[str] | None = None
+    ) -> Printed:
+        """The equivalent plain command. With `safe_words`, it is a safeserve command that has those options."""
         command = self.command_for(knobs)
         command = command.changed({e.name: list(e.values) for e in split_entries(extra_words, command.release)})
-        values = {name: self.environ[name] for name in (self.profile.needs.variables if self.profile else ())}
-        values |= variable_changes(self.environ, knobs)
-        variables = [f"{name}={shell.quote(value)}" for name, value in values.items()]
+        variables = {name: self.environ[name] for name in (self.profile.needs.variables if self.profile else ())}
         withheld = dict.fromkeys(entry.name for entry in command.typed if entry.flag and secrets_in(entry))
-        # In place of a key or a token, the shell stops unless its variable is set.
-        for flag, name in VARIABLES.items():
-            if flag in withheld or (name == API_KEY_VARIABLE and self.demands_key):
-                variables.append(f'{name}="${{{name}:?}}"')
+        secrets = [
+            name
+            for flag, name in VARIABLES.items()
+            if flag in withheld or (name == API_KEY_VARIABLE and self.demands_key)
+        ]
         kept = replace(command, typed=tuple(entry for entry in command.typed if entry.name not in withheld))
         words = [without_credentials(word) if word == command.model else word for word in kept.words]
         lacks = [f"--{flag}" for flag in withheld if flag not in VARIABLES]
         lacks += ["the model's credentials"] if words != kept.words else []
-        note = [f" # add what is secret and left out: {', '.join(lacks)}"] if lacks else []
-        program = "vllm" if safe_words is None else "safeserve"
-        return " ".join([*variables, shell.join([program, "serve", *words, *(safe_words or ())]), *note])
+        argv = ["vllm" if safe_words is None else "safeserve", "serve", *words, *(safe_words or ())]
+        return Printed(argv, variables | variable_changes(self.environ, knobs), secrets, lacks)
 
     def without_choices_in(self, profile: Profile) -> "Invocation":
         """With the values that a profile was asked for in place of those that safeserve chose. The context stays."""

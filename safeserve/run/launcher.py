@@ -8,12 +8,13 @@ from pathlib import Path
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.lines import parse
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.engine.release import Release
-from safeserve.errors import Exit, SafeserveError
+from safeserve.errors import Exit, SafeserveError, WayOut
 from safeserve.preflight.program import remember_version
 from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
+from safeserve.process.job import JobEnded
 from safeserve.process.last_note import LastNote
 from safeserve.process.server import Abort, Ended, Launch, Server
 from safeserve.profiles.progress import ProgressFile
@@ -22,7 +23,7 @@ from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, Remedy
+from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.progress import Progress
 from safeserve.report.style import Tone
 from safeserve.run import messages
@@ -109,6 +110,10 @@ class ProcessLauncher:
             yield
         except GaveUp as end:
             raise self._verdict(end) from None
+        except JobEnded:
+            if self._running:  # In good order, and until its memory is back, since another job may follow at once.
+                self.stop()
+            raise
         finally:
             if self._running:
                 self._running.server.close()
@@ -117,13 +122,15 @@ class ProcessLauncher:
 
     def launch(self, knobs: Knobs, history: Sequence[Attempt], objection: Objection = lambda *_: None) -> Attempt:
         session, settings = self._session, self._session.settings
+        if session.job:
+            session.job.raise_if_ended()
         session.take_turn(knobs)
         self.launches += 1
         changed = messages.settings_of(knobs, session.typed)
         self._console.event("attempt", attempt=self.launches, settings=changed)
         session.log.begin(self.launches)
         note, live_log = LastNote(session.store, session.fingerprint), self._divert_output() if settings.quiet else None
-        server = Server(self._launch_for(knobs), self._console, session.signals, note, live_log)
+        server = Server(self._launch_for(knobs), self._console, session.signals, note, live_log, session.job)
         watch = HostWatch(server, bool(host_reserve_bytes(self.setup.card, settings.policy)))
         running = self._running = Running(server, self.launches, knobs, list(history), self.setup, watch)
 
@@ -263,24 +270,27 @@ class ProcessLauncher:
         session, last, card = self._session, end.failure.attempt, self.setup.card
         found, code = last.diagnosis, Exit.MEMORY.value
         heading = f"attempt {self.launches} {found.summary()}"
+        ways_out = end.outcome.ways_out if isinstance(end.outcome, DeadEnd) else ()
         if end.failure.stalled:
             lines = [f"attempt {self.launches} stalled: {found.cause}", "To wait longer, see --safe-stall-timeout."]
             code = Exit.STALL
         elif isinstance(end.outcome, Remedy):
-            command = session.invocation.shown(end.outcome.knobs)
+            command = session.invocation.printed(end.outcome.knobs)
             lines = [heading, f"giving up: {end.because}. The next thing to try:", f"  {command}"]
+            flags = changed_words(session.invocation.command, session.typed, end.outcome.knobs)
+            ways_out = (WayOut(f"the next thing to try: {command}", tuple(flags)),)
             code = code if any(attempt.diagnosis.stage.is_memory for attempt in end.history) else Exit.FAILED
             if self._progress and not session.ranks_must_agree:
                 self._progress.save(card, list(end.history), end.outcome.knobs, None)
         elif found.stage in (Stage.NOT_MEMORY, Stage.HOST_MEMORY, Stage.SHM):
-            ways_out = [way.text for way in end.outcome.ways_out]
-            lines = [f"{heading}, so it is not retried:", f"  {found.cause}", *ways_out]
+            lines = [f"{heading}, so it is not retried:", f"  {found.cause}", *(way.text for way in ways_out)]
             code = code if found.stage.is_memory else end.failure.exit_code
             if self._progress:
                 self._progress.clear()
         else:
             advice = messages.dead_end(session.machine, session.invocation, end.outcome, session.permitted)
             lines = [heading, "giving up:", *advice]
+            ways_out = messages.ways_out(session.machine, end.outcome, session.permitted)
             if self._progress:
                 # Only a failure to start is known to recur; one under load, or a race, may not.
                 history = list(end.history) if found.stage not in (Stage.SERVING, Stage.PROFILING_RACE) else []
@@ -290,4 +300,4 @@ class ProcessLauncher:
             self._console.say(f"the attempt's log is in {session.log.path}")
         if session.rehearsal and (end.failure.stalled or not is_about_gpu_bytes(last)):
             return session.rehearsal.unexplained(found)
-        return SafeserveError("\n".join(lines), code)
+        return SafeserveError("\n".join(lines), code, ways_out)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from safeserve import __version__
-from safeserve.engine.fixed_flags import Address, read_address
+from safeserve.engine.fixed_flags import Address
 from safeserve.engine.secrets import without_credentials
 from safeserve.engine.variables import engine_variables
 from safeserve.errors import UsageError
@@ -36,7 +36,7 @@ def open_files(console: Console, settings: Settings) -> None:
 
 def open_archives(console: Console, store: Store, invocation: Invocation, job: str, words: Sequence[str]) -> AttemptLog:
     model = console.scrub(without_credentials(model_name(invocation.command) or "unknown"))
-    host, address = socket.gethostname(), str(read_address(invocation.command))
+    host, address = socket.gethostname(), str(invocation.address)
     log, histories = AttemptLog(Archive(store, LOGS, model)), Archive(store, HISTORIES, model)
     down_seconds = seconds_already_down(histories, host, address) if job == "serve" else None
     console.listeners += [log, History(histories)]
@@ -45,7 +45,7 @@ def open_archives(console: Console, store: Store, invocation: Invocation, job: s
         "" if down_seconds is None else f"the last run failed while serving, {duration(down_seconds)} ago",
         job=job,
         model=model,
-        command=invocation.shown(invocation.asked),
+        command=str(invocation.printed(invocation.asked)),
         options=options_given(words, os.environ),
         variables=engine_variables(os.environ),
         address=address,

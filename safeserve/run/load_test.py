@@ -1,6 +1,5 @@
 """Putting the heaviest load that its settings admit on a server that is up on a private port."""
 
-from safeserve.budget.cache import layout
 from safeserve.engine.knobs import number
 from safeserve.probes.stress import Bounds, Stress
 from safeserve.run import messages, saving
@@ -19,15 +18,12 @@ def stress(session: Session, running: Running) -> None:
     length = got.max_model_len or settings.min_len
     is_text_only = knobs.text_only or (session.rehearsal and session.rehearsal.leaves_out_media)
     sees = (setup.shape.vision or "encoder_tokens" in running.ready.figures) and not is_text_only
-    blocks = layout(setup, knobs)
-    has_states = setup.model and blocks.state_blocks and got.kv_cache_bytes
     logprobs = number(command, "max-logprobs", int, -1)
     bounds = Bounds(
         length=length,
         seqs=limits.step_seqs,
         batched_tokens=limits.step_tokens,
         cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
-        cache_seqs=int(blocks.concurrency(got.kv_cache_bytes or 0, 1)) if has_states else None,
         vocab=min(setup.shape.vocab, _USUAL_VOCABULARY) if setup.model else _SMALLEST_VOCABULARY,
         logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),
         images=(knobs.media_limit or 1) if sees else 0,

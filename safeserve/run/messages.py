@@ -6,6 +6,7 @@ from typing import Any
 
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.errors import WayOut
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.other_servers import advice_to_cap
 from safeserve.profiles.record import Record, Served
@@ -45,20 +46,21 @@ def say_when_cuts_lapse(console: Console, record: Record) -> None:
         console.say("\n".join(f"  {line}" for line in (*record.cut_conditions.in_words(), UNDO)))
 
 
+def ways_out(machine: Machine, end: DeadEnd, asked: Knobs) -> tuple[WayOut, ...]:
+    return (*map(WayOut, advice_to_cap(machine.gpus[: machine.setup.ranks(asked)])), *end.ways_out)
+
+
 def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, asked: Knobs) -> Iterator[str]:
     """`asked` is within `--safe-memory`, which the commands must keep."""
     yield f"  {end.reason}"
-    gpus = machine.gpus[: machine.setup.ranks(asked)]
-    for gpu in gpus:
+    for gpu in machine.gpus[: machine.setup.ranks(asked)]:
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
-    caps = advice_to_cap(gpus)
-    if caps or end.ways_out:
+    if ways := ways_out(machine, end, asked):
         yield "what would help:"
-    yield from (f"  {advice}" for advice in caps)
-    for way in end.ways_out:
+    for way in ways:
         yield f"  {way.text}"
         if way.flags:
-            yield f"    {invocation.shown(asked, way.flags)}"
+            yield f"    {invocation.printed(asked, way.flags)}"
 
 
 def capacity(served: Served) -> str:

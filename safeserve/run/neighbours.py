@@ -1,18 +1,23 @@
-"""Whether other processes were the reason for a failure."""
+"""Whether other processes were the reason for a failure, and waiting for memory to come back."""
 
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tenacity import RetryCallState, Retrying, retry_if_not_result, wait_fixed
 
-from safeserve.budget.estimate import overhead
+from safeserve.budget.estimate import CONTEXT_BYTES, overhead
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
+from safeserve.planning.ceilings import within_ceilings
 from safeserve.preflight.gpus import NoGpuInfo
 from safeserve.preflight.machine import Machine, visible_gpus
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES, free_in_log
+from safeserve.remedies.footprint import footprint_bytes
 from safeserve.remedies.learn import informed
-from safeserve.remedies.types import Attempt
-from safeserve.units import GIB
+from safeserve.remedies.types import Attempt, Policy
+from safeserve.report.console import Console
+from safeserve.units import GIB, duration, size
 
 # vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank by itself stays
 # within this much of the estimate.
@@ -82,3 +87,36 @@ def wait_for_memory(machine: Machine, knobs: Knobs, before: Card | None, our_pid
     if before:
         poll = {"retry": retry_if_not_result(bool), "wait": wait_fixed(_POLL_SECONDS), "stop": has_stopped_returning}
         Retrying(**poll, retry_error_callback=lambda _: False)(has_returned)  # type: ignore[arg-type]
+
+
+def _is_in_the_way(machine: Machine, typed: Knobs, policy: Policy) -> bool:
+    """Whether other processes hold memory that this start would take. A desktop is not going to leave."""
+    setup, card = machine.setup, machine.setup.card
+    holders = [holder for gpu in machine.gpus[: setup.ranks(typed)] for holder in gpu.holders or ()]
+    if not card or (all(holder.graphics for holder in holders) and (holders or card.unified)):
+        return False
+    idle = replace(setup, card=replace(card, free_bytes=card.total_bytes))
+    knobs = within_ceilings(idle, typed, policy).knobs
+    wanted = setup.utilization(knobs) * card.total_bytes + CONTEXT_BYTES
+    if knobs.kv_cache_bytes and setup.model:
+        wanted = max(wanted, footprint_bytes(setup, knobs, knobs.kv_cache_bytes))
+    return card.free_bytes < min(wanted, card.total_bytes - NEIGHBOUR_BYTES)
+
+
+def wait_for_others(machine: Machine, typed: Knobs, policy: Policy, most_seconds: float, console: Console) -> None:
+    if not (card := machine.setup.card):
+        console.warn(f"--safe-wait-for-gpu cannot be applied: {machine.no_gpus_because}")
+    if not (card and _is_in_the_way(machine, typed, policy)):
+        return
+    held, began = size(card.neighbour_bytes), time.monotonic()
+    console.say(
+        f"other processes hold {held} of the GPU; waiting up to {duration(most_seconds)} for them to release it"
+    )
+    while (left := began + most_seconds - time.monotonic()) > 0:
+        time.sleep(min(left, _POLL_SECONDS))
+        machine.read_gpus(typed)
+        if not _is_in_the_way(machine, typed, policy):
+            console.say(f"the GPU has room after {duration(time.monotonic() - began)}")
+            return
+    held = size((machine.setup.card or card).neighbour_bytes)
+    console.say(f"they still hold {held}, so the server is fitted beside them")

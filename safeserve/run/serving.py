@@ -1,6 +1,7 @@
 """The main job: find settings that serve, save them, and recover if memory runs out later."""
 
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from safeserve.probes.health import HealthWatch
@@ -9,7 +10,7 @@ from safeserve.profiles.progress import ProgressFile
 from safeserve.run import saved_profiles, saving
 from safeserve.run.announcing import announce
 from safeserve.run.intent import intent_of
-from safeserve.run.launcher import ProcessLauncher
+from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.loop import Loop
 from safeserve.run.session import Session
 from safeserve.run.start import Start, pick_start, wants_stressed_profile
@@ -20,6 +21,7 @@ _TUNE_AGAIN = "The server counts as degraded until you run `safeserve tune` agai
 
 
 def _start(session: Session) -> Start:
+    session.wait_for_others_to_leave()  # The last server may hold the port too.
     session.check_port()
     session.take_turn()
     if wants_stressed_profile(session) and not any(one.stressed for one in saved_profiles.usable(session)):
@@ -30,8 +32,8 @@ def _start(session: Session) -> Start:
     return pick_start(session)
 
 
-def serve(session: Session) -> None:
-    """Ends with Stopped or SafeserveError."""
+def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: None) -> None:
+    """Ends with Stopped or SafeserveError, or with JobEnded if the session has a job."""
     settings, start = session.settings, _start(session)
     intent = intent_of(session, start)
     if intent.untested_because:
@@ -45,6 +47,7 @@ def serve(session: Session) -> None:
         named = saved_profiles.named_as_it_was_saved(session) if running.knobs == session.typed else None
         announce(session, running, intent, (start.profile if running.knobs == start.knobs else None) or named)
         launcher.save_log()
+        when_ready(running)
         since = time.monotonic()
         try:
             health = HealthWatch(running.server, is_monitored=bool(settings.metrics))

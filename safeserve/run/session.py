@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 from safeserve.budget.setup import Card
 from safeserve.engine.command import Command, Value
-from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
-from safeserve.errors import Exit, SafeserveError
+from safeserve.errors import Exit, SafeserveError, WayOut
 from safeserve.preflight import host
 from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import Program, find_release, find_vllm
 from safeserve.process.descriptors import make_pipes_rereadable
+from safeserve.process.job import Job
 from safeserve.process.server import Launch, launch_of
 from safeserve.process.signals import Signals
 from safeserve.profiles.conditions import Surroundings
@@ -27,6 +27,7 @@ from safeserve.report.console import Console
 from safeserve.report.events import now
 from safeserve.run import listeners, messages
 from safeserve.run.invocation import Invocation, read_invocation
+from safeserve.run.neighbours import wait_for_others
 from safeserve.run.turns import Turn
 from safeserve.settings import Settings, mistyped_variables, read_settings
 
@@ -50,6 +51,8 @@ class Session:
     host_used_bytes: int = field(default_factory=host.used_memory_bytes)  # before vLLM took any
     unmet_ceilings: set[str] = field(default_factory=set)  # that have been warned of
     rehearsal: "Rehearsal | None" = None
+    job: Job | None = None  # of `safeserve run`
+    _has_waited: bool = False
 
     @classmethod
     def open(
@@ -57,9 +60,13 @@ class Session:
     ) -> "Session":
         """`job` is the command's name, and `words` are vLLM's arguments and the `--safe-*` options."""
         settings, rest = read_settings(words)
-        if emulated:  # Its log would pass for that of a real server.
+        if job not in ("serve", "tune"):  # Standard output is for the answer, or belongs to the user's command.
+            console.stdout = console.stderr
+        if job in ("run", "rehearse"):
+            settings = settings.model_copy(update={"quiet": True})
+        if emulated:
             folder = Store(settings.profile_dir, console.warn).folder / _REHEARSALS
-            settings = settings.model_copy(update={"profile_dir": str(folder), "quiet": True, "fresh": True})
+            settings = settings.model_copy(update={"profile_dir": str(folder), "fresh": True})
             console.labels = {"rehearsed": True}
         listeners.open_files(console, settings)
         if job == "serve":  # Another job beside a server may inherit its variables, and must not speak for it.
@@ -70,9 +77,11 @@ class Session:
         release = find_release(program, store.cache, signals.held)
         invocation = read_invocation(rest, settings, release, console.warn, None if emulated else program)
         console.scrub = invocation.scrubber
+        if job == "run":
+            invocation = invocation.for_a_job()
         log = listeners.open_archives(console, store, invocation, job, words)
-        if job == "serve" and settings.metrics:
-            listeners.open_metrics(console, settings.metrics, read_address(invocation.command))
+        if job in ("serve", "run") and settings.metrics:
+            listeners.open_metrics(console, settings.metrics, invocation.address)
         make_pipes_rereadable(word for entry in invocation.command.entries for word in entry.words)
         machine = Machine.take(
             invocation.command, invocation.asked, invocation.environ, use_hub=bool(emulated), card=emulated
@@ -108,6 +117,13 @@ class Session:
         name = without_credentials(self.invocation.command.model or "another safeserve")
         return Turn(self.store.folder / "turns", name, self.console.say, self.console.warn)
 
+    def wait_for_others_to_leave(self) -> None:
+        """Once in a run, for as long as --safe-wait-for-gpu allows."""
+        if self.settings.wait_for_gpu and not (self._has_waited or self.machine.is_elsewhere):
+            self._has_waited, settings = True, self.settings
+            wait_for_others(self.machine, self.typed, settings.policy, settings.wait_for_gpu, self.console)
+            self.host_used_bytes = host.used_memory_bytes()
+
     def take_turn(self, knobs: Knobs | None = None) -> None:
         """Ranks that must start together have no GPUs listed, so they never wait for each other."""
         knobs = knobs or self.invocation.asked
@@ -118,7 +134,8 @@ class Session:
 
     def launch_for(self, knobs: Knobs) -> Launch:
         """The user's command with these knobs."""
-        return launch_of(self.program, self.invocation.command_for(knobs), self.invocation.environ_for(knobs))
+        command = self.invocation.command_for(knobs, self.invocation.own_address)
+        return launch_of(self.program, command, self.invocation.environ_for(knobs))
 
     def private_launch(self, command: Command, knobs: Knobs, variables: Mapping[str, str] | None = None) -> Launch:
         """One that no client can find."""
@@ -137,15 +154,16 @@ class Session:
         errors = []
         for check in checks:
             if check.level == "error" and not self.program.runs_elsewhere:
-                errors.append(str(check))
+                errors.append(check)
             else:
                 self.console.warn(str(check))
         if errors:
-            raise SafeserveError("\n".join([*(f"refused: {error}" for error in errors), messages.FORCE]), Exit.REFUSED)
+            message = "\n".join([*(f"refused: {error}" for error in errors), messages.FORCE])
+            raise SafeserveError(message, Exit.REFUSED, (WayOut(error.fix) for error in errors if error.fix))
 
     def check_port(self) -> None:
         if not self.settings.no_preflight:
-            self._report(port_checks(self.machine.setup, read_address(self.invocation.command)))
+            self._report(port_checks(self.machine.setup, self.invocation.address))
 
     def check_machine(self, *, use_hub: bool) -> None:
         if self.settings.no_preflight:

@@ -48,6 +48,7 @@ def pick_start(session: Session, *, reuses: bool = True) -> Start:
 
 def permit(session: Session) -> None:
     """Sets `session.permitted`, which every remedy stays within."""
+    session.wait_for_others_to_leave()
     session.take_turn()
     policy = session.settings.policy
     if policy.memory != Policy.memory and not (session.machine.setup.model or session.ranks_must_agree):
@@ -102,7 +103,9 @@ def _resumed(session: Session) -> Start | None:
     if not saved.next_knobs:
         note = f"the same search failed less than {HOPELESS_SECONDS // 60} minutes ago, with as much memory free:"
         force = "To try again now, add --safe-fresh or set SAFESERVE_FRESH=1."
-        raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY)
+        end = choose(setup, session.permitted, session.settings.policy, saved.history) if saved.history else None
+        ways_out = messages.ways_out(session.machine, end, session.permitted) if isinstance(end, DeadEnd) else ()
+        raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY, ways_out)
     failed = sum(not attempt.predicted for attempt in saved.history)
     session.console.say(f"resuming at attempt {failed + 1}: the one before {saved.history[-1].diagnosis.summary()}")
     messages.say_differences(session.console, setup, session.typed, saved.next_knobs, saved.history)
@@ -144,7 +147,8 @@ def _as_typed(session: Session) -> Start:
     heading = messages.predicted(expected.failure, "this command") if expected.failure else None
     if isinstance(expected.outcome, DeadEnd):
         advice = messages.dead_end(machine, session.invocation, expected.outcome, knobs)
-        raise SafeserveError("\n".join([f"refused: {heading}", *advice, messages.FORCE]), Exit.REFUSED)
+        ways_out = messages.ways_out(machine, expected.outcome, knobs)
+        raise SafeserveError("\n".join([f"refused: {heading}", *advice, messages.FORCE]), Exit.REFUSED, ways_out)
     if isinstance(remedy := expected.outcome, Remedy):
         messages.say_remedy(session.console, heading or remedy.why, remedy)
         return Start(remedy.knobs, [expected.failure] if expected.failure else [])

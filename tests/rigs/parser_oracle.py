@@ -3,6 +3,8 @@
 A line is an object with `ask`, the name of a function below, and that function's arguments.
 """
 
+import dataclasses
+import inspect
 import json
 import multiprocessing
 import os
@@ -14,7 +16,8 @@ from io import StringIO
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # vLLM logs to standard output.
 
-from vllm.engine.arg_utils import AsyncEngineArgs, FlexibleArgumentParser  # noqa: E402
+from vllm import LLM  # noqa: E402
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser  # noqa: E402
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 
@@ -46,6 +49,13 @@ def parse(words):
     return parsed | {"compilation_config": vars(parsed["compilation_config"])}
 
 
+def servers_own():
+    """The flags that `LLM(...)` does not take."""
+    taken = {field.name for field in dataclasses.fields(EngineArgs)} | set(inspect.signature(LLM.__init__).parameters)
+    names = (action.dest for action in serve._actions if action.option_strings)
+    return [name.replace("_", "-") for name in names if name not in taken]
+
+
 def _configure(words, variables):
     os.environ.update(variables)
     try:
@@ -63,7 +73,7 @@ def configure(words, variables):
         return child.submit(_configure, words, variables).result()
 
 
-QUESTIONS = {"options": options, "parse": parse, "configure": configure}
+QUESTIONS = {"options": options, "parse": parse, "servers_own": servers_own, "configure": configure}
 for question in map(json.loads, sys.stdin):
     answer = QUESTIONS[question.pop("ask")](**question)
     print(json.dumps(answer, default=repr), file=answers, flush=True)

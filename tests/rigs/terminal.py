@@ -32,6 +32,10 @@ class Terminal:
             self.raw += data
             self._stream.feed(data)
 
+    def type(self, keys):
+        os.write(self._reader, keys.encode())
+        return self
+
     def cells(self, row):
         return [self.screen.buffer[row][column] for column in range(self.screen.columns)]
 

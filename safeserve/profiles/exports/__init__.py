@@ -1,8 +1,8 @@
-"""A profile as a script, a unit or a manifest. Text stays text, and a secret is only ever referred to."""
+"""A profile as a script, a unit, a manifest or arguments. Text stays text, and a secret is only ever referred to."""
 
 from collections.abc import Callable
 
-from safeserve.profiles.exports import containers, kubernetes, on_host
+from safeserve.profiles.exports import containers, kubernetes, offline, on_host
 from safeserve.profiles.exports.service import Service
 
 FORMATS: dict[str, Callable[[Service], str]] = {
@@ -11,4 +11,5 @@ FORMATS: dict[str, Callable[[Service], str]] = {
     "compose": containers.compose,
     "kubernetes": kubernetes.manifest,
     "systemd": on_host.systemd,
+    "kwargs": offline.kwargs,
 }

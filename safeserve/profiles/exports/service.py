@@ -145,6 +145,8 @@ class Service:
             yield f"set when the profile was made, but not exported: {', '.join(record.variables_left_out)}"
         if self.profile.edited:
             yield "the profile has been edited since it was tested"
+        elif record and record.verified == "rehearsed":
+            yield "the profile was rehearsed on an emulated card, and is not proven on hardware"
         elif record and record.cut_conditions.incident:
             yield "the profile holds untested cuts for an OOM while serving, which an export keeps for good; run `tune`"
 

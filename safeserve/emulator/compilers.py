@@ -14,9 +14,9 @@ import sys
 from pathlib import Path
 
 # In TVM's calling convention, 0 is success and the last argument takes the result, which starts as None.
-_DECLARATIONS = "int cudaLaunchKernel(void);\nenum { TVM_INTEGER = 1, TVM_TEXT = 8 };\n"
+_DECLARATIONS = "int cudaLaunchKernelExC(void);\nenum { TVM_INTEGER = 1, TVM_TEXT = 8 };\n"
 _FUNCTION = "int __tvm_ffi_%s(void *self, void *arguments, int count, int *result_type) { %s }\n"
-_LAUNCH = "return cudaLaunchKernel();"
+_LAUNCH = "return cudaLaunchKernelExC();"
 # FlashInfer hands a plan back to the module unread, but insists that there is one.
 _PLAN = "*result_type = TVM_INTEGER; return 0;"
 # Hopper's multiplication of block-scaled FP8 is an object, which `init` makes. Here that is the module itself, loaded
@@ -37,7 +37,7 @@ int __tvm_ffi_get_workspace_size(void *self, Any *m_n_k, int count, Any *result)
     return 0;
 }
 int __tvm_ffi_configure_workspace(void) { return 0; }
-int __tvm_ffi_run_gemm(void) { return cudaLaunchKernel(); }
+int __tvm_ffi_run_gemm(void) { return cudaLaunchKernelExC(); }
 """
 
 

@@ -57,17 +57,19 @@ def require_rehearsable(command: Command, setup: Setup, files: ModelFiles) -> No
         raise EmulatorError("vLLM finds GPTQ's quantized layers in the checkpoint's headers, which the folder lacks")
 
 
-def available_ram_bytes() -> int:
+def _available_ram_bytes() -> int:
     use, available = cgroup.memory_use(), int(psutil.virtual_memory().available)
     return min(available, use.limit_bytes - use.held_bytes) if use else available
 
 
-def require_ram(ranks: int) -> None:
-    """One rank runs inside the engine. Several have a process each, besides the engine and the API server."""
-    needed, available = _RAM_FOR_A_PROCESS * (2 if ranks == 1 else 2 + ranks), available_ram_bytes()
+def ram_limit_bytes(ranks: int) -> int:
+    """For the guard. Raises EmulatorError if not even the usual amount is available."""
+    # One rank runs inside the engine. Several have a process each, besides the engine and the API server.
+    needed, available = _RAM_FOR_A_PROCESS * (2 if ranks == 1 else 2 + ranks), _available_ram_bytes()
     if needed > available:
         needs = f"a rehearsal of {counted(ranks, 'rank')} takes about {size(needed)} of RAM"
         raise EmulatorError(f"{needs}, and this machine has {size(available)} available")
+    return min(2 * needed, available)
 
 
 def known_limit(found: Diagnosis, log: str) -> str | None:

@@ -182,10 +182,6 @@ class Machine:
         return neighbour
 
 
-def usual_ram_limit_bytes(cards: Cards) -> int:
-    return _RAM_FOR_THE_SERVER + cards.count * _RAM_FOR_EACH_CARD
-
-
 @contextmanager
 def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None) -> Iterator[Machine]:
     """A machine for the vLLM that is installed in `environment`. `cache` keeps the emulator and what vLLM compiles.
@@ -193,7 +189,7 @@ def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int |
     Whatever this process starts on the machine is guarded, and is killed at the end of the block.
     """
     build = build_emulator(environment, cache)
-    limit_bytes = ram_limit_bytes or usual_ram_limit_bytes(cards)
+    limit_bytes = ram_limit_bytes or _RAM_FOR_THE_SERVER + cards.count * _RAM_FOR_EACH_CARD
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="emulated-machine-")))
         (folder / "description").write_text(cards.description())

@@ -11,7 +11,7 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.emulator import EmulatorError, limits, weightless
 from safeserve.emulator.build import build_emulator
-from safeserve.emulator.machine import Cards, Machine, emulate, usual_ram_limit_bytes
+from safeserve.emulator.machine import Cards, Machine, emulate
 from safeserve.engine.command import Command, Value
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
@@ -89,12 +89,10 @@ class Rehearsal:
     def launch(self, command: Command, environ: Mapping[str, str], knobs: Knobs) -> Launch:
         """Raises EmulatorError."""
         self.close()
-        limits.require_ram(ranks := self._setup.ranks(knobs))
-        cards, most_ram = replace(self.card, count=ranks), limits.available_ram_bytes()
+        ranks = self._setup.ranks(knobs)
+        cards, most_ram = replace(self.card, count=ranks), limits.ram_limit_bytes(ranks)
         compilations = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
-        guarded = emulate(
-            cards, limits.environment_of(self._program), self._cache, min(most_ram, usual_ram_limit_bytes(cards))
-        )
+        guarded = emulate(cards, limits.environment_of(self._program), self._cache, most_ram)
         self._machine = self._cleanup.enter_context(guarded)
         environ = self._machine.environment(self._own_variables(environ), compilations)
         launch = launch_of(self._program, command.changed(self._own_flags(command, ranks)), environ)

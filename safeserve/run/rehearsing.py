@@ -52,7 +52,7 @@ def rehearsing(session: Session, card: Cards, *, needs_all_of_it: bool) -> Itera
     """Within the block, the session's private launches are on this kind of card. Raises EmulatorError."""
     machine, invocation = session.machine, session.invocation
     limits.require_rehearsable(invocation.command, machine.setup, machine.files)
-    limits.require_ram(machine.setup.ranks(session.typed))
+    limits.ram_limit_bytes(machine.setup.ranks(session.typed))
     try:
         with tempfile.TemporaryDirectory(prefix="safeserve-") as scratch:
             prefix = isolation.PREFIX if isolation.is_allowed() else ()

@@ -19,7 +19,7 @@ TARGET_SHARE = 0.8
 
 
 def plan(model, *words):
-    environ = os.environ | official.LOOPBACK_ONLY | official.QUICK_START | {"SAFESERVE_VLLM": official.program()}
+    environ = os.environ | official.LOOPBACK_ONLY | {"SAFESERVE_VLLM": official.program()}
     environ["SAFESERVE_PROFILE_DIR"] = str(recordings.folder() / "rehearsed")
     argv = [sys.executable, "-m", "safeserve", "plan", model.absolute(), *words, "--json"]
     run = subprocess.run(argv, env=environ, cwd=ROOT, capture_output=True, text=True)

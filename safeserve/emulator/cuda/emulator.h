@@ -76,6 +76,10 @@ int count_kernel(void);
 
 int count_matrix_product(void);
 
+/* ---- scales.c */
+
+void imitate_check_of_scale(const void *function, void **arguments);
+
 /* ---- vllm_kernels.c */
 
 void imitate_vllm_kernel(const char *name, int programs, void **arguments);

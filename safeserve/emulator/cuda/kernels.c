@@ -29,6 +29,20 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_b
     return cudaSuccess;
 }
 
+/* From CUDA 13 on, nvcc launches through this, and before that through the public function. */
+cudaError_t __cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
+                               cudaStream_t stream) {
+    if (capture_node()) return cudaSuccess;
+    forget_known_values();
+    imitate_check_of_scale(function, arguments);
+    return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
+                             cudaStream_t stream) {
+    return __cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream);
+}
+
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *function) {
     /* CUB refuses an architecture that the wheel was not compiled for, and an 8.9 card runs the code for 8.0. */
     int capability = machine()->major * 10 + machine()->minor;

@@ -1,4 +1,4 @@
-/* The only file that knows vLLM, and the first to check when a new release starts but never answers.
+/* The first file to check when a new release starts but never answers.
  *
  * vLLM's scheduler reads back from the GPU how many tokens each request got in a step: one, or none while its prompt is
  * unfinished. Three Triton kernels in vllm/v1/worker/gpu work that out, so their part in it is done here on the host.

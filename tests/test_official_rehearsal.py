@@ -43,7 +43,9 @@ def few_layers(rig, **changes):
 
 @pytest.mark.releases
 def test_a_plan_that_is_uncertain_gets_a_definite_answer_and_a_command_that_fits(stage):
-    model = few_layers(stage, model_type="arcee", architectures=["ArceeForCausalLM"], hidden_act="relu2")
+    model = few_layers(
+        stage, model_type="arcee", architectures=["ArceeForCausalLM"], hidden_act="relu2", hidden_size=896
+    )
     words = ["plan", model, "--enforce-eager", "--max-num-seqs", "32", "--gpu", "L4", "--vram", "5GiB", "--json"]
     assert stage.call(*words).json()["verdict"] == "uncertain"
     run = stage.safeserve(*words, "--rehearse")

@@ -72,6 +72,7 @@ class Launch:
     model: str
     cache_folders: Sequence[Path]  # where the model's files may be downloaded to
     has_generation_check: bool
+    is_emulated: bool = False  # so this machine's driver must not be asked about it
 
 
 def launch_of(program: Program, command: Command, environ: Mapping[str, str]) -> Launch:
@@ -92,11 +93,11 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
     )
 
 
-def _signs_of_the_host(found: Diagnosis) -> dict[str, float]:
+def _signs_of_the_host(found: Diagnosis, launch: Launch) -> dict[str, float]:
     """What the cures need to know, and a log need not show."""
     if found.stage is Stage.HOST_MEMORY:
         return {"host_limit_bytes": host.memory_limit_bytes()}
-    return {"virtualized": 1} if gpu_is_virtualized() else {}
+    return {"virtualized": 1} if not launch.is_emulated and gpu_is_virtualized() else {}
 
 
 class Server:
@@ -266,7 +267,7 @@ class Server:
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
             found = replace(found, part="signal") if status and status < 0 else found
-        return Ended(in_circumstances(found, _signs_of_the_host(found)), code, noticed)
+        return Ended(in_circumstances(found, _signs_of_the_host(found, self.launch)), code, noticed)
 
     def _exit_in_words(self, status: int) -> str:
         hint = ". If nobody sent SIGKILL, host RAM may have run out: see `dmesg`" if status in _KILLED else ""

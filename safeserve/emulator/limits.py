@@ -21,9 +21,13 @@ _RAM_FOR_A_PROCESS = 2 * GIB
 _OLDEST_TRIED = (0, 29)  # Every release from this one on has started on the emulator.
 # They read or write memory that belongs to real servers.
 _SHARING_FLAGS = ("kv-transfer-config", "ec-transfer-config")
-# By a pattern in the log of a launch that failed.
+_OTHER_KERNELS = "Another --moe-backend or --attention-backend may run"
+# The kernels that do not run, by a pattern for the end of their traceback.
 _KERNELS = {
-    r"cudnn": "it needs cuDNN, which needs a real driver. To rehearse with other kernels, add --attention-backend",
+    r"(?i:Error: .*cudnn|/cudnn/\S+\.py)": "it is cuDNN's, which needs a real driver",
+    r"Artifact not found locally": f"FlashInfer would have to download it. {_OTHER_KERNELS}",
+    r"/flashinfer/\S+\.py(.*\n){1,8}.*Error: 'NoneType'": f"FlashInfer's C++ sizes its memory. {_OTHER_KERNELS}",
+    r"/humming/\S+\.py(.*\n){1,8}.*Error: ": f"Humming repacks weights by values that it computes. {_OTHER_KERNELS}",
 }
 
 
@@ -91,4 +95,4 @@ def unexplained(found: Diagnosis, release: Release) -> UnexplainedFailure:
     else:
         tried = " to ".join(".".join(map(str, number[:2])) for number in (_OLDEST_TRIED, NEWEST_KNOWN))
         what = f"the emulator was made for vLLM {tried}, and {release} failed on it"
-    return UnexplainedFailure(f"{what}: {found.cause}")
+    return UnexplainedFailure(f"{what}: {found.cause}" + (f" ({found.fix})" if found.fix else ""))

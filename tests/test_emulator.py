@@ -71,6 +71,8 @@ def test_pytorch_keeps_its_books_and_raises_its_own_error(release):
         seen["kept"] = before - free()
         seen["copied"] = torch.tensor([1, 2, 3]).cuda().tolist()
         seen["computed"] = (torch.tensor([7, 8, 9]).cuda() + 1).tolist(), torch.tensor([7, 8]).cuda().add_(1).tolist()
+        scales = [torch.ones((), dtype=kind, device="cuda") for kind in (torch.float, torch.half, torch.bfloat16)]
+        seen["scales"] = [[bool(scale > 0), bool(scale > 5), bool(scale < 0)] for scale in scales]
         try:
             torch.empty(21 * 2**30, dtype=torch.uint8, device="cuda")
         except torch.OutOfMemoryError as error:
@@ -81,6 +83,7 @@ def test_pytorch_keeps_its_books_and_raises_its_own_error(release):
         seen = run(machine, dedent(code), official.program("python", release))
     assert (seen["name"], seen["capability"], seen["taken"], seen["kept"]) == ("NVIDIA RTX 3090", [8, 6], GIB, 0)
     assert seen["copied"] == [1, 2, 3] and seen["computed"] == [[0, 0, 0], [0, 0]]
+    assert seen["scales"] == [[True, False, False]] * 3
     assert "Tried to allocate 21.00 GiB. GPU 0 has a total capacity of 23.56 GiB" in seen["error"]
     assert f"Process {neighbour.pid} has 3.00 GiB memory in use" in seen["error"]
 

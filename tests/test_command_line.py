@@ -23,7 +23,9 @@ def parsed(line):
 
 @given(st.sampled_from(TAKE_VLLM_FLAGS), st.lists(st.sampled_from(ODD_WORDS)))
 def test_other_words_pass_through_untouched(command, words):
-    assert parse([command, *words]).rest == words
+    parsed = parse([command, *words])
+    separator = ["--"] if command == "run" and "--" in words else []
+    assert [*parsed.rest, *separator, *parsed.job] == words
 
 
 def test_our_options_are_taken_from_anywhere():
@@ -44,7 +46,7 @@ def test_our_options_are_taken_from_anywhere():
         ("logs", "did you mean `safeserve diagnose LOG`?"),
         ("vllm serve Qwen/Qwen3-8B", "did you mean `safeserve serve MODEL`?"),
         ("run-batch -i in.jsonl", "run `vllm run-batch`"),
-        ("estimate Qwen/Qwen3-8B", "the commands are serve, plan"),
+        ("estimate Qwen/Qwen3-8B", "the commands are serve, run, plan"),
         ("help plna", "did you mean `safeserve plan`?"),
         ("profile lst", "see `safeserve profile --help`"),
         ("diagnose a.log --jsn", "--jsn; see `safeserve diagnose --help`"),

@@ -56,7 +56,7 @@ def written(*words):
     """The printed command as the console shows it, and the profile."""
     invocation = Invocation(Command.parse(["m", *words], Release()), {}, Knobs())
     profile = render(invocation.command, Needs.of(invocation.command, {}), "", {})
-    return invocation, invocation.scrubber(invocation.shown(Knobs())), profile
+    return invocation, invocation.scrubber(str(invocation.printed(Knobs()))), profile
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,16 @@
 """One judge stands behind every answer of `plan`. Every size is estimated."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
+
+from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.planning.judge import Answer, judge
+from safeserve.planning.verdict import make_plan
+from safeserve.remedies.types import Attempt, Policy
+
+from .rigs.scenes import GIB, scene
 
 RELEASE = ["--vllm-version", "0.35.0"]
 
@@ -40,6 +48,18 @@ def test_a_command_that_is_said_to_fit_with_changes_then_fits_as_given(rig, shap
         second["verdict"] == "fits" if first["verdict"] == "fits_with_changes" else second["verdict"] != "does_not_fit"
     )
     assert not second["changes"]
+
+
+@pytest.mark.parametrize("version", ["0.30.0", "0.35.0"])
+@pytest.mark.parametrize("cache_gib", [1, 2.5, 3.5, 4, 4.5])
+def test_a_long_shot_at_the_context_does_not_hide_a_shorter_one_that_fits(version, cache_gib):
+    _, setup, typed = scene("--max-model-len 40960", version)
+    short = replace(typed, max_model_len=2048)
+    sizes = {"weights_bytes": 15.26 * GIB, "consumed_bytes": 17.46 * GIB, "kv_cache_bytes": cache_gib * GIB}
+    earlier = [Attempt(short, Diagnosis(Stage.NONE, sizes), setup.card, came_up=True)]
+    assert judge(setup, short, Policy(), earlier).answer is Answer.YES
+    found = make_plan(setup, typed, Policy(), earlier)
+    assert found.verdict != "does_not_fit" and (found.changes or found.verdict == "uncertain")
 
 
 def test_a_fixed_number_of_blocks_must_hold_the_context_and_vllms_own_block(rig):

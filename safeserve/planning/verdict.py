@@ -29,6 +29,7 @@ _AFTER_CHANGES: dict[Answer, Verdict] = {
     Answer.MAYBE: "uncertain",
     Answer.NO: "does_not_fit",
 }
+_SURE_CHANCE = 0.6  # Settings that the search gives this chance are inside the range that the judge allows.
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 
 
@@ -109,9 +110,11 @@ def decide(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt
 
     if not (found := searched(problem)):
         return Decision("does_not_fit", given, asked, given)
+    # The search counts on another attempt if it is wrong, so it may take a long shot. Plain vLLM has only one.
     cheapest = changed_to(found.knobs)
-    # The search counts on another attempt if it is wrong. Plain vLLM has none, so a sure command is worth fewer
-    # sequences, where they are what is in doubt.
+    if cheapest.verdict == "does_not_fit" and (surer := Search(problem, least_chance=_SURE_CHANCE).best()):
+        found, cheapest = surer, changed_to(surer.knobs)
+    # For the same reason a sure command is worth fewer sequences, where they are what is in doubt.
     if cheapest.shown.failure and cheapest.shown.failure.stage not in SHORTAGES and problem.may_change("max_num_seqs"):
         fewer = (count for count in knob_values.seqs(problem) if count < setup.limits(found.knobs).seqs)
         others = (changed_to(replace(found.knobs, max_num_seqs=count)) for count in fewer)

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from safeserve.budget.parts import ANY_RANKS, Part, Share, Weights, add_up, size_of
+from safeserve.budget.parts import ANY_RANKS, Component, Share, Weights, add_up, size_of
 from safeserve.budget.shape import Shape
 
-_ALWAYS_STORED = (Part.EMBEDDING, Part.HEAD, Part.LAYERS, Part.EXPERTS, Part.VISION)
-_NEVER_STORED = (Part.COMPUTED, Part.LORA, Part.EXPERT_LORA)
+_ALWAYS_STORED = (Component.EMBEDDING, Component.HEAD, Component.LAYERS, Component.EXPERTS, Component.VISION)
+_NEVER_STORED = (Component.COMPUTED, Component.LORA, Component.EXPERT_LORA)
 # The first that matches a tensor's name decides.
 _PARTS = {
-    Part.VISION: re.compile(r"vis(ion|ual)|(multi_modal|mm)_projector|patch_merger"),
-    Part.DRAFT: re.compile(r"(^|\.)mtp[._]"),
-    Part.EMBEDDING: re.compile(r"(embed_tokens|(^|[._])embeddings?|(^|\.)embed|wte)\.weight$"),
-    Part.HEAD: re.compile(r"(^|\.)lm_head\.|^(output|head)\.weight$"),
-    Part.EXPERTS: re.compile(r"\.experts\.|block_sparse_moe\.(in|out)put_linear"),
+    Component.VISION: re.compile(r"vis(ion|ual)|(multi_modal|mm)_projector|patch_merger"),
+    Component.DRAFT: re.compile(r"(^|\.)mtp[._]"),
+    Component.EMBEDDING: re.compile(r"(embed_tokens|(^|[._])embeddings?|(^|\.)embed|wte)\.weight$"),
+    Component.HEAD: re.compile(r"(^|\.)lm_head\.|^(output|head)\.weight$"),
+    Component.EXPERTS: re.compile(r"\.experts\.|block_sparse_moe\.(in|out)put_linear"),
 }
 _LAYER_NUMBER = re.compile(r"layers\.(\d{1,9})\.")
 _ON_EVERY_RANK = re.compile(
@@ -26,15 +26,15 @@ _SKIPPED = re.compile(r"rotary_emb\.|\.attn\.(masked_)?bias$|position_ids$")
 
 
 def _tensor_shares(shape: Shape, tensors: Mapping[str, int]) -> Iterator[Share]:
-    has_head = size_of(shape.weights, Part.HEAD) > 0
+    has_head = size_of(shape.weights, Component.HEAD) > 0
     for name, size in tensors.items():
-        part = next((part for part, pattern in _PARTS.items() if pattern.search(name)), Part.LAYERS)
+        part = next((part for part, pattern in _PARTS.items() if pattern.search(name)), Component.LAYERS)
         number = _LAYER_NUMBER.search(name)
-        if number and int(number[1]) >= shape.layers and part is not Part.VISION and not shape.audio:
-            if part is Part.EMBEDDING or "shared_head.head" in name:
+        if number and int(number[1]) >= shape.layers and part is not Component.VISION and not shape.audio:
+            if part is Component.EMBEDDING or "shared_head.head" in name:
                 continue  # A draft layer uses the model's own.
-            part = Part.DRAFT
-        if not _SKIPPED.search(name) and (part is not Part.HEAD or has_head):
+            part = Component.DRAFT
+        if not _SKIPPED.search(name) and (part is not Component.HEAD or has_head):
             split = shape.kv_heads if _SPLIT_BY_KV_HEAD.search(name) else ANY_RANKS
             yield Share(part, 1 if _ON_EVERY_RANK.search(name) else split, size)
 
@@ -52,8 +52,8 @@ def correction(shape: Shape, total_bytes: int) -> float:
     if not shape.weight_bits and (1.9 < ratio < 2.1 or (shape.stored_in_float32 and ratio > 1.5)):
         total_bytes //= 2
     # The checkpoint may or may not hold a copy of a tied embedding, and draft layers.
-    copy = 0 if size_of(shape.weights, Part.HEAD) else size_of(shape.weights, Part.EMBEDDING)
-    draft = size_of(shape.weights, Part.DRAFT)
+    copy = 0 if size_of(shape.weights, Component.HEAD) else size_of(shape.weights, Component.EMBEDDING)
+    draft = size_of(shape.weights, Component.DRAFT)
     loaded = min(
         (total_bytes - extra for extra in (0, copy, draft, copy + draft)), key=lambda size: abs(size - implied)
     )

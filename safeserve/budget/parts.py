@@ -85,7 +85,7 @@ class Block:
         return Block(self.matrices + other.matrices, self.caches + other.caches, self.rotary or other.rotary)
 
 
-class Part(Enum):
+class Component(Enum):
     """Weights, by when vLLM loads them and how it spreads them over GPUs."""
 
     EMBEDDING = auto()
@@ -100,7 +100,7 @@ class Part(Enum):
 
 
 class Share(NamedTuple):
-    part: Part
+    part: Component
     most_ranks: int
     size_bytes: float
     bits: float = 0  # for each weight, in matrices that can be quantized
@@ -113,11 +113,11 @@ Weights = tuple[Share, ...]
 
 
 def add_up(shares: Iterable[Share]) -> Weights:
-    totals: Counter[tuple[Part, int, float]] = Counter()
+    totals: Counter[tuple[Component, int, float]] = Counter()
     for share in shares:
         totals[share.part, share.most_ranks, share.bits] += round(share.size_bytes)
     return tuple(Share(part, ranks, size, bits) for (part, ranks, bits), size in totals.items() if size)
 
 
-def size_of(weights: Weights, *parts: Part) -> float:
+def size_of(weights: Weights, *parts: Component) -> float:
     return sum(share.size_bytes for share in weights if share.part in parts)

@@ -14,7 +14,7 @@ from safeserve.budget.encoders import Encoder, vision_tower, whisper_encoder
 from safeserve.budget.families import FAMILIES, Family, nearest_family
 from safeserve.budget.feed_forward import active_experts
 from safeserve.budget.lengths import Lengths, read_lengths
-from safeserve.budget.parts import ANY_RANKS, PLAIN_BYTES, Block, Cache, Kind, Matrix, Part, Share, Weights, add_up
+from safeserve.budget.parts import ANY_RANKS, PLAIN_BYTES, Block, Cache, Component, Kind, Matrix, Share, Weights, add_up
 from safeserve.budget.quantization import PLAIN_BITS, Quantization
 from safeserve.budget.states import mamba
 
@@ -90,14 +90,14 @@ def _draft_layers(family: Family, text: Config, first: int) -> list[Block]:
 def _matrix_shares(matrix: Matrix, bits: float, draft: bool) -> Iterator[Share]:
     copies = matrix.experts or 1
     size = copies * matrix.inputs * matrix.outputs * (bits if matrix.quantizable else PLAIN_BITS) / 8
-    part = Part.DRAFT if draft else Part.EXPERTS if matrix.experts else Part.LAYERS
+    part = Component.DRAFT if draft else Component.EXPERTS if matrix.experts else Component.LAYERS
     yield Share(part, matrix.most_ranks, size, bits if matrix.quantizable else 0)
     if matrix.name.endswith("kv_b_proj") and bits < PLAIN_BITS and not draft:  # MLA decodes with a 16-bit copy.
-        yield Share(Part.COMPUTED, ANY_RANKS, matrix.inputs * matrix.outputs * PLAIN_BYTES)
+        yield Share(Component.COMPUTED, ANY_RANKS, matrix.inputs * matrix.outputs * PLAIN_BYTES)
     if size and matrix.quantizable and not draft:
         # A LoRA slot is a thin matrix for each side, and only the side that the ranks divide is divided.
         divided, whole = (matrix.inputs, matrix.outputs) if matrix.splits_inputs else (matrix.outputs, matrix.inputs)
-        part = Part.EXPERT_LORA if matrix.experts else Part.LORA
+        part = Component.EXPERT_LORA if matrix.experts else Component.LORA
         yield Share(part, matrix.most_ranks, copies * divided * PLAIN_BYTES)
         yield Share(part, 1, copies * whole * PLAIN_BYTES)
 
@@ -166,11 +166,11 @@ def read_shape(values: Mapping[str, Any], *, pooling: bool = False) -> Shape | N
     pooling = pooling or any(re.search(f"({_POOLS})$", str(name)) for name in config.entries("architectures"))
 
     outside = [
-        Share(Part.EMBEDDING, 1 if audio else ANY_RANKS, vocab * hidden * PLAIN_BYTES),
-        Share(Part.HEAD, ANY_RANKS, 0 if tied or pooling else vocab * hidden * quantization.bits("lm_head") / 8),
-        Share(Part.LAYERS, ANY_RANKS, audio.parameters * PLAIN_BYTES if audio else 0),
-        Share(Part.VISION, ANY_RANKS, vision.parameters * PLAIN_BYTES if vision else 0),
-        Share(Part.COMPUTED, 1, _rotary_bytes(text, kinds, layers, lengths)),
+        Share(Component.EMBEDDING, 1 if audio else ANY_RANKS, vocab * hidden * PLAIN_BYTES),
+        Share(Component.HEAD, ANY_RANKS, 0 if tied or pooling else vocab * hidden * quantization.bits("lm_head") / 8),
+        Share(Component.LAYERS, ANY_RANKS, audio.parameters * PLAIN_BYTES if audio else 0),
+        Share(Component.VISION, ANY_RANKS, vision.parameters * PLAIN_BYTES if vision else 0),
+        Share(Component.COMPUTED, 1, _rotary_bytes(text, kinds, layers, lengths)),
     ]
 
     return Shape(

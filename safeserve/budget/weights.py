@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from safeserve.budget.parts import PLAIN_BYTES, Part, Weights
+from safeserve.budget.parts import PLAIN_BYTES, Component, Weights
 from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import Shape
 from safeserve.engine.fixed_flags import FixedFlags
@@ -19,12 +19,12 @@ def activation_dtype_bytes(options: FixedFlags) -> int:
     return 4 if options.dtype in ("float", "float32") else PLAIN_BYTES
 
 
-def _on_one_rank(weights: Weights, options: FixedFlags, tensor: int) -> dict[Part, float]:
-    sizes = dict.fromkeys(Part, 0.0)
+def _on_one_rank(weights: Weights, options: FixedFlags, tensor: int) -> dict[Component, float]:
+    sizes = dict.fromkeys(Component, 0.0)
     for share in weights:
         ranks = min(tensor, share.most_ranks)
         # Experts are spread over the data-parallel ranks too, with or without expert parallelism.
-        of_experts = share.part in (Part.EXPERTS, Part.EXPERT_LORA)
+        of_experts = share.part in (Component.EXPERTS, Component.EXPERT_LORA)
         if of_experts and (options.expert_parallel or share.most_ranks > 1):
             ranks = tensor * options.data_parallel
         sizes[share.part] += share.size_bytes / ranks
@@ -50,15 +50,19 @@ def _fullest_rank(
     shape, stages = model.shape, options.pipeline_parallel
     sizes = _on_one_rank(model.stored or shape.weights, options, tensor)
     stage_share = ceil_div(shape.layers, stages) / shape.layers
-    layers = (sizes[Part.LAYERS] + sizes[Part.EXPERTS] * padding) * stage_share
-    total = layers + sizes[Part.EMBEDDING] + sizes[Part.COMPUTED]
-    total += 0 if stages > 1 else sizes[Part.HEAD]
-    total += 0 if text_only else sizes[Part.VISION]
-    total += sizes[Part.DRAFT] if options.own_draft_layers else 0
-    total += (sizes[Part.LORA] + sizes[Part.EXPERT_LORA]) * options.lora_slots * options.lora_rank * stage_share
+    layers = (sizes[Component.LAYERS] + sizes[Component.EXPERTS] * padding) * stage_share
+    total = layers + sizes[Component.EMBEDDING] + sizes[Component.COMPUTED]
+    total += 0 if stages > 1 else sizes[Component.HEAD]
+    total += 0 if text_only else sizes[Component.VISION]
+    total += sizes[Component.DRAFT] if options.own_draft_layers else 0
+    total += (
+        (sizes[Component.LORA] + sizes[Component.EXPERT_LORA]) * options.lora_slots * options.lora_rank * stage_share
+    )
     if model.draft:
         drafted = _on_one_rank(model.draft.stored or model.draft.shape.weights, options, tensor)
-        total += sum(drafted[part] for part in (Part.EMBEDDING, Part.HEAD, Part.LAYERS, Part.EXPERTS))
+        total += sum(
+            drafted[part] for part in (Component.EMBEDDING, Component.HEAD, Component.LAYERS, Component.EXPERTS)
+        )
     width = 1 if shape.weight_bits else activation_dtype_bytes(options) / PLAIN_BYTES
     return total * width, layers * width
 
@@ -78,8 +82,8 @@ def _emptiest_rank(model: Model, options: FixedFlags, tensor: int) -> tuple[floa
     sources = (model.stored, shape.weights) if model.stored else (shape.least_weights,)
     bounds = []
     for sizes in (_on_one_rank(weights, options, tensor) for weights in sources):
-        layers = (sizes[Part.LAYERS] + sizes[Part.EXPERTS]) * (shape.layers // stages) / shape.layers
-        ends = sizes[Part.EMBEDDING] + sizes[Part.HEAD]
+        layers = (sizes[Component.LAYERS] + sizes[Component.EXPERTS]) * (shape.layers // stages) / shape.layers
+        ends = sizes[Component.EMBEDDING] + sizes[Component.HEAD]
         bounds.append((layers, ends if stages == 1 else 0))
     return min(bounds, key=sum)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
@@ -189,7 +189,7 @@ def test_an_offline_log_also_gets_keyword_arguments(diagnose):
 
 def test_a_later_search_keeps_a_raised_batch_limit():
     _, setup, asked = scene("--max-num-batched-tokens 2048", "0.30.0")
-    history = [Attempt(asked, Diagnosis(Stage.NOT_MEMORY, {"least_batched_tokens": 3000}, part="batch"))]
+    history = [Attempt(asked, Diagnosis(Stage.NOT_MEMORY, {"least_batched_tokens": 3000}, part=Part.BATCH))]
     for _ in range(2):
         knobs = choose(setup, asked, Policy(), history).knobs
         assert knobs.max_num_batched_tokens == 3000
@@ -199,7 +199,7 @@ def test_a_later_search_keeps_a_raised_batch_limit():
 
 def test_build_jobs_start_from_the_ram_and_halve_down_to_one():
     _, setup, asked = scene("", "0.30.0")
-    history = [Attempt(asked, Diagnosis(Stage.HOST_MEMORY, {"host_limit_bytes": 64 * GIB}, part="build"))]
+    history = [Attempt(asked, Diagnosis(Stage.HOST_MEMORY, {"host_limit_bytes": 64 * GIB}, part=Part.BUILD))]
     while not isinstance(outcome := choose(setup, asked, Policy(), history), DeadEnd):
         history.append(replace(history[0], knobs=outcome.knobs))
     assert [attempt.knobs for attempt in history[1:]] == [Knobs(build_jobs=jobs) for jobs in (4, 2, 1)]
@@ -240,7 +240,7 @@ def test_expandable_segments_are_turned_off_where_they_were_turned_on(name):
 )
 def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, part, permission, knob):
     figures = {"tried_bytes": GIB, "free_bytes": 0, "total_bytes": IDLE.total_bytes}
-    shape = CONFIGS["qwen2.5-vl-7b" if part == "encoder" else "qwen3-8b"]
+    shape = CONFIGS["qwen2.5-vl-7b" if part is Part.ENCODER else "qwen3-8b"]
     assert knob in remedy(line, "0.35.0", stage, figures, part, shape=shape, allowed=permission)
     without = remedy(line, "0.35.0", stage, figures, part, shape=shape)
     assert (

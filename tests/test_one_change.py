@@ -6,7 +6,7 @@ import pytest
 
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.planning.first_launch import forecast
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
@@ -28,8 +28,8 @@ SERVING = OOM | {"available_kv_bytes": 5.5 * GIB}
 LOGITS_BYTES = 1024 * 151936 * 4  # of 1,024 sequences of Qwen3
 
 
-def oom(stage, site="", part="", **figures):
-    return Diagnosis(stage, OOM | figures, part=part, site=site)
+def oom(stage, site="", part=Part.NONE, **figures):
+    return Diagnosis(stage, OOM | figures, part=Part(part), site=site)
 
 
 LONG_STEPS = f"{ESTIMATED} --max-num-batched-tokens 16384"
@@ -148,7 +148,7 @@ def test_no_limit_falls_much_further_than_it_must():
 @pytest.mark.parametrize("part", ["", "trial"])
 def test_graphs_cover_every_batch_that_can_run(part):
     _, setup, _ = scene("", "0.30.0")
-    failure = Diagnosis(Stage.GRAPH_CAPTURE, CAPTURE | {"tried_bytes": GIB}, part=part)
+    failure = Diagnosis(Stage.GRAPH_CAPTURE, CAPTURE | {"tried_bytes": GIB}, part=Part(part))
     launches, _ = decide(
         "--max-model-len 4096", failure, failure, version="0.30.0", locked=frozenset({"gpu-memory-utilization"})
     )
@@ -292,7 +292,7 @@ def test_a_start_that_was_ended_for_better_settings_is_gone_back_to_when_those_f
     worked, hoped = (replace(asked, max_num_batched_tokens=tokens) for tokens in (2048, 4096))
     history = [
         Attempt(asked, oom(Stage.PROFILE, "forward", tried_bytes=3 * GIB), IDLE),
-        Attempt(worked, Diagnosis(Stage.NONE, {"available_kv_bytes": 5.5 * GIB}, part="policy"), IDLE),
+        Attempt(worked, Diagnosis(Stage.NONE, {"available_kv_bytes": 5.5 * GIB}, part=Part.REJECTED), IDLE),
         Attempt(hoped, oom(Stage.PROFILE, "forward", tried_bytes=0.75 * GIB), IDLE),
     ]
     assert choose(setup, asked, Policy(), history).knobs == worked

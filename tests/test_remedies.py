@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from safeserve.budget.cache import layout
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
 from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
@@ -227,7 +227,7 @@ def test_a_context_that_fills_a_pinned_cache_is_no_bar_to_a_restart():
 @pytest.mark.parametrize("floor", [8, 100, 256])
 def test_sequences_never_fall_below_their_floor(floor):
     _, setup, asked = scene("--max-model-len 4096", "0.35.0")
-    history = [Attempt(asked, Diagnosis(Stage.WARMUP, OOM, part="sampler"))]
+    history = [Attempt(asked, Diagnosis(Stage.WARMUP, OOM, part=Part.SAMPLER))]
     while not isinstance(outcome := choose(setup, asked, Policy(min_seqs=floor), history), DeadEnd):
         history.append(replace(history[0], knobs=outcome.knobs))
     fewest = min(setup.limits(attempt.knobs).seqs for attempt in history)
@@ -237,7 +237,7 @@ def test_sequences_never_fall_below_their_floor(floor):
 def test_the_same_stage_after_a_cut_turns_the_search_to_other_knobs():
     _, setup, asked = scene("", "0.35.0")
     lean = replace(asked, max_num_seqs=8, max_num_batched_tokens=256)
-    history = [Attempt(knobs, Diagnosis(Stage.PROFILE, OOM, part="forward")) for knobs in (asked, lean)]
+    history = [Attempt(knobs, Diagnosis(Stage.PROFILE, OOM, part=Part.FORWARD)) for knobs in (asked, lean)]
     assert 0 < choose(setup, asked, Policy(), history).knobs.max_model_len < 40960
 
 

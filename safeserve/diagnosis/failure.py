@@ -17,7 +17,7 @@ from safeserve.diagnosis.frames import (
 )
 from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.sites import site_in
-from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Stage
 from safeserve.diagnosis.templates import Signature
 
 _LONGEST_TEXT = 4000
@@ -97,12 +97,12 @@ class Failure:
         site = site_in(self.frames) or site_in(other_frames) if stage.is_memory else ""
         return Diagnosis(stage, figures, evidence, part, cause, fix, self.phase, site)
 
-    def _pinning(self) -> tuple[Stage, str, list[str]] | None:
+    def _pinning(self) -> tuple[Stage, Part, list[str]] | None:
         is_bare_oom = self.signature and self.signature.stage is Stage.UNKNOWN_OOM and not self.signature.part
         from_allocator = "OutOfMemoryError" in self.frames or "tried_bytes" in self.stated_figures()
         return by_frames(PINNING_FRAMES, self.frames) if is_bare_oom and not from_allocator else None
 
-    def _place(self, stage: Stage, part: str, other_frames: dict[str, str]) -> tuple[Stage, str, list[str]]:
+    def _place(self, stage: Stage, part: Part, other_frames: dict[str, str]) -> tuple[Stage, Part, list[str]]:
         """Frames decide first, then the timeline, then what other processes and wrappers show."""
         if stage is Stage.WARMUP:  # vLLM words the sampler's failure alike in the profile run and in the last warm-up.
             profiling = "profile_run" in self.frames or self.phase is Phase.PROFILING
@@ -121,11 +121,11 @@ class Failure:
             by_time = Stage.WARMUP if self.phase is Phase.CAPTURED else Stage.GRAPH_CAPTURE
         if by_time and self.phase is not Phase.STARTING:
             trial = by_time is Stage.GRAPH_CAPTURE and not self.figures.keys() & {"available_kv_bytes", "kv_tokens"}
-            return by_time, "trial" if trial else "", []
+            return by_time, Part.TRIAL if trial else Part.NONE, []
         return (
             by_frames(INNER_FRAMES + FRAMES, other_frames)
             or by_frames(FAINT_FRAMES, other_frames | self.frames)
-            or (by_time or Stage.UNKNOWN_OOM, "", [])
+            or (by_time or Stage.UNKNOWN_OOM, Part.NONE, [])
         )
 
 
@@ -137,17 +137,17 @@ def in_circumstances(found: Diagnosis, signs: dict[str, float]) -> Diagnosis:
         figures["unified"] = 1
     if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
         figures["several_ranks"] = 1
-    unexplained = found.stage is Stage.HOST_MEMORY and part in ("", "killed")
+    unexplained = found.stage is Stage.HOST_MEMORY and part in (Part.NONE, Part.KILLED)
     # The offloaded cache is allocated after the profile run, and filled with zeros at once.
     sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING
     if unexplained and "building" in figures:
-        part = "build"
+        part = Part.BUILD
     elif "offloads_cache" in figures and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
-        part = "kv_offload"
-    elif found.stage is Stage.WEIGHTS and part in ("", "repack") and "draft_model" in figures:
-        part = "draft"
-    elif part == "unknown_error" and figures.keys() & {"virtualized", "segments_failed"}:
-        part, figures["segments_failed"] = "wsl", 1
+        part = Part.KV_OFFLOAD
+    elif found.stage is Stage.WEIGHTS and part in (Part.NONE, Part.REPACK) and "draft_model" in figures:
+        part = Part.DRAFT
+    elif part is Part.UNKNOWN_ERROR and figures.keys() & {"virtualized", "segments_failed"}:
+        part, figures["segments_failed"] = Part.WSL, 1
     return replace(found, figures=figures, part=part, fix=fixes.BY_PART.get(part, found.fix))
 
 
@@ -159,7 +159,7 @@ def root_cause(failures: list[Failure]) -> Failure | None:
     real = [failure for failure in failures if not failure.is_wrapper]
     for first in real:
         # An exit code of -9 may be vLLM ending its own workers, so it counts only when nothing else explains them.
-        if first.signature and first.signature.part == "killed":
+        if first.signature and first.signature.part is Part.KILLED:
             continue
         if first.is_hearsay and any(failure.declared for failure in real):
             continue

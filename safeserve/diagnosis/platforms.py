@@ -1,17 +1,17 @@
 """Wordings that depend on the machine: host RAM, /dev/shm, Ray, kernel builds, WSL2, MIG and unified memory."""
 
 from safeserve.diagnosis.fixes import MORE_RAM, MORE_SHM
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import Part, Stage
 from safeserve.diagnosis.templates import Marker, Signature
 from safeserve.units import GIB
 
 
-def _host(part: str, *templates: str) -> list[Signature]:
+def _host(part: Part, *templates: str) -> list[Signature]:
     return [Signature(template, Stage.HOST_MEMORY, part, MORE_RAM) for template in templates]
 
 
 SHM_SIGNATURES = [
-    Signature("Pre-faulting the mapping failed with EFAULT", Stage.SHM, "kv_offload", MORE_SHM, releases="0.35-"),
+    Signature("Pre-faulting the mapping failed with EFAULT", Stage.SHM, Part.KV_OFFLOAD, MORE_SHM, releases="0.35-"),
     Signature("Insufficient space in ...required", Stage.SHM, fix=MORE_SHM, releases="0.30-"),
     *(
         Signature(template, Stage.SHM, fix=MORE_SHM)
@@ -30,11 +30,11 @@ SHM_SIGNATURES = [
     ),
 ]
 HOST_SIGNATURES = [
-    Signature("Too large swap space", Stage.HOST_MEMORY, "swap", MORE_RAM, releases="0.8-0.15"),
-    *_host("pinned", "cudaHostAlloc failed: out of memory", "hipHostMalloc failed: out of memory"),
+    Signature("Too large swap space", Stage.HOST_MEMORY, Part.SWAP, MORE_RAM, releases="0.8-0.15"),
+    *_host(Part.PINNED, "cudaHostAlloc failed: out of memory", "hipHostMalloc failed: out of memory"),
     # Ninja, GCC, nvcc and Clang, in that order.
     *_host(
-        "build",
+        Part.BUILD,
         "FAILED: [code=137]",
         "Killed signal terminated program",
         "internal compiler error: Killed",
@@ -47,7 +47,7 @@ HOST_SIGNATURES = [
     ),
     # Ray's message is long, and reports often wrap it or keep only a piece, so each of its sentences is here.
     *_host(
-        "ray",
+        Part.RAY,
         "ray.exceptions.OutOfMemoryError",
         "RayOutOfMemoryError",
         "Task was killed due to",
@@ -64,7 +64,7 @@ HOST_SIGNATURES = [
         "To disable worker killing",
     ),
     *_host(
-        "",
+        Part.NONE,
         "DefaultCPUAllocator: ",
         "Cannot allocate memory",
         "std::bad_alloc",
@@ -78,7 +78,7 @@ HOST_SIGNATURES = [
     ),
     # SIGKILL, as vLLM, shells, Docker, Kubernetes, Python, torchrun and systemd report it.
     *_host(
-        "killed",
+        Part.KILLED,
         "died unexpectedly (exit code: -9)",
         "died, exit code: -9",
         "died with exit code -9",
@@ -97,7 +97,7 @@ HOST_SIGNATURES = [
     ),
 ]
 # All that a shell says of a process that got SIGKILL.
-KILLED = Signature("Killed", Stage.HOST_MEMORY, "killed", MORE_RAM)
+KILLED = Signature("Killed", Stage.HOST_MEMORY, Part.KILLED, MORE_RAM)
 
 # Running out of GPU memory, in words that do not say so.
 HIDDEN_OOMS = [

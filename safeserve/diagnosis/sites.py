@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.units import GIB, MIB
 
 # FlashInfer's workspace, unless a large batch needs more. Nothing else has this size, so it needs no frames.
@@ -45,23 +45,23 @@ class Site:
     what: str  # completes "the memory was for ..."
     follows: tuple[Follows, ...] = ()  # the likeliest first
     frames: str = ""  # names of functions and files, separated by spaces
-    steps: tuple[str, ...] = ()  # parts and stages of a diagnosis
+    steps: tuple[Part | Stage, ...] = ()
     refused_by: str = ""  # the flag that would turn away a request which needs too much here
     is_unbounded: bool = False  # while serving it grows with the request, whatever the limits on a step
 
 
 _TOKENS, _SEQUENCES = (Follows.TOKENS,), (Follows.SEQUENCES,)
 SITES = {
-    "trainer": Site("the trainer that shares the GPU with vLLM", steps=("trainer",)),
-    "wake": Site("the weights and the KV cache, which waking takes back", steps=("wake",)),
-    "lora": Site("the LoRA adapters", (Follows.ADAPTERS,), steps=("lora",)),
-    "draft": Site("speculative decoding", (Follows.DRAFT_MODEL,), steps=("draft",)),
+    "trainer": Site("the trainer that shares the GPU with vLLM", steps=(Part.TRAINER,)),
+    "wake": Site("the weights and the KV cache, which waking takes back", steps=(Part.WAKE,)),
+    "lora": Site("the LoRA adapters", (Follows.ADAPTERS,), steps=(Part.LORA,)),
+    "draft": Site("speculative decoding", (Follows.DRAFT_MODEL,), steps=(Part.DRAFT,)),
     "weights": Site("the model itself", (Follows.WEIGHTS,), steps=(Stage.WEIGHTS,)),
     "cache": Site("the KV cache itself", steps=(Stage.KV_ALLOC,)),
     "trial": Site(
         "the trial KV cache with which vLLM measures its graphs",
         (Follows.TRIAL_BLOCKS, Follows.LARGEST_GRAPH),
-        steps=("trial",),
+        steps=(Part.TRIAL,),
     ),
     "workspace": Site("FlashInfer's workspace", frames="_get_workspace_buffer"),
     "merging": Site("merging an image's embeddings into the prompt", frames="_merge_multimodal_embeddings"),
@@ -69,7 +69,7 @@ SITES = {
         "the media encoder",
         (Follows.MEDIA,),
         "vit_attn_wrappers.py embed_multimodal get_multimodal_embeddings _process_image_input _process_video_input",
-        ("encoder",),
+        (Part.ENCODER,),
         refused_by="--limit-mm-per-prompt",
     ),
     "capture": Site("CUDA graphs", (Follows.LARGEST_GRAPH, Follows.GRAPHS), steps=(Stage.GRAPH_CAPTURE,)),
@@ -110,10 +110,10 @@ SITES = {
         _SEQUENCES,
         "apply_top_k_top_p top_k_mask_logits topk_topp_sampler.py rejection_sampler.py rejection_sample sampler.py "
         "penalties.py _dummy_sampler_run logits_sort",
-        ("sampler",),
+        (Part.SAMPLER,),
     ),
-    "compile": Site("the compiler's trial runs", (Follows.COMPILING, Follows.TOKENS), steps=("compile",)),
-    "forward": Site("a layer's activations", _TOKENS, "forward _model_forward", ("forward", "autotune")),
+    "compile": Site("the compiler's trial runs", (Follows.COMPILING, Follows.TOKENS), steps=(Part.COMPILE,)),
+    "forward": Site("a layer's activations", _TOKENS, "forward _model_forward", (Part.FORWARD, Part.AUTOTUNE)),
 }
 _ALL_LOGPROBS = Site("all the logprobs of every prompt token", _TOKENS, refused_by="--max-logprobs", is_unbounded=True)
 _LARGE_WORKSPACE = Site("FlashInfer's workspace", _TOKENS)

@@ -57,6 +57,47 @@ WHAT_HAPPENED = {
 }
 
 
+class Part(str, Enum):
+    """Narrows a stage down. The values are stored."""
+
+    NONE = ""
+    # Where on the GPU memory ran out.
+    CONTEXT = "context"  # making the CUDA context, before anything is loaded
+    REPACK = "repack"  # repacking quantized weights for their kernels
+    LORA = "lora"
+    DRAFT = "draft"  # loading a draft model
+    COMPILE = "compile"
+    FORWARD = "forward"
+    ENCODER = "encoder"
+    SAMPLER = "sampler"
+    AUTOTUNE = "autotune"  # FlashInfer's
+    WORKSPACE = "workspace"  # FlashInfer's has a fixed size, and overflowed
+    TRIAL = "trial"  # the capture from which vLLM estimates its graphs
+    DRIVER = "driver"  # mapping more pages for an extensible cache
+    WAKE = "wake"  # waking from sleep mode
+    TRAINER = "trainer"  # not vLLM, but a trainer in the same process
+    # What took the host's RAM, or who noticed.
+    CPU = "cpu"  # the KV cache of vLLM's CPU backend
+    BUILD = "build"  # building a kernel
+    PINNED = "pinned"  # pinning offloaded weights
+    BUFFERS = "buffers"  # pinning the model runner's buffers
+    SWAP = "swap"
+    SLEEP = "sleep"
+    KV_OFFLOAD = "kv_offload"
+    RAY = "ray"  # its memory monitor ended a worker
+    KILLED = "killed"  # only a SIGKILL shows
+    # Failures that are not about memory.
+    BATCH = "batch"  # the batch limit is below something that one step must hold
+    UVA = "uva"  # pinned memory is turned off
+    ALL_REDUCE = "all_reduce"
+    UNKNOWN_ERROR = "unknown_error"  # in CUDA's own words
+    WSL = "wsl"  # the same, under WSL2
+    USAGE = "usage"
+    SIGNAL = "signal"
+    # Nothing failed, but safeserve ended the start.
+    REJECTED = "policy"
+
+
 class Phase(IntEnum):
     """How far a start has come."""
 
@@ -78,7 +119,7 @@ class Diagnosis:
     # Sizes are in bytes for each GPU, and their names end in `_bytes`.
     figures: Mapping[str, float] = field(default_factory=dict)
     evidence: tuple[str, ...] = ()
-    part: str = ""  # within the stage, such as "sampler" or "trial"
+    part: Part = Part.NONE
     cause: str = ""  # the error's own words
     fix: str = ""  # what the user can do, in words
     phase: Phase = Phase.UNKNOWN  # how far the start had come
@@ -101,11 +142,11 @@ class Diagnosis:
         known = {
             name: size(value) if name.endswith("_bytes") else f"{value:,.0f}" for name, value in self.figures.items()
         }
-        if self.part == "signal":
+        if self.part is Part.SIGNAL:
             return "was killed"
-        if self.part == "policy" and self.stage is Stage.NONE:
+        if self.part is Part.REJECTED and self.stage is Stage.NONE:
             return "would serve, but gives up more than it must"
-        if self.part == "policy":
+        if self.part is Part.REJECTED:
             return f"came out at {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
@@ -123,19 +164,19 @@ class Diagnosis:
 
 
 _IN_PART = {
-    "build": "ran out of host memory (RAM) building a kernel",
-    "pinned": "ran out of host memory (RAM) pinning offloaded weights",
-    "buffers": "ran out of host memory (RAM) pinning its buffers",
-    "ray": "ran out of host memory (RAM), and Ray ended a worker",
-    "trainer": "did not fail itself: the trainer beside it ran out of GPU memory",
-    "wake": "ran out of memory waking from sleep",
-    "repack": "ran out of memory repacking quantized weights",
-    "lora": "ran out of memory making its LoRA slots",
-    "draft": "ran out of memory loading the draft model",
-    "autotune": "ran out of memory in FlashInfer's autotuning",
-    "workspace": "overflowed FlashInfer's workspace",
-    "uva": "needs pinned memory, which is turned off",
-    "batch": "needs a larger batch limit",
+    Part.BUILD: "ran out of host memory (RAM) building a kernel",
+    Part.PINNED: "ran out of host memory (RAM) pinning offloaded weights",
+    Part.BUFFERS: "ran out of host memory (RAM) pinning its buffers",
+    Part.RAY: "ran out of host memory (RAM), and Ray ended a worker",
+    Part.TRAINER: "did not fail itself: the trainer beside it ran out of GPU memory",
+    Part.WAKE: "ran out of memory waking from sleep",
+    Part.REPACK: "ran out of memory repacking quantized weights",
+    Part.LORA: "ran out of memory making its LoRA slots",
+    Part.DRAFT: "ran out of memory loading the draft model",
+    Part.AUTOTUNE: "ran out of memory in FlashInfer's autotuning",
+    Part.WORKSPACE: "overflowed FlashInfer's workspace",
+    Part.UVA: "needs pinned memory, which is turned off",
+    Part.BATCH: "needs a larger batch limit",
 }
 _DETAILS = {
     Stage.FREE_MEMORY: ("asked for {requested_bytes}, {free_bytes} of {total_bytes} free", "{free_bytes} free"),

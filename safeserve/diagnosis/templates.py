@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from safeserve.diagnosis.stages import Phase, Stage
+from safeserve.diagnosis.stages import Part, Phase, Stage
 from safeserve.units import GIB, KIB, MIB
 
 _NUMBER = r"(?<![\d.,])-?\d[\d,]{0,24}(?:\.\d{1,20})?"
@@ -94,6 +94,6 @@ class Declaration(Row):
 @dataclass(frozen=True)
 class Signature(Row):
     stage: Stage = Stage.UNKNOWN_OOM
-    part: str = ""
+    part: Part = Part.NONE
     fix: str = ""
     is_fatal: bool = False  # although it is not about memory, no process survives it

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from safeserve.budget.cache import most_seqs
 from safeserve.budget.estimate import Budget, estimate, fixed_cache_bytes, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Part, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.planning.measured import measured_budget
 from safeserve.remedies.learn import learn
@@ -92,7 +92,7 @@ def _step_limits(costs: Costs, knobs: Knobs) -> Iterator[_Limit]:
     below, above = own.kv_cache_bytes - own.kv_cache_bytes_low, own.kv_cache_bytes_high - own.kv_cache_bytes
     if (room := spare.pop(Step.TRIAL, None)) is not None:
         words = f"the cache with which vLLM tries out its CUDA graphs {_leaves(room)}"
-        yield _Limit(room - below, room + above, Diagnosis(Stage.GRAPH_CAPTURE, part="trial"), words)
+        yield _Limit(room - below, room + above, Diagnosis(Stage.GRAPH_CAPTURE, part=Part.TRIAL), words)
     room = min(spare.values())
     failure = Diagnosis(Stage.KV_ALLOC if spare[Step.CACHE] < 0 else Stage.WARMUP)
     if fixed := fixed_cache_bytes(setup, knobs):

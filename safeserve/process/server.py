@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.failure import in_circumstances
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
 from safeserve.engine.release import Feature
@@ -266,7 +266,7 @@ class Server:
             found = Diagnosis(Stage.SHM, found.figures, cause="vLLM died of SIGBUS", fix=fixes.MORE_SHM)
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
-            found = replace(found, part="signal") if status and status < 0 else found
+            found = replace(found, part=Part.SIGNAL) if status and status < 0 else found
         return Ended(in_circumstances(found, _signs_of_the_host(found, self.launch)), code, noticed)
 
     def _exit_in_words(self, status: int) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from safeserve.budget.cache import Workload, in_whole_blocks, layout
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.learn import learn
@@ -70,7 +70,7 @@ def shortfall_in_log(setup: Setup, policy: Policy, asked: Knobs, knobs: Knobs, s
         cause += f", below the {workload.requests} of --safe-concurrency"
     else:
         return None
-    return replace(seen, stage=Stage.KV_TOO_SMALL, part="policy", cause=cause)
+    return replace(seen, stage=Stage.KV_TOO_SMALL, part=Part.REJECTED, cause=cause)
 
 
 def setback_price(launch_price: float) -> float:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.sites import UNKNOWN_SITE, Follows
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Part, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.errors import WayOut
@@ -112,7 +112,9 @@ def _cache_comes_first(problem: Problem) -> bool:
     found = problem.last.diagnosis
     is_sized_later = problem.setup.sizing(problem.last.knobs) is Sizing.EXTENSIBLE and found.stage is not Stage.SERVING
     cache = found.figures.get("available_kv_bytes", found.figures.get("total_bytes", math.inf))
-    return found.stage in OVERRUNS and found.part != "trial" and not is_sized_later and found.refused_bytes < cache
+    return (
+        found.stage in OVERRUNS and found.part is not Part.TRIAL and not is_sized_later and found.refused_bytes < cache
+    )
 
 
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
@@ -149,7 +151,7 @@ def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Way
     last, found = problem.last, problem.last.diagnosis
     if why := transient(problem):
         yield Remedy(last.knobs, why)
-    if found.part == "ray":  # The cures are guesses at what took the memory; what ended the worker is certain.
+    if found.part is Part.RAY:  # The cures are guesses at what took the memory; what ended the worker is certain.
         yield WayOut(found.fix)
     allowed = replace(problem, policy=replace(problem.policy, allowed=frozenset(PERMISSIONS)))
     yield from (remedy(problem, knobs, why) for knobs, why in cured(allowed))
@@ -162,7 +164,7 @@ def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Way
     elif found.stage.is_memory:
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
     elif "building" in found.figures:
-        yield WayOut(f"If the build's output says Killed or code=137, host RAM ran out. {fixes.BY_PART['build']}")
+        yield WayOut(f"If the build's output says Killed or code=137, host RAM ran out. {fixes.BY_PART[Part.BUILD]}")
 
 
 def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | WayOut]:

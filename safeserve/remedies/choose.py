@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import Part, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.errors import WayOut
 from safeserve.remedies.acceptance import second_start_gains, setback_price
@@ -33,7 +33,7 @@ def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | 
         return None
     if "segments_failed" in found.figures and attempt.knobs.expandable_segments:
         return "expandable_segments" if "expandable_segments" in changed else None
-    if found.stage is not Stage.NOT_MEMORY or (found.part == "batch" and "least_batched_tokens" in found.figures):
+    if found.stage is not Stage.NOT_MEMORY or (found.part is Part.BATCH and "least_batched_tokens" in found.figures):
         return None  # For a batch limit that is too low, a cure knows how far to raise it.
     for knob in changed:
         names = [*(flag.replace("-", "[-_]") for flag in FLAGS[knob]), ROWS[knob].mention or knob]
@@ -42,7 +42,7 @@ def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | 
     if mentions:
         knob = min(mentions)[1]
         return AUTO_LENGTH if knob == "max_model_len" and attempt.knobs.max_model_len == AUTO else knob
-    unrecognised = not found.fix and found.part != "signal"
+    unrecognised = not found.fix and found.part is not Part.SIGNAL
     return next((knob for knob in ROWS if knob in changed and ROWS[knob].risky and unrecognised and may_guess), None)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Part, Phase, Stage
 from safeserve.engine.knobs import AUTO, Knobs, exists_in
 from safeserve.remedies.knob_table import KNOBS, Knob, values_of
 from safeserve.remedies.knob_values import fewest_seqs, is_multimodal, is_unified
@@ -36,17 +36,21 @@ class Cure:
 
 def _is_unexplained(found: Diagnosis, first: Phase = Phase.UNKNOWN, last: Phase = Phase.SERVING) -> bool:
     """Host memory ran out between these phases, and nothing shows what took it."""
-    return found.stage is Stage.HOST_MEMORY and found.part in ("", "killed", "ray") and first <= found.phase <= last
+    return (
+        found.stage is Stage.HOST_MEMORY
+        and found.part in (Part.NONE, Part.KILLED, Part.RAY)
+        and first <= found.phase <= last
+    )
 
 
 def _segments_on(problem: Problem, knobs: Knobs, found: Diagnosis) -> bool | None:
     setup, figures = problem.setup, found.figures
     # Repacking frees each layer's weights as it makes larger ones, so a small gap there is no accident.
-    least = max(1 if found.part == "repack" else _FRAGMENTED_BYTES, found.refused_bytes)
+    least = max(1 if found.part is Part.REPACK else _FRAGMENTED_BYTES, found.refused_bytes)
     fragmented = figures.get("reserved_unallocated_bytes", 0) >= least
     # They crash custom all-reduce, and need the driver's virtual memory calls, which WSL2 and vGPU lack.
     unusable = setup.options.allocator_is_fixed or problem.logged("virtualized") or problem.logged("segments_failed")
-    usable = setup.ranks(knobs) == 1 and not (unusable or problem.logged("several_ranks") or found.part == "wake")
+    usable = setup.ranks(knobs) == 1 and not (unusable or problem.logged("several_ranks") or found.part is Part.WAKE)
     return True if fragmented and usable and found.stage in (Stage.WEIGHTS, Stage.PROFILE, *OVERRUNS) else None
 
 
@@ -56,31 +60,31 @@ def _segments_off(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
 
 def _larger_batch(_: Problem, __: Knobs, found: Diagnosis) -> int | None:
     least = int(found.figures.get("least_batched_tokens", 0))
-    return least if least > 0 and found.part == "batch" else None
+    return least if least > 0 and found.part is Part.BATCH else None
 
 
 def _larger_workspace(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
     # The buffer that did not fit is not the only one in the workspace.
     doubled = 2 * max(knobs.workspace_bytes or _WORKSPACE_BYTES, int(found.figures.get("workspace_size", 0)))
-    overflowed = found.part == "workspace" and found.stage.is_memory
+    overflowed = found.part is Part.WORKSPACE and found.stage.is_memory
     return round_up(doubled, MIB) if overflowed and doubled <= _MOST_WORKSPACE_BYTES else None
 
 
 def _half_the_seqs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
     seqs = problem.setup.limits(knobs).seqs
     half = max(seqs // 2, fewest_seqs(problem))
-    return half if found.part in ("workspace", "buffers") and found.stage.is_memory and half < seqs else None
+    return half if found.part in (Part.WORKSPACE, Part.BUFFERS) and found.stage.is_memory and half < seqs else None
 
 
 def _no_autotune(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
     cut_short = "autotune_started" in found.figures and "autotune_ended" not in found.figures
-    return False if found.part == "autotune" or (cut_short and _is_unexplained(found)) else None
+    return False if found.part is Part.AUTOTUNE or (cut_short and _is_unexplained(found)) else None
 
 
 def _fewer_jobs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
     limit = int(found.figures.get("host_limit_bytes", 0))
     jobs = min(_MOST_JOBS, limit // _RAM_FOR_A_JOB_BYTES) if limit else _JOBS_FOR_UNKNOWN_RAM
-    if found.part == "build":
+    if found.part is Part.BUILD:
         return max(1, min(jobs, knobs.build_jobs // 2) if knobs.build_jobs else jobs)
     # Kernels are built on first use, without a word in the log. That is only a guess, so it gets one launch.
     may_be_building = _is_unexplained(found, Phase.PROFILING, Phase.EXTENDING) and not problem.setup.cpu
@@ -89,7 +93,7 @@ def _fewer_jobs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
 
 def _unpinned(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
     offloading = knobs.cpu_offload_gb and _is_unexplained(found, last=Phase.LOADING)
-    return 1 if found.part == "pinned" or offloading else None
+    return 1 if found.part is Part.PINNED or offloading else None
 
 
 def _unmapped(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
@@ -142,7 +146,7 @@ CURES = (
     Cure(
         "UVA is not available, as under WSL2",
         _fix("wsl_pinned_memory"),
-        lambda _, __, found: 1 if found.part == "uva" else None,
+        lambda _, __, found: 1 if found.part is Part.UVA else None,
     ),
     Cure(
         "the batch limit is below one media item, block or prompt",

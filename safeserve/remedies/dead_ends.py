@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
-from safeserve.diagnosis.stages import SHORTAGES, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Part, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.errors import WayOut
@@ -41,7 +41,7 @@ def _shortfall(problem: Problem) -> str:
     if found.stage is Stage.WEIGHTS:
         amount = f" (at least {size(found.refused_bytes)} short)" if found.refused_bytes else ""
         return f"the weights do not fit{amount}, and no context, batch or utilization setting makes them smaller"
-    if found.stage is Stage.FREE_MEMORY and found.part == "context":
+    if found.stage is Stage.FREE_MEMORY and found.part is Part.CONTEXT:
         return "the card has no room even for a CUDA context"
     if found.stage not in SHORTAGES:
         return "every remedy for this stage has been tried, is locked or cannot be enough"
@@ -170,7 +170,9 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
     costs, policy, card = problem.costs, problem.policy, problem.costs.card
     others = card.neighbour_bytes + costs.late_bytes
     idle = replace(costs, card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
-    if others > NEIGHBOUR_BYTES and (problem.last.diagnosis.part == "context" or _likely(replace(problem, costs=idle))):
+    if others > NEIGHBOUR_BYTES and (
+        problem.last.diagnosis.part is Part.CONTEXT or _likely(replace(problem, costs=idle))
+    ):
         yield WayOut(f"free the {size(others)} that other processes hold on the GPU")
     if problem.last.diagnosis.stage in SHORTAGES:
         knobs = problem.last.knobs

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from safeserve.diagnosis.sites import Follows
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Part, Stage
 from safeserve.remedies.predict import Costs, Guess, Step, Units, load_of, predict
 from safeserve.remedies.suspects import FEWEST_TOKENS, is_same_allocation, suspect_of
 from safeserve.remedies.types import Attempt
@@ -71,16 +71,16 @@ class _Run(NamedTuple):
 
 def failed_step(attempt: Attempt) -> Step | None:
     found = attempt.diagnosis
-    if found.part == "workspace":  # It has a fixed size, so the card may well have had room.
+    if found.part is Part.WORKSPACE:  # It has a fixed size, so the card may well have had room.
         return None
-    return Step.TRIAL if found.part == "trial" else _STEPS.get(found.stage)
+    return Step.TRIAL if found.part is Part.TRIAL else _STEPS.get(found.stage)
 
 
 def is_about_gpu_bytes(attempt: Attempt) -> bool:
     found = attempt.diagnosis
     if found.stage is Stage.FREE_MEMORY:
-        return found.part != "context"  # No flag makes the CUDA context smaller.
-    if found.part == "trainer":
+        return found.part is not Part.CONTEXT  # No flag makes the CUDA context smaller.
+    if found.part is Part.TRAINER:
         return False
     return bool(failed_step(attempt)) or found.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
 

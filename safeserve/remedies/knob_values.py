@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from safeserve.budget.setup import Limits
 from safeserve.diagnosis.sites import Follows
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import Part, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.predict import load_of
@@ -143,7 +143,7 @@ def is_unified(problem: Problem) -> bool:
 
 
 def is_multimodal(problem: Problem) -> bool:
-    failed_there = any(attempt.diagnosis.part == "encoder" for attempt in problem.history)
+    failed_there = any(attempt.diagnosis.part is Part.ENCODER for attempt in problem.history)
     return bool(problem.setup.shape.vision or problem.logged("encoder_tokens") or failed_there)
 
 

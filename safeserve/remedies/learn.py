@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import SHORTAGES, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Part, Stage
 from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
 from safeserve.remedies.compiling import compile_key, was_warm
 from safeserve.remedies.guesses import with_guesses
@@ -41,7 +41,7 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
         whole_prompts = "old_engine" in figures and "max_num_batched_tokens" not in figures
         if "no_chunked_prefill" in figures or (whole_prompts and not setup.options.chunked_prefill):
             setup = replace(setup, options=replace(setup.options, chunked_prefill=False))
-        if "cpu" in figures or attempt.diagnosis.part == "cpu":
+        if "cpu" in figures or attempt.diagnosis.part is Part.CPU:
             setup = replace(setup, cpu=True, card=None)
         length = figures.get("model_max_len", figures.get("max_model_len"))
         length = length or (None if knobs.max_model_len else figures.get("final_len"))
@@ -94,7 +94,7 @@ def _weights(costs: Costs, history: Sequence[Attempt]) -> Costs:
         return costs
     if logged is None:
         # LoRA slots and a draft model come after the model's own weights, which therefore fitted.
-        too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in ("lora", "draft")
+        too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in (Part.LORA, Part.DRAFT)
         share = 1 if too_large else USUAL_WEIGHT_SHARE
         logged = share * costs.card.total_bytes * costs.setup.utilization(attempt.knobs)
     offloaded = (attempt.knobs.cpu_offload_gb or 0) * GIB

@@ -7,7 +7,7 @@ from typing import NoReturn, Protocol
 from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception_type, stop_any
 
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
@@ -133,7 +133,7 @@ class Loop:
         history = [*self.history, start]
         if not needless_cuts(self.launcher.setup, self.asked, self.policy, history):
             return None
-        return replace(start.diagnosis, stage=Stage.NONE, part="policy")
+        return replace(start.diagnosis, stage=Stage.NONE, part=Part.REJECTED)
 
 
 def _failure_of(state: RetryCallState) -> Failed:

@@ -8,6 +8,7 @@ from tenacity import RetryCallState, Retrying, retry_if_not_result, wait_fixed
 
 from safeserve.budget.estimate import CONTEXT_BYTES, overhead
 from safeserve.budget.setup import Card, Setup
+from safeserve.diagnosis.stages import Part
 from safeserve.engine.knobs import Knobs
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.preflight.gpus import NoGpuInfo
@@ -34,7 +35,7 @@ def _signs(setup: Setup, attempt: Attempt) -> Iterator[float]:
     # Several ranks' communication buffers exist before vLLM looks, and would pass for a neighbour.
     if total and (free := free_in_log(attempt)) is not None and total - free > NEIGHBOUR_BYTES * min(2, ranks):
         yield total - free
-    if attempt.diagnosis.part == "driver":  # Only a neighbour's growth makes the cache's last extension fail.
+    if attempt.diagnosis.part is Part.DRIVER:  # Only a neighbour's growth makes the cache's last extension fail.
         yield (attempt.card.neighbour_bytes if attempt.card else 0) + 2 * NEIGHBOUR_BYTES
     beside_weights = figures.get("consumed_bytes", 0) - figures.get("weights_bytes", float("inf"))
     non_torch = figures.get("non_torch_bytes", beside_weights)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from safeserve.diagnosis import patterns
 from safeserve.diagnosis.frames import FRAMES
+from safeserve.diagnosis.stages import Part
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, Knobs, flag_changes
 from safeserve.engine.release import Feature, Release
@@ -126,8 +127,10 @@ def problems(version):
         missing = [words for words in row.literals if len(words) > 3 and words not in text]
         yield f"no message holds {missing[0]!r}" if missing else None
     for frames in FRAMES:
-        newer = frames.part in ("trial", "driver") or ("kernel_warmup" in frames.needs[0] and release.number < (0, 11))
-        if not newer and frames.part not in ("compile", "pinned"):  # Those frames are PyTorch's.
+        newer = frames.part in (Part.TRIAL, Part.DRIVER) or (
+            "kernel_warmup" in frames.needs[0] and release.number < (0, 11)
+        )
+        if not newer and frames.part not in (Part.COMPILE, Part.PINNED):  # Those frames are PyTorch's.
             unknown = [names for names in frames.needs if not names & functions]
             yield f"no function is one of {sorted(unknown[0])}" if unknown else None
     arguments, config, flags = source_of("engine/arg_utils"), source_of("config"), emitted(release)

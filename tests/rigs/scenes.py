@@ -2,7 +2,7 @@
 
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
-from safeserve.diagnosis.stages import Diagnosis
+from safeserve.diagnosis.stages import Diagnosis, Part
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import read_knobs
@@ -29,10 +29,10 @@ def scene(line, version, card=IDLE, shape=SHAPES["qwen3-8b"]):
     return command, Setup(command.release, read_fixed_flags(command, {}), card, model), read_knobs(command, {})
 
 
-def remedy(line, version, stage, figures, part="", card=IDLE, served=None, shape=SHAPES["qwen3-8b"], **policy):
+def remedy(line, version, stage, figures, part=Part.NONE, card=IDLE, served=None, shape=SHAPES["qwen3-8b"], **policy):
     _, setup, asked = scene(line, version, card, shape)
     policy = {name: frozenset(value.split()) if isinstance(value, str) else value for name, value in policy.items()}
     outcome = choose(
-        setup, asked, Policy(**policy), [Attempt(asked, Diagnosis(stage, figures, (), part), card, served)]
+        setup, asked, Policy(**policy), [Attempt(asked, Diagnosis(stage, figures, (), Part(part)), card, served)]
     )
     return outcome if isinstance(outcome, DeadEnd) else {change.knob: change.new for change in outcome.changes}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
@@ -217,7 +217,9 @@ def test_expandable_segments_of_our_own_are_withdrawn_where_they_fail():
     fragmented = {"reserved_unallocated_bytes": 3 * GIB}
     history = [
         Attempt(asked, Diagnosis(Stage.WARMUP, fragmented)),
-        Attempt(replace(asked, expandable_segments=True), Diagnosis(Stage.WEIGHTS, {"segments_failed": 1})),
+        Attempt(
+            replace(asked, expandable_segments=True), Diagnosis(Stage.WEIGHTS, signs=frozenset([Sign.SEGMENTS_FAILED]))
+        ),
     ]
     outcome = choose(setup, asked, Policy(), history)
     assert outcome.withdraws and not outcome.knobs.expandable_segments
@@ -240,7 +242,7 @@ def test_expandable_segments_are_turned_off_where_they_were_turned_on(name):
 )
 def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, part, permission, knob):
     figures = {"tried_bytes": GIB, "free_bytes": 0, "total_bytes": IDLE.total_bytes}
-    shape = CONFIGS["qwen2.5-vl-7b" if part is Part.ENCODER else "qwen3-8b"]
+    shape = CONFIGS["qwen2.5-vl-7b" if part == "encoder" else "qwen3-8b"]
     assert knob in remedy(line, "0.35.0", stage, figures, part, shape=shape, allowed=permission)
     without = remedy(line, "0.35.0", stage, figures, part, shape=shape)
     assert (

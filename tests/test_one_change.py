@@ -15,11 +15,11 @@ from safeserve.remedies.pinning import pin
 from safeserve.remedies.predict import Step, predict
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Policy
 
 from .rigs.models import SHAPES
 from .rigs.runnable_models import CONFIGS
-from .rigs.scenes import CAPTURE, GIB, IDLE, MIB, OOM, scene, short_cache
+from .rigs.scenes import CAPTURE, GIB, IDLE, MIB, OOM, diagnosis, scene, short_cache
 
 HEADROOM = {"utilization", "kv_cache_bytes"}
 H100 = Card("H100", 80 * GIB, 80 * GIB, dedicated=True)
@@ -29,7 +29,7 @@ LOGITS_BYTES = 1024 * 151936 * 4  # of 1,024 sequences of Qwen3
 
 
 def oom(stage, site="", part=Part.NONE, **figures):
-    return Diagnosis(stage, OOM | figures, part=Part(part), site=site)
+    return diagnosis(stage, OOM | figures, part=part, site=site)
 
 
 LONG_STEPS = f"{ESTIMATED} --max-num-batched-tokens 16384"
@@ -41,7 +41,7 @@ def decide(line, *failures, version="0.35.0", card=IDLE, shape=SHAPES["qwen3-8b"
     _, setup, asked = scene(line, version, card, shape)
     launches, history = [asked], []
     for failure in failures:
-        history.append(Attempt(launches[-1], failure, card, served, came_up=bool(served)))
+        history.append(Attempt(launches[-1], failure, card, Outcome.WENT_DOWN if served else Outcome.FAILED, served))
         outcome = choose(setup, asked, Policy(**policy), history)
         launches += [] if isinstance(outcome, DeadEnd) else [outcome.knobs]
     return launches, outcome
@@ -157,7 +157,7 @@ def test_graphs_cover_every_batch_that_can_run(part):
 
 
 def test_a_cache_that_a_first_compile_made_too_small_gets_a_second_start():
-    short = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.3) | {"compiled": 1})
+    short = diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.3) | {"compiled": 1})
     launches, chosen = decide("--max-model-len 40960 --gpu-memory-utilization 0.92", short, version="0.30.0")
     assert not moved(launches) and "need not compile" in chosen.why
     # Where the compile cache does not last, a third start would be the same again.
@@ -173,7 +173,7 @@ def test_a_cache_that_was_too_small_is_not_tried_again_under_other_limits():
 
 def test_a_tight_card_leaves_the_extensible_cache_before_it_gives_up_its_sequences():
     card = Card("RTX 3080", 10 * GIB, 10 * GIB, dedicated=True)
-    none = Diagnosis(Stage.KV_NONE, {"available_kv_bytes": 1.4 * GIB, "weights_bytes": 7.56 * GIB, "extensible": 1})
+    none = diagnosis(Stage.KV_NONE, {"available_kv_bytes": 1.4 * GIB, "weights_bytes": 7.56 * GIB, "extensible": 1})
     launches, _ = decide("--max-model-len 2048 --enforce-eager", none, card=card, shape=CONFIGS["qwen3-4b"])
     assert launches[-1].extensible_cache is False and (launches[-1].max_num_seqs or 256) >= 128
     desktop = replace(card, desktop=True, dedicated=False)
@@ -206,7 +206,7 @@ def test_a_command_is_not_refused_where_only_the_estimate_sees_no_way():
     card = replace(IDLE, free_bytes=22 * GIB, dedicated=False)
     _, setup, asked = scene("--max-model-len 8192 --max-num-batched-tokens 131072", "0.30.0", card)
     policy = Policy(locked=frozenset({"max-num-batched-tokens"}))
-    failure = Attempt(asked, certain_failure(setup, asked, policy), card, predicted=True)
+    failure = Attempt(asked, certain_failure(setup, asked, policy), card, Outcome.PREDICTED)
     assert isinstance(choose(setup, asked, policy, [failure]), DeadEnd)
     assert forecast(setup, asked, policy).outcome is None
 
@@ -310,7 +310,7 @@ def test_the_sequences_are_not_cut_for_a_peak_that_does_not_follow_them():
     card = Card("GPU", int(5.5 * GIB), int(5.3 * GIB), dedicated=True)
     sizes = {"weights": 2.61, "consumed": 2.77, "needed_kv": 0.12, "available_kv": 0.03, "startup_free": 4.85}
     figures = {f"{name}_bytes": gib * GIB for name, gib in sizes.items()}
-    failure = Diagnosis(Stage.KV_TOO_SMALL, figures | {"max_model_len": 8192, "extensible": 1, "after_capture": 1})
+    failure = diagnosis(Stage.KV_TOO_SMALL, figures | {"max_model_len": 8192, "extensible": 1, "after_capture": 1})
     shape = SHAPES["qwen3-8b"] | {"num_hidden_layers": 8}
     launches, _ = decide("--enforce-eager --max-model-len 8192 -tp 2", failure, card=card, shape=shape)
     assert moved(launches) - HEADROOM == {"extensible_cache"}

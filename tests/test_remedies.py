@@ -16,7 +16,7 @@ from safeserve.remedies.knob_table import KNOBS, PERMISSIONS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Policy
 from safeserve.settings import read_settings
 from scripts.benchmark import product, rivals, scoring
 from scripts.benchmark.situations import Situation, situation
@@ -35,7 +35,7 @@ def test_every_knob_has_a_row_or_a_cure():
 @pytest.mark.parametrize("line", ["", "-tp 2 --enforce-eager", "--kv-cache-memory-bytes 3G"])
 def test_before_any_launch_the_search_expects_the_cache_that_plan_shows(version, line):
     _, setup, asked = scene(line, version)
-    costs = learn(setup, [Attempt(asked, Diagnosis(Stage.NONE), IDLE, predicted=True)])
+    costs = learn(setup, [Attempt(asked, Diagnosis(Stage.NONE), IDLE, Outcome.PREDICTED)])
     assert predict(costs, asked).cache_bytes == pytest.approx(estimate(setup, asked).kv_cache_bytes, abs=64 * MIB)
 
 
@@ -110,7 +110,12 @@ def test_a_floor_binds_the_users_own_auto_only_if_typed_even_at_its_default(type
 
 @pytest.mark.parametrize(
     ("earlier", "concurrency", "taken_back"),
-    [({}, 8, True), ({}, 1.05, False), ({"came_up": True}, 8, False), ({"diagnosis": Diagnosis(Stage.NONE)}, 8, False)],
+    [
+        ({}, 8, True),
+        ({}, 1.05, False),
+        ({"outcome": Outcome.WENT_DOWN}, 8, False),
+        ({"diagnosis": Diagnosis(Stage.NONE)}, 8, False),
+    ],
 )
 def test_only_a_context_that_was_cut_needlessly_is_taken_back(earlier, concurrency, taken_back):
     line = "--gpu-memory-utilization 0.9 --enforce-eager --max-num-seqs 8 --max-num-batched-tokens 256"
@@ -268,7 +273,7 @@ def test_with_speculation_the_cap_on_decode_graphs_counts_requests():
     [
         ({"cause": "KeyError: 7"}, True),
         ({"cause": "gated repo", "fix": "Set HF_TOKEN."}, False),
-        ({"part": "signal"}, False),
+        ({"part": Part.SIGNAL}, False),
     ],
 )
 def test_a_risky_change_is_withdrawn_once_after_a_death_that_is_not_recognised(death, withdrawn):
@@ -288,7 +293,9 @@ def test_a_crash_that_names_a_changed_flag_is_no_rejection_once_the_server_has_b
     crash = Diagnosis(Stage.NOT_MEMORY, cause="AssertionError: 16385 > max_model_len: 16384")
     history = [Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL)), Attempt(replace(asked, max_model_len=16384), crash)]
     assert choose(setup, asked, Policy(), history).withdraws
-    assert isinstance(choose(setup, asked, Policy(), [history[0], replace(history[1], came_up=True)]), DeadEnd)
+    assert isinstance(
+        choose(setup, asked, Policy(), [history[0], replace(history[1], outcome=Outcome.WENT_DOWN)]), DeadEnd
+    )
 
 
 def test_an_oom_of_unknown_stage_on_an_unknown_model_gets_room_first_and_no_guessed_context():
@@ -318,7 +325,7 @@ failures = st.builds(
     Diagnosis,
     st.sampled_from([stage for stage in Stage if stage not in (Stage.HOST_MEMORY, Stage.SHM) and stage.is_memory]),
     figures | st.sampled_from([OOM, CAPTURE, short_cache(40960, 3)]),
-    part=st.sampled_from(["", "sampler", "forward", "encoder", "compile", "trial"]),
+    part=st.sampled_from([Part.NONE, Part.SAMPLER, Part.FORWARD, Part.ENCODER, Part.COMPILE, Part.TRIAL]),
 )
 
 

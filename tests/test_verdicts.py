@@ -8,7 +8,7 @@ import pytest
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.planning.judge import Answer, judge
 from safeserve.planning.verdict import make_plan
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt, Outcome, Policy
 
 from .rigs.scenes import GIB, scene
 
@@ -56,7 +56,7 @@ def test_a_long_shot_at_the_context_does_not_hide_a_shorter_one_that_fits(versio
     _, setup, typed = scene("--max-model-len 40960", version)
     short = replace(typed, max_model_len=2048)
     sizes = {"weights_bytes": 15.26 * GIB, "consumed_bytes": 17.46 * GIB, "kv_cache_bytes": cache_gib * GIB}
-    earlier = [Attempt(short, Diagnosis(Stage.NONE, sizes), setup.card, came_up=True)]
+    earlier = [Attempt(short, Diagnosis(Stage.NONE, sizes), setup.card, Outcome.CAME_UP)]
     assert judge(setup, short, Policy(), earlier).answer is Answer.YES
     found = make_plan(setup, typed, Policy(), earlier)
     assert found.verdict != "does_not_fit" and (found.changes or found.verdict == "uncertain")

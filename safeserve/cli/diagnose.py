@@ -10,7 +10,7 @@ from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.diagnosis.logged_flags import logged_words
 from safeserve.diagnosis.reader import LogReader
-from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.diagnosis.starts import Starts
 from safeserve.engine import shell
 from safeserve.engine.command import Command
@@ -54,7 +54,7 @@ class _Advice:
 def _settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
     """What vLLM was started with, as far as the log shows."""
     release = Release.parse(reader.version)
-    if not release.version and "extensible" not in found.figures:
+    if not release.version and Sign.EXTENSIBLE not in found.signs:
         release = _UNSTATED_RELEASE
     command = Command.parse(logged_words(reader.arguments or "", release), release)
     try:
@@ -66,7 +66,7 @@ def _settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Fixe
         seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
         utilization = figures.get("utilization", 0)
         knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
-    knobs = replace(knobs, expandable_segments="segments_failed" in found.figures)  # No log shows the variables.
+    knobs = replace(knobs, expandable_segments=Sign.SEGMENTS_FAILED in found.signs)  # No log shows the variables.
     return command, knobs, options
 
 
@@ -81,7 +81,7 @@ def _advice(command: Command, setup: Setup, asked: Knobs, found: Diagnosis, know
         cost = "; ".join(change.cost for change in item.changes) or "one more start"
         variables = variable_changes(variable_changes({}, asked), item.knobs)
         flags = changed_words(command, asked, item.knobs)
-        offline = keywords(Command.parse(flags, command.release)) if "offline" in found.figures else {}
+        offline = keywords(Command.parse(flags, command.release)) if Sign.OFFLINE in found.signs else {}
         yield _Advice(flags, item.why, cost, variables, offline)
 
 
@@ -159,7 +159,7 @@ def run(arguments: Namespace) -> int:
                 "stage": found.stage.value,
                 "suspect": suspect,
                 "evidence": found.evidence,
-                "figures": dict(_json_figures(found.figures)),
+                "figures": dict(_json_figures(found.figures_and_signs)),
                 "remedies": [vars(item) for item in advice],
                 "vllm_version": reader.version,
                 "starts": starts.count,

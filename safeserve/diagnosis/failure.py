@@ -1,6 +1,7 @@
 """One error seen in a log, and the stage that it shows."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from safeserve.diagnosis import fixes, patterns, platforms
@@ -17,8 +18,8 @@ from safeserve.diagnosis.frames import (
 )
 from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.sites import site_in
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Stage
-from safeserve.diagnosis.templates import Signature
+from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
+from safeserve.diagnosis.templates import Signature, signs_in
 
 _LONGEST_TEXT = 4000
 
@@ -33,11 +34,10 @@ def recognise(text: str) -> Signature | None:
 @dataclass
 class Failure:
     process: str
-    phase: Phase
+    before: Diagnosis  # what the start had logged by then
     declared: bool  # its process said that it is fatal
     in_traceback: bool
     frames: dict[str, str]  # function and file names, each with its line of the log
-    figures: dict[str, float]  # what the start had logged by then
     pieces: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     signature: Signature | None = None
@@ -52,6 +52,10 @@ class Failure:
     def _readings(self) -> list[str]:
         spaced = re.sub(r"\s+", " ", " ".join(self.pieces))
         return [spaced, "".join(self.pieces)] if len(self.pieces) > 1 else [spaced]
+
+    @property
+    def phase(self) -> Phase:
+        return self.before.phase
 
     @property
     def is_memory(self) -> bool:
@@ -75,13 +79,14 @@ class Failure:
         )
         return serving and not self.declared and (quotes or not self.signature)
 
-    def stated_figures(self) -> dict[str, float]:
-        figures: dict[str, float] = {}
+    def stated(self) -> Diagnosis:
+        """The figures and signs in the error's own text."""
+        figures, signs = dict[str, float](), set[Sign]()
         for text in reversed(self._readings()):
             for row in patterns.FIGURES:
                 figures |= row.read(text) or {}
-            figures |= {hint.sets: 1 for hint in patterns.HINTS if hint.read(text) is not None}
-        return figures
+            signs |= signs_in(text, patterns.HINTS)
+        return Diagnosis(Stage.NONE, figures, signs=frozenset(signs))
 
     def diagnose(self, other_frames: dict[str, str]) -> Diagnosis:
         signature = self.signature or Signature("", Stage.NOT_MEMORY)
@@ -93,13 +98,14 @@ class Failure:
             part = part or placed_part
         evidence = tuple(shorten(line) for line in dict.fromkeys(frames + self.lines[:3]))
         cause = shorten(" ".join(piece.strip() for piece in self.pieces[:3]))
-        figures, fix = self.figures | self.stated_figures(), fixes.BY_PART.get(part, signature.fix)
+        fix = fixes.BY_PART.get(part, signature.fix)
         site = site_in(self.frames) or site_in(other_frames) if stage.is_memory else ""
-        return Diagnosis(stage, figures, evidence, part, cause, fix, self.phase, site)
+        found = Diagnosis(stage, {}, evidence, part, cause, fix, self.phase, site)
+        return found.completed_by(self.stated()).completed_by(self.before)
 
     def _pinning(self) -> tuple[Stage, Part, list[str]] | None:
         is_bare_oom = self.signature and self.signature.stage is Stage.UNKNOWN_OOM and not self.signature.part
-        from_allocator = "OutOfMemoryError" in self.frames or "tried_bytes" in self.stated_figures()
+        from_allocator = "OutOfMemoryError" in self.frames or "tried_bytes" in self.stated().figures
         return by_frames(PINNING_FRAMES, self.frames) if is_bare_oom and not from_allocator else None
 
     def _place(self, stage: Stage, part: Part, other_frames: dict[str, str]) -> tuple[Stage, Part, list[str]]:
@@ -120,7 +126,8 @@ class Failure:
         if self.phase in (Phase.PROFILED, Phase.CAPTURED) and self.frames.keys() & {"_dummy_run", "sampler.py"}:
             by_time = Stage.WARMUP if self.phase is Phase.CAPTURED else Stage.GRAPH_CAPTURE
         if by_time and self.phase is not Phase.STARTING:
-            trial = by_time is Stage.GRAPH_CAPTURE and not self.figures.keys() & {"available_kv_bytes", "kv_tokens"}
+            is_sized = self.before.figures.keys() & {"available_kv_bytes", "kv_tokens"}
+            trial = by_time is Stage.GRAPH_CAPTURE and not is_sized
             return by_time, Part.TRIAL if trial else Part.NONE, []
         return (
             by_frames(INNER_FRAMES + FRAMES, other_frames)
@@ -129,26 +136,27 @@ class Failure:
         )
 
 
-def in_circumstances(found: Diagnosis, signs: dict[str, float]) -> Diagnosis:
-    """The diagnosis with what the rest of the log, or the machine itself, shows."""
-    figures, part = {**found.figures, **signs}, found.part
+def in_circumstances(found: Diagnosis, shown: Iterable[Sign] = (), **more: float) -> Diagnosis:
+    """The diagnosis with the signs and figures that the rest of the log, or the machine itself, shows."""
+    figures, signs, part = {**found.figures, **more}, {*found.signs, *shown}, found.part
     least, most = platforms.UNIFIED_TOTAL_BYTES
     if least < figures.get("total_bytes", 0) < most:
-        figures["unified"] = 1
+        signs.add(Sign.UNIFIED)
     if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
-        figures["several_ranks"] = 1
+        signs.add(Sign.SEVERAL_RANKS)
     unexplained = found.stage is Stage.HOST_MEMORY and part in (Part.NONE, Part.KILLED)
     # The offloaded cache is allocated after the profile run, and filled with zeros at once.
     sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING
-    if unexplained and "building" in figures:
+    if unexplained and Sign.BUILDING in signs:
         part = Part.BUILD
-    elif "offloads_cache" in figures and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
+    elif Sign.OFFLOADS_CACHE in signs and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
         part = Part.KV_OFFLOAD
-    elif found.stage is Stage.WEIGHTS and part in (Part.NONE, Part.REPACK) and "draft_model" in figures:
+    elif found.stage is Stage.WEIGHTS and part in (Part.NONE, Part.REPACK) and Sign.DRAFT_MODEL in signs:
         part = Part.DRAFT
-    elif part is Part.UNKNOWN_ERROR and figures.keys() & {"virtualized", "segments_failed"}:
-        part, figures["segments_failed"] = Part.WSL, 1
-    return replace(found, figures=figures, part=part, fix=fixes.BY_PART.get(part, found.fix))
+    elif part is Part.UNKNOWN_ERROR and signs & {Sign.VIRTUALIZED, Sign.SEGMENTS_FAILED}:
+        part = Part.WSL
+        signs.add(Sign.SEGMENTS_FAILED)
+    return replace(found, figures=figures, signs=frozenset(signs), part=part, fix=fixes.BY_PART.get(part, found.fix))
 
 
 def root_cause(failures: list[Failure]) -> Failure | None:

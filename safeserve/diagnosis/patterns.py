@@ -4,7 +4,7 @@ import re
 
 from safeserve.diagnosis import platforms
 from safeserve.diagnosis.fixes import ACCESS, KERNEL, MORE_RAM
-from safeserve.diagnosis.stages import Part, Phase, Stage
+from safeserve.diagnosis.stages import Part, Phase, Sign, Stage
 from safeserve.diagnosis.templates import Declaration, Marker, Row, Signature
 
 MARKERS = [
@@ -23,24 +23,24 @@ MARKERS = [
     Marker("'compile_ranges_endpoints': [{} {max_num_batched_tokens}]"),
     Marker("'compile_ranges_split_points': [{max_num_batched_tokens}]"),
     Marker("'max_cudagraph_capture_size': {max_capture_size}"),
-    Marker("enable_chunked_prefill=False", sets="no_chunked_prefill"),
-    Marker("chunked_prefill_enabled=False", sets="no_chunked_prefill"),
-    Marker("device_config=cpu", sets="cpu"),
-    Marker("quantization=None,", sets="unquantized"),
-    Marker(", quantization=", sets="states_quantization"),
-    Marker("Disabling the extensible KV cache", sets="not_extensible", releases="0.34-"),
+    Marker("enable_chunked_prefill=False", sign=Sign.NO_CHUNKED_PREFILL),
+    Marker("chunked_prefill_enabled=False", sign=Sign.NO_CHUNKED_PREFILL),
+    Marker("device_config=cpu", sign=Sign.CPU),
+    Marker("quantization=None,", sign=Sign.UNQUANTIZED),
+    Marker(", quantization=", sign=Sign.STATES_QUANTIZATION),
+    Marker("Disabling the extensible KV cache", sign=Sign.NOT_EXTENSIBLE, releases="0.34-"),
     Marker("Starting to load model", Phase.LOADING, releases="0.8-0.33"),
     Marker("Loading model from scratch", Phase.LOADING, releases="0.11-"),
-    Marker("Loading drafter model", sets="draft_model", releases="0.11-0.33"),
+    Marker("Loading drafter model", sign=Sign.DRAFT_MODEL, releases="0.11-0.33"),
     Marker("checkpoint shards", Phase.LOADING, releases="0.8-"),
     Marker("Loading model weights took {weights_bytes}", Phase.PROFILING),
     Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
     Marker("Encoder cache will be initialized with a budget of {encoder_tokens}", Phase.PROFILING, releases="0.8-"),
     Marker("tokens, and profiled with {encoder_items} ...items of the maximum", releases="0.11-"),
-    Marker("tokens, and profiled with {} video items", sets="profiled_video"),
-    Marker("Compiling a graph for", sets="compiled", releases="0.8-"),
-    Marker("Directly load ...compil", sets="compile_reused", releases="0.8-"),
-    Marker("Forcing --disable_chunked_mm_input", sets="whole_media_items", releases="0.30-"),
+    Marker("tokens, and profiled with {} video items", sign=Sign.PROFILED_VIDEO),
+    Marker("Compiling a graph for", sign=Sign.COMPILED, releases="0.8-"),
+    Marker("Directly load ...compil", sign=Sign.COMPILE_REUSED, releases="0.8-"),
+    Marker("Forcing --disable_chunked_mm_input", sign=Sign.WHOLE_MEDIA_ITEMS, releases="0.30-"),
     Marker("Dynamo bytecode transform time", Phase.PROFILING, releases="0.8-"),
     Marker("Profiling CUDA graph memory", Phase.CAPTURING, releases="0.21-0.33"),
     Marker("Estimated CUDA graph memory: {estimated_graph_bytes}", releases="0.21-0.33"),
@@ -61,17 +61,17 @@ MARKERS = [
     Marker(
         "The current --gpu-memory-utilization={utilization} is equivalent to "
         "--gpu-memory-utilization={equivalent_utilization} without",
-        sets="not_extensible",
+        sign=Sign.NOT_EXTENSIBLE,
         releases="0.21-",
     ),
     Marker("increase --gpu-memory-utilization to {restoring_utilization}", releases="0.21-"),
     Marker("Auto-fit max_model_len: reduced from {} to {fitted_len} to fit in", releases="0.15-"),
     Marker("auto reduced max_model_len from {} to {final_len}", releases="0.34-"),
     Marker("Auto-fit max_model_len: using max_model_len={final_len}", releases="0.34-"),
-    Marker("the final length is set after CUDA graph capture", sets="extensible", releases="0.34-"),
+    Marker("the final length is set after CUDA graph capture", sign=Sign.EXTENSIBLE, releases="0.34-"),
     Marker("Setting attention block size to {block_tokens} tokens", releases="0.11-"),
-    Marker("blocks: {}, # CPU blocks", Phase.PROFILED, sets="old_engine"),
-    Marker("blocks: 0, # CPU blocks", sets="no_blocks"),
+    Marker("blocks: {}, # CPU blocks", Phase.PROFILED, sign=Sign.OLD_ENGINE),
+    Marker("blocks: 0, # CPU blocks", sign=Sign.NO_BLOCKS),
     Marker("KV cache size: {kv_tokens} tokens", Phase.PROFILED, releases="0.8-"),
     Marker("Maximum concurrency for {final_len} tokens per request: {max_concurrency}x", releases="0.8-"),
     Marker("Capturing cudagraphs", Phase.CAPTURING, releases="0.8-0.10"),
@@ -87,7 +87,7 @@ MARKERS = [
     Marker("{activation_bytes} for peak activation", releases="0.11-"),
     Marker("{non_torch_bytes} for non-torch memory", releases="0.11-0.21"),
     Marker("{consumed_bytes} for consumed memory", releases="0.30-"),
-    Marker("Memory after warmup:", Phase.EXTENDING, sets="extensible", releases="0.34-"),
+    Marker("Memory after warmup:", Phase.EXTENDING, sign=Sign.EXTENSIBLE, releases="0.34-"),
     Marker("KV cache blocks ({kv_cache_bytes}) fit within the requested", releases="0.34-"),
     Marker("Extended KV cache to {} blocks ({kv_cache_bytes})", Phase.EXTENDING, releases="0.34-"),
     Marker("init engine (profile, create kv cache, warmup model) took", Phase.ENGINE_READY, releases="0.8-"),
@@ -103,7 +103,7 @@ TYPED_LIMITS = [
     Marker("max_num_batched_tokens={max_num_batched_tokens}"),
     Marker("max_num_seqs={max_num_seqs}"),
     Marker("'max_logprobs': {max_logprobs}"),
-    Marker("'disable_chunked_mm_input': True", sets="whole_media_items"),
+    Marker("'disable_chunked_mm_input': True", sign=Sign.WHOLE_MEDIA_ITEMS),
 ]
 
 _DRIVER = "Update the GPU's driver, or install a vLLM that was built for an older CUDA."
@@ -256,12 +256,12 @@ FIGURES = [
 ]
 # The wording of a KV shortage tells whether graphs and the margin have been deducted yet.
 HINTS = [
-    Marker("The extensible KV cache already takes all device memory", sets="extensible", releases="0.34-"),
-    Marker("The KV cache gets what is left after", sets="extensible", releases="0.34-"),
-    Marker("CUDA graphs take less with fewer", sets="after_capture", releases="0.34-"),
-    Marker("CUDA graph capture and warmup left no memory", sets="after_capture", releases="0.34-"),
-    Marker("Try increasing `VLLM_CPU_KVCACHE_SPACE`", sets="cpu"),
-    Marker("Try increasing `gpu_memory_utilization`", sets="not_extensible", releases="0.8-"),
+    Marker("The extensible KV cache already takes all device memory", sign=Sign.EXTENSIBLE, releases="0.34-"),
+    Marker("The KV cache gets what is left after", sign=Sign.EXTENSIBLE, releases="0.34-"),
+    Marker("CUDA graphs take less with fewer", sign=Sign.AFTER_CAPTURE, releases="0.34-"),
+    Marker("CUDA graph capture and warmup left no memory", sign=Sign.AFTER_CAPTURE, releases="0.34-"),
+    Marker("Try increasing `VLLM_CPU_KVCACHE_SPACE`", sign=Sign.CPU),
+    Marker("Try increasing `gpu_memory_utilization`", sign=Sign.NOT_EXTENSIBLE, releases="0.8-"),
 ]
 
 _CHILD_HEADING = r"[\w-]{0,40}:$"  # multiprocessing prints `Process NAME:` above an exception that ends a child.

@@ -1,7 +1,7 @@
 """Wordings that depend on the machine: host RAM, /dev/shm, Ray, kernel builds, WSL2, MIG and unified memory."""
 
 from safeserve.diagnosis.fixes import MORE_RAM, MORE_SHM
-from safeserve.diagnosis.stages import Part, Stage
+from safeserve.diagnosis.stages import Part, Sign, Stage
 from safeserve.diagnosis.templates import Marker, Signature
 from safeserve.units import GIB
 
@@ -113,20 +113,20 @@ HIDDEN_OOMS = [
 ]
 
 
-def _signs(figure: str, *templates: str) -> list[Marker]:
-    return [Marker(template, sets=figure) for template in templates]
+def _signs(sign: Sign, *templates: str) -> list[Marker]:
+    return [Marker(template, sign=sign) for template in templates]
 
 
-# Signs of the circumstances, which may be on any line, before or after the error.
 # Processes and files that appear only where there is more than one rank. A line's prefix counts too.
 RANK_NAMES = ("Worker_TP", "Worker_PP", "Worker_DP", "VllmWorker", "RayWorker", "multiproc_executor.py")
+# These may be on any line, before or after the error.
 CIRCUMSTANCES = [
-    *_signs("virtualized", "as WSL is detected", "microsoft-standard", "dxgkio_", "driver error: device not ready"),
-    *_signs("unified", "GB10", "DGX Spark", "sm_121", "/121a/", "cuda capability 12.1", "Jetson", "-tegra"),
-    *_signs("unified", "gfx1150", "gfx1151", "Strix Halo", "[NV_ERR_NO_MEMORY]..._memdescAllocInternal"),
+    *_signs(Sign.VIRTUALIZED, "as WSL is detected", "microsoft-standard", "dxgkio_", "driver error: device not ready"),
+    *_signs(Sign.UNIFIED, "GB10", "DGX Spark", "sm_121", "/121a/", "cuda capability 12.1", "Jetson", "-tegra"),
+    *_signs(Sign.UNIFIED, "gfx1150", "gfx1151", "Strix Halo", "[NV_ERR_NO_MEMORY]..._memdescAllocInternal"),
     # PyTorch calls the driver directly to map expandable segments, and only then words an error in this way.
     *_signs(
-        "segments_failed",
+        Sign.SEGMENTS_FAILED,
         "CUDA driver error: device not ready",
         "CUDA driver error: unknown error",
         "CUDA driver error: operation not supported",
@@ -135,13 +135,13 @@ CIRCUMSTANCES = [
         "incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments",
         "Expandable segments are not compatible",
     ),
-    *_signs("building", "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"),
-    *_signs("building", "(nvcc)", "(ptxas)", "Command '['ninja'"),
-    *_signs("offloads_cache", "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
-    *_signs("prefetching", "Prefetching checkpoint files"),
-    *_signs("autotune_started", "Autotuning process starts"),
-    *_signs("autotune_ended", "Autotuning process ends"),
-    *_signs("offline", "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
+    *_signs(Sign.BUILDING, "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"),
+    *_signs(Sign.BUILDING, "(nvcc)", "(ptxas)", "Command '['ninja'"),
+    *_signs(Sign.OFFLOADS_CACHE, "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
+    *_signs(Sign.PREFETCHING, "Prefetching checkpoint files"),
+    *_signs(Sign.AUTOTUNE_STARTED, "Autotuning process starts"),
+    *_signs(Sign.AUTOTUNE_ENDED, "Autotuning process ends"),
+    *_signs(Sign.OFFLINE, "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
 ]
 # CUDA's total on a machine with 128 GB of unified memory. No card of its own has a size in this range.
 UNIFIED_TOTAL_BYTES = (115 * GIB, 125 * GIB)

@@ -8,9 +8,9 @@ from safeserve.diagnosis.failure import Failure, in_circumstances, recognise, ro
 from safeserve.diagnosis.frames import CALL, PINNING_LINE, VLLM_FILE
 from safeserve.diagnosis.lines import Line, parse, shorten
 from safeserve.diagnosis.speakers import is_engines_own
-from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.diagnosis.telltales import telltale_lines
-from safeserve.diagnosis.templates import Marker
+from safeserve.diagnosis.templates import Marker, signs_in
 
 _MOST_PROCESSES = 256
 _MOST_FAILURES = 64
@@ -54,6 +54,7 @@ class LogReader:
         self._is_stopping = False
         self.phase = Phase.UNKNOWN
         self.figures: dict[str, float] = {}
+        self.signs: set[Sign] = set()  # of the start's progress
         self.version: str | None = None
         self.arguments: str | None = None
         self.declaration: str | None = None  # the line in which a process first said that it has given up
@@ -62,7 +63,9 @@ class LogReader:
         self._processes: dict[tuple[str, str], _Process] = {}
         self._failures: list[Failure] = []
         self._all_frames: dict[str, str] = {}
-        self._signs: dict[str, float] = {}
+        # Unlike the figures and signs above, these count for an error even if they come after it.
+        self._circumstances: set[Sign] = set()
+        self._last_step: dict[str, float] = {}
         self._empty_cache_line = ""  # the one that logged a cache of nothing, unless the start went on
         self._alert = 0
 
@@ -87,12 +90,16 @@ class LogReader:
         """Forget the errors so far: the server has shown that it survived them."""
         self._failures, self._all_frames, self._processes, self.declaration = [], {}, {}, None
 
+    def so_far(self) -> Diagnosis:
+        """What the start has logged, whatever errors it has had."""
+        return Diagnosis(Stage.NONE, dict(self.figures), phase=self.phase, signs=frozenset(self.signs))
+
     def diagnosis(self) -> Diagnosis:
-        return in_circumstances(self._root_diagnosis(), self._signs)
+        return in_circumstances(self._root_diagnosis(), self._circumstances, **self._last_step)
 
     def _root_diagnosis(self) -> Diagnosis:
         failure = root_cause(self._failures)
-        if failure and not failure.signature and "building" in self._signs:
+        if failure and not failure.signature and Sign.BUILDING in self._circumstances:
             # A failed build quotes the compilers' output, where the kill may be far down and without a prefix.
             kills = (one for one in self._failures if one.signature and one.signature.stage is Stage.HOST_MEMORY)
             failure = next(kills, failure)
@@ -103,12 +110,12 @@ class LogReader:
                 failure = replace(failure, frames=failure.frames | echo.frames)
             found = failure.diagnose(self._all_frames)
             # A chained error, or the same one on another rank, may give the figures that this one lacks.
-            echoes = [other.stated_figures() for other in self._failures if other.is_memory and found.stage.is_memory]
-            figures = {name: value for echo in reversed(echoes) for name, value in echo.items()}
-            return replace(found, figures=figures | dict(found.figures))
+            for other in self._failures if found.stage.is_memory else ():
+                found = found.completed_by(other.stated()) if other.is_memory else found
+            return found
         last_word = shorten(failure.lines[0]) if failure else self.declaration
         evidence = tuple(filter(None, (self._empty_cache_line, last_word)))
-        found = Diagnosis(Stage.NONE, dict(self.figures), evidence, phase=self.phase)
+        found = replace(self.so_far(), evidence=evidence)
         if self._empty_cache_line:  # A log cut off before the error may still show the cause.
             return replace(found, stage=Stage.KV_NONE)
         return replace(found, stage=Stage.NOT_MEMORY, cause=last_word) if last_word else found
@@ -127,9 +134,9 @@ class LogReader:
         if self.is_serving and not is_engines_own(line, self._engine_has_prefix):
             return
         if not (line.is_routine and self.phase is Phase.SERVING):  # Those may name a request in a client's words.
-            self._signs |= {sign.sets: 1 for sign in platforms.CIRCUMSTANCES if sign.read(message) is not None}
+            self._circumstances |= signs_in(message, platforms.CIRCUMSTANCES)
             if any(name in line.text for name in platforms.RANK_NAMES):
-                self._signs["several_ranks"] = 1
+                self._circumstances.add(Sign.SEVERAL_RANKS)
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process = self._processes.setdefault((stream, line.process), _Process())
@@ -146,7 +153,7 @@ class LogReader:
             return
         for figure, pattern in patterns.LAST_STEP.items():
             if len(numbers := pattern.findall(line.message)) == 1:  # A second one would be a client's.
-                self._signs.setdefault(figure, int(numbers[0]))
+                self._last_step.setdefault(figure, int(numbers[0]))
 
     def _read_progress(self, line: Line, process: _Process) -> None:
         message = line.message
@@ -164,19 +171,20 @@ class LogReader:
             self.arguments = arguments[1]
             # `LLM(...)` turns the statistics off by itself, and has no positional model.
             if "'disable_log_stats': True" in message and not ("'model_tag'" in message or line.from_api_server):
-                self._signs["offline"] = 1
+                self._circumstances.add(Sign.OFFLINE)
         for marker in patterns.TYPED_LIMITS if arguments else patterns.MARKERS:
             if (figures := marker.read(message)) is not None:
                 self._read_marker(line, process, marker, figures)
 
     def _read_marker(self, line: Line, process: _Process, marker: Marker, figures: dict[str, float]) -> None:
-        if (items := figures.pop("encoder_items", 0)) >= 1 and self.figures.get("whole_media_items"):
+        if (items := figures.pop("encoder_items", 0)) >= 1 and Sign.WHOLE_MEDIA_ITEMS in self.signs:
             # A step must hold a whole item. Its size is not logged, but this many of them fit the budget.
             self.figures.setdefault("least_batched_tokens", self.figures.get("encoder_tokens", 0) // items)
         if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
             figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
-        self.figures |= figures | ({marker.sets: 1} if marker.sets else {})
-        if figures.get("available_kv_bytes", 1) <= 0 or marker.sets == "no_blocks":
+        self.figures |= figures
+        self.signs |= {marker.sign} if marker.sign else set()
+        if figures.get("available_kv_bytes", 1) <= 0 or marker.sign is Sign.NO_BLOCKS:
             self._empty_cache_line = self._empty_cache_line or shorten(line.text)
         elif figures.get("kv_tokens") or marker.phase >= Phase.CAPTURED:  # --num-gpu-blocks-override goes on.
             self._empty_cache_line = ""
@@ -185,7 +193,7 @@ class LogReader:
             self._advance(line.process, process, marker.phase)
 
     def _advance(self, name: str, process: _Process, phase: Phase) -> None:
-        if phase is Phase.PROFILED and "extensible" in self.figures and self.phase >= Phase.CAPTURED:
+        if phase is Phase.PROFILED and Sign.EXTENSIBLE in self.signs and self.phase >= Phase.CAPTURED:
             return  # An extensible cache logs its size last.
         if phase is Phase.PROFILED and self.phase is Phase.CAPTURED:  # That capture was only a trial.
             for figure in ("graph_bytes", "graphs_captured", "graphs_planned"):
@@ -267,10 +275,8 @@ class LogReader:
         if process.ignored:
             process.ignored = process.in_traceback = False
             return True
-        phase = max(process.phase, self.phase)
-        failure = Failure(
-            line.process, phase, process.declared, process.in_traceback, process.frames, dict(self.figures)
-        )
+        before = replace(self.so_far(), phase=max(process.phase, self.phase))
+        failure = Failure(line.process, before, process.declared, process.in_traceback, process.frames)
         failure.add(message, line.text)
         process.open_failure, process.in_traceback = failure, False
         if self._is_stopping and not failure.is_memory:

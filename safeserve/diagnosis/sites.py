@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
-from safeserve.diagnosis.stages import Diagnosis, Part, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Sign, Stage
 from safeserve.units import GIB, MIB
 
 # FlashInfer's workspace, unless a large batch needs more. Nothing else has this size, so it needs no frames.
@@ -146,7 +146,7 @@ def site_of(found: Diagnosis) -> Site:
         return _LARGE_WORKSPACE
     if name in ("", "forward") and tried == WORKSPACE_BYTES:
         return SITES["workspace"]
-    if name == "encoder" and found.stage is Stage.PROFILE and "profiled_video" in figures:
+    if name == "encoder" and found.stage is Stage.PROFILE and Sign.PROFILED_VIDEO in found.signs:
         return _VIDEO_ENCODER
     if not name and tried > figures.get("total_bytes", tried):
         return _BEYOND_THE_CARD

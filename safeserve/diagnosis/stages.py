@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
 
 from safeserve.units import size
@@ -98,6 +98,38 @@ class Part(str, Enum):
     REJECTED = "policy"
 
 
+class Sign(str, Enum):
+    """Something that a log or the machine shows to be so. In JSON each is a figure of that name, with the value 1."""
+
+    # How vLLM ran.
+    CPU = "cpu"
+    OFFLINE = "offline"  # as `LLM(...)`, and not as a server
+    OLD_ENGINE = "old_engine"  # the one before V1
+    SEVERAL_RANKS = "several_ranks"
+    EXTENSIBLE = "extensible"
+    NOT_EXTENSIBLE = "not_extensible"
+    NO_CHUNKED_PREFILL = "no_chunked_prefill"
+    WHOLE_MEDIA_ITEMS = "whole_media_items"  # A step cannot hold part of an image.
+    OFFLOADS_CACHE = "offloads_cache"
+    STATES_QUANTIZATION = "states_quantization"  # The log says whether the model is quantized.
+    UNQUANTIZED = "unquantized"
+    # What the start has done.
+    PREFETCHING = "prefetching"  # the checkpoint's files
+    DRAFT_MODEL = "draft_model"  # began to load one
+    PROFILED_VIDEO = "profiled_video"
+    COMPILED = "compiled"
+    COMPILE_REUSED = "compile_reused"
+    BUILDING = "building"  # a kernel
+    AUTOTUNE_STARTED = "autotune_started"
+    AUTOTUNE_ENDED = "autotune_ended"
+    AFTER_CAPTURE = "after_capture"  # The cache was found short once the graphs had been taken off.
+    NO_BLOCKS = "no_blocks"
+    # The machine.
+    UNIFIED = "unified"  # The GPU shares the host's memory.
+    VIRTUALIZED = "virtualized"  # WSL2 or a vGPU
+    SEGMENTS_FAILED = "segments_failed"  # PyTorch's expandable segments
+
+
 class Phase(IntEnum):
     """How far a start has come."""
 
@@ -116,7 +148,7 @@ class Phase(IntEnum):
 @dataclass(frozen=True)
 class Diagnosis:
     stage: Stage
-    # Sizes are in bytes for each GPU, and their names end in `_bytes`.
+    # Sizes and counts. Sizes are in bytes for each GPU, and their names end in `_bytes`.
     figures: Mapping[str, float] = field(default_factory=dict)
     evidence: tuple[str, ...] = ()
     part: Part = Part.NONE
@@ -124,6 +156,16 @@ class Diagnosis:
     fix: str = ""  # what the user can do, in words
     phase: Phase = Phase.UNKNOWN  # how far the start had come
     site: str = ""  # the row of `sites.SITES` that the innermost frames show
+    signs: frozenset[Sign] = frozenset()
+
+    def completed_by(self, other: "Diagnosis") -> "Diagnosis":
+        """With the other's signs, and those of its figures that this one lacks."""
+        return replace(self, figures={**other.figures, **self.figures}, signs=self.signs | other.signs)
+
+    @property
+    def figures_and_signs(self) -> dict[str, float]:
+        """As they are printed and stored."""
+        return {**self.figures, **{sign.value: 1 for sign in sorted(self.signs)}}
 
     @property
     def refused_bytes(self) -> float:

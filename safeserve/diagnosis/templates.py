@@ -8,10 +8,11 @@ can look for their words in a wheel:
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from safeserve.diagnosis.stages import Part, Phase, Stage
+from safeserve.diagnosis.stages import Part, Phase, Sign, Stage
 from safeserve.units import GIB, KIB, MIB
 
 _NUMBER = r"(?<![\d.,])-?\d[\d,]{0,24}(?:\.\d{1,20})?"
@@ -77,7 +78,11 @@ class Row:
 @dataclass(frozen=True)
 class Marker(Row):
     phase: Phase = Phase.UNKNOWN
-    sets: str = ""  # a figure that becomes 1
+    sign: Sign | None = None
+
+
+def signs_in(text: str, markers: Iterable[Marker]) -> set[Sign]:
+    return {marker.sign for marker in markers if marker.sign and marker.read(text) is not None}
 
 
 @dataclass(frozen=True)

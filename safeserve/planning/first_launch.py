@@ -30,7 +30,7 @@ def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attem
     """
     if not (proved := certain_failure(setup, asked, policy)):
         return Forecast(None, auto_if_doubtful(setup, asked, policy, earlier))
-    failure = Attempt(asked, proved, setup.card, predicted=True)
+    failure = Attempt.foreseen(setup, asked, proved)
     outcome = choose(setup, asked, policy, [failure], earlier)
     if isinstance(outcome, Remedy):
         return Forecast(failure, outcome)
@@ -44,7 +44,7 @@ def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attem
 
 def auto_if_doubtful(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Remedy | None:
     """`auto` serves the model's whole context whenever that fits, so it cannot make a working command worse."""
-    length, untried = setup.default_length, Attempt(asked, Diagnosis(Stage.NONE), setup.card, predicted=True)
+    length, untried = setup.default_length, Attempt.foreseen(setup, asked, Diagnosis(Stage.NONE))
     if asked.max_model_len or not (length and setup.card and setup.model) or unmodelled(setup, asked):
         return None
     problem = Problem(learn(setup, earlier), asked, policy, [untried])

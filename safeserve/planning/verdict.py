@@ -75,12 +75,12 @@ class Plan:
 
 def failing(setup: Setup, asked: Knobs, policy: Policy, failure: Diagnosis, earlier: Sequence[Attempt] = ()) -> Problem:
     """The search's problem, had these settings been launched and failed."""
-    return Problem.of(setup, asked, policy, [Attempt(asked, failure, setup.card, predicted=True)], earlier)
+    return Problem.of(setup, asked, policy, [Attempt.foreseen(setup, asked, failure)], earlier)
 
 
 def leanest(setup: Setup, asked: Knobs, policy: Policy, *kept: str) -> Knobs:
     """With everything given up that may be, except these knobs. It is much quicker than a search."""
-    short = Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL), setup.card, predicted=True)
+    short = Attempt.foreseen(setup, asked, Diagnosis(Stage.KV_TOO_SMALL))
     return Search(Problem(learn(setup, []), asked, policy, [short]).without(*kept)).leanest()
 
 

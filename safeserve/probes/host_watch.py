@@ -1,10 +1,11 @@
 """Watching the RAM that a GPU shares with the host. Running out of it freezes the machine, with no error."""
 
 import time
+from dataclasses import replace
 
 import psutil
 
-from safeserve.diagnosis.stages import Diagnosis, Stage
+from safeserve.diagnosis.stages import Stage
 from safeserve.process.server import Abort, Server
 from safeserve.units import GIB, MIB, size
 
@@ -35,8 +36,8 @@ class HostWatch:
     def while_starting(self) -> None:
         if cause := self._starvation():
             self._server.console.say(f"ending this start: {cause}")
-            reader = self._server.transcript.reader
-            raise Abort(diagnosis=Diagnosis(Stage.HOST_MEMORY, dict(reader.figures), cause=cause, phase=reader.phase))
+            so_far = self._server.transcript.reader.so_far()
+            raise Abort(diagnosis=replace(so_far, stage=Stage.HOST_MEMORY, cause=cause))
 
     def while_serving(self) -> None:
         """Requests are in flight, so it only warns, once for each spell."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.probes.client import Client
 from safeserve.probes.downloads import peer_progress
 from safeserve.process.server import Abort, Server
@@ -22,7 +22,7 @@ _BUSY_BYTES_PER_SECOND = 1024
 
 @dataclass(frozen=True)
 class Ready:
-    figures: dict[str, float]  # from the log, completed from the server's own answers
+    seen: Diagnosis  # the log's figures and signs, completed from the server's own answers
     model_id: str | None = None
     request_path: str | None = None  # the one that took the smoke request
     demands_key: bool = False  # it answered 401 to a request that had no key
@@ -45,7 +45,7 @@ class StartGuard:
         self._declared_at = (self._declared_at or now) if reader.declaration else None
         if self._declared_at and now - self._declared_at > _LAST_WORDS_SECONDS:
             raise Abort
-        if not reader.has_failures and (found := self._objection(Diagnosis(Stage.NONE, dict(reader.figures)))):
+        if not reader.has_failures and (found := self._objection(reader.so_far())):
             raise Abort(diagnosis=found)
         if now - self._sampled_at >= min(2, self._stall_seconds / 4 or 2):
             self._sample(now)
@@ -104,7 +104,7 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
     errors_seen, path = server.transcript.reader.errors_seen, None
     if server.address.protocol != "http" or not (server.address.port or server.address.unix_socket):
         server.transcript.begin_serving(errors_seen)
-        return Ready(dict(server.transcript.reader.figures))
+        return Ready(server.transcript.reader.so_far())
     if smoke:
         path, reply = Client(server).smoke(_SMOKE_SECONDS)
         if not path:
@@ -118,10 +118,9 @@ def wait_until_ready(server: Server, smoke: bool) -> Ready:
             server.console.warn(f"the server is up, but did not take the test request ({reply})")
     model = Client(server).model()
     demands_key = not (model or server.api_key) and Client(server).request("/v1/models").status in (401, 403)
-    ready = Ready(dict(server.transcript.reader.figures), model.get("id"), path, demands_key)
-    ready = replace(ready, figures=_reported(server) | ready.figures | _length(model))
+    seen = server.transcript.reader.so_far().completed_by(_reported(server))
     server.transcript.begin_serving(errors_seen)
-    return ready
+    return Ready(replace(seen, figures={**seen.figures, **_length(model)}), model.get("id"), path, demands_key)
 
 
 def _length(model: dict[str, object]) -> dict[str, float]:
@@ -129,7 +128,7 @@ def _length(model: dict[str, object]) -> dict[str, float]:
     return {"final_len": length} if isinstance(length, int) and length > 0 else {}
 
 
-def _reported(server: Server) -> dict[str, float]:
+def _reported(server: Server) -> Diagnosis:
     """The cache's size from /metrics, for when the log level hides it."""
     labels, figures = Client(server).metrics().cache_labels, {}
     names = {"kv_cache_size_tokens": "kv_tokens", "kv_cache_max_concurrency": "max_concurrency"}
@@ -137,6 +136,6 @@ def _reported(server: Server) -> dict[str, float]:
         with suppress(KeyError, ValueError):
             if math.isfinite(value := float(labels[label])):
                 figures[name] = value
-    if extensible := labels.get("enable_extensible_kv_cache"):
-        figures["extensible" if extensible == "True" else "not_extensible"] = 1
-    return figures
+    extensible = labels.get("enable_extensible_kv_cache")
+    signs = [Sign.EXTENSIBLE if extensible == "True" else Sign.NOT_EXTENSIBLE] if extensible else []
+    return Diagnosis(Stage.NONE, figures, signs=frozenset(signs))

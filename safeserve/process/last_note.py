@@ -17,7 +17,7 @@ import psutil
 
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.failure import in_circumstances
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.locks import lock
 from safeserve.preflight import cgroup
 from safeserve.process.tree import Members
@@ -117,6 +117,4 @@ class LastNote:
             return None
         cause = f"{size(note.held_bytes)} of the container's {size(note.limit_bytes)} were in use"
         found = Diagnosis(Stage.HOST_MEMORY, part=Part.KILLED, cause=cause, fix=fixes.MORE_RAM, phase=note.phase)
-        return in_circumstances(
-            found, {"host_limit_bytes": note.limit_bytes} | ({"building": 1} if note.building else {})
-        )
+        return in_circumstances(found, [Sign.BUILDING] * note.building, host_limit_bytes=note.limit_bytes)

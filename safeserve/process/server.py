@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.failure import in_circumstances
-from safeserve.diagnosis.stages import Diagnosis, Part, Stage
+from safeserve.diagnosis.stages import Diagnosis, Part, Sign, Stage
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
 from safeserve.engine.release import Feature
@@ -93,11 +93,11 @@ def launch_of(program: Program, command: Command, environ: Mapping[str, str]) ->
     )
 
 
-def _signs_of_the_host(found: Diagnosis, launch: Launch) -> dict[str, float]:
-    """What the cures need to know, and a log need not show."""
+def _on_this_host(found: Diagnosis, launch: Launch) -> Diagnosis:
+    """With what the cures need to know, and a log need not show."""
     if found.stage is Stage.HOST_MEMORY:
-        return {"host_limit_bytes": host.memory_limit_bytes()}
-    return {"virtualized": 1} if not launch.is_emulated and gpu_is_virtualized() else {}
+        return in_circumstances(found, host_limit_bytes=host.memory_limit_bytes())
+    return in_circumstances(found, [Sign.VIRTUALIZED] * (not launch.is_emulated and gpu_is_virtualized()))
 
 
 class Server:
@@ -258,16 +258,16 @@ class Server:
             return Ended(replace(found, cause=str(abort)), Exit.STALL, noticed, stalled=True)
         # A build reports a killed compiler only when its other jobs have ended, which can take minutes.
         kills = self._oom_kills
-        had_a_kill = kills.any_since_launch() if "building" in found.figures else kills.any_since_all_was_well()
+        had_a_kill = kills.any_since_launch() if Sign.BUILDING in found.signs else kills.any_since_all_was_well()
         if not found.stage.is_memory and had_a_kill and (status in _KILLED or not found.fix):
             cause = "the kernel's OOM killer ended a process"
-            found = Diagnosis(Stage.HOST_MEMORY, found.figures, cause=cause, fix=fixes.MORE_RAM, phase=found.phase)
+            found = Diagnosis(Stage.HOST_MEMORY, cause=cause, fix=fixes.MORE_RAM, phase=found.phase).completed_by(found)
         elif status == -signal.SIGBUS and not found.stage.is_memory:
-            found = Diagnosis(Stage.SHM, found.figures, cause="vLLM died of SIGBUS", fix=fixes.MORE_SHM)
+            found = Diagnosis(Stage.SHM, cause="vLLM died of SIGBUS", fix=fixes.MORE_SHM).completed_by(found)
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
             found = replace(found, part=Part.SIGNAL) if status and status < 0 else found
-        return Ended(in_circumstances(found, _signs_of_the_host(found, self.launch)), code, noticed)
+        return Ended(_on_this_host(found, self.launch), code, noticed)
 
     def _exit_in_words(self, status: int) -> str:
         hint = ". If nobody sent SIGKILL, host RAM may have run out: see `dmesg`" if status in _KILLED else ""

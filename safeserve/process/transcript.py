@@ -92,14 +92,17 @@ class Transcript:
             return
         try:
             with self._lock:
-                before = self.reader.phase, len(self.reader.figures)
+                before = self._news()
                 self.reader.feed(text, stream)
                 self.position = self.position.at(self.reader.phase)
                 self.declared_at = self.declared_at or (now() if self.reader.declaration else None)
-            if before != (self.reader.phase, len(self.reader.figures)):
+            if before != self._news():
                 self._on_sizes()
         except Exception as error:  # If this thread died, vLLM would block on a full pipe.
             self._console.warn(f"could not read part of vLLM's log ({type(error).__name__})")
+
+    def _news(self) -> tuple[Phase, int]:
+        return self.reader.phase, len(self.reader.figures) + len(self.reader.signs)
 
     def _store(self, text: str, outlet: Outlet) -> None:
         if not text.strip():

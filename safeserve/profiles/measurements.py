@@ -7,6 +7,7 @@ from safeserve.preflight.machine import Machine
 from safeserve.profiles.record import Fingerprint, digest
 from safeserve.profiles.saved_file import Saved, SavedFile
 from safeserve.profiles.store import Store
+from safeserve.profiles.stored_attempt import StoredAttempt
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import GIB
 
@@ -16,7 +17,7 @@ class Measurement(Saved):
     # Drivers and libraries change without a new release of vLLM, so an old measurement is no better than the estimate.
     KEPT_SECONDS: ClassVar = 30 * 24 * 3600
 
-    start: Attempt
+    start: StoredAttempt
 
     def digest_of(self, document: dict[str, Any]) -> str:
         """Of what later releases, which may add knobs, will read the same."""
@@ -39,8 +40,8 @@ class MeasurementFile:
 
     def load(self) -> list[Attempt]:
         saved = self._file.load() if self._applies else None
-        return [saved.start] if saved else []
+        return [saved.start.read()] if saved else []
 
     def save(self, start: Attempt) -> None:
         if self._applies:
-            self._file.save(Measurement(start=start))
+            self._file.save(Measurement(start=StoredAttempt.of(start)))

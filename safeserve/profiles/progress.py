@@ -11,6 +11,7 @@ from safeserve.engine.release import Release
 from safeserve.profiles.record import Fingerprint, digest
 from safeserve.profiles.saved_file import Saved, SavedFile
 from safeserve.profiles.store import Store, stem_of
+from safeserve.profiles.stored_attempt import StoredAttempt
 from safeserve.profiles.stored_types import Count
 from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.types import Attempt
@@ -25,10 +26,14 @@ class Progress(Saved):
 
     fingerprint: Fingerprint
     free_bytes: Count | None
-    history: list[Attempt]
+    history: list[StoredAttempt]
     next_knobs: Knobs | None
     verdict: str | None  # why nothing can work, when there are no next knobs
     confirmed: bool = True  # False while the verdict may be the work of a process that came and went unseen
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [stored.read() for stored in self.history]
 
     def digest_of(self, document: dict[str, Any]) -> str:
         return digest(json.dumps([document.get("history"), document.get("next_knobs")], sort_keys=True))
@@ -68,7 +73,7 @@ class ProgressFile:
         progress = Progress(
             fingerprint=self._fingerprint,
             free_bytes=card.free_bytes if card else None,
-            history=newest,
+            history=list(map(StoredAttempt.of, newest)),
             next_knobs=next_knobs,
             verdict=verdict,
             confirmed=confirmed,

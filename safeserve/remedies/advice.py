@@ -10,7 +10,7 @@ from dataclasses import replace
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.sites import UNKNOWN_SITE, Follows
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Part, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Part, Sign, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.errors import WayOut
@@ -163,7 +163,7 @@ def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Way
         yield WayOut(fix_in_words(problem))
     elif found.stage.is_memory:
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
-    elif "building" in found.figures:
+    elif Sign.BUILDING in found.signs:
         yield WayOut(f"If the build's output says Killed or code=137, host RAM ran out. {fixes.BY_PART[Part.BUILD]}")
 
 

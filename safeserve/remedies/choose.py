@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Part, Stage
+from safeserve.diagnosis.stages import Part, Sign, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.errors import WayOut
 from safeserve.remedies.acceptance import second_start_gains, setback_price
@@ -31,7 +31,7 @@ def _blamed_change(attempt: Attempt, accepted: Knobs, may_guess: bool) -> str | 
     changed, mentions = accepted.differences(attempt.knobs), []
     if attempt.came_up or attempt.served_length:
         return None
-    if "segments_failed" in found.figures and attempt.knobs.expandable_segments:
+    if Sign.SEGMENTS_FAILED in found.signs and attempt.knobs.expandable_segments:
         return "expandable_segments" if "expandable_segments" in changed else None
     if found.stage is not Stage.NOT_MEMORY or (found.part is Part.BATCH and "least_batched_tokens" in found.figures):
         return None  # For a batch limit that is too low, a cure knows how far to raise it.
@@ -98,6 +98,8 @@ def choose(
 
     `earlier` holds starts of other runs, which teach costs but limit nothing.
     """
+    if history[-1].stalled:
+        return DeadEnd("it stalled")
     accepted: list[Attempt] = []
     withdrawn: set[str] = set()
     for attempt in history:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from safeserve.budget.setup import Setup
+from safeserve.diagnosis.stages import Sign
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies.types import Attempt
 
@@ -21,11 +22,11 @@ def compile_key(setup: Setup, knobs: Knobs) -> Knobs:
 
 
 def has_compiled(attempt: Attempt) -> bool:
-    return "compiled" in attempt.diagnosis.figures
+    return Sign.COMPILED in attempt.diagnosis.signs
 
 
 def was_warm(attempt: Attempt) -> bool:
-    return "compile_reused" in attempt.diagnosis.figures and not has_compiled(attempt)
+    return Sign.COMPILE_REUSED in attempt.diagnosis.signs and not has_compiled(attempt)
 
 
 def keeps_compilations(setup: Setup, history: Sequence[Attempt]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Part, Phase, Stage
+from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Part, Phase, Sign, Stage
 from safeserve.engine.knobs import AUTO, Knobs, exists_in
 from safeserve.remedies.knob_table import KNOBS, Knob, values_of
 from safeserve.remedies.knob_values import fewest_seqs, is_multimodal, is_unified
@@ -49,13 +49,15 @@ def _segments_on(problem: Problem, knobs: Knobs, found: Diagnosis) -> bool | Non
     least = max(1 if found.part is Part.REPACK else _FRAGMENTED_BYTES, found.refused_bytes)
     fragmented = figures.get("reserved_unallocated_bytes", 0) >= least
     # They crash custom all-reduce, and need the driver's virtual memory calls, which WSL2 and vGPU lack.
-    unusable = setup.options.allocator_is_fixed or problem.logged("virtualized") or problem.logged("segments_failed")
-    usable = setup.ranks(knobs) == 1 and not (unusable or problem.logged("several_ranks") or found.part is Part.WAKE)
+    unusable = setup.options.allocator_is_fixed or problem.signs & {Sign.VIRTUALIZED, Sign.SEGMENTS_FAILED}
+    usable = setup.ranks(knobs) == 1 and not (
+        unusable or Sign.SEVERAL_RANKS in problem.signs or found.part is Part.WAKE
+    )
     return True if fragmented and usable and found.stage in (Stage.WEIGHTS, Stage.PROFILE, *OVERRUNS) else None
 
 
 def _segments_off(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
-    return False if "segments_failed" in found.figures else None
+    return False if Sign.SEGMENTS_FAILED in found.signs else None
 
 
 def _larger_batch(_: Problem, __: Knobs, found: Diagnosis) -> int | None:
@@ -77,7 +79,7 @@ def _half_the_seqs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | No
 
 
 def _no_autotune(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
-    cut_short = "autotune_started" in found.figures and "autotune_ended" not in found.figures
+    cut_short = Sign.AUTOTUNE_STARTED in found.signs and Sign.AUTOTUNE_ENDED not in found.signs
     return False if found.part is Part.AUTOTUNE or (cut_short and _is_unexplained(found)) else None
 
 
@@ -102,7 +104,7 @@ def _unmapped(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
 
 
 def _lazy_loading(_: Problem, knobs: Knobs, found: Diagnosis) -> str | None:
-    reads_ahead = knobs.load_strategy in ("eager", "prefetch") or "prefetching" in found.figures
+    reads_ahead = knobs.load_strategy in ("eager", "prefetch") or Sign.PREFETCHING in found.signs
     return "lazy" if reads_ahead and _is_unexplained(found, last=Phase.LOADING) else None
 
 

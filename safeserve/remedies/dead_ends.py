@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
-from safeserve.diagnosis.stages import SHORTAGES, Part, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.errors import WayOut
@@ -64,7 +64,7 @@ def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
     setup, costs, knobs = problem.setup, problem.costs, problem.last.knobs
     if not setup.model:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
-            is_quantized = problem.logged("states_quantization") and not problem.logged("unquantized")
+            is_quantized = Sign.STATES_QUANTIZATION in problem.signs and Sign.UNQUANTIZED not in problem.signs
             yield WayOut("a smaller model" if is_quantized else "a quantized checkpoint (FP8, AWQ or GPTQ)")
         return
     for name, bits in _CHECKPOINTS.items():

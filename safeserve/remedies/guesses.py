@@ -78,6 +78,8 @@ def failed_step(attempt: Attempt) -> Step | None:
 
 def is_about_gpu_bytes(attempt: Attempt) -> bool:
     found = attempt.diagnosis
+    if attempt.stalled:
+        return False
     if found.stage is Stage.FREE_MEMORY:
         return found.part is not Part.CONTEXT  # No flag makes the CUDA context smaller.
     if found.part is Part.TRAINER:
@@ -87,7 +89,7 @@ def is_about_gpu_bytes(attempt: Attempt) -> bool:
 
 def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
     failed, stage = failed_step(attempt), attempt.diagnosis.stage
-    if attempt.predicted:
+    if attempt.predicted or attempt.stalled:
         return ()
     if failed in steps and failed is not Step.UNKNOWN:
         return steps[: steps.index(failed)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from safeserve.budget.setup import Limits
 from safeserve.diagnosis.sites import Follows
-from safeserve.diagnosis.stages import Part, Stage
+from safeserve.diagnosis.stages import Part, Sign, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.predict import load_of
@@ -139,7 +139,7 @@ def offloads(problem: Problem) -> list[float]:
 
 def is_unified(problem: Problem) -> bool:
     card = problem.costs.card
-    return card.unified or (not card.measured and bool(problem.logged("unified")))
+    return card.unified or (not card.measured and Sign.UNIFIED in problem.signs)
 
 
 def is_multimodal(problem: Problem) -> bool:

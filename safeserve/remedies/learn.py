@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import SHORTAGES, Part, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
 from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
 from safeserve.remedies.compiling import compile_key, was_warm
 from safeserve.remedies.guesses import with_guesses
@@ -32,16 +32,16 @@ _OFFLINE_LARGE_TOKENS, _OFFLINE_SMALL_SEQS = 16384, 256
 def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
     """The setup with the sizing mode and the defaults that the logs have shown."""
     for attempt in history:
-        figures, knobs = attempt.diagnosis.figures, attempt.knobs
+        figures, signs, knobs = attempt.diagnosis.figures, attempt.diagnosis.signs, attempt.knobs
         failed_check = attempt.diagnosis.stage is Stage.FREE_MEMORY and "requested_bytes" in figures
         is_by_choice = knobs.kv_cache_bytes or knobs.extensible_cache is False
-        if (failed_check or "not_extensible" in figures) and "extensible" not in figures and not is_by_choice:
+        if (failed_check or Sign.NOT_EXTENSIBLE in signs) and Sign.EXTENSIBLE not in signs and not is_by_choice:
             setup = replace(setup, options=replace(setup.options, extensible=False))
         # The engine before V1 reads prompts whole, unless it logs a batch limit for their chunks.
-        whole_prompts = "old_engine" in figures and "max_num_batched_tokens" not in figures
-        if "no_chunked_prefill" in figures or (whole_prompts and not setup.options.chunked_prefill):
+        whole_prompts = Sign.OLD_ENGINE in signs and "max_num_batched_tokens" not in figures
+        if Sign.NO_CHUNKED_PREFILL in signs or (whole_prompts and not setup.options.chunked_prefill):
             setup = replace(setup, options=replace(setup.options, chunked_prefill=False))
-        if "cpu" in figures or attempt.diagnosis.part is Part.CPU:
+        if Sign.CPU in signs or attempt.diagnosis.part is Part.CPU:
             setup = replace(setup, cpu=True, card=None)
         length = figures.get("model_max_len", figures.get("max_model_len"))
         length = length or (None if knobs.max_model_len else figures.get("final_len"))
@@ -50,14 +50,14 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
         default_batch = not (knobs.max_num_batched_tokens or knobs.max_num_seqs)
         if default_batch and figures.get("max_num_batched_tokens"):
             setup = replace(setup, logged_batched_tokens=int(figures["max_num_batched_tokens"]))
-        if "offline" in figures and 0 < figures.get("max_num_batched_tokens", 0) < _OFFLINE_LARGE_TOKENS:
+        if Sign.OFFLINE in signs and 0 < figures.get("max_num_batched_tokens", 0) < _OFFLINE_LARGE_TOKENS:
             setup = replace(setup, logged_seqs=_OFFLINE_SMALL_SEQS)
         if default_batch and figures.get("max_num_seqs"):
             setup = replace(setup, logged_seqs=int(figures["max_num_seqs"]))
         if not knobs.max_capture_size and figures.get("max_capture_size"):
             setup = replace(setup, logged_capture_size=int(figures["max_capture_size"]))
         # The encoder's budget is the batch limit, unless one item is larger.
-        video = int(figures.get("encoder_tokens", 0)) if "profiled_video" in figures else 0
+        video = int(figures.get("encoder_tokens", 0)) if Sign.PROFILED_VIDEO in signs else 0
         if video > max(setup.logged_video_tokens, setup.limits(knobs).batched_tokens):
             setup = replace(setup, logged_video_tokens=video)
     return setup

@@ -16,7 +16,7 @@ from itertools import product
 
 from safeserve.budget.estimate import overhead as estimated_overhead
 from safeserve.diagnosis.sites import Follows
-from safeserve.diagnosis.stages import SHORTAGES, Stage
+from safeserve.diagnosis.stages import SHORTAGES, Sign, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.compiling import has_compiled, was_warm
@@ -74,7 +74,7 @@ def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
     if "consumed_bytes" in figures:  # the weights, and what is outside PyTorch
         size = replace(size, outside_bytes=figures["consumed_bytes"] - load.weight_bytes - load.outside_bytes)
     available = figures.get("available_kv_bytes")
-    if "after_capture" in figures and stage is Stage.KV_TOO_SMALL and available is not None:
+    if Sign.AFTER_CAPTURE in attempt.diagnosis.signs and stage is Stage.KV_TOO_SMALL and available is not None:
         yield replace(size, cache_bytes=available)
         return
     if available is not None:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Limits, Setup
 from safeserve.diagnosis.sites import Follows, Site
+from safeserve.diagnosis.stages import Sign
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.compiling import warm_keys
@@ -86,6 +87,11 @@ class Problem:
     def logged(self, figure: str) -> float:
         """The highest value that any attempt logged, or zero."""
         return max(attempt.diagnosis.figures.get(figure, 0) for attempt in self.history)
+
+    @cached_property
+    def signs(self) -> frozenset[Sign]:
+        """Of all the attempts."""
+        return frozenset(sign for attempt in self.history for sign in attempt.diagnosis.signs)
 
     @cached_property
     def promised_length(self) -> int | None:

@@ -1,6 +1,7 @@
 """What goes into the choice of a remedy, and what comes out."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Card, Setup
@@ -52,17 +53,46 @@ class Policy:
         return not self.locked.isdisjoint((ALL_FLAGS, *flags))
 
 
+class Outcome(Enum):
+    """How far an attempt came. Its diagnosis says why it came no further."""
+
+    PREDICTED = auto()  # It was never launched, since the budget shows how it would end.
+    FAILED = auto()  # while starting, or safeserve rejected the cache or context that it was about to serve
+    STALLED = auto()
+    WENT_DOWN = auto()  # under load or while serving
+    CAME_UP = auto()
+    HELD_LOAD = auto()
+
+
 @dataclass(frozen=True)
 class Attempt:
-    """One launch that ended, or one that the budget shows would fail."""
+    """One launch, and what became of it."""
 
     knobs: Knobs
     diagnosis: Diagnosis
     card: Card | None = None  # as NVML showed it just before the launch
-    served_length: int | None = None  # the context that clients were given, if it came up
-    predicted: bool = False
-    came_up: bool = False
-    held_load: bool = False  # it survived the stress probe
+    outcome: Outcome = Outcome.FAILED
+    served_length: int | None = None  # the context that clients were given, if any were
+
+    @classmethod
+    def foreseen(cls, setup: Setup, knobs: Knobs, diagnosis: Diagnosis) -> "Attempt":
+        return cls(knobs, diagnosis, setup.card, Outcome.PREDICTED)
+
+    @property
+    def predicted(self) -> bool:
+        return self.outcome is Outcome.PREDICTED
+
+    @property
+    def stalled(self) -> bool:
+        return self.outcome is Outcome.STALLED
+
+    @property
+    def came_up(self) -> bool:
+        return self.outcome in (Outcome.WENT_DOWN, Outcome.CAME_UP, Outcome.HELD_LOAD)
+
+    @property
+    def held_load(self) -> bool:
+        return self.outcome is Outcome.HELD_LOAD
 
 
 @dataclass(frozen=True)

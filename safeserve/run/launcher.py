@@ -23,7 +23,7 @@ from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, DeadEnd, Remedy
+from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Remedy
 from safeserve.report.progress import Progress
 from safeserve.report.style import Tone
 from safeserve.run import messages
@@ -48,7 +48,7 @@ class Running:
     history: Sequence[Attempt]  # the attempts before it
     machine_setup: Setup  # as it was just before the launch
     host_watch: HostWatch
-    ready: Ready = field(default_factory=lambda: Ready({}))
+    ready: Ready = field(default_factory=lambda: Ready(Diagnosis(Stage.NONE)))
     came_up: bool = False
     stress: StressReport | None = None
 
@@ -58,8 +58,8 @@ class Running:
 
     @property
     def attempt(self) -> Attempt:
-        seen, held = Diagnosis(Stage.NONE, self.ready.figures), bool(self.stress and self.stress.exercised)
-        return Attempt(self.knobs, seen, self.card, came_up=self.came_up, held_load=held)
+        outcome = Outcome.HELD_LOAD if self.stress and self.stress.exercised else Outcome.CAME_UP
+        return Attempt(self.knobs, self.ready.seen, self.card, outcome)
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -143,7 +143,7 @@ class ProcessLauncher:
             if takes_that_moment := engine_is_ready and has_cuts_to_weigh:
                 has_cuts_to_weigh = False
                 server.freeze()
-            if found := objection(Attempt(knobs, seen, running.card), engine_is_ready):
+            if found := objection(Attempt(knobs, seen, running.card, Outcome.CAME_UP), engine_is_ready):
                 server.freeze()
             elif takes_that_moment:
                 server.thaw()
@@ -151,7 +151,7 @@ class ProcessLauncher:
 
         def start(server: Server) -> Ready:
             ready = wait_until_ready(server, smoke=self._smoke)
-            if found := objection(Attempt(knobs, Diagnosis(Stage.NONE, ready.figures), running.card), True):
+            if found := objection(Attempt(knobs, ready.seen, running.card, Outcome.CAME_UP), True):
                 raise Abort(diagnosis=found)
             return ready
 
@@ -237,7 +237,9 @@ class ProcessLauncher:
             stage="stall" if ended.stalled else found.stage.value,
             suspect=suspect_flag(running.setup, Attempt(running.knobs, found)),
             evidence=found.evidence,
-            figures={name: int(value) if value == int(value) else value for name, value in found.figures.items()},
+            figures={
+                name: int(value) if value == int(value) else value for name, value in found.figures_and_signs.items()
+            },
             summary="stalled" if ended.stalled else found.summary(),
             served_seconds=None if served_seconds is None else round(served_seconds, 1),
             log=str(self._session.log.path) if self._session.log.path else None,
@@ -248,8 +250,8 @@ class ProcessLauncher:
     def failed(self, ended: Ended, served_length: int | None = None, served_seconds: float | None = None) -> Failed:
         running = self.running
         self._learn_from(running)
-        figures = running.ready.figures | dict(ended.diagnosis.figures)
-        found = replace(ended.diagnosis, cause=self._console.scrub(ended.diagnosis.cause), figures=figures)
+        found = ended.diagnosis.completed_by(running.ready.seen)
+        found = replace(found, cause=self._console.scrub(found.cause))
         if running.came_up and found.stage is Stage.UNKNOWN_OOM:
             found = replace(found, stage=Stage.SERVING)
         self._report_failure(ended, found, served_seconds)
@@ -258,8 +260,9 @@ class ProcessLauncher:
             self._session.rehearsal.require_the_cards_own_failure(found, running.server.transcript.text())
         if found.stage in (Stage.FREE_MEMORY, Stage.PROFILING_RACE):
             self._session.machine.wait_while_memory_is_released(running.knobs)
-        attempt = Attempt(running.knobs, found, running.card, served_length, came_up=running.came_up)
-        return Failed(attempt, ended.exit_code, ended.stalled, served_seconds)
+        outcome = Outcome.STALLED if ended.stalled else Outcome.WENT_DOWN if running.came_up else Outcome.FAILED
+        attempt = Attempt(running.knobs, found, running.card, outcome, served_length)
+        return Failed(attempt, ended.exit_code, served_seconds)
 
     def retrying(self, history: Sequence[Attempt], remedy: Remedy) -> None:
         if self._progress:
@@ -271,7 +274,7 @@ class ProcessLauncher:
         found, code = last.diagnosis, Exit.MEMORY.value
         heading = f"attempt {self.launches} {found.summary()}"
         ways_out = end.outcome.ways_out if isinstance(end.outcome, DeadEnd) else ()
-        if end.failure.stalled:
+        if last.stalled:
             lines = [f"attempt {self.launches} stalled: {found.cause}", "To wait longer, see --safe-stall-timeout."]
             code = Exit.STALL
         elif isinstance(end.outcome, Remedy):
@@ -298,6 +301,6 @@ class ProcessLauncher:
                 self._progress.save(card, history, None, self._console.scrub("\n".join(lines)), confirmed)
         if session.log.path:
             self._console.say(f"the attempt's log is in {session.log.path}")
-        if session.rehearsal and (end.failure.stalled or not is_about_gpu_bytes(last)):
+        if session.rehearsal and not is_about_gpu_bytes(last):
             return session.rehearsal.unexplained(found)
         return SafeserveError("\n".join(lines), code, ways_out)

@@ -17,7 +17,7 @@ def stress(session: Session, running: Running) -> None:
     session.console.say(f"attempt {running.number} is up on a private port{messages.capacity(got)}")
     length = got.max_model_len or settings.min_len
     is_text_only = knobs.text_only or (session.rehearsal and session.rehearsal.leaves_out_media)
-    sees = (setup.shape.vision or "encoder_tokens" in running.ready.figures) and not is_text_only
+    sees = (setup.shape.vision or "encoder_tokens" in running.ready.seen.figures) and not is_text_only
     logprobs = number(command, "max-logprobs", int, -1)
     bounds = Bounds(
         length=length,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NoReturn, Protocol
 
-from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception_type, stop_any
+from tenacity import retry, retry_if_exception_type
 
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Part, Stage
@@ -28,7 +28,6 @@ class Failed(Exception):
 
     attempt: Attempt
     exit_code: int = 1
-    stalled: bool = False
     served_seconds: float | None = None  # None if it never served
 
 
@@ -69,57 +68,44 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._launches_left = self._restarts = 0
-        self._outcome: Remedy | DeadEnd = DeadEnd("")
         self._has_weighed_cuts = False
 
     def run(self, attempts: int, serve: Callable[[], NoReturn] | None = None, restarts: int = 0) -> Attempt:
         """Returns a start that works, or with `serve` goes on to serve it until that raises. Raises GaveUp."""
 
-        def launch_and_serve() -> Attempt:
-            self._launches_left -= 1
-            self._has_weighed_cuts = False
-            started = self.launcher.launch(self.knobs, self.history, self._objection)
-            return serve() if serve else started
+        @retry(retry=retry_if_exception_type(Failed), wait=lambda _: self.launcher.pause_seconds)
+        def launch() -> Attempt:
+            self._launches_left, self._has_weighed_cuts = self._launches_left - 1, False
+            try:
+                started = self.launcher.launch(self.knobs, self.history, self._objection)
+                return serve() if serve else started
+            except Failed as failure:
+                self.history.append(failure.attempt)
+                remedy = self._remedy_for(failure, attempts, restarts)
+                self.launcher.retrying(self.history, remedy)
+                self.knobs = remedy.knobs
+                raise
 
-        def learn_from_failure(state: RetryCallState) -> None:
-            failure = _failure_of(state)
-            self.history.append(failure.attempt)
-            if failure.served_seconds is not None:
-                self._launches_left = attempts
-                self._restarts = 1 if failure.served_seconds > HEALTHY_SECONDS else self._restarts + 1
-            self._outcome = (
-                DeadEnd("it stalled")
-                if failure.stalled
-                else choose(self.launcher.setup, self.asked, self.policy, self.history)
-            )
-
-        def apply_remedy(_: RetryCallState) -> None:
-            assert isinstance(self._outcome, Remedy)
-            self.knobs = self._outcome.knobs
-            self.launcher.retrying(self.history, self._outcome)
-
-        stops: dict[str, Callable[[RetryCallState | None], bool]] = {
-            "": lambda _: isinstance(self._outcome, DeadEnd),
-            "every node must use the same settings, so none is changed on this one alone": (
-                lambda _: self.ranks_must_agree
-            ),
-            f"no restarts are left (--safe-restarts {restarts})": lambda _: self._restarts > restarts,
-            f"no attempts are left (--safe-attempts {attempts})": lambda _: self._launches_left <= 0,
-        }
-        retrying = Retrying(
-            retry=retry_if_exception_type(Failed),
-            after=learn_from_failure,
-            stop=stop_any(*stops.values()),  # type: ignore[arg-type]
-            wait=lambda _: self.launcher.pause_seconds,
-            before_sleep=apply_remedy,
-        )
         self._launches_left = attempts
-        try:
-            return retrying(launch_and_serve)
-        except RetryError as error:
-            because, failure = next(why for why, stop in stops.items() if stop(None)), error.last_attempt.exception()
-            assert isinstance(failure, Failed)
-            raise GaveUp(failure, self.history, self._outcome, because) from None
+        return launch()
+
+    def _remedy_for(self, failure: Failed, attempts: int, restarts: int) -> Remedy:
+        """Raises GaveUp if there is none, or if it may not be tried."""
+        if failure.served_seconds is not None:  # A restart gets as many launches as the first start.
+            self._launches_left = attempts
+            self._restarts = 1 if failure.served_seconds > HEALTHY_SECONDS else self._restarts + 1
+        remedy = choose(self.launcher.setup, self.asked, self.policy, self.history)
+        if isinstance(remedy, DeadEnd):
+            raise GaveUp(failure, self.history, remedy)
+        if self.ranks_must_agree:
+            because = "every node must use the same settings, so none is changed on this one alone"
+        elif self._restarts > restarts:
+            because = f"no restarts are left (--safe-restarts {restarts})"
+        elif self._launches_left <= 0:
+            because = f"no attempts are left (--safe-attempts {attempts})"
+        else:
+            return remedy
+        raise GaveUp(failure, self.history, remedy, because)
 
     def _objection(self, start: Attempt, engine_is_ready: bool) -> Diagnosis | None:
         if self.ranks_must_agree:
@@ -134,9 +120,3 @@ class Loop:
         if not needless_cuts(self.launcher.setup, self.asked, self.policy, history):
             return None
         return replace(start.diagnosis, stage=Stage.NONE, part=Part.REJECTED)
-
-
-def _failure_of(state: RetryCallState) -> Failed:
-    failure = state.outcome.exception() if state.outcome else None
-    assert isinstance(failure, Failed)
-    return failure

@@ -26,7 +26,7 @@ def search(session: Session, launcher: ProcessLauncher) -> tuple[Launched, Runni
         try:
             Loop(launcher, asked, session.settings.policy, asked).run(session.settings.attempts)
         except GaveUp as end:
-            if not is_about_gpu_bytes(end.failure.attempt) or end.failure.stalled:
+            if not is_about_gpu_bytes(end.failure.attempt):
                 raise
             return Launched(end.history, end.outcome), None
         running = launcher.stop()

@@ -88,7 +88,7 @@ def rehearse_unchanged(session: Session) -> Launched:
             launcher.launch(session.typed, [])
         except Failed as failure:
             end = GaveUp(failure, [failure.attempt], DeadEnd(""))
-            if failure.stalled or not is_about_gpu_bytes(failure.attempt):
+            if not is_about_gpu_bytes(failure.attempt):
                 raise end from None
             return Launched(end.history, end.outcome)
         return _held(session, launcher.stop(), Remedy(session.typed, ""))

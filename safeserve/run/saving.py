@@ -37,7 +37,7 @@ _NEEDS_WARM_CACHE = "this context fits once vLLM has compiled: keep its compile 
 
 
 def served(running: Running) -> Served:
-    figures, setup, knobs = running.ready.figures, running.setup, running.knobs
+    figures, setup, knobs = running.ready.seen.figures, running.setup, running.knobs
     sizes = [knobs.kv_cache_bytes, figures.get("kv_cache_bytes")]
     if setup.sizing(knobs) is not Sizing.EXTENSIBLE:  # There, "available" is only a ceiling.
         sizes.append(figures.get("available_kv_bytes"))
@@ -122,7 +122,7 @@ def record_of(
     rehearsal, conditions = session.rehearsal, Conditions()
     if changed and not rehearsal:
         conditions = _conditions(session, running, earlier, is_stressed=is_stressed)
-    figures = running.ready.figures
+    figures = running.ready.seen.figures
     session.machine.read_downloaded_model()
     needs = Needs.read(text)
     set_variables = [variable.partition("=")[0] for variable in engine_variables(session.invocation.environ)]

@@ -98,19 +98,19 @@ def _resumed(session: Session) -> Start | None:
     saved = ProgressFile(session.store, session.fingerprint).load(setup.card)
     if not saved or not saved.confirmed:
         return None
-    if any(saved_profiles.conditions_of(setup, saved.history, now, is_cut=False).lapsed(now)):
+    if any(saved_profiles.conditions_of(setup, saved.attempts, now, is_cut=False).lapsed(now)):
         return None
     if not saved.next_knobs:
         note = f"the same search failed less than {HOPELESS_SECONDS // 60} minutes ago, with as much memory free:"
         force = "To try again now, add --safe-fresh or set SAFESERVE_FRESH=1."
-        end = choose(setup, session.permitted, session.settings.policy, saved.history) if saved.history else None
+        end = choose(setup, session.permitted, session.settings.policy, saved.attempts) if saved.attempts else None
         ways_out = messages.ways_out(session.machine, end, session.permitted) if isinstance(end, DeadEnd) else ()
         raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY, ways_out)
-    failed = sum(not attempt.predicted for attempt in saved.history)
-    session.console.say(f"resuming at attempt {failed + 1}: the one before {saved.history[-1].diagnosis.summary()}")
-    messages.say_differences(session.console, setup, session.typed, saved.next_knobs, saved.history)
+    failed = sum(not attempt.predicted for attempt in saved.attempts)
+    session.console.say(f"resuming at attempt {failed + 1}: the one before {saved.attempts[-1].diagnosis.summary()}")
+    messages.say_differences(session.console, setup, session.typed, saved.next_knobs, saved.attempts)
     session.console.say(f"  {messages.UNDO}")
-    return Start(saved.next_knobs, list(saved.history))
+    return Start(saved.next_knobs, saved.attempts)
 
 
 def _from_profile(session: Session, profile: Profile) -> Start | None:
@@ -125,7 +125,7 @@ def _from_profile(session: Session, profile: Profile) -> Start | None:
     failure = None if session.settings.no_preflight else certain_failure(setup, knobs, policy)
     if not failure:
         return Start(knobs, [], profile)
-    history = [Attempt(knobs, failure, setup.card, predicted=True)]
+    history = [Attempt.foreseen(setup, knobs, failure)]
     if isinstance(remedy := choose(setup, session.permitted, policy, history), DeadEnd):
         return None
     messages.say_remedy(console, messages.predicted(history[0], "the saved profile"), remedy)

@@ -18,7 +18,7 @@ from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
 from safeserve.planning.first_launch import forecast
-from safeserve.remedies.types import Attempt, DeadEnd
+from safeserve.remedies.types import Attempt, DeadEnd, Outcome
 from safeserve.run.loop import Failed, GaveUp, Loop
 from safeserve.settings import read_settings
 from tests.rigs.harness import ROOT, Rig, wait_for
@@ -113,7 +113,9 @@ class LedgerLauncher:
     def serve(self):
         start = self.start
         if failure := start.step_failure(start.length - 1):
-            died = self.attempt(narration.failure_lines(start, failure), served_length=start.length, came_up=True)
+            died = self.attempt(
+                narration.failure_lines(start, failure), outcome=Outcome.WENT_DOWN, served_length=start.length
+            )
             raise Failed(died, served_seconds=0)
         self.trace(f"  serves {start.length} tokens from a cache of {start.cache_tokens}")
         raise Served

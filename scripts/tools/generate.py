@@ -16,7 +16,7 @@ from safeserve.remedies.types import Attempt, Policy
 from safeserve.settings import describe_options
 from tests.rigs.harness import ROOT
 from tests.rigs.runnable_models import CONFIGS
-from tests.rigs.scenes import GIB, IDLE, MIB, scene, short_cache
+from tests.rigs.scenes import COMPILED, GIB, IDLE, MIB, scene, short_cache
 
 
 def table(heading, rows):
@@ -40,12 +40,12 @@ DECISIONS = [
     (
         "The experts' scratch space fails while serving",
         ("qwen3-30b-moe", H100, "0.30.0", "--max-num-batched-tokens 32768 --gpu-memory-utilization 0.97"),
-        Diagnosis(Stage.SERVING, {"tried_bytes": 2 * GIB, "free_bytes": GIB, "compiled": 1}, site="experts"),
+        Diagnosis(Stage.SERVING, {"tried_bytes": 2 * GIB, "free_bytes": GIB}, site="experts", signs=COMPILED),
     ),
     (
         "A first start compiles, and its cache is 0.3 GiB short",
         ("qwen3-8b", IDLE, "0.30.0", "--max-model-len 40960 --gpu-memory-utilization 0.92"),
-        Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.3) | {"compiled": 1}),
+        Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.3), signs=COMPILED),
     ),
 ]
 
@@ -54,7 +54,7 @@ def worked_decisions():
     for words, (model, card, release, flags), failure in DECISIONS:
         _, setup, asked = scene(flags, release, card, CONFIGS[model])
         served = setup.limits(asked).length if failure.stage is Stage.SERVING else None
-        remedy = choose(setup, asked, Policy(), [Attempt(asked, failure, card, served)])
+        remedy = choose(setup, asked, Policy(), [Attempt(asked, failure, card, served_length=served)])
         changes = "<br>".join(f"`{change.flag}` {change.old} -> {change.new}" for change in remedy.changes)
         yield f"{words}: {model}, {card.total_bytes // GIB} GiB, `{flags}`", changes or "None", remedy.why
 

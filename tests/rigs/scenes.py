@@ -2,11 +2,12 @@
 
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
-from safeserve.diagnosis.stages import Diagnosis, Part
+from safeserve.diagnosis.stages import Part, Sign
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
 from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
+from safeserve.profiles.stored_attempt import StoredDiagnosis
 from safeserve.remedies.choose import choose
 from safeserve.remedies.types import Attempt, DeadEnd, Policy
 
@@ -18,9 +19,17 @@ OOM = {"tried_bytes": 200 * MIB, "free_bytes": 50 * MIB, "total_bytes": 24 * GIB
 CAPTURE = OOM | {"available_kv_bytes": 6.4 * GIB, "graphs_captured": 50, "graphs_planned": 51}
 
 
+COMPILED = frozenset([Sign.COMPILED])
+
+
 def short_cache(length, gib):
     needed = {"needed_kv_bytes": length * 147456, "available_kv_bytes": gib * GIB, "weights_bytes": 15.27 * GIB}
     return {"max_model_len": length, **needed}
+
+
+def diagnosis(stage, figures, **fields):
+    """With its signs among the figures, as in JSON."""
+    return StoredDiagnosis(stage=stage, figures=figures, **fields).read()
 
 
 def scene(line, version, card=IDLE, shape=SHAPES["qwen3-8b"]):
@@ -33,6 +42,9 @@ def remedy(line, version, stage, figures, part=Part.NONE, card=IDLE, served=None
     _, setup, asked = scene(line, version, card, shape)
     policy = {name: frozenset(value.split()) if isinstance(value, str) else value for name, value in policy.items()}
     outcome = choose(
-        setup, asked, Policy(**policy), [Attempt(asked, Diagnosis(stage, figures, (), Part(part)), card, served)]
+        setup,
+        asked,
+        Policy(**policy),
+        [Attempt(asked, diagnosis(stage, figures, part=part), card, served_length=served)],
     )
     return outcome if isinstance(outcome, DeadEnd) else {change.knob: change.new for change in outcome.changes}

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from safeserve.profiles.store import Store
 from safeserve.report.archive import HISTORIES, LOGS, MOST_OF_A_KIND, Archive
 from safeserve.report.attempt_log import AttemptLog
-from safeserve.report.events import Event
+from safeserve.report.events import read_event
 from safeserve.report.history import History
 from safeserve.report.request_text import without_request_text
 
-from .rigs.harness import Rig, wait_for
+from .rigs.harness import ROOT, Rig, wait_for
 from .rigs.standin.narration import api, engine, traceback
 
 KEY, PRIVATE = "key-hunter2-hunter2", "Ada Private owes 500"
@@ -180,13 +180,29 @@ def test_an_empty_store_is_no_error(rig):
     assert "No server is running" in rig.call("status").out and not rig.store.exists()
 
 
+def released_event(kind, **changes):
+    (path,) = ROOT.glob("tests/fixtures/format-1/incident/history-*/*.jsonl")
+    line = next(line for line in map(json.loads, path.read_text().splitlines()) if line["event"] == kind)
+    return read_event(line | changes | {"time": datetime.now(timezone.utc)})
+
+
+def test_a_later_releases_events_and_keys_are_kept(rig):
+    history = History(Archive(Store(str(rig.store), pytest.fail), HISTORIES, "a"))
+    history.hear(released_event("started", rack=7))
+    history.hear(read_event({"event": "moved", "time": datetime.now(timezone.utc), "to": ["b"]}))
+    status = rig.call("status", "--json")
+    started, moved = status.json()["history"]
+    assert (started["rack"], moved["event"], moved["to"], status.err) == (7, "moved", ["b"], "")
+    history.close()
+
+
 def failed_run(store, model, while_serving=False):
     log = AttemptLog(Archive(store, LOGS, model))
     history = History(Archive(store, HISTORIES, model))
-    history.hear(Event("started", {"model": model, "job": "serve"}))
+    history.hear(released_event("started", model=model))
     log.begin(1)
     path = log.save("text\n", is_incident=while_serving)
-    history.hear(Event("diagnosis", {"stage": "weights", "served_seconds": 5 if while_serving else None}))
+    history.hear(released_event("diagnosis", served_seconds=5 if while_serving else None))
     return history, path
 
 

@@ -23,7 +23,7 @@ from safeserve.preflight.machine import visible_gpus
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.store import Profile, Store
 from safeserve.report.archive import LOGS, is_incident
-from safeserve.report.events import now
+from safeserve.report.events import GaveUpEvent, now
 from safeserve.report.request_text import without_request_text
 from safeserve.report.runs import Run, read_runs, readable_files
 from safeserve.report.story import describe_history, describe_server
@@ -68,16 +68,16 @@ def _machine(settings: Settings, store: Store) -> Iterator[str]:
 
 def _command(run: Run) -> str:
     # A history that an earlier release wrote has the value of every variable.
-    variables = {name: value for name, _, value in (one.partition("=") for one in run.about.get("variables", ()))}
-    return "\n  ".join([str(run.about.get("command")), *run.about.get("options", ()), *engine_variables(variables)])
+    variables = {name: value for name, _, value in (one.partition("=") for one in run.started.variables)}
+    return "\n  ".join([run.started.command, *run.started.options, *engine_variables(variables)])
 
 
 def _without_last_words(run: Run) -> Run:
     """Only a refusal is all in safeserve's own words. Any other message may quote vLLM, which may quote a client."""
     refusals = (Exit.USAGE, Exit.REFUSED, Exit.NO_VLLM) if not run.state.launches else ()
     events = [
-        replace(one, fields={**one.fields, "message": ""})
-        if one.name == "gave_up" and one.fields.get("exit_code") not in refusals
+        one.model_copy(update={"message": ""})
+        if isinstance(one, GaveUpEvent) and one.exit_code not in refusals
         else one
         for one in run.events
     ]
@@ -114,7 +114,7 @@ def _document(settings: Settings, store: Store, runs: Sequence[Run], logs: Seque
     yield from _section("Running servers", servers)
     yield from _section("Commands, newest first", list(dict.fromkeys(map(_command, reversed(runs))))[:_NEWEST_LOGS])
     yield from _section("History", describe_history(list(map(_without_last_words, runs))))
-    paths = dict.fromkeys(filter(None, (run.state.ready.get("profile") for run in reversed(runs))))
+    paths = dict.fromkeys(filter(None, (ready.profile for run in reversed(runs) if (ready := run.state.ready))))
     for path in list(paths)[:_NEWEST_PROFILES]:
         yield from _section("Profile", [f"# {path}", *_profile(path)])
     incidents = [path for path in logs if is_incident(path.name)]

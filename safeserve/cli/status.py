@@ -18,13 +18,13 @@ _FROM_READY = ("requested", "served", "changed", "degraded_because", "profile")
 def _server(run: Run) -> dict[str, Any]:
     state = run.state
     return {
-        **run.about,
-        "started": run.began.isoformat(timespec="milliseconds"),
+        **run.started.details,
+        "started": run.started.time.isoformat(timespec="milliseconds"),
         "state": state.state,
-        "since": (state.since or run.began).isoformat(timespec="milliseconds"),
+        "since": (state.since or run.started.time).isoformat(timespec="milliseconds"),
         "unresponsive": state.is_unresponsive,
         "degraded": state.is_degraded,
-        **{key: state.ready.get(key) for key in _FROM_READY},
+        **{key: getattr(state.ready, key, None) for key in _FROM_READY},
         "launches": state.launches,
         "restarts": state.restarts,
         "failures": state.failures,
@@ -34,7 +34,7 @@ def _server(run: Run) -> dict[str, Any]:
 
 def _history(runs: list[Run]) -> list[dict[str, Any]]:
     timed = [
-        (event.time, event.as_json() | {key: run.about.get(key) for key in ("model", "pid", "host")})
+        (event.time, event.as_json() | {key: getattr(run.started, key) for key in ("model", "pid", "host")})
         for run in runs
         for event in run.events
     ]

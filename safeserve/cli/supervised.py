@@ -31,6 +31,7 @@ def supervise(
 
     from safeserve.process.tree import adopt_orphans
     from safeserve.report.console import Console
+    from safeserve.report.events import FinishedEvent, GaveUpEvent, StoppedEvent
     from safeserve.run.session import Session
 
     console, stopped, code = Console(), False, None
@@ -38,16 +39,16 @@ def supervise(
         if sys.platform == "linux":
             adopt_orphans()
         code = job(Session.open(name, words, console, signals, emulated))
-        console.event("finished")
+        console.tell(FinishedEvent())
     except Stopped as stop:
         stopped, code = True, stop.code
         if code is None and name in _CUT_SHORT_BY_A_STOP:
             code = shell_status(-(signals.stopped_by or 0))
-        console.event("stopped")
+        console.tell(StoppedEvent())
     except SafeserveError as error:
         signals.hold()
-        fields = {"exit_code": int(error.code), "message": str(error), "ways_out": list(map(vars, error.ways_out))}
-        console.event("gave_up", str(error), Tone.BAD, **fields)
+        text, ways_out = str(error), list(map(vars, error.ways_out))
+        console.tell(GaveUpEvent(text=text, exit_code=int(error.code), message=text, ways_out=ways_out), Tone.BAD)
         return error.code
     finally:
         signals.hold()

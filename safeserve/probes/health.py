@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from safeserve.probes.client import Client, Metrics
 from safeserve.process.server import Abort, Server
-from safeserve.report.events import now
+from safeserve.report.events import PreemptionEvent, ResponsiveEvent, UnresponsiveEvent, now
 from safeserve.report.style import Tone
 
 POLL_SECONDS = 10
@@ -105,9 +105,9 @@ class HealthWatch:
             return False
         if is_stuck and not console.state.is_unresponsive:
             text = "warning: the engine no longer generates, though it has reported no failure. It is left running"
-            console.event("unresponsive", text, Tone.WARNING, self._still_since or asked_at)
+            console.tell(UnresponsiveEvent(text=text, time=self._still_since or asked_at), Tone.WARNING)
         elif console.state.is_unresponsive and not is_stuck:
-            console.event("responsive", "the engine generates again", Tone.GOOD)
+            console.tell(ResponsiveEvent(text="the engine generates again"), Tone.GOOD)
         return is_stuck or stands_still
 
     def _watch_preemption(self, metrics: Metrics) -> bool:
@@ -121,7 +121,7 @@ class HealthWatch:
         self._preemptions = total
         if self._preempting_polls >= _SUSTAINED_POLLS:
             self._has_reported_preemption = True
-            server.console.event("preemption", preemptions=int(total))
+            server.console.tell(PreemptionEvent(preemptions=int(total)))
             server.console.warn(
                 f"the KV cache stays full: {total:,.0f} preemptions so far, each of which recomputes a request. "
                 "Lower --max-num-seqs, or enlarge the cache with more GPUs, a quantized model or --kv-cache-dtype fp8"

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from safeserve.locks import write_and_hold
 from safeserve.report.archive import Archive, as_incident
-from safeserve.report.events import Event, Listener
+from safeserve.report.events import Event, ReadyEvent
+from safeserve.report.listening import Listener
 from safeserve.report.style import MARK
 
 _MOST_OWN_LINES = 200  # several restarts' worth
@@ -53,7 +54,7 @@ class AttemptLog(Listener):
         for file in list(self._open.values()) if lines else ():
             with suppress(OSError, ValueError):  # A probe's thread may speak just as the file is closed.
                 file.write("".join(lines).encode(errors="backslashreplace"))
-        if event.name == "ready":
+        if isinstance(event, ReadyEvent):
             self._incident = None
             self._close_finished()
 

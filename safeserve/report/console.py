@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 from safeserve.engine.secrets import Scrubber
 from safeserve.files import reason
-from safeserve.report.events import Event, Listener, TerminationLog, now
+from safeserve.report.events import Event, WarningEvent
+from safeserve.report.listening import Listener, TerminationLog
 from safeserve.report.output import STOP_PATIENCE_SECONDS, Outlet
 from safeserve.report.state import ServerState
 from safeserve.report.style import Tone, columns, marked, obeys_escapes, room_in, wants_colour
@@ -41,17 +41,16 @@ class Console:
         self.state = ServerState()
         self.termination_log = TerminationLog()
         self.listeners: list[Listener] = [self.termination_log]
-        self.labels: dict[str, Any] = {}  # fields that every event has
+        self.is_rehearsal = False  # which every event then says
         self.is_quiet = False  # vLLM's output goes only to the attempt's log
         self._is_terminal, self._can_redraw, self._in_colour = os.isatty(2), obeys_escapes(2), wants_colour(2)
         self._lock = threading.RLock()  # Probes speak from threads of their own, and a listener may warn.
         self._next_drop_report = 0.0
 
-    def event(
-        self, name: str, text: str = "", tone: Tone = Tone.NEWS, at: datetime | None = None, /, **fields: Any
-    ) -> None:
+    def tell(self, event: Event, tone: Tone = Tone.NEWS) -> None:
         """The text is printed last, so a script that waits for it finds the metrics and the history up to date."""
-        event = Event(name, self._scrubbed(fields | self.labels), self.scrub(text), at or now())
+        facts = event.details | {"text": event.text} | ({"rehearsed": True} if self.is_rehearsal else {})
+        event = type(event)(time=event.time, **self._scrubbed(facts))
         with self._lock:
             self.state.apply(event)
             for listener in list(self.listeners):
@@ -64,10 +63,10 @@ class Console:
                 self.stderr.say(line)
 
     def say(self, text: str, tone: Tone = Tone.NEWS) -> None:
-        self.event("", text, tone)
+        self.tell(Event(text=text), tone)
 
     def warn(self, text: str) -> None:
-        self.event("warning", f"warning: {text}", Tone.WARNING, message=text)
+        self.tell(WarningEvent(text=f"warning: {text}", message=text), Tone.WARNING)
 
     def _scrubbed(self, value: Any) -> Any:
         if isinstance(value, dict):

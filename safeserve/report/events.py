@@ -1,70 +1,169 @@
-"""One thing that happened, and the listeners that only pass it on to a file."""
+"""Each kind of thing that happens in a run.
 
-import json
-import os
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import datetime, timezone
-from typing import Any
+These classes are also the format of `--safe-events` and of the histories, so their keys are only ever added to. A key
+has a default if older histories lack it. The bounds are there so that a damaged line is found when it is read.
+"""
 
-from safeserve.report.output import STOP_PATIENCE_SECONDS, Outlet
+from datetime import datetime, timedelta, timezone
+from typing import Annotated, Any
 
-# The programs that read `--safe-events` know these kinds, so it gets no others.
-_IN_THE_EVENTS_FILE = ("attempt", "diagnosis", "remedy", "ready", "preemption", "tuned", "gave_up", "stopped")
-_KUBERNETES_LOG = "/dev/termination-log"
-_TERMINATION_BYTES = 4096  # what Kubernetes keeps
+from pydantic import AwareDatetime, ConfigDict, Field
+
+from safeserve.profiles.stored_types import Count, Strict
+
+# After this long, a new start is no longer taken to be the recovery from a failure.
+LONGEST_OUTAGE_SECONDS = 24 * 3600
+# Three centuries. Far more could not be shown as a time.
+_EPOCH, _LONGEST_SECONDS = datetime.fromtimestamp(0, timezone.utc), 1e10
+_Seconds = Annotated[float, Field(ge=0, lt=_LONGEST_SECONDS, strict=True)]
 
 
 def now() -> datetime:
     return datetime.now(timezone.utc)
 
 
-@dataclass(frozen=True)
-class Event:
-    name: str  # empty for a message that is only for people
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    text: str = ""  # the console's words for it, if it has any
-    time: datetime = field(default_factory=now)
+class Event(Strict):
+    """By itself it is a message that is only for people, or a kind that a later release has added."""
+
+    model_config = ConfigDict(extra="allow")
+
+    event: str = ""
+    time: AwareDatetime = Field(default_factory=now, gt=_EPOCH, lt=_EPOCH + timedelta(seconds=_LONGEST_SECONDS))
+    text: str = ""  # the console's words for it, which are not part of its JSON
+    rehearsed: bool = False
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"event", "time", "text"}, exclude_unset=True)
 
     def as_json(self) -> dict[str, Any]:
-        return {"schema": 1, "event": self.name, "time": self.time.isoformat(timespec="milliseconds"), **self.fields}
+        return {"schema": 1, "event": self.event, "time": self.time.isoformat(timespec="milliseconds"), **self.details}
 
 
-class Listener:
-    """Is told of each event, with its secrets already masked."""
-
-    def hear(self, event: Event) -> None:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """safeserve is about to exit."""
-
-
-class EventsFile(Listener):
-    def __init__(self, target: str, stderr: Outlet) -> None:
-        """Raises OSError."""
-        self._is_own, flags = target != "-", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK
-        self._outlet = Outlet(os.open(target, flags, 0o644)) if self._is_own else stderr
-
-    def hear(self, event: Event) -> None:
-        if event.name in _IN_THE_EVENTS_FILE:
-            self._outlet.say(json.dumps(event.as_json()))
-
-    def close(self) -> None:
-        if self._is_own:
-            self._outlet.flush(lambda: STOP_PATIENCE_SECONDS)
+class StartedEvent(Event):
+    event: str = "started"
+    job: str  # serve, run, tune, measure or rehearse
+    model: str
+    command: str
+    options: list[str]
+    variables: list[str]
+    address: str
+    pid: int
+    host: str
+    vllm_version: str | None
+    safeserve_version: str
+    down_seconds: Annotated[_Seconds, Field(lt=LONGEST_OUTAGE_SECONDS)] | None  # if it takes over an outage
 
 
-class TerminationLog(Listener):
-    """The final diagnosis, which `kubectl describe pod` shows."""
+class WarningEvent(Event):
+    event: str = "warning"
+    message: str
 
-    def __init__(self) -> None:
-        self.path = _KUBERNETES_LOG if os.path.exists(_KUBERNETES_LOG) else None
 
-    def hear(self, event: Event) -> None:
-        if event.name == "gave_up" and self.path:
-            text = event.text.encode(errors="replace")[: _TERMINATION_BYTES - 1].decode(errors="ignore")
-            # It is a bind mount, so it is written in place.
-            with suppress(OSError), open(self.path, "w", encoding="utf-8") as file:
-                file.write(text + "\n")
+class KilledEvent(Event):
+    """The last container was, for host memory."""
+
+    event: str = "killed"
+    stage: str
+    was_serving: bool
+
+
+class AttemptEvent(Event):
+    event: str = "attempt"
+    attempt: int
+    settings: dict[str, Any]  # that differ from those typed
+
+
+class DiagnosisEvent(Event):
+    event: str = "diagnosis"
+    attempt: int
+    stage: str  # or "stall"
+    suspect: str | None = None
+    evidence: list[str]
+    figures: dict[str, Any]
+    summary: str
+    served_seconds: _Seconds | None  # None unless it was serving
+    log: str | None
+
+
+class ChangeInEvent(Strict):
+    model_config = ConfigDict(extra="allow")
+
+    flag: str
+    old: str
+    new: str
+    cost: str
+
+
+class RemedyEvent(Event):
+    event: str = "remedy"
+    why: str
+    changes: list[ChangeInEvent]
+
+
+class ReadyEvent(Event):
+    event: str = "ready"
+    attempt: int
+    address: str
+    degraded: bool
+    degraded_because: list[str]
+    changed: list[str]
+    requested: dict[str, Any]
+    served: dict[str, bool | Count | float | str | None]
+    profile: str | None
+    downtime_seconds: _Seconds | None  # None on the first start
+
+
+class UnresponsiveEvent(Event):
+    """Its time is when the engine began to hang."""
+
+    event: str = "unresponsive"
+
+
+class ResponsiveEvent(Event):
+    event: str = "responsive"
+
+
+class PreemptionEvent(Event):
+    event: str = "preemption"
+    preemptions: int
+
+
+class TunedEvent(Event):
+    event: str = "tuned"
+    profile: str | None
+    served: dict[str, Any]
+
+
+class FinishedEvent(Event):
+    """Every job but `serve` ends by itself."""
+
+    event: str = "finished"
+
+
+class StoppedEvent(Event):
+    event: str = "stopped"
+
+
+class GaveUpEvent(Event):
+    event: str = "gave_up"
+    exit_code: int
+    message: str
+    ways_out: list[dict[str, Any]] = Field(default_factory=list)
+
+
+class VanishedEvent(Event):
+    """Never written: a reader adds it to a history that has no last event, and whose process is gone."""
+
+    event: str = "vanished"
+
+
+LAST_EVENTS = (FinishedEvent, StoppedEvent, GaveUpEvent)
+_KINDS = {kind.model_fields["event"].default: kind for kind in Event.__subclasses__()}
+
+
+def read_event(document: Any) -> Event:
+    """Raises ValueError."""
+    if not (isinstance(document, dict) and isinstance(name := document.get("event"), str) and "time" in document):
+        raise ValueError("it is no event")
+    return _KINDS.get(name, Event).model_validate({key: value for key, value in document.items() if key != "schema"})

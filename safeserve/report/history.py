@@ -8,7 +8,8 @@ from io import FileIO
 
 from safeserve.locks import write_and_hold
 from safeserve.report.archive import Archive, as_incident
-from safeserve.report.events import Event, Listener
+from safeserve.report.events import DiagnosisEvent, Event, StartedEvent
+from safeserve.report.listening import Listener
 
 ENDING = "events.jsonl"
 
@@ -24,15 +25,15 @@ class History(Listener):
             self._archive.prune()
 
     def hear(self, event: Event) -> None:
-        if event.name == "started":
+        if isinstance(event, StartedEvent):
             self._begin(event)
-        elif self._file and event.name:
+        elif self._file and event.event:
             self._append(self._file, event)
 
     def _append(self, file: FileIO, event: Event) -> None:
         with self._archive.writing():
             file.write(_line(event).encode())
-            if event.fields.get("served_seconds") is not None:
+            if isinstance(event, DiagnosisEvent) and event.served_seconds is not None:
                 earlier, self._name = self._name, as_incident(self._name)
                 (self._archive.folder / earlier).replace(self._archive.folder / self._name)
 

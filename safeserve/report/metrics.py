@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from safeserve.diagnosis.stages import Stage
 from safeserve.files import reason, require_own_file
 from safeserve.locks import is_held, write_and_hold
-from safeserve.report.events import Event, Listener, now
-from safeserve.report.heartbeat import Heartbeat
+from safeserve.report.events import Event, now
+from safeserve.report.listening import Heartbeat, Listener
 from safeserve.report.state import ServerState
 
 # Each is there from the start, at zero: `increase()` would miss a counter that first appears at one.
@@ -44,8 +44,9 @@ class _Collector:
         downtime = "Time from failures while serving until vLLM served again"
         yield CounterMetricFamily("safeserve_downtime_seconds", downtime, state.downtime_seconds(now()))
         settings = GaugeMetricFamily("safeserve_setting", "Settings that are numbers", labels=["name", "kind"])
-        for kind in ("requested", "served"):
-            for name, value in state.ready.get(kind, {}).items():
+        kinds = {"requested": state.ready.requested, "served": state.ready.served} if state.ready else {}
+        for kind, values in kinds.items():
+            for name, value in values.items():
                 if isinstance(value, int | float):
                     settings.add_metric([name, kind], value)
         yield settings
@@ -94,7 +95,7 @@ class MetricsFile(Listener):
                 self._warn(f"cannot write the metrics to {self._path}: {reason(error)}")
 
     def hear(self, event: Event) -> None:
-        if event.name:
+        if event.event:
             self._refresh()
 
     def close(self) -> None:

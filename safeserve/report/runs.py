@@ -5,74 +5,35 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any
-
-from pydantic import AwareDatetime, Field
 
 from safeserve.files import reason, require_plain_file
 from safeserve.locks import is_held
 from safeserve.profiles.store import Store
-from safeserve.profiles.stored_types import Count, Strict
 from safeserve.report.archive import HISTORIES, Archive, folders_of, is_incident
-from safeserve.report.events import Event, now
+from safeserve.report.events import (
+    LAST_EVENTS,
+    LONGEST_OUTAGE_SECONDS,
+    Event,
+    StartedEvent,
+    VanishedEvent,
+    now,
+    read_event,
+)
 from safeserve.report.history import ENDING
-from safeserve.report.state import LAST_EVENTS, ServerState
+from safeserve.report.state import ServerState
 from safeserve.units import MIB
 
 # A restart adds about 10 KiB. Of a longer history, the first line and the end are read.
 _MOST_BYTES = 16 * MIB
-# Three centuries. Far more could not be shown as a time.
-_EPOCH, _LONGEST_SECONDS = datetime.fromtimestamp(0, timezone.utc), 1e10
-# After this long, a new start is no longer taken to be the recovery from a failure.
-_LONGEST_OUTAGE_SECONDS = 24 * 3600
-
-
-class _Change(Strict):
-    flag: str
-    old: str
-    new: str
-    cost: str
-
-
-class _Line(Strict):
-    """The type of each key that is shown, so that a damaged line is found here, and not when it is used."""
-
-    event: str
-    time: AwareDatetime = Field(gt=_EPOCH, lt=_EPOCH + timedelta(seconds=_LONGEST_SECONDS))
-    changes: list[_Change] = Field(default_factory=list)
-    degraded_because: list[str] = Field(default_factory=list)
-    requested: dict[str, Any] = Field(default_factory=dict)
-    served: dict[str, Count | float | str | None] = Field(default_factory=dict)
-    served_seconds: float | None = Field(None, ge=0, lt=_LONGEST_SECONDS, strict=True)
-    downtime_seconds: float | None = Field(None, ge=0, lt=_LONGEST_SECONDS, strict=True)
-    down_seconds: float | None = Field(None, ge=0, lt=_LONGEST_OUTAGE_SECONDS, strict=True)
-    variables: list[str] = Field(default_factory=list)
-    options: list[str] = Field(default_factory=list)
-    model: str = ""
-    message: str = ""
-    stage: str = ""
-    profile: str | None = None
 
 
 @dataclass(frozen=True)
 class Run:
     path: Path
-    events: list[Event]  # The first is `started`.
+    started: StartedEvent
+    events: list[Event]  # from that one on
     is_running: bool
-
-    @property
-    def about(self) -> dict[str, Any]:
-        return dict(self.events[0].fields)
-
-    @property
-    def model(self) -> str:
-        return str(self.about.get("model"))
-
-    @property
-    def began(self) -> datetime:
-        return self.events[0].time
 
     @property
     def had_incident(self) -> bool:
@@ -80,7 +41,7 @@ class Run:
 
     @property
     def state(self) -> ServerState:
-        state = ServerState(since=self.began)
+        state = ServerState(since=self.started.time)
         for event in self.events:
             state.apply(event)
         return state
@@ -88,10 +49,7 @@ class Run:
 
 def _event(line: bytes) -> Event | None:
     with suppress(ValueError, RecursionError, OverflowError):
-        checked = _Line.model_validate(fields := json.loads(line))
-        if checked.event != "diagnosis" or checked.stage:
-            kept = {key: value for key, value in fields.items() if key not in ("schema", "event", "time")}
-            return Event(checked.event, kept, time=checked.time)
+        return read_event(json.loads(line))
     return None
 
 
@@ -107,14 +65,14 @@ def _read(path: Path, warn: Callable[[str], None]) -> Run:
         # What follows the last line end is still being written, or was cut short by a kill.
         lines += filter(bytes.strip, file.read(_MOST_BYTES).split(b"\n")[:-1])
     events = [event for line in lines if (event := _event(line))]
-    if not events or events[0].name != "started":
+    if not (events and isinstance(started := events[0], StartedEvent)):
         raise ValueError("it does not begin as a history does")
     if len(events) < len(lines):
         warn(f"{path} is damaged; going by the {len(events)} of its {len(lines)} lines that can be read")
-    has_ended = any(event.name in LAST_EVENTS for event in events)
+    has_ended = any(isinstance(event, LAST_EVENTS) for event in events)
     if not has_ended and held is False:
-        events.append(Event("vanished", time=events[-1].time))
-    return Run(path, events, not has_ended and held is not False)
+        events.append(VanishedEvent(time=events[-1].time))
+    return Run(path, started, events, not has_ended and held is not False)
 
 
 def readable_files(store: Store, holds: str, pattern: str, warn: Callable[[str], None]) -> Iterator[Path]:
@@ -135,7 +93,7 @@ def read_runs(store: Store, warn: Callable[[str], None]) -> list[Run]:
             continue
         except (OSError, ValueError) as error:
             warn(f"ignoring {path}: {reason(error)}")
-    return sorted(runs, key=lambda run: run.began)
+    return sorted(runs, key=lambda run: run.started.time)
 
 
 def seconds_already_down(archive: Archive, host: str, address: str) -> float | None:
@@ -146,8 +104,8 @@ def seconds_already_down(archive: Archive, host: str, address: str) -> float | N
     for path in archive.newest_first(ENDING):
         with suppress(OSError, ValueError):
             run = _read(path, lambda _: None)
-            if [run.about.get(key) for key in ("job", "host", "address")] == ["serve", host, address]:
+            if (run.started.job, run.started.host, run.started.address) == ("serve", host, address):
                 since = None if run.is_running else run.state.down_since
                 seconds = round((now() - since).total_seconds(), 1) if since else -1
-                return seconds if 0 <= seconds < _LONGEST_OUTAGE_SECONDS else None
+                return seconds if 0 <= seconds < LONGEST_OUTAGE_SECONDS else None
     return None

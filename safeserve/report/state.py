@@ -1,14 +1,22 @@
 """What one run's events add up to. The metrics, systemd and `safeserve status` all show this."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from typing import Literal
 
-from safeserve.report.events import Event
-
-LAST_EVENTS = ("stopped", "gave_up", "finished")  # All but `serve` finish by themselves.
+from safeserve.report.events import (
+    LAST_EVENTS,
+    AttemptEvent,
+    DiagnosisEvent,
+    Event,
+    KilledEvent,
+    ReadyEvent,
+    ResponsiveEvent,
+    StartedEvent,
+    StoppedEvent,
+    UnresponsiveEvent,
+)
 
 
 @dataclass
@@ -22,37 +30,38 @@ class ServerState:
     restarts: int = 0
     outages: int = 0  # the failures while serving, whether or not a restart followed
     failures: Counter[str] = field(default_factory=Counter)  # by stage
-    ready: Mapping[str, Any] = field(default_factory=dict)  # the fields of the last `ready` event
+    ready: ReadyEvent | None = None  # the last one
     _past_downtime_seconds: float = 0
     _has_relaunched: bool = False
 
     def apply(self, event: Event) -> None:
-        if event.name == "started" and (earlier := event.fields.get("down_seconds")) is not None:
-            self._enter("restarting", event.time - timedelta(seconds=earlier))
-        elif event.name == "attempt":
-            self.launches += 1
-            # A restart may take several launches, and a failure that is not retried is no restart.
-            self.restarts += self.state == "restarting" and not self._has_relaunched
-            self._has_relaunched = True
-        elif event.name == "diagnosis":
-            self.failures[event.fields["stage"]] += 1
-            if self.state == "serving":
-                self._has_relaunched, self.outages = False, self.outages + 1
-                self._enter("restarting", event.time)
-        elif event.name == "killed":
-            self.failures[event.fields.get("stage", "host_memory")] += 1
-            if event.fields.get("was_serving") and self.state == "starting":
-                self._enter("restarting", event.time)
-        elif event.name == "unresponsive" and self.state == "serving":
-            self.unresponsive_since = self.unresponsive_since or event.time
-        elif event.name == "responsive":
-            self._past_downtime_seconds, self.unresponsive_since = self.downtime_seconds(event.time), None
-        elif event.name == "ready":
-            self.ready = event.fields
-            self._enter("serving", event.time)
-        elif event.name in LAST_EVENTS:
-            self.was_stopped = event.name == "stopped"
-            self._enter("ended", event.time)
+        match event:
+            case StartedEvent() if event.down_seconds is not None:
+                self._enter("restarting", event.time - timedelta(seconds=event.down_seconds))
+            case AttemptEvent():
+                self.launches += 1
+                # A restart may take several launches, and a failure that is not retried is no restart.
+                self.restarts += self.state == "restarting" and not self._has_relaunched
+                self._has_relaunched = True
+            case DiagnosisEvent():
+                self.failures[event.stage] += 1
+                if self.state == "serving":
+                    self._has_relaunched, self.outages = False, self.outages + 1
+                    self._enter("restarting", event.time)
+            case KilledEvent():
+                self.failures[event.stage] += 1
+                if event.was_serving and self.state == "starting":
+                    self._enter("restarting", event.time)
+            case UnresponsiveEvent() if self.state == "serving":
+                self.unresponsive_since = self.unresponsive_since or event.time
+            case ResponsiveEvent():
+                self._past_downtime_seconds, self.unresponsive_since = self.downtime_seconds(event.time), None
+            case ReadyEvent():
+                self.ready = event
+                self._enter("serving", event.time)
+            case _ if isinstance(event, LAST_EVENTS):
+                self.was_stopped = isinstance(event, StoppedEvent)
+                self._enter("ended", event.time)
 
     def _enter(self, state: Literal["serving", "restarting", "ended"], time: datetime) -> None:
         self._past_downtime_seconds, self.unresponsive_since = self.downtime_seconds(time), None
@@ -74,4 +83,4 @@ class ServerState:
 
     @property
     def is_degraded(self) -> bool:
-        return bool(self.ready.get("degraded"))
+        return bool(self.ready and self.ready.degraded)

@@ -4,9 +4,24 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from safeserve.engine.knobs import SPELLINGS, label_of
-from safeserve.report.events import Event
+from safeserve.report.events import (
+    AttemptEvent,
+    DiagnosisEvent,
+    Event,
+    FinishedEvent,
+    GaveUpEvent,
+    KilledEvent,
+    ReadyEvent,
+    RemedyEvent,
+    ResponsiveEvent,
+    StartedEvent,
+    StoppedEvent,
+    TunedEvent,
+    UnresponsiveEvent,
+    VanishedEvent,
+    WarningEvent,
+)
 from safeserve.report.runs import Run
-from safeserve.report.state import ServerState
 from safeserve.report.style import table
 from safeserve.units import counted, duration, local_time, size
 
@@ -21,13 +36,13 @@ _JOBS = {
     "measure": "began measuring",
     "rehearse": "began rehearsing",
 }
-_PLAIN_EVENTS = {
-    "killed": "the last container was killed, probably for host memory",
-    "unresponsive": "HUNG: the engine stopped generating, and reported no failure",
-    "responsive": "the engine generates again",
-    "stopped": "stopped, as a signal asked",
-    "finished": "finished",
-    "vanished": "some time after this it was killed, or the machine went down",
+_PLAIN_EVENTS: dict[type[Event], str] = {
+    KilledEvent: "the last container was killed, probably for host memory",
+    UnresponsiveEvent: "HUNG: the engine stopped generating, and reported no failure",
+    ResponsiveEvent: "the engine generates again",
+    StoppedEvent: "stopped, as a signal asked",
+    FinishedEvent: "finished",
+    VanishedEvent: "some time after this it was killed, or the machine went down",
 }
 
 
@@ -35,77 +50,76 @@ def _value(value: object) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else "default" if value is None else str(value)
 
 
-def _settings(state: ServerState) -> Iterator[str]:
-    requested, served = state.ready.get("requested", {}), state.ready.get("served", {})
-    served = served | {"kv_cache_bytes": requested.get("kv_cache_bytes")}  # Its size is a result, whoever set it.
+def _settings(ready: ReadyEvent) -> Iterator[str]:
+    requested = ready.requested
+    served = ready.served | {"kv_cache_bytes": requested.get("kv_cache_bytes")}  # Its size is a result, whoever set it.
     shown = [knob for knob in SPELLINGS if knob in _ALWAYS_SHOWN or requested.get(knob) != served.get(knob)]
     rows = [(label_of(knob), _value(requested.get(knob)), _value(served.get(knob))) for knob in shown]
     yield from table([("SETTING", "ASKED FOR", "GOT"), *rows])
 
 
 def describe_server(run: Run, now: datetime) -> Iterator[str]:
-    about, state = run.about, run.state
-    is_server = about.get("job") in ("serve", "run")
-    where = f" on {about.get('address')}" if is_server else ""
-    doing = state.state if is_server else "tuning" if about.get("job") == "tune" else "measuring"
+    started, state = run.started, run.state
+    is_server = started.job in ("serve", "run")
+    where = f" on {started.address}" if is_server else ""
+    doing = state.state if is_server else _JOBS.get(started.job, "running").removeprefix("began ")
     troubles = [", but not generating"] * state.is_unresponsive + [", degraded"] * state.is_degraded
-    yield f"{run.model}{where}: {doing}{''.join(troubles)}"
+    yield f"{started.model}{where}: {doing}{''.join(troubles)}"
     rows = [
-        ("since", f"{local_time(state.since or run.began)} ({duration(state.seconds_in_state(now))})"),
-        ("process", f"pid {about.get('pid')} on {about.get('host')}, vLLM {about.get('vllm_version') or 'unknown'}"),
-        ("asked for", str(about.get("command"))),
-        ("options", " ".join(about.get("options", ()))),
+        ("since", f"{local_time(state.since or started.time)} ({duration(state.seconds_in_state(now))})"),
+        ("process", f"pid {started.pid} on {started.host}, vLLM {started.vllm_version or 'unknown'}"),
+        ("asked for", started.command),
+        ("options", " ".join(started.options)),
         ("launches", f"{state.launches}, with {counted(state.restarts, 'restart')}"),
         ("downtime", duration(downtime) if (downtime := state.downtime_seconds(now)) else ""),
-        ("capacity", _capacity(state)),
-        ("profile", state.ready.get("profile") or ""),
-        *(("degraded", why) for why in state.ready.get("degraded_because", ())),
     ]
+    if ready := state.ready:
+        rows += [("capacity", _capacity(ready)), ("profile", ready.profile or "")]
+        rows += [("degraded", why) for why in ready.degraded_because]
     yield from (f"  {line}" for line in table([row for row in rows if row[1]]))
-    if state.ready:
+    if ready:
         yield ""
-        yield from (f"  {line}" for line in _settings(state))
+        yield from (f"  {line}" for line in _settings(ready))
 
 
-def _capacity(state: ServerState) -> str:
-    cache, requests = (state.ready.get("served", {}).get(key) for key in ("kv_cache_bytes", "max_concurrency"))
+def _capacity(ready: ReadyEvent) -> str:
+    cache, requests = ready.served.get("kv_cache_bytes"), ready.served.get("max_concurrency")
     parts = [f"{size(cache)} of KV cache"] if isinstance(cache, int) else []
     return ", ".join(parts + ([f"{requests:.1f} full requests at once"] if isinstance(requests, float) else []))
 
 
 def _words(event: Event, follows_failure: bool) -> Iterator[str]:
-    fields = event.fields
-    if event.name == "started":
-        yield f"{_JOBS.get(str(fields.get('job')), 'started')} as pid {fields.get('pid')} on {fields.get('host')}"
-    elif event.name == "diagnosis":
-        served = fields.get("served_seconds")
-        heading = "" if served is None else f"DOWN after {duration(served)}: "
-        yield f"{heading}attempt {fields.get('attempt')} {fields.get('summary')}"
-        yield from [f"  log: {fields['log']}"] if fields.get("log") else []
-    elif event.name == "remedy":
-        changes = [f"{one['flag']} {one['old']} -> {one['new']}   {one['cost']}" for one in fields.get("changes", ())]
-        yield from [] if follows_failure else [str(fields.get("why"))]
-        yield from changes or ["launching again with the same settings"]
-    elif event.name == "ready":
-        down_seconds = fields.get("downtime_seconds")
-        downtime = "" if down_seconds is None else f" again, after {duration(down_seconds)} of downtime"
-        yield f"attempt {fields.get('attempt')} is serving{downtime}{' (degraded)' if fields.get('degraded') else ''}"
-    elif event.name == "warning":
-        yield f"warning: {fields.get('message')}"
-    elif event.name == "tuned":
-        yield f"pinned the profile {fields.get('profile')}"
-    elif event.name == "gave_up":
-        yield f"gave up, with exit code {fields.get('exit_code')}"
-        yield from (f"  {line}" for line in fields.get("message", "").splitlines())
-    elif event.name in _PLAIN_EVENTS:
-        yield _PLAIN_EVENTS[event.name]
+    match event:
+        case StartedEvent():
+            yield f"{_JOBS.get(event.job, 'started')} as pid {event.pid} on {event.host}"
+        case DiagnosisEvent():
+            heading = "" if event.served_seconds is None else f"DOWN after {duration(event.served_seconds)}: "
+            yield f"{heading}attempt {event.attempt} {event.summary}"
+            yield from [f"  log: {event.log}"] if event.log else []
+        case RemedyEvent():
+            changes = [f"{one.flag} {one.old} -> {one.new}   {one.cost}" for one in event.changes]
+            yield from [] if follows_failure else [event.why]
+            yield from changes or ["launching again with the same settings"]
+        case ReadyEvent():
+            down_seconds = event.downtime_seconds
+            downtime = "" if down_seconds is None else f" again, after {duration(down_seconds)} of downtime"
+            yield f"attempt {event.attempt} is serving{downtime}{' (degraded)' if event.degraded else ''}"
+        case WarningEvent():
+            yield f"warning: {event.message}"
+        case TunedEvent():
+            yield f"pinned the profile {event.profile}"
+        case GaveUpEvent():
+            yield f"gave up, with exit code {event.exit_code}"
+            yield from (f"  {line}" for line in event.message.splitlines())
+        case _ if type(event) in _PLAIN_EVENTS:
+            yield _PLAIN_EVENTS[type(event)]
 
 
 def _timeline(run: Run) -> Iterator[list[str]]:
     """The lines for each event that has any."""
     follows_failure = False
     for event in run.events:
-        follows_failure = event.name == "diagnosis" or (follows_failure and event.name != "attempt")
+        follows_failure = isinstance(event, DiagnosisEvent) or (follows_failure and not isinstance(event, AttemptEvent))
         time = local_time(event.time)
         if lines := list(_words(event, follows_failure)):
             yield [f"{' ' * len(time) if at else time}  {line}" for at, line in enumerate(lines)]
@@ -115,7 +129,7 @@ def describe_history(runs: Sequence[Run]) -> Iterator[str]:
     """`runs` are oldest first. The server with the newest run comes last, where a terminal shows it."""
     by_server: dict[str, list[Run]] = {}
     for run in runs:
-        server = f"{run.model} on {run.about.get('address')}"
+        server = f"{run.started.model} on {run.started.address}"
         by_server[server] = [*by_server.pop(server, []), run]
     for server, own in by_server.items():
         incidents = [run for run in own if run.had_incident]

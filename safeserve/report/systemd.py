@@ -3,8 +3,8 @@
 import socket
 from contextlib import suppress
 
-from safeserve.report.events import Event, Listener
-from safeserve.report.heartbeat import Heartbeat
+from safeserve.report.events import AttemptEvent, DiagnosisEvent, Event, GaveUpEvent, ReadyEvent, StoppedEvent
+from safeserve.report.listening import Heartbeat, Listener
 from safeserve.report.state import ServerState
 
 SOCKET_VARIABLE = "NOTIFY_SOCKET"
@@ -34,20 +34,20 @@ class Systemd(Listener):
         self._send(*more, f"STATUS={' '.join(status.split())[:_LONGEST_STATUS]}")
 
     def hear(self, event: Event) -> None:
-        fields = event.fields
-        if event.name == "attempt":
-            self._extend()
-            self._show(f"{self._state.state}: attempt {fields['attempt']}{self._last_failure}")
-        elif event.name == "diagnosis":
-            self._last_failure = f"; attempt {fields['attempt']} {fields['summary']}"
-            self._show(f"attempt {fields['attempt']} {fields['summary']}")
-        elif event.name == "ready":
-            degraded = f", degraded: {'; '.join(fields['degraded_because'])}" if fields["degraded"] else ""
-            self._show(f"serving on {fields['address']}{degraded}", "READY=1")
-        elif event.name == "gave_up":
-            self._show(f"gave up: {fields['message']}")
-        elif event.name == "stopped":
-            self._show("stopped", "STOPPING=1")
+        match event:
+            case AttemptEvent():
+                self._extend()
+                self._show(f"{self._state.state}: attempt {event.attempt}{self._last_failure}")
+            case DiagnosisEvent():
+                self._last_failure = f"; attempt {event.attempt} {event.summary}"
+                self._show(f"attempt {event.attempt} {event.summary}")
+            case ReadyEvent():
+                degraded = f", degraded: {'; '.join(event.degraded_because)}" if event.degraded else ""
+                self._show(f"serving on {event.address}{degraded}", "READY=1")
+            case GaveUpEvent():
+                self._show(f"gave up: {event.message}")
+            case StoppedEvent():
+                self._show("stopped", "STOPPING=1")
 
     def close(self) -> None:
         self._heartbeat.stop()

@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from safeserve.engine.knobs import AUTO, Knobs, label_of
 from safeserve.engine.secrets import API_KEY_VARIABLE
@@ -13,7 +12,7 @@ from safeserve.remedies.changes import describe, in_effect
 from safeserve.remedies.dead_ends import what_keeps_the_context
 from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
-from safeserve.report.events import now
+from safeserve.report.events import ReadyEvent, now
 from safeserve.report.style import Tone
 from safeserve.report.summary import Endpoint, summary
 from safeserve.run import messages, saved_profiles, saving
@@ -98,10 +97,8 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
     except Exception as error:  # The rest can still be said.
         console.warn(f"the server is up, but its profile could not be made ({error!r})")
     lines.append(f"the same without safeserve: {invocation.printed(knobs)}")  # Scripts wait for it, so it comes last.
-    console.event(
-        "ready",
-        "\n".join(lines),
-        Tone.GOOD,
+    ready = ReadyEvent(
+        text="\n".join(lines),
         attempt=running.number,
         address=str(address),
         degraded=bool(reasons),
@@ -112,6 +109,7 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
         profile=os.path.abspath(path) if path else None,
         downtime_seconds=None if downtime is None else round(downtime, 1),
     )
+    console.tell(ready, Tone.GOOD)
 
 
 def announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
@@ -120,6 +118,8 @@ def announce(session: Session, running: Running, intent: Intent, reused: Profile
         _announce(session, running, intent, reused)
     except Exception as error:
         session.console.warn(f"the server is up, but what it got could not be worked out ({error!r})")
-        unknown: dict[str, Any] = {"changed": [], "requested": {}, "served": {}, "profile": None}
-        where = {"attempt": running.number, "address": str(running.server.address)}
-        session.console.event("ready", degraded=False, degraded_because=[], downtime_seconds=None, **where, **unknown)
+        ready = ReadyEvent(
+            attempt=running.number, address=str(running.server.address), degraded=False, degraded_because=[],
+            changed=[], requested={}, served={}, profile=None, downtime_seconds=None,
+        )  # fmt: skip
+        session.console.tell(ready)

@@ -24,6 +24,7 @@ from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Remedy
+from safeserve.report.events import AttemptEvent, DiagnosisEvent
 from safeserve.report.progress import Progress
 from safeserve.report.style import Tone
 from safeserve.run import messages
@@ -127,7 +128,7 @@ class ProcessLauncher:
         session.take_turn(knobs)
         self.launches += 1
         changed = messages.settings_of(knobs, session.typed)
-        self._console.event("attempt", attempt=self.launches, settings=changed)
+        self._console.tell(AttemptEvent(attempt=self.launches, settings=changed))
         session.log.begin(self.launches)
         note, live_log = LastNote(session.store, session.fingerprint), self._divert_output() if settings.quiet else None
         server = Server(self._launch_for(knobs), self._console, session.signals, note, live_log, session.job)
@@ -228,15 +229,13 @@ class ProcessLauncher:
             log = self._session.log.save(running.server.transcript.text(), is_incident=True)
             text = f"the server went down at {local_time(ended.noticed)}, after {duration(served_seconds)} of serving"
             text += f"\nthe log of this incident is in {log}" if log else ""
-        self._console.event(
-            "diagnosis",
-            text,
-            Tone.BAD,
-            ended.noticed,
+        event = DiagnosisEvent(
+            text=text,
+            time=ended.noticed,
             attempt=running.number,
             stage="stall" if ended.stalled else found.stage.value,
             suspect=suspect_flag(running.setup, Attempt(running.knobs, found)),
-            evidence=found.evidence,
+            evidence=list(found.evidence),
             figures={
                 name: int(value) if value == int(value) else value for name, value in found.figures_and_signs.items()
             },
@@ -244,6 +243,7 @@ class ProcessLauncher:
             served_seconds=None if served_seconds is None else round(served_seconds, 1),
             log=str(self._session.log.path) if self._session.log.path else None,
         )
+        self._console.tell(event, Tone.BAD)
         if running.server.transcript.live_file:
             self._show_evidence(running, ended)
 

@@ -16,8 +16,9 @@ from safeserve.profiles.store import Store
 from safeserve.report.archive import HISTORIES, LOGS, Archive
 from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
-from safeserve.report.events import EventsFile
+from safeserve.report.events import StartedEvent
 from safeserve.report.history import History
+from safeserve.report.listening import EventsFile
 from safeserve.report.runs import seconds_already_down
 from safeserve.report.systemd import SOCKET_VARIABLE, Systemd
 from safeserve.run.invocation import Invocation
@@ -40,9 +41,8 @@ def open_archives(console: Console, store: Store, invocation: Invocation, job: s
     log, histories = AttemptLog(Archive(store, LOGS, model)), Archive(store, HISTORIES, model)
     down_seconds = seconds_already_down(histories, host, address) if job == "serve" else None
     console.listeners += [log, History(histories)]
-    console.event(
-        "started",
-        "" if down_seconds is None else f"the last run failed while serving, {duration(down_seconds)} ago",
+    started = StartedEvent(
+        text="" if down_seconds is None else f"the last run failed while serving, {duration(down_seconds)} ago",
         job=job,
         model=model,
         command=str(invocation.printed(invocation.asked)),
@@ -55,6 +55,7 @@ def open_archives(console: Console, store: Store, invocation: Invocation, job: s
         safeserve_version=__version__,
         down_seconds=down_seconds,
     )
+    console.tell(started)
     return log
 
 

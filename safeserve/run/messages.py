@@ -1,7 +1,6 @@
 """The wording of what a search announces."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from safeserve.budget.setup import Setup
@@ -15,6 +14,7 @@ from safeserve.remedies.learn import learn
 from safeserve.remedies.proof import CERTAIN_FAILURES
 from safeserve.remedies.types import Attempt, DeadEnd, Remedy
 from safeserve.report.console import Console
+from safeserve.report.events import ChangeInEvent, RemedyEvent
 from safeserve.run.invocation import Invocation
 
 FORCE = "To launch anyway, add --safe-no-preflight."
@@ -33,7 +33,8 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     lines = [heading] if heading else []
     lines += [f"  {remedy.why}"] if remedy.why not in ("", heading) else []
     lines += [f"  {change}" for change in remedy.changes]
-    console.event("remedy", "\n".join(lines), why=heading or remedy.why, changes=list(map(asdict, remedy.changes)))
+    changes = [ChangeInEvent(**vars(change)) for change in remedy.changes]
+    console.tell(RemedyEvent(text="\n".join(lines), why=heading or remedy.why, changes=changes))
 
 
 def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:

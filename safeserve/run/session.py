@@ -67,7 +67,7 @@ class Session:
         if emulated:
             folder = Store(settings.profile_dir, console.warn).folder / _REHEARSALS
             settings = settings.model_copy(update={"profile_dir": str(folder), "fresh": True})
-            console.labels = {"rehearsed": True}
+            console.is_rehearsal = True
         listeners.open_files(console, settings)
         if job == "serve":  # Another job beside a server may inherit its variables, and must not speak for it.
             listeners.open_systemd(console)

@@ -14,6 +14,7 @@ from safeserve.profiles.store import Profile
 from safeserve.remedies.choose import choose
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+from safeserve.report.events import KilledEvent
 from safeserve.run import messages, saved_profiles
 from safeserve.run.session import Session
 
@@ -158,7 +159,7 @@ def _as_typed(session: Session) -> Start:
 def _after_a_kill(session: Session, start: Start, found: Diagnosis, *, saves_progress: bool) -> Start:
     console, setup = session.console, session.machine.setup
     text = f"the last container was killed, and it probably {found.summary()}: {found.cause}"
-    console.event("killed", text, stage=found.stage.value, was_serving=found.phase is Phase.SERVING)
+    console.tell(KilledEvent(text=text, stage=found.stage.value, was_serving=found.phase is Phase.SERVING))
     history = [*start.history, Attempt(start.knobs, found, setup.card)]
     outcome = choose(setup, session.permitted, session.settings.policy, history)
     if isinstance(outcome, DeadEnd):  # The note is no proof, so the launch goes ahead as it is.

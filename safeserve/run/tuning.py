@@ -24,6 +24,7 @@ from safeserve.remedies.learn import learn
 from safeserve.remedies.pinning import pin
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import Attempt, Remedy
+from safeserve.report.events import TunedEvent
 from safeserve.run import messages, saving
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.load_test import stress
@@ -188,6 +189,6 @@ def tune(session: Session, output: Path | None) -> Start:
         console.say("\n".join([f"saved the {kind} profile to {saved}", *unproven, *saving.caveats(text)]))
     else:
         console.say(f"the pinned profile, which could not be saved:\n{text}")
-    console.event("tuned", profile=str(saved) if saved else None, served=record.served.model_dump())
+    console.tell(TunedEvent(profile=str(saved) if saved else None, served=record.served.model_dump()))
     profile = Profile(path, text, {}, record) if path else None
     return Start(proof.knobs, [], profile, is_tuned=True)

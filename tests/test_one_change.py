@@ -10,9 +10,10 @@ from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.planning.first_launch import forecast
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
+from safeserve.remedies.costs import Step
 from safeserve.remedies.learn import learn
 from safeserve.remedies.pinning import pin
-from safeserve.remedies.predict import Step, predict
+from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Policy

@@ -1,6 +1,7 @@
 """vLLM's memory budget for one GPU: what everything else takes, and the KV cache as the remainder."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from safeserve.budget.cache import layout
 from safeserve.budget.setup import Card, Limits, Setup
@@ -186,6 +187,28 @@ def allowance(setup: Setup, knobs: Knobs, card: Card, activation: float, context
     return requested
 
 
+class BesideCache(NamedTuple):
+    """All that vLLM counts on one GPU besides the KV cache: as estimated, or as launches have corrected that."""
+
+    weights_bytes: float
+    non_torch_bytes: float
+    peak_bytes: float
+    graph_bytes: float
+
+    @classmethod
+    def estimated(cls, setup: Setup, knobs: Knobs, costs: Overhead) -> "BesideCache":
+        assert setup.model
+        return cls(weight_bytes(setup, knobs, setup.model), costs.non_torch, costs.activation, costs.graphs)
+
+    def budgeted_overhead(self, setup: Setup, knobs: Knobs) -> float:
+        return self.peak_bytes + self.non_torch_bytes + (self.graph_bytes if graphs_are_budgeted(setup, knobs) else 0)
+
+    def cache_bytes(self, setup: Setup, knobs: Knobs, card: Card) -> float:
+        """vLLM's own sum: the cache gets what is left, unless a flag fixes its size."""
+        left = allowance(setup, knobs, card, self.peak_bytes) - self.weights_bytes
+        return fixed_cache_bytes(setup, knobs) or left - self.budgeted_overhead(setup, knobs)
+
+
 @dataclass(frozen=True)
 class Budget:
     total_bytes: int
@@ -217,14 +240,12 @@ def estimate(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Budget | None
     """A first start, with nothing in the compile cache."""
     if not (setup.card and setup.model):
         return None
-    costs, weights = overhead(setup, knobs, terms), weight_bytes(setup, knobs, setup.model)
-    taken = costs.activation + costs.non_torch + (costs.graphs if graphs_are_budgeted(setup, knobs) else 0)
-    cache = allowance(setup, knobs, setup.card, costs.activation) - weights - taken
-    below, above = _spread(setup, costs, taken, terms)
+    beside = BesideCache.estimated(setup, knobs, costs := overhead(setup, knobs, terms))
+    weights, cache = beside.weights_bytes, beside.cache_bytes(setup, knobs, setup.card)
+    below, above = _spread(setup, costs, beside.budgeted_overhead(setup, knobs), terms)
     doubt = weights * (0 if setup.model.stored else _UNMODELLED_DOUBT if setup.shape.unmodelled else _CONFIG_DOUBT)
-    sizes = cache, cache - below - doubt, cache + above + doubt
-    if fixed := fixed_cache_bytes(setup, knobs):
-        sizes = fixed, fixed, fixed
+    is_fixed = fixed_cache_bytes(setup, knobs)
+    sizes = (cache, cache, cache) if is_fixed else (cache, cache - below - doubt, cache + above + doubt)
     if not setup.shape.caches:
         sizes = min(0, sizes[0]), min(0, sizes[1]), min(0, sizes[2])
     parts = (weights, costs.activation, costs.non_torch, costs.graphs, *sizes)

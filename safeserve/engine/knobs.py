@@ -34,6 +34,7 @@ class Spelling:
     write: Callable[[Command, Changes, Any], None] | None = None  # where that is more than the first flag and a value
     detail: str = ""  # for messages: which part of the flag or variable it is
     needs: Feature | None = None  # where not every release has it
+    recompiles: bool = True  # vLLM files its compilations under this setting
 
 
 def _knob(default: Any, *flags: str, **spelling: Any) -> Any:
@@ -48,9 +49,9 @@ def _switch(flag: str) -> Any:
     return _knob(False, flag, read=lambda command: bool(command.switch(flag)))
 
 
-def _variable(name: str, needs: Feature | None = None) -> Any:
+def _variable(name: str, needs: Feature | None = None, **spelling: Any) -> Any:
     """One that holds a whole number."""
-    return _knob(None, variable=name, needs=needs)
+    return _knob(None, variable=name, needs=needs, **spelling)
 
 
 def _mapping(command: Command, changes: Changes, flag: str) -> dict[str, Any]:
@@ -168,8 +169,8 @@ def _write_processor_cache(command: Command, changes: Changes, gib: float) -> No
 class Knobs:
     """None leaves a setting to vLLM. Saved progress holds these fields, so they are only ever added to."""
 
-    utilization: float | None = _number("gpu-memory-utilization", float, math.ulp(0), 1)
-    kv_cache_bytes: int | None = _number("kv-cache-memory-bytes", human_int, 0)
+    utilization: float | None = _number("gpu-memory-utilization", float, math.ulp(0), 1, recompiles=False)
+    kv_cache_bytes: int | None = _number("kv-cache-memory-bytes", human_int, 0, recompiles=False)
     max_model_len: int | None = _number("max-model-len", length_or_auto)
     max_num_seqs: int | None = _number("max-num-seqs", int)
     max_num_batched_tokens: int | None = _number("max-num-batched-tokens", human_int)
@@ -192,7 +193,9 @@ class Knobs:
         False, "language-model-only", "limit-mm-per-prompt", read=_read_text_only, write=_write_text_only
     )
     media_limit: int | None = _knob(None, "limit-mm-per-prompt", read=_read_media_limit, write=_write_media_limit)
-    expandable_segments: bool = _knob(False, variable=ALLOCATOR_VARIABLE, detail="expandable_segments")
+    expandable_segments: bool = _knob(
+        False, variable=ALLOCATOR_VARIABLE, detail="expandable_segments", recompiles=False
+    )
     max_pixels: int | None = _knob(
         None, "mm-processor-kwargs", "media-io-kwargs", read=_read_pixels, write=_write_pixels, detail="max_pixels"
     )
@@ -206,7 +209,7 @@ class Knobs:
         detail="num_speculative_tokens",
     )
     speculation: bool | None = _knob(None, "speculative-config", read=_read_speculation, write=_write_speculation)
-    build_jobs: int | None = _variable("MAX_JOBS")
+    build_jobs: int | None = _variable("MAX_JOBS", recompiles=False)
     processor_cache_gb: float | None = _knob(
         None,
         "mm-processor-cache-gb",
@@ -219,6 +222,7 @@ class Knobs:
         "safetensors-load-strategy",
         read=lambda command: command.text("safetensors-load-strategy"),
         needs=Feature.LOAD_STRATEGY,
+        recompiles=False,
     )
     unpinned_offload: int | None = _variable("VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY", Feature.UNPINNED_OFFLOAD)
     unmapped_offload: int | None = _variable("VLLM_WEIGHT_OFFLOADING_DISABLE_UVA", Feature.UNPINNED_OFFLOAD)
@@ -231,13 +235,19 @@ class Knobs:
         read=_read_autotune,
         write=_write_autotune,
         needs=Feature.AUTOTUNE_SWITCH,
+        recompiles=False,
     )
-    scheduled_tokens: int | None = _number("max-num-scheduled-tokens", human_int, needs=Feature.SCHEDULED_TOKENS)
-    active_seqs: int | None = _number("max-num-active-seqs", int, needs=Feature.ACTIVE_SEQS)
+    scheduled_tokens: int | None = _number(
+        "max-num-scheduled-tokens", human_int, needs=Feature.SCHEDULED_TOKENS, recompiles=False
+    )
+    active_seqs: int | None = _number("max-num-active-seqs", int, needs=Feature.ACTIVE_SEQS, recompiles=False)
     extensible_cache: bool | None = _knob(
-        None, "enable-extensible-kv-cache", read=lambda command: command.switch("enable-extensible-kv-cache")
+        None,
+        "enable-extensible-kv-cache",
+        read=lambda command: command.switch("enable-extensible-kv-cache"),
+        recompiles=False,
     )
-    startup_plan: int | None = _variable("VLLM_ENABLE_STARTUP_PLAN")
+    startup_plan: int | None = _variable("VLLM_ENABLE_STARTUP_PLAN", recompiles=False)
 
     @property
     def fixed_length(self) -> int | None:

@@ -17,8 +17,9 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Part, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.planning.measured import measured_budget
+from safeserve.remedies.costs import Costs, Step, load_of, longest, request_bytes
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import Costs, Step, load_of, longest, predict, request_bytes
+from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import size

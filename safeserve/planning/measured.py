@@ -6,7 +6,8 @@ from itertools import accumulate
 
 from safeserve.budget.estimate import VARIATION_BYTES, Budget, fixed_cache_bytes
 from safeserve.engine.knobs import Knobs
-from safeserve.remedies.predict import Costs, load_of, predict
+from safeserve.remedies.costs import Costs, load_of
+from safeserve.remedies.predict import predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
 

@@ -16,9 +16,9 @@ from safeserve.planning.judge import Answer, Judgement, judge
 from safeserve.remedies import knob_values
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import searched
+from safeserve.remedies.costs import load_of
 from safeserve.remedies.dead_ends import dead_end, more_room
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import load_of
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt, Change, Policy

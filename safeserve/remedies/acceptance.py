@@ -8,8 +8,9 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies.compiling import has_compiled, was_warm
+from safeserve.remedies.costs import load_of, longest
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import load_of, longest, predict
+from safeserve.remedies.predict import predict
 from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.repeats import what_has_changed

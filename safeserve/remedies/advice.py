@@ -14,12 +14,11 @@ from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Pa
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.errors import WayOut
-from safeserve.remedies.changes import ROWS
 from safeserve.remedies.choose import remedy
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end, with_permission
 from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
-from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS
+from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, ROWS
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.reasons import cause
 from safeserve.remedies.repeats import transient

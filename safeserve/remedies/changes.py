@@ -7,16 +7,13 @@ from typing import Any
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import AUTO, Knobs, label_of
 from safeserve.engine.release import Sizing
-from safeserve.remedies.cures import CURES
-from safeserve.remedies.knob_table import KNOBS
-from safeserve.remedies.predict import Costs, predict
+from safeserve.remedies.costs import Costs
+from safeserve.remedies.knob_table import ROWS
+from safeserve.remedies.predict import predict
 from safeserve.remedies.prices import DENSE, EXPERTS, Family, family_of, graph_slowdown, prompt_slowdown
 from safeserve.remedies.types import Change
 from safeserve.units import MIB, size
 
-_CURE_ROWS = {cure.knob.name: cure.knob for cure in CURES}
-ROWS = {knob.name: knob for knob in KNOBS}
-ROWS |= {name: knob for name, knob in _CURE_ROWS.items() if name not in ROWS}
 # Words for a loss of speed, and the most halvings that each stands for.
 _SLOWER = {"hardly slower": 0.06, "a little slower": 0.3, "markedly slower": 0.8, "much slower": math.inf}
 
@@ -87,7 +84,7 @@ def _gives_back(knob: str, old: Any, new: Any, after: Knobs) -> bool:
         return False
     if getattr(after, knob) == getattr(Knobs, knob) or (knob, new) == ("speculation", True):
         return True
-    return knob.startswith(("max_", "draft_", "scheduled_", "active_")) and bool(0 < (old or 0) < new)
+    return ROWS[knob].is_limit and bool(0 < (old or 0) < new)
 
 
 def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
@@ -100,8 +97,8 @@ def describe(costs: Costs, before: Knobs, after: Knobs) -> tuple[Change, ...]:
             cost = _cache_cost(costs, before, knob, after)
         elif new == AUTO:
             cost = "vLLM keeps the longest context that fits, and rejects longer requests"
-        elif knob == "max_num_batched_tokens" and (after.max_num_batched_tokens or 0) > old:
-            cost = _CURE_ROWS[knob].cost
+        elif ROWS[knob].cost_when_raised and (getattr(after, knob) or 0) > old:
+            cost = ROWS[knob].cost_when_raised
         elif _gives_back(knob, old, new, after):
             cost = "undoes an earlier cut"
         else:

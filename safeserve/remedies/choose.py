@@ -9,10 +9,11 @@ from safeserve.diagnosis.stages import Part, Sign, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.errors import WayOut
 from safeserve.remedies.acceptance import second_start_gains, setback_price
-from safeserve.remedies.changes import ROWS, describe
+from safeserve.remedies.changes import describe
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
 from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.knob_table import ROWS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import AUTO_LENGTH, Problem

@@ -5,14 +5,10 @@ from dataclasses import replace
 
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Sign
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.knobs import SPELLINGS, Knobs
 from safeserve.remedies.types import Attempt
 
-# vLLM files a compilation under all of its settings but these.
-NOT_IN_THE_KEY = (
-    "utilization", "kv_cache_bytes", "scheduled_tokens", "active_seqs", "extensible_cache", "expandable_segments",
-    "build_jobs", "autotune", "startup_plan", "load_strategy",
-)  # fmt: skip
+NOT_IN_THE_KEY = [knob for knob, spelling in SPELLINGS.items() if not spelling.recompiles]
 _BLANKS = dict.fromkeys(NOT_IN_THE_KEY)
 
 

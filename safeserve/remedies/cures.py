@@ -11,7 +11,7 @@ from typing import Any
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Part, Phase, Sign, Stage
 from safeserve.engine.knobs import AUTO, Knobs, exists_in
-from safeserve.remedies.knob_table import KNOBS, Knob, values_of
+from safeserve.remedies.knob_table import ROWS, permission_of, values_of
 from safeserve.remedies.knob_values import fewest_seqs, is_multimodal, is_unified
 from safeserve.remedies.problem import Problem
 from safeserve.units import GIB, MIB, round_up
@@ -30,7 +30,7 @@ _USUAL_UNIFIED_UTILIZATION, _UTILIZATION_STEP, _LEAST_UTILIZATION = 0.87, 0.07, 
 @dataclass(frozen=True)
 class Cure:
     when: str  # for the manual, and for `diagnose`
-    knob: Knob
+    knob: str
     value: Callable[[Problem, Knobs, Diagnosis], Any]  # given the last launch's knobs and failure
 
 
@@ -123,83 +123,42 @@ def _less_unified_memory(problem: Problem, knobs: Knobs, found: Diagnosis) -> fl
     return lower if host_is_short and has_effect and lower >= _LEAST_UTILIZATION else None
 
 
-def _leanest_on_unified_memory(knob: Knob) -> Cure:
+def _leanest_on_unified_memory(knob: str) -> Cure:
     def value(problem: Problem, _: Knobs, found: Diagnosis) -> Any:
-        values = values_of(knob, problem) if is_unified(problem) and _is_unexplained(found) else []
+        values = values_of(ROWS[knob], problem) if is_unified(problem) and _is_unexplained(found) else []
         return values[-1] if values else None
 
-    assert knob.permission
-    return Cure(f"unified memory ran out with a multimodal model, and `{knob.permission[0]}` is allowed", knob, value)
+    return Cure(f"unified memory ran out with a multimodal model, and `{permission_of(knob)}` is allowed", knob, value)
 
 
-def _fix(name: str, cost: str = "costs nothing noticeable") -> Knob:
-    return Knob(name, cost, risky=False)
+def _wsl_pinned_memory(_: Problem, __: Knobs, found: Diagnosis) -> int | None:
+    return 1 if found.part is Part.UVA else None
 
 
-_SEARCHED = {knob.name: knob for knob in KNOBS}
-_SEGMENTS = Knob("expandable_segments", "costs nothing noticeable", mention="expandable.segments")
 CURES = (
-    Cure("expandable segments fail, as under WSL2, on a vGPU and with custom all-reduce", _SEGMENTS, _segments_off),
+    Cure(
+        "expandable segments fail, as under WSL2, on a vGPU and with custom all-reduce",
+        "expandable_segments",
+        _segments_off,
+    ),
     Cure(
         "much memory is reserved by PyTorch but unallocated, on one GPU that is not virtualized",
-        _SEGMENTS,
+        "expandable_segments",
         _segments_on,
     ),
-    Cure(
-        "UVA is not available, as under WSL2",
-        _fix("wsl_pinned_memory"),
-        lambda _, __, found: 1 if found.part is Part.UVA else None,
-    ),
-    Cure(
-        "the batch limit is below one media item, block or prompt",
-        replace(_SEARCHED["max_num_batched_tokens"], cost="larger steps leave a little less for the KV cache"),
-        _larger_batch,
-    ),
-    Cure(
-        "FlashInfer's workspace overflowed",
-        _fix("workspace_bytes", "the larger workspace comes out of the KV cache"),
-        _larger_workspace,
-    ),
-    Cure(
-        "FlashInfer's workspace overflowed, or buffers could not be pinned", _SEARCHED["max_num_seqs"], _half_the_seqs
-    ),
-    Cure(
-        "memory ran out in FlashInfer's autotuning",
-        Knob("autotune", "FlashInfer picks its kernels by rule, which may be slower"),
-        _no_autotune,
-    ),
-    Cure(
-        "host RAM ran out while kernels were being built, or may have been",
-        _fix("build_jobs", "kernels are built {new} at a time, so the first start takes longer"),
-        _fewer_jobs,
-    ),
-    Cure(
-        "host RAM ran out while weights were being offloaded",
-        Knob("unpinned_offload", "offloaded weights may reach the GPU more slowly"),
-        _unpinned,
-    ),
-    Cure(
-        "host RAM ran out while weights were being offloaded without pinning",
-        Knob("unmapped_offload", "offloaded weights are copied to the GPU for each step, which is slower"),
-        _unmapped,
-    ),
-    Cure(
-        "host RAM ran out while weights were being read ahead",
-        _fix("load_strategy", "weights load more slowly from a network filesystem"),
-        _lazy_loading,
-    ),
-    Cure(
-        "host RAM ran out while a multimodal model was serving",
-        _fix("processor_cache_gb", "media that are sent again are more often processed again"),
-        _smaller_processor_cache,
-    ),
-    Cure(
-        "unified memory ran out, so the host needs more of it",
-        replace(_SEARCHED["utilization"], cost="costs some of the KV cache"),
-        _less_unified_memory,
-    ),
-    _leanest_on_unified_memory(_SEARCHED["media_limit"]),
-    _leanest_on_unified_memory(_SEARCHED["max_pixels"]),
+    Cure("UVA is not available, as under WSL2", "wsl_pinned_memory", _wsl_pinned_memory),
+    Cure("the batch limit is below one media item, block or prompt", "max_num_batched_tokens", _larger_batch),
+    Cure("FlashInfer's workspace overflowed", "workspace_bytes", _larger_workspace),
+    Cure("FlashInfer's workspace overflowed, or buffers could not be pinned", "max_num_seqs", _half_the_seqs),
+    Cure("memory ran out in FlashInfer's autotuning", "autotune", _no_autotune),
+    Cure("host RAM ran out while kernels were being built, or may have been", "build_jobs", _fewer_jobs),
+    Cure("host RAM ran out while weights were being offloaded", "unpinned_offload", _unpinned),
+    Cure("host RAM ran out while weights were being offloaded without pinning", "unmapped_offload", _unmapped),
+    Cure("host RAM ran out while weights were being read ahead", "load_strategy", _lazy_loading),
+    Cure("host RAM ran out while a multimodal model was serving", "processor_cache_gb", _smaller_processor_cache),
+    Cure("unified memory ran out, so the host needs more of it", "utilization", _less_unified_memory),
+    _leanest_on_unified_memory("media_limit"),
+    _leanest_on_unified_memory("max_pixels"),
 )
 
 
@@ -209,7 +168,7 @@ def cured(problem: Problem) -> Iterator[tuple[Knobs, str]]:
     # A restart keeps the context that clients were given.
     length = problem.promised_length if knobs.max_model_len == AUTO else None
     for cure in CURES:
-        name = cure.knob.name
+        name = cure.knob
         value = cure.value(problem, knobs, found) if problem.may_change(name) else None
         if value not in (None, getattr(knobs, name)) and exists_in(problem.setup.release, name):
             changed = replace(knobs, max_model_len=length or knobs.max_model_len, **{name: value})

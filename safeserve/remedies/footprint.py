@@ -7,6 +7,7 @@ from safeserve.budget.cache import layout
 from safeserve.budget.estimate import (
     CONTEXT_BYTES,
     VARIATION_BYTES,
+    BesideCache,
     estimate,
     graphs_are_budgeted,
     overhead,
@@ -49,8 +50,7 @@ def least_beside_cache(setup: Setup, knobs: Knobs) -> float:
 
 
 def usual_beside_cache(setup: Setup, knobs: Knobs) -> float:
-    costs = overhead(setup, knobs)
-    return least_beside_cache(setup, knobs) + costs.non_torch + costs.activation + costs.graphs
+    return CONTEXT_BYTES + sum(BesideCache.estimated(setup, knobs, overhead(setup, knobs)))
 
 
 def most_beside_cache(setup: Setup, knobs: Knobs) -> float:

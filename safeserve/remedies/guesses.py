@@ -5,13 +5,14 @@ such a setting. Most of their weight is on what the traceback accuses. Each late
 contradicts, and the chance of new settings is the weight of the guesses under which the step would pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from safeserve.diagnosis.sites import Follows
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Part, Stage
-from safeserve.remedies.predict import Costs, Guess, Step, Units, load_of, predict
+from safeserve.remedies.costs import Costs, Guess, Step, Units, load_of
+from safeserve.remedies.predict import predict
 from safeserve.remedies.suspects import FEWEST_TOKENS, is_same_allocation, suspect_of
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
@@ -127,16 +128,13 @@ def _cut_in_vain(earlier: Sequence[_Run], failure: _Run) -> set[Follows]:
     return {follows for run in same for follows in _IN_A_BATCH if failure.units[follows] < run.units[follows]}
 
 
-def with_guesses(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs], step: Step) -> Costs:
-    """Keeps the guesses under which the step fails where it failed, and passes where it has passed since.
-
-    `at` gives the costs with the card as it was during an attempt.
-    """
+def with_guesses(costs: Costs, history: Sequence[Attempt], step: Step) -> Costs:
+    """Keeps the guesses under which the step fails where it failed, and passes where it has passed since."""
     guesses: list[Guess] = []
     failures: list[_Run] = []
     passed_with = dict(costs.passed_with)
     for number, attempt in enumerate(history):
-        then = replace(at(costs, number), guesses={**costs.guesses, step: ()})
+        then = replace(costs.during(number), guesses={**costs.guesses, step: ()})
         load = load_of(then, attempt.knobs)
         spares = predict(then, attempt.knobs, load).spare_bytes
         if step not in spares:

@@ -1,4 +1,4 @@
-"""The settings that the search may change: what each makes smaller, and what it costs in words."""
+"""Every setting that a remedy may change: what it makes smaller, and what it costs in words."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,13 +25,16 @@ class Knob:
     permission: tuple[str, str] | None = None  # its name for --safe-allow, and what that permits
     risky: bool = True  # it sends vLLM down another code path, which may crash
     mention: str = ""  # a pattern for how vLLM's errors refer to it, besides by its flag
+    is_limit: bool = False  # so a higher value gives back what a lower one took
+    cost_when_raised: str = ""  # for a limit that a cure may raise above what was typed
 
 
 MORE_GPUS, MORE_MEMORY = "more-gpus", "more-memory"
 _MORE_MEMORY = (MORE_MEMORY, "raise a typed utilization or cache size")
 _LESS_SPECULATION = ("less-speculation", "draft fewer tokens, or turn speculative decoding off")
+_SMALLER_CACHE, _FREE = "costs some of the KV cache", "costs nothing noticeable"
 _GRAPHS = (Follows.GRAPHS, Follows.LARGEST_GRAPH, Follows.TRIAL_BLOCKS)
-# Dearest first, which is the order in which the search tries to do without them.
+# Those of the search. Dearest first, which is the order in which it tries to do without them.
 KNOBS = (
     Knob(
         "max_model_len",
@@ -39,6 +42,7 @@ KNOBS = (
         (Follows.CONTEXT,),
         values.lengths,
         risky=False,
+        is_limit=True,
     ),
     Knob(
         "cpu_offload_gb",
@@ -92,6 +96,7 @@ KNOBS = (
         values.pixels,
         permission=("smaller-media", "scale images down, and keep fewer frames of a video"),
         mention="_pixels|num_frames",
+        is_limit=True,
     ),
     Knob(
         "max_loras",
@@ -100,6 +105,7 @@ KNOBS = (
         lambda problem: values.halvings(problem.setup.options.lora_slots and problem.first.max_loras),
         permission=("fewer-loras", "keep fewer LoRA adapters on the GPU"),
         risky=False,
+        is_limit=True,
     ),
     Knob(
         "draft_tokens",
@@ -109,6 +115,7 @@ KNOBS = (
         allows=lambda _, knobs, __: knobs.speculation is not False,
         permission=_LESS_SPECULATION,
         mention="speculative.tokens",
+        is_limit=True,
     ),
     Knob(
         "media_limit",
@@ -129,6 +136,7 @@ KNOBS = (
         (Follows.SEQUENCES, *_GRAPHS),
         values.seqs,
         risky=False,
+        is_limit=True,
     ),
     Knob(
         "active_seqs",
@@ -137,6 +145,7 @@ KNOBS = (
         values.active_seqs,
         allows=lambda _, knobs, limits: (knobs.active_seqs or 0) < limits.seqs,
         risky=False,
+        is_limit=True,
     ),
     Knob(
         "graph_mode",
@@ -153,6 +162,7 @@ KNOBS = (
         values.capture_sizes,
         allows=values.graphs_may_stop_there,
         mention="cudagraph.capture|capture.size",
+        is_limit=True,
     ),
     Knob(
         "max_num_batched_tokens",
@@ -161,6 +171,8 @@ KNOBS = (
         values.batched_tokens,
         allows=values.batch_has_room,
         risky=False,
+        is_limit=True,
+        cost_when_raised="larger steps leave a little less for the KV cache",
     ),
     Knob(
         "scheduled_tokens",
@@ -169,18 +181,32 @@ KNOBS = (
         values.scheduled_tokens,
         allows=values.cap_has_room,
         risky=False,
+        is_limit=True,
     ),
-    # The headroom. The search solves for it, so these have no values. They cost what they take from the cache.
-    Knob("utilization", "", permission=_MORE_MEMORY, risky=False),
-    Knob("kv_cache_bytes", "", permission=_MORE_MEMORY, risky=False),
+    # The headroom. The search solves for it, so these have no values.
+    Knob("utilization", _SMALLER_CACHE, permission=_MORE_MEMORY, risky=False),
+    Knob("kv_cache_bytes", _SMALLER_CACHE, permission=_MORE_MEMORY, risky=False),
     Knob("startup_plan", "vLLM measures its memory again; its saved plan would ignore the utilization", risky=False),
 )
+# Those that only a row of `cures.py` sets.
+_ONLY_IN_CURES = (
+    Knob("expandable_segments", _FREE, mention="expandable.segments"),
+    Knob("wsl_pinned_memory", _FREE, risky=False),
+    Knob("workspace_bytes", "the larger workspace comes out of the KV cache", risky=False),
+    Knob("autotune", "FlashInfer picks its kernels by rule, which may be slower"),
+    Knob("build_jobs", "kernels are built {new} at a time, so the first start takes longer", risky=False),
+    Knob("unpinned_offload", "offloaded weights may reach the GPU more slowly"),
+    Knob("unmapped_offload", "offloaded weights are copied to the GPU for each step, which is slower"),
+    Knob("load_strategy", "weights load more slowly from a network filesystem", risky=False),
+    Knob("processor_cache_gb", "media that are sent again are more often processed again", risky=False),
+)
+ROWS = {knob.name: knob for knob in (*KNOBS, *_ONLY_IN_CURES)}
 PERMISSIONS = dict(knob.permission for knob in KNOBS if knob.permission)
 PERMISSIONS[SHORTER_CONTEXT] = "shorten the context in a restart, where the server would otherwise stay down"
 
 
 def permission_of(name: str) -> str | None:
-    return next((knob.permission[0] for knob in KNOBS if knob.name == name and knob.permission), None)
+    return permission[0] if (permission := ROWS[name].permission) else None
 
 
 def values_of(knob: Knob, problem: Problem) -> list[Any]:

@@ -8,7 +8,7 @@ from safeserve.diagnosis.sites import Follows
 from safeserve.diagnosis.stages import Part, Sign, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.engine.release import Sizing
-from safeserve.remedies.predict import load_of
+from safeserve.remedies.costs import load_of
 from safeserve.remedies.prices import graphs_cover_decoding
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import FEWEST_TOKENS

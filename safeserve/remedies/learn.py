@@ -6,11 +6,13 @@ from dataclasses import replace
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
+from safeserve.engine.knobs import Knobs
 from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
 from safeserve.remedies.compiling import compile_key, was_warm
+from safeserve.remedies.costs import Circumstances, Costs, Step, load_of
 from safeserve.remedies.guesses import with_guesses
 from safeserve.remedies.overheads import explain_overhead, implied_cache_bytes
-from safeserve.remedies.predict import Costs, Step, load_of, predict
+from safeserve.remedies.predict import predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -150,6 +152,10 @@ def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
     return costs
 
 
+def _reused(setup: Setup, attempts: Sequence[Attempt]) -> frozenset[Knobs]:
+    return frozenset(compile_key(setup, attempt.knobs) for attempt in attempts if was_warm(attempt))
+
+
 def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
     """`setup.card` is the card as NVML shows it now."""
     setup = informed(setup, history)
@@ -162,18 +168,17 @@ def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
     card = setup.card or _assumed_card(costs, history)
     if not (setup.card and setup.model) or unmodelled(setup, history[0].knobs):
         costs = replace(costs, spread_bytes=_GUESSED_SPREAD_SHARE * card.total_bytes)
-    free = list(free_memory(setup, card, history))
-
-    def at(costs: Costs, number: int) -> Costs:
-        """The costs with the card and the compile cache as that attempt found them."""
-        warm = frozenset(compile_key(setup, one.knobs) for one in history[number:][:1] if was_warm(one))
-        return replace(costs, card=with_free(card, free[number]), late_bytes=free[number].late_bytes, warm=warm)
-
-    costs = replace(at(costs, -1), warm=frozenset(compile_key(setup, one.knobs) for one in history if was_warm(one)))
+    *during, now = free_memory(setup, card, history)
+    found_by = tuple(
+        Circumstances(with_free(card, free), free.late_bytes, _reused(setup, [attempt]))
+        for attempt, free in zip(history, during, strict=True)
+    )
+    costs = replace(costs, card=with_free(card, now), late_bytes=now.late_bytes, found_by=found_by)
+    costs = replace(costs, warm=_reused(setup, history))
     costs = _requests(_graphs(costs, history), history)
     # Each step's room depends on what the steps before it take, and on the cache where that comes first.
     for step in Step:
         if step is Step.TRIAL:
-            costs = explain_overhead(costs, history, at)
-        costs = with_guesses(costs, history, at, step)
-    return _state_blocks(explain_overhead(costs, history, at) if costs.guesses else costs, history)
+            costs = explain_overhead(costs, history)
+        costs = with_guesses(costs, history, step)
+    return _state_blocks(explain_overhead(costs, history) if costs.guesses else costs, history)

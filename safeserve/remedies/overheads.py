@@ -10,7 +10,7 @@ the next size that is logged settles it.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -20,7 +20,8 @@ from safeserve.diagnosis.stages import SHORTAGES, Sign, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.remedies.compiling import has_compiled, was_warm
-from safeserve.remedies.predict import Costs, Load, Overhead, SetAside, Step, load_of, predict, request_bytes, set_aside
+from safeserve.remedies.costs import Costs, Load, OverheadHypothesis, SetAside, Step, load_of, request_bytes, set_aside
+from safeserve.remedies.predict import predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -54,7 +55,7 @@ class _Size:
     shows_compiling: bool = False  # its log says whether it compiled
     outside_bytes: float | None = None  # beyond the estimate, where the log gives the memory outside PyTorch too
 
-    def shortfall(self, overhead: Overhead) -> float:
+    def shortfall(self, overhead: OverheadHypothesis) -> float:
         aside = set_aside([overhead], self.load.batch_bytes, self.load.compile_bytes, self.load.units)
         seen = predict(self.costs, self.knobs, replace(self.load, set_aside=aside))
         return (seen.ceiling_bytes if self.is_ceiling else seen.cache_bytes) - self.cache_bytes
@@ -89,18 +90,18 @@ def _sizes(costs: Costs, attempt: Attempt) -> Iterator[_Size]:
         yield replace(size, cache_bytes=request_bytes(costs, load, load.limits.length), is_bound=True)
 
 
-def _explanations(sizes: Sequence[_Size]) -> Iterator[Overhead]:
-    worst = max(sizes, key=lambda size: size.shortfall(Overhead(1)))
-    shortfall = worst.shortfall(Overhead(1, compile_scale=0))
+def _explanations(sizes: Sequence[_Size]) -> Iterator[OverheadHypothesis]:
+    worst = max(sizes, key=lambda size: size.shortfall(OverheadHypothesis(1)))
+    shortfall = worst.shortfall(OverheadHypothesis(1, compile_scale=0))
     # Only an extensible cache is sized after the warm-up.
     sized_late = worst.costs.setup.sizing(worst.knobs) is Sizing.EXTENSIBLE and not worst.is_ceiling
     steps = [Step.PROFILE, Step.WARMUP] if sized_late else [Step.PROFILE]
     compile_scales = _COLD_COMPILE_SCALES if any(size.shows_compiling for size in sizes) else _COMPILE_SCALES
     for compile_scale, odds in compile_scales.items():
-        yield from (Overhead(odds * more, compile_scale, scale) for scale, more in _BATCH_SCALES.items())
+        yield from (OverheadHypothesis(odds * more, compile_scale, scale) for scale, more in _BATCH_SCALES.items())
         for step, follows, multiple in product(steps, _SUSPECTS, _SIZES if shortfall > _MORE_OUTSIDE_BYTES else ()):
             each = multiple * shortfall / worst.load.units[follows]
-            yield Overhead(odds * _SUSPECTS[follows] / len(_SIZES), compile_scale, 1, step, follows, each)
+            yield OverheadHypothesis(odds * _SUSPECTS[follows] / len(_SIZES), compile_scale, 1, step, follows, each)
 
 
 def _likelihood(error_bytes: float, usual_bytes: float) -> float:
@@ -108,7 +109,7 @@ def _likelihood(error_bytes: float, usual_bytes: float) -> float:
     return 1 / (1 + (error_bytes / usual_bytes) ** 2) ** 2
 
 
-def _fitted(overhead: Overhead, sizes: Sequence[_Size]) -> Overhead:
+def _fitted(overhead: OverheadHypothesis, sizes: Sequence[_Size]) -> OverheadHypothesis:
     shortfalls = [(size, size.shortfall(overhead._replace(share=1))) for size in sizes]
     exact = [short for size, short in shortfalls if not size.is_bound]
     bounds = [short + _BELOW_BOUND_BYTES for size, short in shortfalls if size.is_bound]
@@ -120,25 +121,24 @@ def _fitted(overhead: Overhead, sizes: Sequence[_Size]) -> Overhead:
     return overhead._replace(share=odds, outside_bytes=outside)
 
 
-def _likeliest(sizes: Sequence[_Size]) -> tuple[Overhead, ...]:
+def _likeliest(sizes: Sequence[_Size]) -> tuple[OverheadHypothesis, ...]:
     fitted = sorted((_fitted(overhead, sizes) for overhead in _explanations(sizes)), key=lambda one: -one.share)
     total = sum(one.share for one in fitted[:_MOST_KEPT])
     return tuple(one._replace(share=one.share / total) for one in fitted[:_MOST_KEPT])
 
 
-def explain_overhead(costs: Costs, history: Sequence[Attempt], at: Callable[[Costs, int], Costs]) -> Costs:
-    """`at` gives the costs with the card as it was during an attempt."""
+def explain_overhead(costs: Costs, history: Sequence[Attempt]) -> Costs:
     sizes = [
         size
         for number, attempt in enumerate(history)
         if not (attempt.predicted or attempt.knobs.kv_cache_bytes or costs.setup.options.fixed_blocks)
-        for size in _sizes(replace(at(costs, number), is_measured=True), attempt)
+        for size in _sizes(replace(costs.during(number), is_measured=True), attempt)
     ]
     if not costs.setup.shape.caches:
         return costs
     if not sizes:  # Until then each explanation is fitted to the estimate.
         first = replace(history[0].knobs, kv_cache_bytes=None)
-        usual = replace(at(costs, 0), overheads=Costs.overheads, is_measured=True)
+        usual = replace(costs.during(0), overheads=Costs.overheads, is_measured=True)
         load, peak = load_of(usual, first), estimated_overhead(usual.setup, first).activation
         as_estimated = replace(load, set_aside=SetAside(0, peak, 0, 0))
         estimate = _Size(usual, first, load, predict(usual, first, as_estimated).cache_bytes)

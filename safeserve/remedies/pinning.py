@@ -8,9 +8,9 @@ from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
+from safeserve.remedies.costs import load_of, longest, request_bytes
 from safeserve.remedies.footprint import NOMINAL_UTILIZATION
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import load_of, longest, request_bytes
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import MIB, size
 

@@ -1,20 +1,14 @@
 """Plays a start of vLLM, step by step in the order of its sizing mode, under the costs learnt so far."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from enum import Enum
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, layout
-from safeserve.budget.estimate import CONTEXT_BYTES, allowance, fixed_cache_bytes, graphs_are_budgeted, overhead
-from safeserve.budget.setup import TYPICAL_SHAPE, Card, Limits, Model, Setup
-from safeserve.budget.weights import weight_bytes
+from safeserve.budget.estimate import CONTEXT_BYTES, BesideCache, allowance, fixed_cache_bytes, graphs_are_budgeted
 from safeserve.diagnosis.sites import Follows
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.release import Feature, Sizing
-from safeserve.remedies.compiling import compile_key
-from safeserve.units import GIB, MIB
+from safeserve.engine.release import Sizing
+from safeserve.remedies.costs import Costs, Load, Step, load_of
+from safeserve.units import MIB
 
 # How far a step that has never failed may be from its estimate: with this much to spare, it passes three times in four.
 _STEP_SPREAD_BYTES = 150 * MIB
@@ -24,173 +18,6 @@ _CUSHION_BYTES = 100 * MIB
 _ESTIMATE_SPREAD = 0.4
 # A pinned cache is exact, but what a request needs of it may be off by this share.
 _NEED_SPREAD = 0.003
-# The estimate knows only part of what compiling takes. Starts of one command differ by up to 0.9 GiB through it.
-_LEAST_COMPILE_BYTES = 700 * MIB
-# In Qwen's models, the commonest that keep an image's resolution.
-_PIXELS_PER_TOKEN, _USUAL_MOST_PIXELS = 32**2, 4096**2
-# Where the model is unknown: a draft model's weights, as a share of its target's.
-_USUAL_DRAFT_SHARE = 0.1
-_USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
-Units = Mapping[Follows, float]  # how much there is of each thing that an unforeseen cost may grow with
-
-
-class Step(str, Enum):
-    """The parts of a start that can run out of memory."""
-
-    WEIGHTS = "weights"
-    PROFILE = "profile"
-    TRIAL = "trial"  # the capture from which some releases estimate the graphs' memory
-    CAPTURE = "capture"
-    WARMUP = "warm-up"
-    CACHE = "cache"
-    SERVING = "serving"
-    UNKNOWN = "unknown"
-
-
-class Guess(NamedTuple):
-    """One explanation of an OOM: the step takes `bytes_each` more than estimated for each unit of `follows`."""
-
-    share: float  # of all the guesses for its step
-    follows: Follows
-    bytes_each: float
-
-
-class Overhead(NamedTuple):
-    """One explanation of the cache sizes that were logged: what vLLM set aside, besides the weights and the graphs."""
-
-    share: float  # of all the explanations
-    compile_scale: float = 1  # zero for a compile cache that was warm without the log saying so
-    batch_scale: float = 1
-    step: Step = Step.PROFILE  # which takes `bytes_each` more for each unit of `follows`
-    follows: Follows = Follows.NOTHING
-    bytes_each: float = 0
-    outside_bytes: float = 0  # beyond the estimate
-
-
-@dataclass(frozen=True)
-class Costs:
-    """The corrections to the budget's estimate. Without any, `predict` gives the cache that `plan` shows."""
-
-    setup: Setup
-    card: Card  # as vLLM will find it. Where nothing shows its size, an assumed one
-    spread_bytes: float  # how far the cache may be from its prediction, at the least
-    late_bytes: float = 0
-    weight_scale: float = 1
-    request_scale: float = 1
-    graph_scale: float = 1
-    graph_estimate_scale: float = 1
-    state_bytes: float = 0  # the cache that each sequence must have, where vLLM has failed for lack of it
-    overheads: tuple[Overhead, ...] = (Overhead(1),)
-    is_measured: bool = False  # whether a launch has shown its cache size
-    measured_graph_bytes: float = 0  # what the graphs took from the cache in that launch
-    guesses: Mapping[Step, tuple[Guess, ...]] = field(default_factory=dict)
-    passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
-    # Cutting these left the allocation at which that step failed as large as it was.
-    acquitted: frozenset[tuple[Step | None, Follows]] = frozenset()
-    warm: frozenset[Knobs] = frozenset()  # the keys that are in vLLM's compile cache
-
-
-class SetAside(NamedTuple):
-    """The average over the explanations of the overhead, and how much they disagree."""
-
-    outside_bytes: float
-    profile_bytes: float
-    warmup_bytes: float
-    spread_bytes: float
-
-
-def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, units: Units) -> SetAside:
-    outside = profile = warmup = mean = squares = 0.0
-    for one in overheads:
-        usual, more = one.batch_scale * batch, one.bytes_each * units[one.follows]
-        in_profile = max(usual + more * (one.step is Step.PROFILE), one.compile_scale * compiling)
-        in_warmup = usual + more * (one.step is Step.WARMUP)
-        whole = one.outside_bytes + max(in_profile, in_warmup)
-        outside += one.share * one.outside_bytes
-        profile += one.share * in_profile
-        warmup += one.share * in_warmup
-        mean += one.share * whole
-        squares += one.share * whole**2
-    return SetAside(outside, profile, warmup, math.sqrt(max(0, squares - mean**2)))
-
-
-@dataclass(frozen=True)
-class Load:
-    """What settings take of a card, whatever their utilization or pinned bytes."""
-
-    limits: Limits
-    blocks: CacheLayout
-    weight_bytes: float
-    outside_bytes: float
-    batch_bytes: float  # the peak of the profile run's full batch
-    warmup_bytes: float  # that of a full batch which samples as requests do
-    serving_bytes: float  # the same, within the caps on a step
-    compile_bytes: float  # zero if there is nothing to compile
-    graph_bytes: float  # as estimated
-    units: Units
-    set_aside: SetAside
-
-    def units_in(self, step: Step) -> Units:
-        if step is not Step.SERVING:
-            return self.units
-        sequences = self.units[Follows.SEQUENCES] * self.limits.step_seqs / self.limits.seqs
-        return {**self.units, Follows.TOKENS: self.limits.step_tokens, Follows.SEQUENCES: sequences}
-
-
-def _with_extras(setup: Setup, knobs: Knobs) -> Setup:
-    """The budget reads LoRA and speculation from the command as it was typed, so a remedy's values are put in there."""
-    options, model = setup.options, setup.model
-    slots = min(options.lora_slots, knobs.max_loras or options.lora_slots)
-    drafts = min(options.speculative_tokens, knobs.draft_tokens or options.speculative_tokens)
-    if knobs.speculation is False:
-        options = replace(options, lora_slots=slots, speculative_tokens=0, own_draft_layers=False)
-        return replace(setup, options=options, model=model and replace(model, draft=None))
-    if (slots, drafts) == (options.lora_slots, options.speculative_tokens):
-        return setup
-    return replace(setup, options=replace(options, lora_slots=slots, speculative_tokens=drafts))
-
-
-def _encoder_share(setup: Setup, knobs: Knobs, limits: Limits) -> float:
-    """What --mm-processor-kwargs leaves of the encoder's peak. It is given a full batch, however small the items."""
-    if not knobs.max_pixels or (setup.shape.vision and setup.shape.vision.fixed_tokens):
-        return 1
-    return min(1, max(limits.batched_tokens * _PIXELS_PER_TOKEN, knobs.max_pixels) / _USUAL_MOST_PIXELS)
-
-
-def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
-    setup = _with_extras(costs.setup, knobs)
-    limits, usual = setup.limits(knobs), overhead(setup, knobs)
-    offloaded = (knobs.cpu_offload_gb or 0) * GIB
-    weights: float = weight_bytes(setup, knobs, setup.model or Model(TYPICAL_SHAPE))
-    if knobs.speculation and not setup.model:
-        weights *= 1 + _USUAL_DRAFT_SHARE
-    weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)
-    items = 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS
-    trial_blocks = min(limits.capture_size, limits.seqs if setup.release.has(Feature.NEW_RUNNER) else math.inf)
-    units = {
-        Follows.NOTHING: 1,
-        Follows.WEIGHTS: weights,
-        Follows.TOKENS: limits.batched_tokens,
-        Follows.SEQUENCES: limits.seqs * (1 + setup.options.speculative_tokens),
-        Follows.CONTEXT: limits.length or 1,
-        Follows.GRAPHS: usual.graphs,
-        Follows.LARGEST_GRAPH: limits.capture_size,
-        Follows.TRIAL_BLOCKS: trial_blocks,
-        Follows.COMPILING: not knobs.eager,
-        Follows.MEDIA: items * min(1, (knobs.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
-        Follows.ADAPTERS: setup.options.lora_slots,
-        Follows.DRAFT_MODEL: bool(knobs.speculation) / knobs.tensor_parallel,
-    }
-    encoder = usual.encoder * _encoder_share(setup, knobs, limits)
-    batch = max(usual.forward, usual.sampler, encoder)
-    token_share, seqs_share = limits.step_tokens / limits.batched_tokens, limits.step_seqs / limits.seqs
-    serving = max(usual.forward * token_share, usual.real_sampler * seqs_share, encoder)
-    compiles = usual.compile and not (is_warm or (costs.warm and compile_key(setup, knobs) in costs.warm))
-    compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
-    aside = set_aside(costs.overheads, batch, compiling, units)
-    blocks = layout(setup, knobs)
-    peaks = batch, max(batch, usual.real_sampler, usual.prompt_logprobs), serving, compiling
-    return Load(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
 
 
 @dataclass
@@ -209,70 +36,112 @@ def _passes(spare_bytes: float) -> float:
     return 1 / (1 + math.exp(min(50, -spare_bytes / _STEP_SPREAD_BYTES)))
 
 
-def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
-    setup, load, result = costs.setup, load or load_of(costs, knobs), Prediction()
+class _PlayedStart:
+    """Each public method is one step of a start. It takes its memory from the room that the earlier ones have left."""
 
-    def take(step: Step, room: float, usual: float) -> float:
-        """Returns what the step is likely to take if it passes."""
-        result.spare_bytes[step] = spare = room - usual
+    def __init__(self, costs: Costs, knobs: Knobs, load: Load) -> None:
+        self.result, self.sizing = Prediction(), costs.setup.sizing(knobs)
+        self._costs, self._knobs, self._load = costs, knobs, load
+        self._room_bytes: float = costs.card.free_bytes - CONTEXT_BYTES
+        self._weight_bytes = self._peak_bytes = self._explained_peak_bytes = 0.0
+        is_budgeted = graphs_are_budgeted(costs.setup, knobs)
+        self._graph_bytes = costs.graph_estimate_scale * load.graph_bytes if is_budgeted else 0
+        self._outside_bytes = load.outside_bytes + load.set_aside.outside_bytes
+
+    def _take(self, step: Step, usual_bytes: float, held_bytes: float = 0) -> float:
+        """Notes the step's chance, and returns what it is likely to take if it passes."""
+        costs, result = self._costs, self.result
+        result.spare_bytes[step] = spare = self._room_bytes - held_bytes - usual_bytes
         if step not in costs.guesses:
             result.chance *= min(1, _passes(spare) / _passes(costs.passed_with.get(step, math.inf)))
-            return usual
-        chance, excess, units = 0.0, 0.0, load.units_in(step)
+            return usual_bytes
+        chance, excess, units = 0.0, 0.0, self._load.units_in(step)
         for share, follows, bytes_each in costs.guesses[step]:
             if (more := bytes_each * units[follows]) < spare:
                 passing = share * min(1, (spare - more) / _CUSHION_BYTES)
                 chance, excess = chance + passing, excess + passing * more
         result.chance *= chance
-        return usual + (excess / chance if chance else 0)
+        return usual_bytes + (excess / chance if chance else 0)
 
-    def capture(step: Step, room: float) -> float:
-        return take(step, room, costs.graph_scale * load.graph_bytes) if load.limits.capture_size else 0
+    def _capture(self, step: Step, held_bytes: float = 0) -> float:
+        graphs = self._costs.graph_scale * self._load.graph_bytes
+        return self._take(step, graphs, held_bytes) if self._load.limits.capture_size else 0
 
-    room: float = costs.card.free_bytes - CONTEXT_BYTES
-    held = take(Step.WEIGHTS, room, load.weight_bytes) + load.outside_bytes
-    aside, usual = load.set_aside, max(load.batch_bytes, load.compile_bytes)
-    excess = take(Step.PROFILE, room - held, usual) - usual
-    peak = aside.profile_bytes + (0 if costs.is_measured else excess)
-    held += aside.outside_bytes
-    room -= held + costs.late_bytes
-    graphs: float
-    estimated: float = costs.graph_estimate_scale * load.graph_bytes if graphs_are_budgeted(setup, knobs) else 0
-    extensible = setup.sizing(knobs) is Sizing.EXTENSIBLE
-    if Step.TRIAL in costs.guesses or (estimated and setup.sizing(knobs) is Sizing.ESTIMATE):
-        # It has a block for each request of the largest graph, and a hybrid model's block is tens of MiB.
-        capture(Step.TRIAL, room - load.units[Follows.TRIAL_BLOCKS] * load.blocks.block_bytes)
-    requested = (knobs.utilization or load.limits.utilization) * costs.card.total_bytes
-    result.ceiling_bytes = requested - held - peak
-    if extensible:
-        estimated = graphs = capture(Step.CAPTURE, room)
-        peak = max(peak, aside.warmup_bytes, take(Step.WARMUP, room - graphs, load.warmup_bytes))
-    result.allowance_bytes = allowance(setup, knobs, costs.card, peak)
-    fixed = fixed_cache_bytes(setup, knobs)
-    result.cache_bytes = cache = fixed or result.allowance_bytes - held - peak - estimated
-    room -= max(0, cache)
-    if extensible:
-        take(Step.CACHE, room - graphs, 0)
-    else:
-        result.ceiling_bytes = cache
-        take(Step.CACHE, room, 0)
-        graphs = capture(Step.CAPTURE, room)
-        take(Step.WARMUP, room - graphs, load.warmup_bytes)
-    take(Step.SERVING, room - graphs, load.serving_bytes)
-    if Step.UNKNOWN in costs.guesses:
-        take(Step.UNKNOWN, room - graphs, load.warmup_bytes)
-    result.graph_bytes = estimated
-    explained_peak = max(aside.profile_bytes, aside.warmup_bytes * extensible)
-    guessed = abs(estimated - costs.measured_graph_bytes) + peak - explained_peak
-    spread = math.hypot(costs.spread_bytes, aside.spread_bytes, _ESTIMATE_SPREAD * guessed)
-    result.spread_bytes = _NEED_SPREAD * fixed if fixed else spread
-    return result
+    def load_weights(self) -> None:
+        self._weight_bytes = self._take(Step.WEIGHTS, self._load.weight_bytes)
+        self._room_bytes -= self._weight_bytes + self._load.outside_bytes
+
+    def profile(self) -> None:
+        costs, aside = self._costs, self._load.set_aside
+        usual = max(self._load.batch_bytes, self._load.compile_bytes)
+        excess = self._take(Step.PROFILE, usual) - usual
+        self._explained_peak_bytes = aside.profile_bytes
+        self._peak_bytes = aside.profile_bytes + (0 if costs.is_measured else excess)
+        self._room_bytes -= aside.outside_bytes + costs.late_bytes
+
+    def note_the_ceiling(self) -> None:
+        """vLLM logs what its utilization would allow, before it knows what is really free."""
+        requested = (self._knobs.utilization or self._load.limits.utilization) * self._costs.card.total_bytes
+        self.result.ceiling_bytes = requested - self._weight_bytes - self._outside_bytes - self._peak_bytes
+
+    def try_out_graphs(self) -> None:
+        """Its cache has a block for each request of the largest graph, and a hybrid model's block is tens of MiB."""
+        if Step.TRIAL in self._costs.guesses or (self._graph_bytes and self.sizing is Sizing.ESTIMATE):
+            self._capture(Step.TRIAL, self._load.units[Follows.TRIAL_BLOCKS] * self._load.blocks.block_bytes)
+
+    def capture_graphs(self) -> None:
+        self._graph_bytes = self._capture(Step.CAPTURE)
+        self._room_bytes -= self._graph_bytes
+
+    def warm_up(self) -> None:
+        self._explained_peak_bytes = max(self._explained_peak_bytes, self._load.set_aside.warmup_bytes)
+        taken = self._take(Step.WARMUP, self._load.warmup_bytes)
+        self._peak_bytes = max(self._peak_bytes, self._explained_peak_bytes, taken)
+
+    def allocate_the_cache(self) -> None:
+        """It is sized by the graphs and the peak that the steps so far have shown."""
+        costs, knobs, result = self._costs, self._knobs, self.result
+        beside = BesideCache(self._weight_bytes, self._outside_bytes, self._peak_bytes, self._graph_bytes)
+        result.cache_bytes, result.graph_bytes = beside.cache_bytes(costs.setup, knobs, costs.card), beside.graph_bytes
+        result.allowance_bytes = allowance(costs.setup, knobs, costs.card, beside.peak_bytes)
+        if self.sizing is not Sizing.EXTENSIBLE:
+            result.ceiling_bytes = result.cache_bytes
+        guessed = abs(beside.graph_bytes - costs.measured_graph_bytes) + beside.peak_bytes - self._explained_peak_bytes
+        spread = math.hypot(costs.spread_bytes, self._load.set_aside.spread_bytes, _ESTIMATE_SPREAD * guessed)
+        result.spread_bytes = _NEED_SPREAD * result.cache_bytes if fixed_cache_bytes(costs.setup, knobs) else spread
+        self._room_bytes -= max(0, result.cache_bytes)
+        self._take(Step.CACHE, 0)
+
+    def serve(self) -> None:
+        self._take(Step.SERVING, self._load.serving_bytes)
+        if Step.UNKNOWN in self._costs.guesses:
+            self._take(Step.UNKNOWN, self._load.warmup_bytes)
 
 
-def request_bytes(costs: Costs, load: Load, length: int, workload: Workload = ONE_REQUEST) -> float:
-    """The cache that a workload needs with this context. vLLM keeps one block back."""
-    return costs.request_scale * (load.blocks.workload_bytes(length, workload) + load.blocks.block_bytes)
+_CACHE_FIRST = (
+    _PlayedStart.load_weights,
+    _PlayedStart.profile,
+    _PlayedStart.try_out_graphs,
+    _PlayedStart.allocate_the_cache,
+    _PlayedStart.capture_graphs,
+    _PlayedStart.warm_up,
+    _PlayedStart.serve,
+)
+_CACHE_LAST = (
+    _PlayedStart.load_weights,
+    _PlayedStart.profile,
+    _PlayedStart.note_the_ceiling,
+    _PlayedStart.try_out_graphs,
+    _PlayedStart.capture_graphs,
+    _PlayedStart.warm_up,
+    _PlayedStart.allocate_the_cache,
+    _PlayedStart.serve,
+)
+_STEPS = {Sizing.ESTIMATE: _CACHE_FIRST, Sizing.FIXED: _CACHE_FIRST, Sizing.EXTENSIBLE: _CACHE_LAST}
 
 
-def longest(costs: Costs, load: Load, cache_bytes: float, most: int, workload: Workload = ONE_REQUEST) -> int:
-    return load.blocks.longest(cache_bytes / costs.request_scale, most, workload)
+def predict(costs: Costs, knobs: Knobs, load: Load | None = None) -> Prediction:
+    start = _PlayedStart(costs, knobs, load or load_of(costs, knobs))
+    for step in _STEPS[start.sizing]:
+        step(start)
+    return start.result

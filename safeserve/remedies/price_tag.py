@@ -6,8 +6,9 @@ from safeserve.budget.setup import Limits
 from safeserve.diagnosis.sites import Follows
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies import prices
+from safeserve.remedies.costs import Load, load_of, request_bytes
 from safeserve.remedies.knob_table import Knob
-from safeserve.remedies.predict import Load, load_of, predict, request_bytes
+from safeserve.remedies.predict import predict
 from safeserve.remedies.problem import Problem
 
 

@@ -12,9 +12,9 @@ from safeserve.diagnosis.stages import Sign
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.remedies.compiling import warm_keys
+from safeserve.remedies.costs import Costs
 from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
 from safeserve.remedies.learn import USUAL_LENGTH, learn
-from safeserve.remedies.predict import Costs
 from safeserve.remedies.suspects import suspect_of
 from safeserve.remedies.types import Attempt, Policy
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from safeserve.diagnosis.sites import UNKNOWN_SITE
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
 from safeserve.engine.knobs import Knobs, label_of
-from safeserve.remedies.changes import ROWS
+from safeserve.remedies.costs import load_of
 from safeserve.remedies.guesses import failed_step
-from safeserve.remedies.predict import load_of, predict
+from safeserve.remedies.knob_table import ROWS
+from safeserve.remedies.predict import predict
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.repeats import what_has_changed
 from safeserve.units import MIB, size

@@ -16,9 +16,10 @@ from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, Stage
 from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import prices
 from safeserve.remedies.compiling import NOT_IN_THE_KEY, compile_key, has_compiled, keeps_compilations
+from safeserve.remedies.costs import Load, load_of, longest, request_bytes
 from safeserve.remedies.knob_table import KNOBS, Knob, values_of
 from safeserve.remedies.memory_share import memory_shares, sure_cache_bytes
-from safeserve.remedies.predict import Load, Prediction, load_of, longest, predict, request_bytes
+from safeserve.remedies.predict import Prediction, predict
 from safeserve.remedies.price_tag import PriceTag
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure

@@ -10,7 +10,7 @@ from safeserve.engine.knobs import label_of
 from safeserve.profiles.record import Record
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
-from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.knob_table import PERMISSIONS, ROWS
 from safeserve.remedies.suspects import FLAG_FOR
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.settings import describe_options
@@ -68,7 +68,8 @@ def sites():
 
 def sections():
     stages = [(f"`{stage.value}`", WHAT_HAPPENED[stage]) for stage in Stage]
-    cures = [(cure.when, f"`{label_of(cure.knob.name)}`", cure.knob.cost.format(new="N")) for cure in CURES]
+    costs = {name: row.cost_when_raised or row.cost.format(new="N", slower="") for name, row in ROWS.items()}
+    cures = [(cure.when, f"`{label_of(cure.knob)}`", costs[cure.knob]) for cure in CURES]
     options = [(f"`{spelling}`", default, meaning) for spelling, default, meaning in describe_options()]
     return {
         "docs/stages.md": {

@@ -1,6 +1,5 @@
 """Reading users' files within limits, and writing ours whole or not at all."""
 
-import codecs
 import json
 import os
 import secrets
@@ -42,7 +41,7 @@ def require_own_file(path: Path, first_words: str) -> None:
 def read_json(path: Path, most: int = 64 * MIB) -> dict[str, Any]:
     """Raises OSError or ValueError."""
     try:
-        document = json.loads(read_bounded(path, most).removeprefix(codecs.BOM_UTF8))
+        document = json.loads(read_bounded(path, most))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(document, dict):

@@ -12,12 +12,13 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
+from safeserve.options import SAFE_PREFIX, Takes, split_options
 from safeserve.remedies.footprint import HOST_RESERVE_SHARE
 from safeserve.remedies.knob_table import PERMISSIONS
 from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.units import parse_size
 
-PREFIX = "--safe-"
+_LISTS = {"--safe-lock": Takes.FLAGS, "--safe-allow": Takes.NAMES}  # Given twice, these add up.
 _MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
 Names = Annotated[frozenset[str], NoDecode]
 
@@ -176,7 +177,7 @@ def _suggest(word: str, known: list[str]) -> str:
 
 
 def flag_of(field: str) -> str:
-    return PREFIX + field.replace("_", "-")
+    return SAFE_PREFIX + field.replace("_", "-")
 
 
 def mistyped_variables(names: Iterable[str]) -> Iterator[str]:
@@ -197,25 +198,25 @@ def describe_options() -> list[tuple[str, str, str]]:
     return rows
 
 
+def _field_of(option: str) -> str:
+    return option.removeprefix(SAFE_PREFIX).replace("-", "_")
+
+
+def _takes(option: str) -> Takes | None:
+    if not option.startswith(SAFE_PREFIX):
+        return None
+    if not (field := Settings.model_fields.get(_field_of(option))):
+        known = list(map(flag_of, Settings.model_fields))
+        raise UsageError(f"unknown option {option}{_suggest(option, known) or '; see safeserve --help'}")
+    return Takes.NOTHING if field.annotation is bool else _LISTS.get(option, Takes.VALUE)
+
+
 def _take_options(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    options, rest = split_options(words, _takes)
     typed: dict[str, Any] = {}
-    rest: list[str] = []
-    remaining = iter(words)
-    for word in remaining:
-        option, equals, value = word.partition("=")
-        if not option.replace("_", "-").startswith(PREFIX):
-            rest.append(word)
-            continue
-        name = option[len(PREFIX) :].replace("-", "_")
-        if name not in Settings.model_fields:
-            known = [flag_of(field) for field in Settings.model_fields]
-            raise UsageError(f"unknown option {option}{_suggest(option, known) or '; see safeserve --help'}")
-        if not equals:
-            value = "true" if Settings.model_fields[name].annotation is bool else next(remaining, "")
-        swallowed_flag = not equals and value.startswith("--") and (name != "lock" or value.startswith(PREFIX))
-        if swallowed_flag or not (value or name in ("lock", "allow")) or not (value or equals):
-            raise UsageError(f"{option} needs a value")
-        typed[name] = f"{typed[name]},{value}" if name in typed and name in ("lock", "allow") else value
+    for option, value in options:
+        name, text = _field_of(option), "true" if value is None else value
+        typed[name] = f"{typed[name]},{text}" if name in typed and option in _LISTS else text
     return typed, rest
 
 

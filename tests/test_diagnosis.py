@@ -174,6 +174,8 @@ DISGUISES = {
     "crlf with a mark": lambda lines: "\r\n".join(lines).encode("utf-8-sig"),
     "powershell": lambda lines: "\r\n".join(lines).encode("utf-16"),
     "utf-16 unmarked": lambda lines: "\n".join(lines).encode("utf-16-le"),
+    "utf-16 big-endian": lambda lines: "\n".join(lines).encode("utf-16-be"),
+    "rotated in place": lambda lines: bytes(300_000) + "\n".join(lines).encode(),
     "gzip": lambda lines: gzip.compress("\n".join(lines).encode()),
     "not utf-8": lambda lines: b"\xff\xfa\n" + "\n".join(lines).encode(),
 }

@@ -6,11 +6,12 @@ The `--safe-*` options stay among vLLM's words, because each server of `plan A +
 
 import argparse
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from safeserve import __version__
 from safeserve.errors import UsageError
+from safeserve.options import Takes, split_options
 
 TAKE_VLLM_FLAGS = ("serve", "run", "plan", "tune")
 _READ_THE_STORE = ("profile", "status", "report")  # so they take --safe-profile-dir
@@ -61,6 +62,11 @@ class Parser(argparse.ArgumentParser):
             name, help=text, description=f"{text[0].upper()}{text[1:]}.", examples=examples, usage=usage or None
         )
         return self.commands[name]
+
+    def takes(self, option: str) -> Takes | None:
+        """Only exact names are ours: `--gpu` is, while `--gpu-mem` is vLLM's abbreviation."""
+        action = self.options.get(option)
+        return None if not action else Takes.NOTHING if action.nargs == 0 else Takes.VALUE
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
@@ -227,21 +233,6 @@ def with_safe_options(root: Parser) -> Parser:
     return root
 
 
-def _own_words(parser: Parser, words: Sequence[str], rest: list[str]) -> Iterator[str]:
-    """Only exact names are ours: `--gpu` is, while `--gpu-mem` is vLLM's abbreviation. The others go to `rest`."""
-    remaining = iter(words)
-    for word in remaining:
-        option, equals, value = word.partition("=")
-        if not (action := parser.options.get(option.replace("_", "-"))):
-            rest.append(word)
-        elif action.nargs == 0:
-            yield word
-        elif (value := value if equals else next(remaining, "")) and not value.startswith("--"):
-            yield f"{action.option_strings[-1]}={value}"
-        else:
-            raise UsageError(f"{option} needs a value")
-
-
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """`words` begin with a command. The result's `rest` has those for vLLM and `settings`, untouched and in order.
 
@@ -256,7 +247,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     if name in _HELP or (name in TAKE_VLLM_FLAGS and any(word in _HELP for word in others)):
         root, others = with_safe_options(build()), ["--help"]
     elif name in TAKE_VLLM_FLAGS:
-        others = list(_own_words(root.commands[name], others, rest))
+        own, rest = split_options(others, root.commands[name].takes)
+        others = [option if value is None else f"{option}={value}" for option, value in own]
     elif name in _READ_THE_STORE:
         from safeserve.settings import read_settings, safe_words
 

@@ -16,7 +16,7 @@ from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import draft_model
 from safeserve.engine.values import speculation
 from safeserve.files import reason
-from safeserve.preflight.hub import cache_folders
+from safeserve.preflight.hub import cache_folders, repository_name, snapshot_of
 from safeserve.preflight.machine import model_name
 
 # Configs, tokenizers, chat templates, and the code that --trust-remote-code runs.
@@ -80,13 +80,6 @@ def _download(name: str, revision: str | None, token: str | None, cache: Path) -
             Path(snapshot, Path(file).name).write_bytes(len(text).to_bytes(8, "little") + text)
 
 
-def _snapshot(repository: Path, revision: str | None) -> Path:
-    commit = revision or "main"
-    with suppress(OSError):
-        commit = (repository / "refs" / commit).read_text().strip()
-    return repository / "snapshots" / commit
-
-
 def gather(command: Command, environ: Mapping[str, str], cache: Path) -> dict[str, Path]:
     """Fills `cache`, and returns the folder of each model that the command names. Raises EmulatorError."""
     folders: dict[str, Path] = {}
@@ -97,15 +90,15 @@ def gather(command: Command, environ: Mapping[str, str], cache: Path) -> dict[st
         if os.path.exists(name) or name.startswith(("/", ".")):
             folders[name] = Path(name)
             continue
-        repository = cache / f"models--{name.replace('/', '--')}"
+        repository = cache / repository_name(name)
         try:
             _download(name, revision, command.text("hf-token"), cache)
         except Exception as error:  # The client's exceptions differ between its versions.
             places = (folder / repository.name for folder in cache_folders(command, environ))
-            if not (cached := next((one for one in places if _snapshot(one, revision).is_dir()), None)):
+            if not (cached := next((one for one in places if snapshot_of(one, revision).is_dir()), None)):
                 raise EmulatorError(f"{name} is not in the cache, and the hub gave: {reason(error)}") from None
             with suppress(FileNotFoundError):  # What a download that broke off has left.
                 repository.rename(cache / f"{repository.name}.partial")
             repository.symlink_to(cached.absolute())  # Offline, the hub's client only reads.
-        folders[name] = _snapshot(repository, revision)
+        folders[name] = snapshot_of(repository, revision)
     return folders

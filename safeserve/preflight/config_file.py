@@ -1,6 +1,5 @@
 """A YAML file for `--config`, read as vLLM reads it."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ def read_config_text(name: str) -> str:
         raise UsageError(f"cannot read {name}: {reason(error)}") from None
     if not name.endswith((".yaml", ".yml")):
         raise UsageError(f"{name}: vLLM reads a config file only if its name ends in .yaml or .yml")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data:
+    if b"\0" in data:
         raise UsageError(f"{name} is UTF-16 or binary, which vLLM cannot read; save it as UTF-8")
     try:
         return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))  # Line ends are read as vLLM's `open` reads them.

@@ -48,6 +48,19 @@ def cache_folders(command: Command, environ: Mapping[str, str]) -> list[Path]:
     return [Path(os.path.expanduser(folder)) for folder in folders if folder]
 
 
+def repository_name(model: str) -> str:
+    """Of its folder in a cache."""
+    return f"models--{model.replace('/', '--')}"
+
+
+def snapshot_of(repository: Path, revision: str | None) -> Path:
+    """The folder that has a revision's files, if they have been downloaded."""
+    commit = revision or "main"
+    with suppress(OSError, ValueError):
+        commit = (repository / "refs" / commit).read_text().strip()
+    return repository / "snapshots" / commit
+
+
 def has_hub_token(environ: Mapping[str, str]) -> bool:
     """In a variable, or where `hf auth login` keeps it. The client would tell too, but it is slow to import."""
     saved = os.path.expanduser(environ.get("HF_TOKEN_PATH") or f"{hub_home(environ)}/token")

@@ -1,6 +1,5 @@
 """One look at the machine and the model, for a command."""
 
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from safeserve.engine.knobs import Knobs
 from safeserve.preflight import amd, checks, nvidia
 from safeserve.preflight.checks import Check
 from safeserve.preflight.description import describe_model
-from safeserve.preflight.gpus import Gpu, NoDriver, NoGpuInfo, binding_card
+from safeserve.preflight.gpus import Gpu, Holder, NoDriver, NoGpuInfo, binding_card
 from safeserve.preflight.model_files import ModelFiles, find_model
 
 
@@ -94,14 +93,16 @@ class Machine:
         except NoGpuInfo as error:
             self.gpus, self.setup, self.no_gpus_because = [], replace(self.setup, card=None), str(error)
 
-    def wait_while_memory_is_released(self, knobs: Knobs, most_seconds: float = 15) -> None:
-        """A server that was stopped a moment ago takes a few seconds to let go of the card."""
-        deadline = time.monotonic() + most_seconds
-        while (before := self.setup.card) and before.dedicated is False and time.monotonic() < deadline:
-            time.sleep(0.4)
-            self.read_gpus(knobs)
-            if not self.setup.card or self.setup.card.free_bytes <= before.free_bytes:
-                return
+    def gpus_for(self, knobs: Knobs) -> list[Gpu]:
+        """Those that the ranks will take."""
+        return self.gpus[: self.setup.ranks(knobs)]
+
+    def holders(self, knobs: Knobs) -> list[Holder]:
+        return [holder for gpu in self.gpus_for(knobs) for holder in gpu.holders or ()]
+
+    def held_bytes(self, knobs: Knobs, besides: set[int]) -> int:
+        """By the processes that can be seen from here, besides those with these ids."""
+        return sum(one.used_bytes or 0 for one in self.holders(knobs) if one.pid not in besides and one.visible)
 
     def checks(self, knobs: Knobs, *, this_machine: bool = True) -> Iterator[Check]:
         yield from checks.model_checks(self.setup, knobs, self.files, self.environ)

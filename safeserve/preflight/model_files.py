@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from safeserve.engine.command import Command
 from safeserve.engine.release import Feature
 from safeserve.files import read_json, reason, require_plain_file
-from safeserve.preflight.hub import SIDE_FILES, ask_hub, cache_folders
+from safeserve.preflight.hub import SIDE_FILES, ask_hub, cache_folders, repository_name, snapshot_of
 from safeserve.preflight.weight_files import CONSOLIDATED, Checkpoint, read_checkpoint
 from safeserve.units import MIB
 
@@ -80,13 +79,7 @@ def _from_folder(folder: Path, weights: Path, command: Command) -> ModelFiles:
 
 
 def _from_cache(repositories: list[Path], revision: str | None, command: Command) -> ModelFiles:
-    snapshots = []
-    for repository in repositories:
-        commit = revision or "main"
-        with suppress(OSError, ValueError):
-            commit = (repository / "refs" / commit).read_text().strip()
-        if os.path.isdir(snapshot := repository / "snapshots" / commit):
-            snapshots.append(snapshot)
+    snapshots = list(filter(os.path.isdir, (snapshot_of(repository, revision) for repository in repositories)))
     for snapshot in snapshots:
         if (files := _from_folder(snapshot, snapshots[0], command)).documents:
             return replace(files, commit=snapshot.name)
@@ -107,7 +100,7 @@ def find_model(
         return ModelFiles(problem=f"the model folder {name} does not exist", fix="Check the path.")
     if redirected or os.path.exists(name) or not _HUB_NAME.fullmatch(name):
         return ModelFiles(problem=f"{name} is not a folder or a name on the Hugging Face hub")
-    repositories = [cache / f"models--{name.replace('/', '--')}" for cache in cache_folders(command, environ)]
+    repositories = [cache / repository_name(name) for cache in cache_folders(command, environ)]
     cached = _from_cache(repositories, revision, command)
     if cached.checkpoint.complete or not use_hub or _is_on(environ, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         return cached if cached.config else ModelFiles(problem=f"{name} is not in the cache, and the hub is not asked")

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import re
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from safeserve.units import MIB
 
 _KEPT_BYTES = 4 * MIB
 _GRACE_SECONDS = 5  # for the server to answer once its own time-out has passed
-_SAMPLE = re.compile(r"^(vllm:\w+)(\{[^\n]*\})? (\S+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -117,16 +115,19 @@ class Client:
         return False if reply.status == 200 else None
 
     def metrics(self, timeout: float = 5) -> Metrics:
+        from prometheus_client.parser import text_string_to_metric_families  # too slow to import before a launch
+
         values: dict[str, float] = {}
         labels: dict[str, str] = {}
         reply = self.request("/metrics", timeout=timeout)
-        for name, tags, number in _SAMPLE.findall(reply.body.decode(errors="replace")):
-            name = name.removeprefix("vllm:")
-            with suppress(ValueError):
-                total = values.get(name, 0)
-                values[name] = max(total, float(number)) if name.endswith("_perc") else total + float(number)
-            if name == "cache_config_info":
-                labels = dict(re.findall(r'(\w+)="([^"]*)"', tags))
+        # Histograms are most of the text, and are not needed.
+        lines = (one for one in reply.body.decode(errors="replace").split("\n") if "_bucket{" not in one)
+        with suppress(ValueError):
+            for family in text_string_to_metric_families("\n".join(one for one in lines if one.startswith("vllm:"))):
+                for sample in family.samples:
+                    total = values.get(name := sample.name.removeprefix("vllm:"), 0)
+                    values[name] = max(total, sample.value) if name.endswith("_perc") else total + sample.value
+                    labels = sample.labels if name == "cache_config_info" else labels
         return Metrics(values, labels, isinstance(reply.error, TimeoutError))
 
     def smoke(self, timeout: float) -> tuple[str | None, Reply]:

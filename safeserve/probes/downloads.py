@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from safeserve.preflight.hub import repository_name
 from safeserve.process.server import Server
 
 
@@ -20,7 +21,7 @@ def _moved_by_lock_holders(server: Server, model: str) -> Iterator[int]:
     """A waiter may open the lock only for an instant at a time, but vLLM and the hub name theirs after the model."""
     members = server.tree.members.alive()
     ours = set[str]().union(*map(_open_locks, members))
-    names = (f"{model.replace('/', '-')}.lock", f"/models--{model.replace('/', '--')}/")
+    names = (f"{model.replace('/', '-')}.lock", f"/{repository_name(model)}/")
     for process in set(psutil.process_iter()) - set(members):
         if any(lock in ours or any(name in lock for name in names) for lock in _open_locks(process)):
             with suppress(psutil.Error, AttributeError, ValueError):
@@ -31,7 +32,7 @@ def _downloaded(server: Server, model: str) -> Iterator[int]:
     """A replica in another container shows only through the files on a shared volume."""
     for cache in server.launch.cache_folders:
         with suppress(OSError, ValueError):
-            for blob in Path(cache, f"models--{model.replace('/', '--')}", "blobs").iterdir():
+            for blob in Path(cache, repository_name(model), "blobs").iterdir():
                 with suppress(OSError):
                     status = blob.stat()
                     yield status.st_size + status.st_blocks  # A file may be given its full size first.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from safeserve.budget.setup import Card
-from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.units import GIB, size
 
 # One odd request can cause an OOM while serving, so what was cut for it is tried again after this long.

@@ -13,7 +13,7 @@ from safeserve.profiles.saved_file import Saved, SavedFile
 from safeserve.profiles.store import Store, stem_of
 from safeserve.profiles.stored_attempt import StoredAttempt
 from safeserve.profiles.stored_types import Count
-from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.types import Attempt
 
 HOPELESS_SECONDS = 15 * 60

@@ -10,12 +10,12 @@ from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.errors import WayOut
-from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.changes import describe
 from safeserve.remedies.costs import load_of, longest, request_bytes
 from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, needed_cache_bytes
 from safeserve.remedies.knob_table import KNOBS, MORE_GPUS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.predict import predict
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.remedies.search import Candidate, Search

@@ -7,10 +7,10 @@ from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
 from safeserve.engine.knobs import Knobs
-from safeserve.remedies.card_evidence import free_at_startup, free_memory, with_free
 from safeserve.remedies.compiling import compile_key, was_warm
 from safeserve.remedies.costs import Circumstances, Costs, Step, load_of
 from safeserve.remedies.guesses import with_guesses
+from safeserve.remedies.neighbours import free_at_startup, free_memory, with_free
 from safeserve.remedies.overheads import explain_overhead, implied_cache_bytes
 from safeserve.remedies.predict import predict
 from safeserve.remedies.types import Attempt

@@ -8,11 +8,11 @@ from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.diagnosis.stages import OVERRUNS, Stage
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
-from safeserve.remedies.card_evidence import free_at_startup
 from safeserve.remedies.costs import Load, Step, request_bytes
 from safeserve.remedies.footprint import NEED_SLACK, UTILIZATION_STEPS, cache_beside_reserve_bytes
 from safeserve.remedies.knob_table import MORE_MEMORY
 from safeserve.remedies.knob_values import is_extensible, is_unified
+from safeserve.remedies.neighbours import free_at_startup
 from safeserve.remedies.predict import Prediction, predict
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import MemoryLimit

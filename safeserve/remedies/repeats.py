@@ -2,8 +2,8 @@
 
 from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
-from safeserve.remedies.card_evidence import NEIGHBOUR_BYTES
 from safeserve.remedies.compiling import compile_key, has_compiled
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import ALL_FLAGS, Attempt
 

@@ -22,6 +22,7 @@ from safeserve.profiles.record import StressReport
 from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import informed
+from safeserve.remedies.neighbours import log_accounts_for_the_card
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Remedy
 from safeserve.report.events import AttemptEvent, DiagnosisEvent
@@ -29,8 +30,8 @@ from safeserve.report.progress import Progress
 from safeserve.report.style import Tone
 from safeserve.run import messages
 from safeserve.run.loop import Failed, GaveUp, Objection
-from safeserve.run.neighbours import log_accounts_for_the_card, wait_for_memory
 from safeserve.run.session import Session
+from safeserve.run.waiting import wait_for_our_memory, wait_while_memory_is_released
 from safeserve.units import duration, local_time
 
 # Without NVML there is nothing to watch, so the driver simply gets this long to take memory back.
@@ -219,7 +220,7 @@ class ProcessLauncher:
 
     def _clear_away(self) -> None:
         running, self._running = self.running, None
-        wait_for_memory(self._session.machine, running.knobs, running.card, running.server.tree.members.ever)
+        wait_for_our_memory(self._session.machine, running.knobs, running.card, running.server.tree.members.ever)
 
     def _report_failure(self, ended: Ended, found: Diagnosis, served_seconds: float | None) -> None:
         running, text = self.running, ""
@@ -259,7 +260,7 @@ class ProcessLauncher:
         if self._session.rehearsal:
             self._session.rehearsal.require_the_cards_own_failure(found, running.server.transcript.text())
         if found.stage in (Stage.FREE_MEMORY, Stage.PROFILING_RACE):
-            self._session.machine.wait_while_memory_is_released(running.knobs)
+            wait_while_memory_is_released(self._session.machine, running.knobs)
         outcome = Outcome.STALLED if ended.stalled else Outcome.WENT_DOWN if running.came_up else Outcome.FAILED
         attempt = Attempt(running.knobs, found, running.card, outcome, served_length)
         return Failed(attempt, ended.exit_code, served_seconds)

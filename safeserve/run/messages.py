@@ -48,13 +48,13 @@ def say_when_cuts_lapse(console: Console, record: Record) -> None:
 
 
 def ways_out(machine: Machine, end: DeadEnd, asked: Knobs) -> tuple[WayOut, ...]:
-    return (*map(WayOut, advice_to_cap(machine.gpus[: machine.setup.ranks(asked)])), *end.ways_out)
+    return (*map(WayOut, advice_to_cap(machine.gpus_for(asked))), *end.ways_out)
 
 
 def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, asked: Knobs) -> Iterator[str]:
     """`asked` is within `--safe-memory`, which the commands must keep."""
     yield f"  {end.reason}"
-    for gpu in machine.gpus[: machine.setup.ranks(asked)]:
+    for gpu in machine.gpus_for(asked):
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
     if ways := ways_out(machine, end, asked):
         yield "what would help:"

@@ -12,8 +12,9 @@ from safeserve.planning.ceilings import Origin
 from safeserve.profiles.conditions import Conditions, Surroundings
 from safeserve.profiles.record import Record, limits_of
 from safeserve.profiles.store import Profile
+from safeserve.remedies.learn import informed
+from safeserve.remedies.neighbours import held_by_others
 from safeserve.remedies.types import Attempt
-from safeserve.run.neighbours import held_by_others
 from safeserve.run.session import Session
 
 # Typed beside a named profile, these leave its memory as it was.
@@ -33,7 +34,7 @@ def conditions_of(setup: Setup, attempts: Sequence[Attempt], then: Surroundings,
     limits = [int(found.figures.get("host_limit_bytes", then.host_limit_bytes)) for found in short_of_ram]
     shares_ram = bool(short_of_ram or (setup.card and setup.card.unified))
     return Conditions(
-        neighbour_bytes=held_by_others(setup, attempts),
+        neighbour_bytes=held_by_others(informed(setup, attempts), attempts),
         host_used_bytes=then.host_used_bytes if is_cut and shares_ram else 0,
         host_limit_bytes=max(limits, default=0),
         incident=then.time if any(map(is_incident, attempts)) else None,

@@ -26,10 +26,10 @@ from safeserve.remedies.changes import describe
 from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.learn import learn
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES, held_by_others
 from safeserve.run import messages, saved_profiles
 from safeserve.run.invocation import Invocation
 from safeserve.run.launcher import Running
-from safeserve.run.neighbours import held_by_others, others_have_arrived
 from safeserve.run.session import Session
 
 _BUDGET = "total weights activation non_torch consumed graph estimated_graph available_kv kv_cache"
@@ -191,11 +191,11 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
 
 def save_measurement(session: Session, running: Running) -> None:
     """Not with pinned bytes, where vLLM measures nothing, nor beside a neighbour, which its figures may include."""
-    is_telling = not (running.knobs.kv_cache_bytes or held_by_others(running.setup, running.attempts))
-    is_telling = is_telling and not others_have_arrived(
-        session.machine, running.knobs, running.server.tree.members.ever
-    )
-    if is_telling and served(running).kv_cache_bytes:
+    if running.knobs.kv_cache_bytes or held_by_others(running.setup, running.attempts):
+        return
+    (now := replace(session.machine)).read_gpus(running.knobs)  # The session keeps the card as it was before.
+    have_arrived = now.held_bytes(running.knobs, besides=running.server.tree.members.ever) > NEIGHBOUR_BYTES
+    if served(running).kv_cache_bytes and not have_arrived:
         MeasurementFile(session.store, session.machine).save(running.attempt)
 
 

@@ -27,8 +27,8 @@ from safeserve.report.console import Console
 from safeserve.report.events import now
 from safeserve.run import listeners, messages
 from safeserve.run.invocation import Invocation, read_invocation
-from safeserve.run.neighbours import wait_for_others
 from safeserve.run.turns import Turn
+from safeserve.run.waiting import wait_for_others
 from safeserve.settings import Settings, mistyped_variables, read_settings
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class Session:
     def take_turn(self, knobs: Knobs | None = None) -> None:
         """Ranks that must start together have no GPUs listed, so they never wait for each other."""
         knobs = knobs or self.invocation.asked
-        uuids = [gpu.uuid for gpu in self.machine.gpus[: self.machine.setup.ranks(knobs)]]
+        uuids = [gpu.uuid for gpu in self.machine.gpus_for(knobs)]
         if self.turn.take(uuids, is_restart=self.console.state.state == "restarting"):
             self.machine.read_gpus(knobs)
             self.host_used_bytes = host.used_memory_bytes()

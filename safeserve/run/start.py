@@ -17,6 +17,7 @@ from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
 from safeserve.report.events import KilledEvent
 from safeserve.run import messages, saved_profiles
 from safeserve.run.session import Session
+from safeserve.run.waiting import wait_while_memory_is_released
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def _as_typed(session: Session) -> Start:
         return Start(knobs)
     try:
         if certain_failure(machine.setup, knobs, policy):
-            machine.wait_while_memory_is_released(knobs)
+            wait_while_memory_is_released(machine, knobs)
         measured = MeasurementFile(session.store, machine).load() if session.uses_store else []
         expected = forecast(machine.setup, knobs, policy, measured)
     except Exception as error:  # A fault of ours must not stop a launch.

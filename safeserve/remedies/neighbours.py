@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.estimate import CONTEXT_BYTES, overhead
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import Stage
+from safeserve.diagnosis.stages import Part, Stage
 from safeserve.remedies.types import Attempt
-from safeserve.units import MIB
+from safeserve.units import GIB, MIB
 
 # Differences in free memory smaller than this are the CUDA context, not a neighbour.
 NEIGHBOUR_BYTES = 600 * MIB
 # After a check of free memory that failed without figures, this share of the card less is taken to be free.
 _BLIND_SHARE = 0.05
+# vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank by itself stays
+# within this much of the estimate.
+_MOST_NON_TORCH_EXCESS_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,35 @@ def _during(attempt: Attempt, setup: Setup, card: Card, at_start: float, least: 
 def with_free(card: Card, free: FreeMemory) -> Card:
     shared = card.free_bytes - free.at_start + free.late_bytes > NEIGHBOUR_BYTES
     return replace(card, free_bytes=int(free.at_start), dedicated=False if shared else card.dedicated)
+
+
+def _amounts_held(setup: Setup, attempt: Attempt) -> Iterator[float]:
+    figures, ranks = attempt.diagnosis.figures, setup.ranks(attempt.knobs)
+    if attempt.card:
+        yield attempt.card.neighbour_bytes
+    total = figures.get("total_bytes") or (attempt.card.total_bytes if attempt.card else None)
+    # Several ranks' communication buffers exist before vLLM looks, and would pass for a neighbour.
+    if total and (free := free_in_log(attempt)) is not None and total - free > NEIGHBOUR_BYTES * min(2, ranks):
+        yield total - free
+    if attempt.diagnosis.part is Part.DRIVER:  # Only a neighbour's growth makes the cache's last extension fail.
+        yield (attempt.card.neighbour_bytes if attempt.card else 0) + 2 * NEIGHBOUR_BYTES
+    beside_weights = figures.get("consumed_bytes", 0) - figures.get("weights_bytes", float("inf"))
+    non_torch = figures.get("non_torch_bytes", beside_weights)
+    if ranks == 1 and non_torch > overhead(setup, attempt.knobs).non_torch + _MOST_NON_TORCH_EXCESS_BYTES:
+        yield non_torch
+
+
+def held_by_others(setup: Setup, attempts: Sequence[Attempt]) -> int:
+    """The most bytes that other processes held during these attempts; 0 if there was no sign of any.
+
+    `setup` is as the logs have corrected it.
+    """
+    if setup.cpu or (setup.card and setup.card.unified):
+        return 0  # The host's own use is always there.
+    held = max((amount for attempt in attempts for amount in _amounts_held(setup, attempt)), default=0)
+    return int(held) if held > NEIGHBOUR_BYTES else 0
+
+
+def log_accounts_for_the_card(attempt: Attempt) -> bool:
+    """Whether the error said how much was free, so that no process can have come and gone unseen."""
+    return "free_bytes" in attempt.diagnosis.figures

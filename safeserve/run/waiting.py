@@ -1,0 +1,89 @@
+"""Waiting for GPU memory to come back: from our own last launch, or from another server that is stopping."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.setup import Card
+from safeserve.engine.knobs import Knobs
+from safeserve.planning.ceilings import within_ceilings
+from safeserve.preflight.machine import Machine
+from safeserve.remedies.footprint import footprint_bytes
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
+from safeserve.remedies.types import Policy
+from safeserve.report.console import Console
+from safeserve.units import duration, size
+
+_POLL_SECONDS = 0.25
+# How long the driver may take to give back the memory of processes that have ended.
+_RETURN_SECONDS = 15
+# Memory that another process is releasing comes back without a longer pause than this.
+_RELEASE_PAUSE_SECONDS = 0.4
+
+
+def _wait(
+    machine: Machine, knobs: Knobs, has_room: Callable[[Card], bool], most_seconds: float, patience_seconds: float
+) -> bool:
+    """Until the card has room, the time is up, or no memory has come back for `patience_seconds`."""
+    began = rose_at = time.monotonic()
+    most_free = machine.setup.card.free_bytes if machine.setup.card else 0
+    while (card := machine.setup.card) and not has_room(card):
+        now = time.monotonic()
+        if card.free_bytes > most_free:
+            most_free, rose_at = card.free_bytes, now
+        if (left := min(began + most_seconds, rose_at + patience_seconds) - now) <= 0:
+            return False
+        time.sleep(min(left, _POLL_SECONDS))
+        machine.read_gpus(knobs)
+    return True
+
+
+def wait_for_our_memory(machine: Machine, knobs: Knobs, before: Card | None, our_pids: set[int]) -> None:
+    """Until the card is as free as before a launch, or the next one would fail for the last one's sake."""
+    if not before:
+        return
+    known = {holder.pid for holder in machine.holders(knobs)} | our_pids
+
+    def has_returned(card: Card) -> bool:
+        return card.free_bytes + machine.held_bytes(knobs, besides=known) >= before.free_bytes - NEIGHBOUR_BYTES // 4
+
+    machine.read_gpus(knobs)
+    _wait(machine, knobs, has_returned, math.inf, _RETURN_SECONDS)
+
+
+def wait_while_memory_is_released(machine: Machine, knobs: Knobs) -> None:
+    """A server that was stopped a moment ago takes a few seconds to let go of the card."""
+    _wait(machine, knobs, lambda card: card.dedicated is not False, _RETURN_SECONDS, _RELEASE_PAUSE_SECONDS)
+
+
+def _is_in_the_way(machine: Machine, typed: Knobs, policy: Policy) -> bool:
+    """Whether other processes hold memory that this start would take. A desktop is not going to leave."""
+    setup, card = machine.setup, machine.setup.card
+    holders = machine.holders(typed)
+    if not card or (all(holder.graphics for holder in holders) and (holders or card.unified)):
+        return False
+    idle = replace(setup, card=replace(card, free_bytes=card.total_bytes))
+    knobs = within_ceilings(idle, typed, policy).knobs
+    wanted = setup.utilization(knobs) * card.total_bytes + CONTEXT_BYTES
+    if knobs.kv_cache_bytes and setup.model:
+        wanted = max(wanted, footprint_bytes(setup, knobs, knobs.kv_cache_bytes))
+    return card.free_bytes < min(wanted, card.total_bytes - NEIGHBOUR_BYTES)
+
+
+def wait_for_others(machine: Machine, typed: Knobs, policy: Policy, most_seconds: float, console: Console) -> None:
+    """For --safe-wait-for-gpu."""
+    if not (card := machine.setup.card):
+        console.warn(f"--safe-wait-for-gpu cannot be applied: {machine.no_gpus_because}")
+    if not (card and _is_in_the_way(machine, typed, policy)):
+        return
+    held, began = size(card.neighbour_bytes), time.monotonic()
+    console.say(
+        f"other processes hold {held} of the GPU; waiting up to {duration(most_seconds)} for them to release it"
+    )
+    if _wait(machine, typed, lambda _: not _is_in_the_way(machine, typed, policy), most_seconds, math.inf):
+        console.say(f"the GPU has room after {duration(time.monotonic() - began)}")
+    else:
+        held = size((machine.setup.card or card).neighbour_bytes)
+        console.say(f"they still hold {held}, so the server is fitted beside them")

@@ -11,7 +11,7 @@ from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import Knobs, changed_words, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
-from safeserve.preflight import cgroup
+from safeserve.preflight import host
 from safeserve.remedies.choose import choose
 from safeserve.remedies.knob_values import draft_tokens
 from safeserve.remedies.problem import Problem
@@ -337,16 +337,16 @@ def test_speculation_that_was_turned_off_stays_off_in_the_profile(rig):
 
 def test_page_cache_does_not_count_towards_a_cgroups_limit(monkeypatch):
     files = {"memory.max": ["max\n", "1000\n"], "memory.stat": ["anon 5\n", "anon 300\nfile 700\nshmem 100\n", ""]}
-    monkeypatch.setattr(cgroup, "cgroup_files", lambda name, _: files[name])
-    assert cgroup.memory_use() == (400, 1000)
+    monkeypatch.setattr(host, "cgroup_files", lambda name, _: files[name])
+    assert host.memory_use() == (400, 1000)
 
 
 def in_a_container(rig, held_gib):
     """safeserve in a cgroup that allows 16 GiB."""
     code = f"""import sys
 from safeserve.cli.main import main
-from safeserve.preflight import cgroup
-cgroup.memory_use = lambda: cgroup.MemoryUse({held_gib} << 30, 16 << 30)
+from safeserve.preflight import host
+host.memory_use = lambda: cgroup.MemoryUse({held_gib} << 30, 16 << 30)
 sys.exit(main())"""
     words = [rig.folder / "models" / "m", "--safetensors-load-strategy", "eager", *rig.address]
     return rig.spawn(sys.executable, "-c", code, *words)

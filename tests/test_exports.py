@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from safeserve.profiles.exports import FORMATS
-from safeserve.profiles.exports.mounts import mounts_for
+from safeserve.profiles.exports.containers import mounts_for
 from safeserve.profiles.record import digest
 
 from .rigs.harness import ROOT, SAFESERVE

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import estimate, least_weight_bytes
 from safeserve.budget.families import FAMILIES
 from safeserve.budget.setup import Card, Model, Setup
@@ -91,7 +91,7 @@ def test_any_config_gives_ordered_bounds_or_no_shape(config):
             Setup(Release(), card=Card("GPU", 80 * GIB, 80 * GIB), model=Model(shape)),
             Knobs(tensor_parallel=2),
         )
-        budget, blocks = estimate(setup, knobs), layout(setup, knobs)
+        budget, blocks = estimate(setup, knobs), cache_layout(setup, knobs)
         assert budget.kv_cache_bytes_low <= budget.kv_cache_bytes <= budget.kv_cache_bytes_high
         assert 0 <= least_weight_bytes(setup, knobs) <= budget.weights_bytes
         assert 0 <= blocks.request_bytes(100) <= blocks.request_bytes(10000)

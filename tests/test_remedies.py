@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, Part, Stage
@@ -201,7 +201,7 @@ def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
     # What the official vLLM logged on the simulated GPU.
     figures = {"state_blocks": 513, "available_kv_bytes": 26.08 * GIB, "weights_bytes": 50.13 * GIB}
     costs = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
-    assert costs.state_bytes == pytest.approx(layout(setup, asked).block_bytes, rel=0.01)
+    assert costs.state_bytes == pytest.approx(cache_layout(setup, asked).block_bytes, rel=0.01)
 
 
 @pytest.mark.parametrize(("seqs", "certain"), [(605, False), (1024, True)])

@@ -76,7 +76,7 @@ class CacheLayout:
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _PageInputs:
     """All that the size of a page depends on, besides the model."""
 
     options: FixedFlags
@@ -86,17 +86,17 @@ class _Settings:
     packs_fp8: bool  # Blackwell's kernel for sparse MLA takes plain fp8.
 
 
-def _token_bytes(cache: Tokens, settings: _Settings) -> int:
+def _token_bytes(cache: Tokens, inputs: _PageInputs) -> int:
     """In one layer on one GPU. Beyond one KV head for each rank, heads are copied and nothing more is saved."""
-    dtype = settings.dtype or ""
-    if "fp8" in dtype and cache.packed_fp8_bytes and (settings.packs_fp8 or dtype == "fp8_ds_mla"):
+    dtype = inputs.dtype or ""
+    if "fp8" in dtype and cache.packed_fp8_bytes and (inputs.packs_fp8 or dtype == "fp8_ds_mla"):
         return cache.packed_fp8_bytes
-    element = 1 if "8" in dtype else _FP4_BYTES if "fp4" in dtype else activation_dtype_bytes(settings.options)
-    return max(1, int(max(1, cache.heads // settings.tensor) * cache.elements * element) + cache.fixed_bytes)
+    element = 1 if "8" in dtype else _FP4_BYTES if "fp4" in dtype else activation_dtype_bytes(inputs.options)
+    return max(1, int(max(1, cache.heads // inputs.tensor) * cache.elements * element) + cache.fixed_bytes)
 
 
-def _state_bytes(state: State, settings: _Settings) -> int:
-    options, tensor = settings.options, settings.tensor
+def _state_bytes(state: State, inputs: _PageInputs) -> int:
+    options, tensor = inputs.options, inputs.tensor
     element = activation_dtype_bytes(options)
     float32 = state.float32 if options.state_dtype in (None, "auto") else options.state_dtype == "float32"
     channels = state.channels + max(state.groups, tensor) * state.group_channels
@@ -113,21 +113,21 @@ def _caches(model: Model, options: FixedFlags) -> Counter[Cache]:
     return caches
 
 
-def _block_tokens(caches: Counter[Cache], settings: _Settings) -> int:
+def _block_tokens(caches: Counter[Cache], inputs: _PageInputs) -> int:
     """In a hybrid, blocks grow until a page of attention can hold a state."""
-    default = _BLOCK_TOKENS if settings.release.has(Feature.EXTENSIBLE_CACHE) else _OLD_BLOCK_TOKENS
-    block = settings.options.block_size or default
+    default = _BLOCK_TOKENS if inputs.release.has(Feature.EXTENSIBLE_CACHE) else _OLD_BLOCK_TOKENS
+    block = inputs.options.block_size or default
     tokens = [cache for cache in caches if isinstance(cache, Tokens)]
-    states = [_state_bytes(cache, settings) for cache in caches if isinstance(cache, State)]
+    states = [_state_bytes(cache, inputs) for cache in caches if isinstance(cache, State)]
     if not (tokens and states):
         return block
     step = max(block, _HYBRID_MLA_ALIGNMENT) if tokens[0].latent else block
-    return round_up(ceil_div(max(states), _token_bytes(tokens[0], settings)), step)
+    return round_up(ceil_div(max(states), _token_bytes(tokens[0], inputs)), step)
 
 
-def _keeps_everything(cache: Tokens, caches: Counter[Cache], settings: _Settings) -> bool:
+def _keeps_everything(cache: Tokens, caches: Counter[Cache], inputs: _PageInputs) -> bool:
     """Without the hybrid cache manager, local layers beside global ones keep the whole context too."""
-    options, release = settings.options, settings.release
+    options, release = inputs.options, inputs.release
     if cache.kind is Kind.CROSS:
         return False
     mixed = any(isinstance(other, Tokens) and other.kind is Kind.FULL for other in caches)
@@ -137,8 +137,8 @@ def _keeps_everything(cache: Tokens, caches: Counter[Cache], settings: _Settings
     )
 
 
-def _states_for_a_request(caches: Counter[Cache], settings: _Settings) -> int:
-    options, release = settings.options, settings.release
+def _states_for_a_request(caches: Counter[Cache], inputs: _PageInputs) -> int:
+    options, release = inputs.options, inputs.release
     hybrid = any(isinstance(cache, Tokens) for cache in caches)
     by_default = hybrid and release.has(Feature.HYBRID_PREFIX_CACHING)
     caching = by_default if options.prefix_caching is None else options.prefix_caching
@@ -147,23 +147,23 @@ def _states_for_a_request(caches: Counter[Cache], settings: _Settings) -> int:
 
 
 @lru_cache(maxsize=64)
-def _grouping(model: Model, settings: _Settings) -> tuple[Grouping, int, int]:
+def _grouping(model: Model, inputs: _PageInputs) -> tuple[Grouping, int, int]:
     """The groups, the tokens in a block, and the states that a request holds in each group of them."""
-    caches = _caches(model, settings.options)
-    block = _block_tokens(caches, settings)
+    caches = _caches(model, inputs.options)
+    block = _block_tokens(caches, inputs)
     layers: Counter[tuple[Bucket, int]] = Counter()
     for cache, count in caches.items():
         if isinstance(cache, Pages):
             bucket = Bucket(Kind.SLIDING if cache.window else Kind.FULL, cache.window, cache.block_tokens)
             layers[bucket, cache.page_bytes] += count
         elif isinstance(cache, State):
-            layers[Bucket(Kind.STATE, 0, block), _state_bytes(cache, settings)] += count
+            layers[Bucket(Kind.STATE, 0, block), _state_bytes(cache, inputs)] += count
         else:
-            kind, window = (Kind.FULL, 0) if _keeps_everything(cache, caches, settings) else (cache.kind, cache.window)
-            layers[Bucket(kind, window, block), block * _token_bytes(cache, settings)] += count
+            kind, window = (Kind.FULL, 0) if _keeps_everything(cache, caches, inputs) else (cache.kind, cache.window)
+            layers[Bucket(kind, window, block), block * _token_bytes(cache, inputs)] += count
     packed = any(isinstance(cache, Pages) for cache in caches)
-    grouping = with_packed_pages(layers) if packed else with_equal_pages(layers, settings.release)
-    return grouping, block, _states_for_a_request(caches, settings)
+    grouping = with_packed_pages(layers) if packed else with_equal_pages(layers, inputs.release)
+    return grouping, block, _states_for_a_request(caches, inputs)
 
 
 def _batches_in_flight(setup: Setup) -> int:
@@ -173,13 +173,13 @@ def _batches_in_flight(setup: Setup) -> int:
     return setup.options.pipeline_parallel + (not setup.shape.pooling if asynchronous is None else asynchronous)
 
 
-def layout(setup: Setup, knobs: Knobs) -> CacheLayout:
+def cache_layout(setup: Setup, knobs: Knobs) -> CacheLayout:
     model, options, limits = setup.model or Model(setup.shape), setup.options, setup.limits(knobs)
     declared = "fp8" if model.shape.fp8_cache and setup.release.has(Feature.DECLARED_CACHE_DTYPE) else None
-    settings = _Settings(
+    inputs = _PageInputs(
         options, setup.release, knobs.tensor_parallel, knobs.kv_cache_dtype or declared, setup.generation != 10
     )
-    grouping, block_tokens, states = _grouping(model, settings)
+    grouping, block_tokens, states = _grouping(model, inputs)
     in_flight = _batches_in_flight(setup) * limits.batched_tokens
     growing, state_blocks, fixed = [], 0, 0
     for bucket, groups in grouping.groups.items():
@@ -209,4 +209,4 @@ def most_seqs(setup: Setup, knobs: Knobs, cache_bytes: float) -> int | None:
     checked = setup.release.has(Feature.STATE_BLOCK_CHECK) and full_graphs and setup.limits(knobs).capture_size
     if not (checked and any(isinstance(cache, State) for cache, _ in setup.shape.caches)):
         return None
-    return max(0, int(cache_bytes // layout(setup, knobs).block_bytes))
+    return max(0, int(cache_bytes // cache_layout(setup, knobs).block_bytes))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.setup import Card, Limits, Setup
 from safeserve.budget.weights import activation_dtype_bytes, certain_weight_bytes, weight_bytes
 from safeserve.engine.knobs import Knobs
@@ -262,7 +262,7 @@ def shrinkage_bytes(setup: Setup, knobs: Knobs, budget: Budget) -> float:
 
 def fixed_cache_bytes(setup: Setup, knobs: Knobs) -> int | None:
     if blocks := setup.options.fixed_blocks:
-        return blocks * layout(setup, knobs).block_bytes
+        return blocks * cache_layout(setup, knobs).block_bytes
     return knobs.kv_cache_bytes
 
 

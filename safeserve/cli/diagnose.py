@@ -11,7 +11,7 @@ from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.diagnosis.logged_flags import logged_words
 from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
-from safeserve.diagnosis.starts import Starts
+from safeserve.diagnosis.starts import LogOfStarts
 from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
@@ -70,22 +70,22 @@ def _settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, Fixe
     return command, knobs, options
 
 
-def _advice(command: Command, setup: Setup, asked: Knobs, found: Diagnosis, knows_settings: bool) -> Iterator[_Advice]:
-    length = found.figures.get("final_len") or asked.max_model_len if found.stage is Stage.SERVING else None
+def _advice(command: Command, setup: Setup, typed: Knobs, found: Diagnosis, knows_settings: bool) -> Iterator[_Advice]:
+    length = found.figures.get("final_len") or typed.max_model_len if found.stage is Stage.SERVING else None
     served_length = int(length) if length and length != AUTO else None
-    attempt = Attempt(asked, found, served_length=served_length)
-    for item in advise(Problem.of(setup, asked, Policy(), [attempt]), knows_settings):
+    attempt = Attempt(typed, found, served_length=served_length)
+    for item in advise(Problem.of(setup, typed, Policy(), [attempt]), knows_settings):
         if isinstance(item, WayOut):
             yield _Advice([], item.text, "", {}, {})
             continue
         cost = "; ".join(change.cost for change in item.changes) or "one more start"
-        variables = variable_changes(variable_changes({}, asked), item.knobs)
-        flags = changed_words(command, asked, item.knobs)
+        variables = variable_changes(variable_changes({}, typed), item.knobs)
+        flags = changed_words(command, typed, item.knobs)
         offline = keywords(Command.parse(flags, command.release)) if Sign.OFFLINE in found.signs else {}
         yield _Advice(flags, item.why, cost, variables, offline)
 
 
-def _notes(starts: Starts, found: Diagnosis) -> Iterator[str]:
+def _notes(starts: LogOfStarts, found: Diagnosis) -> Iterator[str]:
     figures, reader = found.figures, starts.latest
     if starts.count > 1:
         earlier = ", ".join(stage.value for stage in starts.stages)
@@ -138,19 +138,19 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str], most: int
 
 
 def run(arguments: Namespace) -> int:
-    starts = Starts()
+    starts = LogOfStarts()
     for text in read_log(arguments.log, warn):
         starts.feed(text)
     reader = starts.latest
     found = reader.diagnosis()
-    command, asked, options = _settings(reader, found)
+    command, typed, options = _settings(reader, found)
     scrub = Scrubber.of(command, {})
     found = replace(found, evidence=tuple(map(scrub, found.evidence)))
     notes = list(_notes(starts, found))
     setup, suspect = Setup(command.release, options), None
     try:
-        suspect = suspect_flag(setup, Attempt(asked, found))
-        advice = list(_advice(command, setup, asked, found, reader.arguments is not None))
+        suspect = suspect_flag(setup, Attempt(typed, found))
+        advice = list(_advice(command, setup, typed, found, reader.arguments is not None))
     except (ArithmeticError, ValueError):
         advice, notes = [], [*notes, "The figures in the log contradict each other, so no remedy can be sized."]
     if arguments.json:

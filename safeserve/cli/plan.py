@@ -80,28 +80,28 @@ def _planned(words: list[str], options: Namespace, cards: Sequence[Card]) -> Pla
     invocation = read_invocation(rest, settings, _release(options.vllm_version, settings), warn)
     if not invocation.command.model:
         raise UsageError(_NO_MODEL)
-    machine = Machine.take(invocation.command, invocation.asked, invocation.environ, use_hub=True, card=card)
+    machine = Machine.take(invocation.command, invocation.typed, invocation.environ, use_hub=True, card=card)
     earlier = [] if card or settings.fresh else MeasurementFile(Store(settings.profile_dir, warn), machine).load()
-    plan = make_plan(machine.setup, invocation.asked, settings.policy, earlier)
+    plan = make_plan(machine.setup, invocation.typed, settings.policy, earlier)
     if not machine.setup.card:
         plan = replace(plan, reason=_NO_GPU, can_rehearsal_tell=False)
     return PlannedServer(invocation, settings, machine, plan)
 
 
 def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Card]) -> PlannedServer:
-    setup, asked, policy = server.machine.setup, server.invocation.asked, server.settings.policy
+    setup, typed, policy = server.machine.setup, server.invocation.typed, server.settings.policy
     cards = list(dict.fromkeys(cards))
     if len(cards) > 1:
         able = [card for card in cards if not any(dtype_checks(replace(setup, card=card)))]
-        found = layouts(setup, asked, policy, able)
+        found = layouts(setup, typed, policy, able)
         if found and set(options.gpus) == {_ANY}:  # No card was named, so the rest of the plan is for the first row's.
             machine = replace(server.machine, setup=replace(setup, card=found[0].card))
-            server = replace(server, machine=machine, plan=make_plan(machine.setup, asked, policy))
+            server = replace(server, machine=machine, plan=make_plan(machine.setup, typed, policy))
         missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
         named = {sized_card(name, None).name for name in options.gpus if name != _ANY}
         return replace(server, layouts=found, without_layout=missing, named_cards=named)
-    if policy.concurrency and asked.fixed_length and server.plan.served_length != asked.fixed_length:
-        return replace(server, better_layout=with_more_cards(setup, asked, policy))
+    if policy.concurrency and typed.fixed_length and server.plan.served_length != typed.fixed_length:
+        return replace(server, better_layout=with_more_cards(setup, typed, policy))
     return server
 
 
@@ -137,7 +137,7 @@ def _share(words: list[str], options: Namespace, cards: Sequence[Card]) -> list[
     used = [card for server in servers if (card := server.machine.setup.card)]
     if len(used) < len(servers):
         raise UsageError(_NO_GPU)
-    tenants = [Tenant(one.machine.setup, one.invocation.asked, one.settings.policy) for one in servers]
+    tenants = [Tenant(one.machine.setup, one.invocation.typed, one.settings.policy) for one in servers]
     # Every server's first rank is on the first card, so that one binds.
     plans = plan_together(min(used, key=lambda card: card.free_bytes), tenants)
     return [replace(server, plan=plan) for server, plan in zip(servers, plans, strict=True)]

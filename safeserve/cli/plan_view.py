@@ -85,7 +85,7 @@ def _verdict(server: PlannedServer) -> Iterator[Text]:
 
 
 def _lines(server: PlannedServer) -> Iterator[Text]:
-    plan, machine, knobs = server.plan, server.machine, server.invocation.asked
+    plan, machine, knobs = server.plan, server.machine, server.invocation.typed
     setup, model = machine.setup, without_credentials(machine.command.model or "")
     policy = server.settings.policy
     if better := server.better_layout:

@@ -48,12 +48,12 @@ class PlannedServer:
         return self.plan.knobs
 
     def _unmet_limits(self) -> Sequence[str]:
-        return bound_typed(self.machine.setup, self.invocation.asked, self.settings.policy).unmet
+        return bound_typed(self.machine.setup, self.invocation.typed, self.settings.policy).unmet
 
     def _run_checks(self) -> list[Check]:
         invocation, machine = self.invocation, self.machine
         # A launch refuses a typed context above the model's limit before any remedy can shorten it.
-        knobs = replace(self.knobs, max_model_len=invocation.asked.max_model_len)
+        knobs = replace(self.knobs, max_model_len=invocation.typed.max_model_len)
         checks = [
             *self.checks,
             *command_checks(invocation.command, invocation.environ),
@@ -61,7 +61,7 @@ class PlannedServer:
             *(Check("limit", "warning", text) for text in self._unmet_limits()),
             *_mistakes(invocation.command),
         ]
-        typical, length = self.settings.typical_len or 0, machine.setup.limits(invocation.asked).length
+        typical, length = self.settings.typical_len or 0, machine.setup.limits(invocation.typed).length
         if length and typical > length:
             message = f"--safe-typical-len {typical} is above the context of {length}"
             checks.append(Check("workload", "error", message, "Raise --max-model-len, if the model allows it."))
@@ -115,7 +115,7 @@ class PlannedServer:
 
     def flags_for(self, layout: Layout) -> list[str]:
         blank = Command.parse([], self.machine.setup.release)
-        return [*changed_words(blank, self.invocation.asked, layout.knobs), *self._parallel_words(layout)]
+        return [*changed_words(blank, self.invocation.typed, layout.knobs), *self._parallel_words(layout)]
 
     def command_for(self, layout: Layout) -> str:
         return self.invocation.scrubber(str(self._printed_for(layout)))

@@ -24,8 +24,8 @@ from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.store import Profile, Store
 from safeserve.report.archive import LOGS, is_incident
 from safeserve.report.events import GaveUpEvent, now
+from safeserve.report.history import Run, read_runs, readable_files
 from safeserve.report.request_text import without_request_text
-from safeserve.report.runs import Run, read_runs, readable_files
 from safeserve.report.story import describe_history, describe_server
 from safeserve.report.style import Tone, say_now
 from safeserve.settings import Settings, read_settings

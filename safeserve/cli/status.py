@@ -8,7 +8,7 @@ from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.errors import Exit
 from safeserve.profiles.store import Store
 from safeserve.report.events import now
-from safeserve.report.runs import Run, read_runs
+from safeserve.report.history import Run, read_runs
 from safeserve.report.story import describe_history, describe_server
 from safeserve.settings import read_settings
 

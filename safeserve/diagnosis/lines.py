@@ -38,6 +38,7 @@ _COLLECTOR = re.compile(
     )(?:\ |$)""",
     re.VERBOSE,
 )
+_ENGINE_FILE = re.compile(r"core(\.py)?$|executor|worker|runner|(?<!serving_)engine\.py")
 
 
 def shorten(text: str, most: int = 600) -> str:
@@ -89,6 +90,18 @@ class Line:
     def is_quotation(self) -> bool:
         """Whether it begins by quoting a request or an answer, whose text proves nothing."""
         return QUOTATIONS.search(self.message, 0, _OPENING_LENGTH) is not None
+
+
+def is_engines_own(line: Line, engine_has_prefix: bool) -> bool:
+    """`engine_has_prefix`: this log has shown that the engine's lines begin with its name and id."""
+    if line.from_api_server:
+        return False
+    if line.process and not line.is_record:
+        return True
+    # Ranks that write at the same moment can part a line from its prefix, but not from the name of its file.
+    if line.source:
+        return _ENGINE_FILE.search(line.source) is not None
+    return line.is_record or not engine_has_prefix
 
 
 def parse(raw: str, live: bool = False) -> Iterator[Line]:

@@ -13,7 +13,7 @@ _OPENING = re.compile(
 )
 
 
-class Starts:
+class LogOfStarts:
     def __init__(self) -> None:
         self.count = 1
         self.stages: deque[Stage] = deque(maxlen=20)  # of the starts before the current one

@@ -11,7 +11,7 @@ from safeserve.emulator import EmulatorError, UnexplainedFailure
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.release import NEWEST_KNOWN, Release
-from safeserve.preflight import cgroup
+from safeserve.preflight import host
 from safeserve.preflight.model_files import ModelFiles
 from safeserve.preflight.program import Program
 from safeserve.units import GIB, counted, size
@@ -62,7 +62,7 @@ def require_rehearsable(command: Command, setup: Setup, files: ModelFiles) -> No
 
 
 def _available_ram_bytes() -> int:
-    use, available = cgroup.memory_use(), int(psutil.virtual_memory().available)
+    use, available = host.memory_use(), int(psutil.virtual_memory().available)
     return min(available, use.limit_bytes - use.held_bytes) if use else available
 
 

@@ -113,7 +113,7 @@ class Cards:
 
 
 @dataclass
-class Machine:
+class EmulatedMachine:
     """Made by `emulate`."""
 
     cards: Cards
@@ -183,7 +183,9 @@ class Machine:
 
 
 @contextmanager
-def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None) -> Iterator[Machine]:
+def emulate(
+    cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int | None = None
+) -> Iterator[EmulatedMachine]:
     """A machine for the vLLM that is installed in `environment`. `cache` keeps the emulator and what vLLM compiles.
 
     Whatever this process starts on the machine is guarded, and is killed at the end of the block.
@@ -198,7 +200,7 @@ def emulate(cards: Cards, environment: Path, cache: Path, ram_limit_bytes: int |
         guard = RamGuard(lambda process: process.environ().get(_MACHINE_VARIABLE) == str(folder), limit_bytes)
         cleanup.callback(guard.close)
         try:
-            yield Machine(cards, guard, build, folder, cache.absolute() / "compiled", cleanup)
+            yield EmulatedMachine(cards, guard, build, folder, cache.absolute() / "compiled", cleanup)
         finally:
             # This comes before whatever error the killing caused in the block.
             if guard.tripped:

@@ -306,10 +306,10 @@ def _is_edit(command: Command, flag: str, new: dict[str, Any]) -> bool:
     return new != command.mapping(flag) and not any(map(secrets_in, in_file))
 
 
-def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> Changes:
-    """The flags that turn `command`, which means `asked`, into one that means `knobs`."""
+def flag_changes(command: Command, before: Knobs, knobs: Knobs) -> Changes:
+    """The flags that turn `command`, which means `before`, into one that means `knobs`."""
     changes: Changes = {}
-    for knob in asked.differences(knobs):
+    for knob in before.differences(knobs):
         spelling, value = SPELLINGS[knob], getattr(knobs, knob)
         if value is not None and spelling.write:
             spelling.write(command, changes, value)
@@ -320,8 +320,8 @@ def flag_changes(command: Command, asked: Knobs, knobs: Knobs) -> Changes:
     return {flag: new for flag, new in changes.items() if not isinstance(new, dict) or _is_edit(command, flag, new)}
 
 
-def changed_words(command: Command, asked: Knobs, knobs: Knobs) -> list[str]:
-    return [word for name, value in flag_changes(command, asked, knobs).items() for word in spell(name, value)]
+def changed_words(command: Command, before: Knobs, knobs: Knobs) -> list[str]:
+    return [word for name, value in flag_changes(command, before, knobs).items() for word in spell(name, value)]
 
 
 def variable_changes(environ: Mapping[str, str], knobs: Knobs) -> dict[str, str]:

@@ -11,13 +11,21 @@ from urllib.parse import unquote
 
 from safeserve.engine import shell
 from safeserve.engine.command import Command, Entry, read_structure, split_entries
-from safeserve.engine.secret_names import ENDINGS, is_secret_name
 
 MASK = "***"
 API_KEY_VARIABLE = "VLLM_API_KEY"
 # The variable through which vLLM takes the same secret.
 VARIABLES = {"api-key": API_KEY_VARIABLE, "hf-token": "HF_TOKEN"}
 
+# A name that ends in one of these always holds a credential.
+_CERTAIN = r"password|passwd|pass|pwd|passphrase|secret|credential|authorization|auth|cookie|signature|sig"
+# These are also everyday words of models and caches, so the word before them decides.
+_AMBIGUOUS = r"key|token"
+_OF_A_CREDENTIAL = r"""api|access|secret|private|account|auth|oauth|bearer|session|refresh|security|sas|shared|hf|hub
+    |license|encryption|signing|subscription|master|admin"""
+_OF_SOMETHING_ELSE = r"""eos|bos|eot|pad|unk|sep|cls|mask|start|end|stop|first|last|next|per|from|special|think|image
+    |video|audio|vision|placeholder|adapter|cache|hash|lookup|routing|partition|sort|public|prefix"""
+_ENDINGS = rf"(?:{_CERTAIN}|{_AMBIGUOUS})"
 _SECRET_FLAGS = (*VARIABLES, "watermark-config")
 # In these flags a "token" or a "key" is part of the model, as in `classifier_from_token`.
 _MODEL_FLAGS = re.compile(
@@ -38,12 +46,27 @@ _URL_TOKEN = re.compile(r"://(?<!ssh://)(?<!abfs://)(?<!abfss://)(?<!wasbs://)([
 _SELF_EVIDENT = re.compile(r"(hf_[A-Za-z0-9]{30,64})\b|Bearer ([\w.~+/=-]{16,4096})|(-----BEGIN [A-Z ]*PRIVATE KEY)")
 # The end of a name and its value, in `name=value`, `"name": "value"` or `'name': ['value']`.
 _PAIR = re.compile(
-    rf"""(?P<ending>{ENDINGS}s?)(?:\\{{0,8}}["']\s*:|\s?=|:(?=\ ?(?:Bearer|Basic)\ ))\s*\[?
+    rf"""(?P<ending>{_ENDINGS}s?)(?:\\{{0,8}}["']\s*:|\s?=|:(?=\ ?(?:Bearer|Basic)\ ))\s*\[?
         (?:\\{{0,8}}"([^"\n]{{1,4096}}?)\\{{0,8}}" | '([^'\n]{{1,4096}})'
         | (?:Bearer\ |Basic\ )?([^\s;&,"'(){{}}\[\]\\]{{1,4096}}))""",
     re.IGNORECASE | re.VERBOSE,
 )
 _HEADER = re.compile(r"([\w-]{1,80}): ?(\S+)")
+
+
+def _ends_with(pattern: str, name: str) -> bool:
+    return re.search(rf"(?:^|_)(?:{pattern})(?:_?\d+)?$", name, re.VERBOSE) is not None
+
+
+def is_secret_name(name: str, *, describes_model: bool = False) -> bool:
+    """`describes_model` is for settings in which a key or a token is the model's unless it is plainly a credential."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name[-80:]).lower()
+    if _ends_with(rf"(?:{_OF_A_CREDENTIAL})_?(?:{_AMBIGUOUS})s?|\w*password", name):
+        return True
+    if _ends_with(rf"(?:{_CERTAIN})s?", name):
+        return not (describes_model and _ends_with("pass|sig|signature", name))  # A compiler has these too.
+    ambiguous = _ends_with(_AMBIGUOUS, name)
+    return ambiguous and not describes_model and not _ends_with(rf"(?:{_OF_SOMETHING_ELSE})_(?:{_AMBIGUOUS})", name)
 
 
 def _secret_spans(text: str, describes_model: bool = False) -> Iterator[tuple[int, int]]:

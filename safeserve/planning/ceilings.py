@@ -121,12 +121,12 @@ def _only_what_is_needed(setup: Setup, knobs: Knobs, policy: Policy, *, has_run:
     return _with_utilization(setup, knobs, policy, NOMINAL_UTILIZATION)
 
 
-def _with_room_for_the_workload(setup: Setup, asked: Knobs, policy: Policy) -> Knobs:
+def _with_room_for_the_workload(setup: Setup, typed: Knobs, policy: Policy) -> Knobs:
     """vLLM's default limit on sequences would keep the workload's requests waiting, however large the cache."""
-    limits, requests = setup.limits(asked), policy.workload(setup).requests
-    if asked.max_num_seqs or policy.locks("max_num_seqs"):
-        return asked
-    return replace(asked, max_num_seqs=requests) if limits.seqs < requests <= limits.batched_tokens else asked
+    limits, requests = setup.limits(typed), policy.workload(setup).requests
+    if typed.max_num_seqs or policy.locks("max_num_seqs"):
+        return typed
+    return replace(typed, max_num_seqs=requests) if limits.seqs < requests <= limits.batched_tokens else typed
 
 
 _Step = tuple[str, str, Callable[[Knobs], Knobs]]  # an option, the words for what it does, and its effect

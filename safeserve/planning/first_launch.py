@@ -23,33 +23,35 @@ class Forecast:
     outcome: Remedy | DeadEnd | None = None
 
 
-def forecast(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
+def forecast(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
     """`earlier` holds measured starts of this model on this card and release.
 
     One of them may have been disturbed, so they prove nothing. They only shape a remedy.
     """
-    if not (proved := certain_failure(setup, asked, policy)):
-        return Forecast(None, auto_if_doubtful(setup, asked, policy, earlier))
-    failure = Attempt.foreseen(setup, asked, proved)
-    outcome = choose(setup, asked, policy, [failure], earlier)
+    if not (proved := certain_failure(setup, permitted, policy)):
+        return Forecast(None, auto_if_doubtful(setup, permitted, policy, earlier))
+    failure = Attempt.foreseen(setup, permitted, proved)
+    outcome = choose(setup, permitted, policy, [failure], earlier)
     if isinstance(outcome, Remedy):
         return Forecast(failure, outcome)
     # The estimates see no remedy, but only a hard bound may refuse.
-    problem = Problem.of(setup, asked, policy, [failure])
+    problem = Problem.of(setup, permitted, policy, [failure])
     leanest = Search(problem).leanest()
     if certain_failure(setup, leanest, policy, problem.least_length):
         return Forecast(failure, outcome)
     return Forecast()
 
 
-def auto_if_doubtful(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Remedy | None:
+def auto_if_doubtful(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Remedy | None:
     """`auto` serves the model's whole context whenever that fits, so it cannot make a working command worse."""
-    length, untried = setup.default_length, Attempt.foreseen(setup, asked, Diagnosis(Stage.NONE))
-    if asked.max_model_len or not (length and setup.card and setup.model) or unmodelled(setup, asked):
+    length, untried = setup.default_length, Attempt.foreseen(setup, permitted, Diagnosis(Stage.NONE))
+    if permitted.max_model_len or not (length and setup.card and setup.model) or unmodelled(setup, permitted):
         return None
-    problem = Problem(learn(setup, earlier), asked, policy, [untried])
-    judgements = (judge(setup, asked, policy, starts) for starts in ([(), earlier] if earlier else [()]))
+    problem = Problem(learn(setup, earlier), permitted, policy, [untried])
+    judgements = (judge(setup, permitted, policy, starts) for starts in ([(), earlier] if earlier else [()]))
     if not problem.may_use_auto or all(one.surely_longest >= length for one in judgements):
         return None
-    knobs = replace(asked, max_model_len=AUTO)
-    return Remedy(knobs, f"the full context of {length:,} tokens may not fit", describe(problem.costs, asked, knobs))
+    knobs = replace(permitted, max_model_len=AUTO)
+    return Remedy(
+        knobs, f"the full context of {length:,} tokens may not fit", describe(problem.costs, permitted, knobs)
+    )

@@ -7,8 +7,7 @@ from safeserve.budget.estimate import estimate, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS
 from safeserve.engine.knobs import Knobs
-from safeserve.planning.judge import Answer, judge
-from safeserve.planning.measured import EMULATOR_ERROR_BYTES
+from safeserve.planning.judge import EMULATOR_ERROR_BYTES, Answer, judge
 from safeserve.planning.verdict import Plan, what_keeps_the_context, with_figures, with_sure_context
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.cards import CARDS_IN_A_NODE
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.knobs import Knobs
@@ -53,47 +53,49 @@ class Layout:
         return self.count <= CARDS_IN_A_NODE or self.card.total_bytes >= _LARGE_CARD_BYTES
 
 
-def _splits(setup: Setup, asked: Knobs, policy: Policy, count: int) -> Iterator[tuple[Setup, Knobs]]:
+def _splits(setup: Setup, typed: Knobs, policy: Policy, count: int) -> Iterator[tuple[Setup, Knobs]]:
     """By their tensor, pipeline and data-parallel sizes, simplest first. None is below what was typed."""
     options = setup.options
-    typed = (asked.tensor_parallel, options.pipeline_parallel, options.data_parallel)
+    typed_sizes = (typed.tensor_parallel, options.pipeline_parallel, options.data_parallel)
     # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
-    for tensor in range(min(count, CARDS_IN_A_NODE), asked.tensor_parallel - 1, -1):
+    for tensor in range(min(count, CARDS_IN_A_NODE), typed.tensor_parallel - 1, -1):
         rest = count // tensor if count % tensor == 0 and setup.shape.splits_over(tensor) else 0
         for data in (size for size in range(rest, options.data_parallel - 1, -1) if rest % size == 0):
-            sizes = zip(_PARALLEL_FLAGS, typed, (tensor, rest // data, data), strict=True)
+            sizes = zip(_PARALLEL_FLAGS, typed_sizes, (tensor, rest // data, data), strict=True)
             is_locked = any(policy.locks_flag(flag) and old != new for flag, old, new in sizes)
             if options.pipeline_parallel <= rest // data <= setup.shape.layers and not is_locked:
                 split = replace(options, pipeline_parallel=rest // data, data_parallel=data)
-                yield replace(setup, options=split), replace(asked, tensor_parallel=tensor)
+                yield replace(setup, options=split), replace(typed, tensor_parallel=tensor)
 
 
-def _may_hold(setup: Setup, asked: Knobs, policy: Policy, length: int) -> bool:
+def _may_hold(setup: Setup, permitted: Knobs, policy: Policy, length: int) -> bool:
     """It spares the search wherever not even the leanest settings might."""
-    if judge(setup, asked, policy).answer is not Answer.NO:
+    if judge(setup, permitted, policy).answer is not Answer.NO:
         return True
-    return judge(setup, replace(leanest(setup, asked, policy), max_model_len=length), policy).answer is not Answer.NO
+    return (
+        judge(setup, replace(leanest(setup, permitted, policy), max_model_len=length), policy).answer is not Answer.NO
+    )
 
 
 def _decided(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
     """The plan for these very cards, if it keeps a typed context, or else a useful one."""
-    asked = within_ceilings(setup, typed, policy).knobs
-    if not (wanted := setup.limits(asked).length):
+    permitted = within_ceilings(setup, typed, policy).knobs
+    if not (wanted := setup.limits(permitted).length):
         return None
-    least = wanted if asked.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
-    if not _may_hold(setup, asked, policy, least):
+    least = wanted if permitted.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
+    if not _may_hold(setup, permitted, policy, least):
         return None
-    decision = decide(setup, asked, policy)
+    decision = decide(setup, permitted, policy)
     knobs, shown = decision.knobs, decision.shown
     # A guess is uncertain however far it is from fitting, which is no reason to offer it.
     is_far_off = shown.is_guess and shown.budget and shown.budget.kv_cache_bytes_high < shown.need_bytes
-    if is_far_off and not asked.max_model_len and shown.longest >= least:
+    if is_far_off and not permitted.max_model_len and shown.longest >= least:
         return _decided(setup, replace(typed, max_model_len=least), policy)
     if decision.verdict == "does_not_fit" or not shown.budget or shown.length < least or is_far_off:
         return None
     typical = policy.workload(setup).length_within(shown.length)
-    held = setup.options.data_parallel * layout(setup, knobs).concurrency(shown.budget.kv_cache_bytes, typical)
-    has_cuts = any(knob != "max_model_len" for knob in asked.differences(knobs))
+    held = setup.options.data_parallel * cache_layout(setup, knobs).concurrency(shown.budget.kv_cache_bytes, typical)
+    has_cuts = any(knob != "max_model_len" for knob in permitted.differences(knobs))
     verdict: Literal["fits", "uncertain"] = "uncertain" if decision.verdict == "uncertain" else "fits"
     return Layout(setup, knobs, shown.length, round(held, 1), verdict, has_cuts, shown.is_guess)
 
@@ -102,13 +104,13 @@ def _doubt(one: Layout) -> tuple[bool, bool]:
     return one.verdict != "fits", one.has_cuts
 
 
-def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[Layout]:
+def _on_one_kind(setup: Setup, typed: Knobs, policy: Policy) -> Iterator[Layout]:
     """The fewest cards that may do, and, if that is a close call or needs cuts, the fewest that surely do without."""
     assert setup.card
     has_offered = False
-    for count in sorted({*_COUNTS, setup.ranks(asked)}) if not setup.card.unified else (1,):
+    for count in sorted({*_COUNTS, setup.ranks(typed)}) if not setup.card.unified else (1,):
         best = None
-        for found in filter(None, (_decided(*split, policy) for split in _splits(setup, asked, policy, count))):
+        for found in filter(None, (_decided(*split, policy) for split in _splits(setup, typed, policy, count))):
             best = min(best or found, found, key=_doubt)
             if not any(_doubt(best)) or best.is_guess:
                 yield best
@@ -118,15 +120,15 @@ def _on_one_kind(setup: Setup, asked: Knobs, policy: Policy) -> Iterator[Layout]
             yield best
 
 
-def layouts(setup: Setup, asked: Knobs, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
+def layouts(setup: Setup, typed: Knobs, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
     """Fewest GPUs first; among equals, sure fits before close calls and cuts, and smaller cards before larger."""
     # Each row has its own number of cards, so no remedy adds any.
     policy = replace(policy, allowed=policy.allowed - {MORE_GPUS})
-    found = (one for card in cards for one in _on_one_kind(replace(setup, card=card), asked, policy))
+    found = (one for card in cards for one in _on_one_kind(replace(setup, card=card), typed, policy))
     return sorted(found if setup.model else (), key=lambda one: (one.count, _doubt(one), one.card.total_bytes))
 
 
-def with_more_cards(setup: Setup, asked: Knobs, policy: Policy) -> Layout | None:
+def with_more_cards(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
     """The fewest more of this card that keep both the context and the workload."""
-    more = layouts(setup, asked, policy, [setup.card] if setup.card else [])
-    return next((one for one in more if one.count > setup.ranks(asked)), None)
+    more = layouts(setup, typed, policy, [setup.card] if setup.card else [])
+    return next((one for one in more if one.count > setup.ranks(typed)), None)

@@ -26,13 +26,13 @@ from safeserve.units import size
 @dataclass(frozen=True)
 class Tenant:
     setup: Setup  # with a model
-    asked: Knobs
+    typed: Knobs
     policy: Policy
 
     @property
     def fixed_knobs(self) -> Knobs | None:
         """Its settings, where the user has said how much it takes."""
-        own = within_ceilings(self.setup, self.asked, replace(self.policy, host_reserve_bytes=0)).knobs
+        own = within_ceilings(self.setup, self.typed, replace(self.policy, host_reserve_bytes=0)).knobs
         return own if own.utilization or own.kv_cache_bytes else None
 
     def _fixed_bytes(self, card: Card, knobs: Knobs) -> float:
@@ -44,18 +44,18 @@ class Tenant:
 
     def wants_bytes(self, card: Card) -> list[float]:
         """What it takes at each step from its leanest settings to all that it could use, dearest step first."""
-        problem = failing(self.setup, self.asked, self.policy, Diagnosis(Stage.KV_TOO_SMALL))
+        problem = failing(self.setup, self.typed, self.policy, Diagnosis(Stage.KV_TOO_SMALL))
         whole, least = problem.wanted_length, problem.least_length
         insisted = whole if problem.length_is_typed else least
         # The share is what is being decided, and no server gets a second card to itself.
         kept = ("utilization", "extensible_cache", "tensor_parallel", "max_model_len")
-        lean, with_graphs = (leanest(self.setup, self.asked, self.policy, *kept, *more) for more in ([], ["eager"]))
+        lean, with_graphs = (leanest(self.setup, self.typed, self.policy, *kept, *more) for more in ([], ["eager"]))
         steps = [
             (lean, least),
             (lean, insisted),
             (with_graphs, insisted),
-            (self.asked, insisted),
-            (self.asked, whole),
+            (self.typed, insisted),
+            (self.typed, whole),
         ]
         if fixed := self.fixed_knobs:
             return [self._fixed_bytes(card, fixed)] * (len(steps) + 1)
@@ -69,7 +69,7 @@ class Tenant:
 
     def plan(self, card: Card, share_bytes: float) -> Plan:
         """For a server that must stay within this much."""
-        share = self.fixed_knobs or self.asked
+        share = self.fixed_knobs or self.typed
         if not share.utilization:
             share = replace(share, utilization=min(1, utilization_for(self.setup, share, card, share_bytes)))
         locked = self.policy.locked | {"gpu-memory-utilization", "enable-extensible-kv-cache"}
@@ -77,7 +77,7 @@ class Tenant:
         plan = replace(plan, can_rehearsal_tell=False)  # It takes one server.
         if plan.verdict == "does_not_fit":
             return plan
-        changes = describe(learn(self.setup, []), self.asked, plan.knobs)
+        changes = describe(learn(self.setup, []), self.typed, plan.knobs)
         worded = (replace(one, cost="its share of the card") if one.knob == "utilization" else one for one in changes)
         return replace(plan, changes=tuple(worded))
 
@@ -114,7 +114,7 @@ def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:
         )
         elsewhere = WayOut(f"another card for one of the servers, or one with {size(card.total_bytes + shortfall)}")
         return [
-            Plan("does_not_fit", reason, one.asked, ways_out=(*_ways_out(one, card, share - shortfall), elsewhere))
+            Plan("does_not_fit", reason, one.typed, ways_out=(*_ways_out(one, card, share - shortfall), elsewhere))
             for one, share in zip(tenants, shares, strict=True)
         ]
     for wants in further:

@@ -73,43 +73,45 @@ class Plan:
         return replace(self, verdict=verdict, reason=reason, can_rehearsal_tell=False)
 
 
-def failing(setup: Setup, asked: Knobs, policy: Policy, failure: Diagnosis, earlier: Sequence[Attempt] = ()) -> Problem:
+def failing(
+    setup: Setup, permitted: Knobs, policy: Policy, failure: Diagnosis, earlier: Sequence[Attempt] = ()
+) -> Problem:
     """The search's problem, had these settings been launched and failed."""
-    return Problem.of(setup, asked, policy, [Attempt.foreseen(setup, asked, failure)], earlier)
+    return Problem.of(setup, permitted, policy, [Attempt.foreseen(setup, permitted, failure)], earlier)
 
 
-def leanest(setup: Setup, asked: Knobs, policy: Policy, *kept: str) -> Knobs:
+def leanest(setup: Setup, permitted: Knobs, policy: Policy, *kept: str) -> Knobs:
     """With everything given up that may be, except these knobs. It is much quicker than a search."""
-    short = Attempt.foreseen(setup, asked, Diagnosis(Stage.KV_TOO_SMALL))
-    return Search(Problem(learn(setup, []), asked, policy, [short]).without(*kept)).leanest()
+    short = Attempt.foreseen(setup, permitted, Diagnosis(Stage.KV_TOO_SMALL))
+    return Search(Problem(learn(setup, []), permitted, policy, [short]).without(*kept)).leanest()
 
 
-def with_sure_context(knobs: Knobs, asked: Knobs, policy: Policy, found: Judgement) -> Knobs:
+def with_sure_context(knobs: Knobs, permitted: Knobs, policy: Policy, found: Judgement) -> Knobs:
     """A context that safeserve shortens is made short enough for plain vLLM, which has no second attempt."""
     length = in_whole_blocks(found.surely_longest)
-    is_ours = knobs.fixed_length and knobs.fixed_length != asked.fixed_length and not found.is_guess
+    is_ours = knobs.fixed_length and knobs.fixed_length != permitted.fixed_length and not found.is_guess
     is_shorter = policy.least_length <= length and found.surely_longest < found.length
     return replace(knobs, max_model_len=length) if is_ours and is_shorter else knobs
 
 
-def decide(setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Decision:
-    given = judge(setup, asked, policy, earlier)
+def decide(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Decision:
+    given = judge(setup, permitted, policy, earlier)
     if given.answer is Answer.YES:
-        return Decision("fits", given, asked, given)
+        return Decision("fits", given, permitted, given)
     if given.answer is Answer.MAYBE:
-        auto = auto_if_doubtful(setup, asked, policy, earlier)
-        knobs = auto.knobs if auto else asked
+        auto = auto_if_doubtful(setup, permitted, policy, earlier)
+        knobs = auto.knobs if auto else permitted
         return Decision("uncertain", given, knobs, judge(setup, knobs, policy, earlier) if auto else given)
     assert given.failure
-    problem = failing(setup, asked, policy, given.failure, earlier)
+    problem = failing(setup, permitted, policy, given.failure, earlier)
 
     def changed_to(knobs: Knobs) -> Decision:
-        knobs = with_sure_context(knobs, asked, policy, judge(setup, knobs, policy, earlier))
+        knobs = with_sure_context(knobs, permitted, policy, judge(setup, knobs, policy, earlier))
         shown = judge(setup, knobs, policy, earlier)
         return Decision(_AFTER_CHANGES[shown.answer], given, knobs, shown)
 
     if not (found := searched(problem)):
-        return Decision("does_not_fit", given, asked, given)
+        return Decision("does_not_fit", given, permitted, given)
     # The search counts on another attempt if it is wrong, so it may take a long shot. Plain vLLM has only one.
     cheapest = changed_to(found.knobs)
     if cheapest.verdict == "does_not_fit" and (surer := Search(problem, least_chance=_SURE_CHANCE).best()):
@@ -146,22 +148,22 @@ def with_figures(plan: Plan, setup: Setup, knobs: Knobs, policy: Policy, earlier
 
 
 def what_keeps_the_context(
-    setup: Setup, asked: Knobs, policy: Policy, earlier: Sequence[Attempt]
+    setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt]
 ) -> tuple[WayOut, ...]:
     whole = replace(policy, locked=policy.locked | {"max-model-len"})
-    return tuple(more_room(failing(setup, asked, whole, Diagnosis(Stage.KV_TOO_SMALL), earlier)))
+    return tuple(more_room(failing(setup, permitted, whole, Diagnosis(Stage.KV_TOO_SMALL), earlier)))
 
 
 def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
     ceiling = within_ceilings(setup, typed, policy)
-    asked = ceiling.knobs
-    decision = decide(setup, asked, policy, earlier)
+    permitted = ceiling.knobs
+    decision = decide(setup, permitted, policy, earlier)
     given, shown = decision.given, decision.shown
-    plan = with_figures(Plan(decision.verdict, given.reason, decision.knobs), setup, asked, policy, earlier)
+    plan = with_figures(Plan(decision.verdict, given.reason, decision.knobs), setup, permitted, policy, earlier)
     if decision.verdict == "does_not_fit":
         assert given.failure
-        end = dead_end(failing(setup, asked, policy, given.failure, earlier))
+        end = dead_end(failing(setup, permitted, policy, given.failure, earlier))
         has_shortfall = given.failure.stage in (*SHORTAGES, Stage.WEIGHTS) and not setup.options.fixed_blocks
         plan = plan.refused(
             end.reason if has_shortfall else f"{given.reason}, and nothing permitted helps", end.ways_out
@@ -170,7 +172,7 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
         reasons = [ceiling.why, given.reason]
         if given.answer is Answer.NO and shown.answer is Answer.MAYBE:
             reasons.append(f"after the changes, {shown.reason}")
-        is_as_permitted = decision.knobs == asked
+        is_as_permitted = decision.knobs == permitted
         plan = replace(
             plan,
             reason="; ".join(filter(None, reasons)),
@@ -180,5 +182,5 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
             and not (setup.card and (setup.card.rocm or setup.card.unified)),
         )
     if plan.shortfall_bytes and not plan.ways_out:
-        plan = replace(plan, ways_out=what_keeps_the_context(setup, asked, policy, earlier))
+        plan = replace(plan, ways_out=what_keeps_the_context(setup, permitted, policy, earlier))
     return plan

@@ -1,4 +1,4 @@
-"""The host's ports, disks and memory."""
+"""The host's ports, disks and memory, and the limits of this process's control group."""
 
 import errno
 import os
@@ -7,10 +7,16 @@ import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from safeserve.engine.fixed_flags import Address
+
+# The rows of memory.stat that the kernel cannot drop as it drops page cache.
+_HELD_IN_V1, _HELD_IN_V2 = ("total_rss", "total_shmem"), ("anon", "shmem", "kernel")
+# Without a limit, cgroup v1 shows a number just under 2**63.
+_UNLIMITED_BYTES = 2**62
 
 
 def connect(address: Address, timeout: float) -> socket.socket:
@@ -115,3 +121,29 @@ def oom_kills() -> int:
 
 def shared_memory_bytes() -> int | None:
     return free_disk_bytes(Path("/dev/shm")) if os.path.isdir("/dev/shm") else None
+
+
+class MemoryUse(NamedTuple):
+    held_bytes: int
+    limit_bytes: int
+
+    @property
+    def share(self) -> float:
+        return self.held_bytes / self.limit_bytes
+
+
+def _held_bytes(stat: str) -> int:
+    rows = dict(line.partition(" ")[::2] for line in stat.splitlines())
+    names = _HELD_IN_V1 if "total_rss" in rows else _HELD_IN_V2
+    return sum(int(rows[name]) for name in names if rows.get(name, "").isdecimal())
+
+
+def memory_use() -> MemoryUse | None:
+    """Of the fullest group, from this process's own upwards. None where none has a limit."""
+    limits, stats = cgroup_files("memory.max", "memory.limit_in_bytes"), cgroup_files("memory.stat", "memory.stat")
+    uses = [
+        MemoryUse(_held_bytes(stat), int(limit))
+        for limit, stat in zip(limits, stats, strict=False)  # The root group has no limit file.
+        if limit.strip().isdecimal() and 0 < int(limit) < _UNLIMITED_BYTES
+    ]
+    return max(uses, key=lambda use: use.share, default=None)

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -109,3 +110,20 @@ def visible_gpus(environ: Mapping[str, str], device_ids: str | None = None, root
     if not gpus:
         raise NoGpuInfo("no NVIDIA GPU is visible")
     return gpus
+
+
+def _has_vgpu() -> bool:
+    try:
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU in map(pynvml.nvmlDeviceGetVirtualizationMode, handles)
+        finally:
+            pynvml.nvmlShutdown()
+    except (pynvml.NVMLError, OSError):
+        return False
+
+
+@cache
+def gpu_is_virtualized() -> bool:
+    return "microsoft" in platform.release().lower() or _has_vgpu()

@@ -3,13 +3,16 @@
 import math
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
 
 from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
+from safeserve.preflight.hub import repository_name
 from safeserve.probes.client import Client
-from safeserve.probes.downloads import peer_progress
 from safeserve.process.server import Abort, Server
 
 # After a process has declared its failure, the others get this long to print theirs and exit.
@@ -26,6 +29,40 @@ class Ready:
     model_id: str | None = None
     request_path: str | None = None  # the one that took the smoke request
     demands_key: bool = False  # it answered 401 to a request that had no key
+
+
+def _open_locks(process: psutil.Process) -> set[str]:
+    try:
+        return {file.path for file in process.open_files() if file.path.endswith(".lock")}
+    except (psutil.Error, OSError):
+        return set()
+
+
+def _moved_by_lock_holders(server: Server, model: str) -> Iterator[int]:
+    """A waiter may open the lock only for an instant at a time, but vLLM and the hub name theirs after the model."""
+    members = server.tree.members.alive()
+    ours = set[str]().union(*map(_open_locks, members))
+    names = (f"{model.replace('/', '-')}.lock", f"/{repository_name(model)}/")
+    for process in set(psutil.process_iter()) - set(members):
+        if any(lock in ours or any(name in lock for name in names) for lock in _open_locks(process)):
+            with suppress(psutil.Error, AttributeError, ValueError):
+                yield process.io_counters().write_chars
+
+
+def _downloaded(server: Server, model: str) -> Iterator[int]:
+    """A replica in another container shows only through the files on a shared volume."""
+    for cache in server.launch.cache_folders:
+        with suppress(OSError, ValueError):
+            for blob in Path(cache, repository_name(model), "blobs").iterdir():
+                with suppress(OSError):
+                    status = blob.stat()
+                    yield status.st_size + status.st_blocks  # A file may be given its full size first.
+
+
+def peer_progress(server: Server) -> int:
+    """A number that changes while another process downloads this server's model."""
+    model = server.launch.model
+    return sum(_moved_by_lock_holders(server, model)) + sum(_downloaded(server, model))
 
 
 class StartGuard:

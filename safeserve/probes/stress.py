@@ -55,7 +55,7 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class _Load:
+class _Traffic:
     name: str
     path: str
     bodies: list[Callable[[], dict[str, Any]]]  # built when sent: together they can be millions of tokens
@@ -86,7 +86,7 @@ class Stress:
 
     def _prompts(
         self, name: str, count: int, tokens: int, output: int, connections: int = _CONNECTIONS, **options: Any
-    ) -> _Load:
+    ) -> _Traffic:
         def body(share: int) -> Callable[[], dict[str, Any]]:
             def build() -> dict[str, Any]:
                 # Random from the first token, so that no prefix is ever found in the cache.
@@ -99,9 +99,9 @@ class Stress:
 
         connections = max(connections, ceil_div(count, _MOST_PROMPTS))
         shares = [len(range(first, count, connections)) for first in range(min(count, connections))]
-        return _Load(name, self._path, [body(share) for share in shares], tokens=count * (tokens + output))
+        return _Traffic(name, self._path, [body(share) for share in shares], tokens=count * (tokens + output))
 
-    def _loads(self) -> Iterator[_Load]:
+    def _loads(self) -> Iterator[_Traffic]:
         bounds = self._bounds
         length, seqs = bounds.length, bounds.seqs
         yield self._prompts(f"a prompt of the full {length:,} tokens", 1, length - 1, 1)
@@ -120,7 +120,7 @@ class Stress:
         if bounds.cache_tokens and bounds.fills_cache:
             yield self._full_cache(bounds.cache_tokens)
 
-    def _crowd(self) -> _Load:
+    def _crowd(self) -> _Traffic:
         bounds, seqs = self._bounds, self._bounds.seqs
         # Each runs for as long as its share of the cache lasts, and as many again wait to replace any that end.
         output = min(bounds.length // 2, max(_DECODE_TOKENS, min(1024, (bounds.cache_tokens or 0) // seqs - 64)))
@@ -137,9 +137,9 @@ class Stress:
             """A full cache admits no more, so then the most that can run are running."""
             return seqs if (metrics.cache_usage or 0) >= _REACHED_SHARE else metrics.values.get("num_requests_running")
 
-        return _Load(name, self._path, bodies, running, _REACHED_SHARE * seqs)
+        return _Traffic(name, self._path, bodies, running, _REACHED_SHARE * seqs)
 
-    def _full_cache(self, cache_tokens: int) -> _Load:
+    def _full_cache(self, cache_tokens: int) -> _Traffic:
         bounds = self._bounds
         # vLLM admits a prompt only if all of it fits, so the last gap is closed by many short ones and their output.
         each = min(bounds.length, max(ceil_div(cache_tokens, bounds.seqs), cache_tokens // 40, 64))
@@ -148,9 +148,9 @@ class Stress:
         load = self._prompts("", count, each - output, output, _CONNECTIONS, **_HUNGRY)
         reachable = min(1, count * each / cache_tokens)
         name = "a full KV cache" if reachable == 1 else f"the {reachable:.0%} of the KV cache that requests can fill"
-        return _Load(name, load.path, load.bodies, lambda metrics: metrics.cache_usage, _REACHED_SHARE * reachable)
+        return _Traffic(name, load.path, load.bodies, lambda metrics: metrics.cache_usage, _REACHED_SHARE * reachable)
 
-    def _images(self) -> _Load:
+    def _images(self) -> _Traffic:
         count = min(self._bounds.images, _MOST_IMAGES)
 
         def build() -> dict[str, Any]:
@@ -160,7 +160,7 @@ class Stress:
             return self._model | {"messages": [message]} | ({"max_tokens": 4} if self._generates else {})
 
         name = f"prompts with {count} x {_IMAGE_PIXELS}-pixel square images"
-        return _Load(name, "/v1/chat/completions" if self._generates else self._path, [build] * 4)
+        return _Traffic(name, "/v1/chat/completions" if self._generates else self._path, [build] * 4)
 
     def __call__(self, server: Server) -> StressReport:
         began, loads = time.monotonic(), list(self._loads())
@@ -184,7 +184,7 @@ class Stress:
         rate = round(tokens / (time.monotonic() - began), 1)
         return StressReport(exercised=exercised, not_exercised=missed, tokens_per_second=rate)
 
-    def _require_survival(self, server: Server, load: _Load, replies: list[Reply]) -> None:
+    def _require_survival(self, server: Server, load: _Traffic, replies: list[Reply]) -> None:
         client = Client(server)
         checked = [*replies, client.request("/health", timeout=_BUSY_SECONDS)]
         # /health says 200 even when the engine hangs, which requests that were abandoned cannot show.
@@ -195,7 +195,7 @@ class Stress:
             server.pause(2)  # for vLLM to log why
             raise Abort(f"the server failed under {load.name}" + (f" ({failed})" if failed else ""))
 
-    def _drive(self, server: Server, load: _Load, share_seconds: float, most_seconds: float) -> str | None:
+    def _drive(self, server: Server, load: _Traffic, share_seconds: float, most_seconds: float) -> str | None:
         """Returns why the load was not reached. Raises Abort if the server failed under it, or never answered."""
         client, peak, at_target, began = Client(server), None, 0, time.monotonic()
         first_tokens, responded = client.metrics(_BUSY_SECONDS).tokens, False

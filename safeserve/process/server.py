@@ -7,6 +7,7 @@ import stat
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,14 +26,13 @@ from safeserve.errors import Exit, SafeserveError, Stopped, shell_status
 from safeserve.files import reason
 from safeserve.preflight import host
 from safeserve.preflight.hub import cache_folders
+from safeserve.preflight.nvidia import gpu_is_virtualized
 from safeserve.preflight.program import Program
-from safeserve.preflight.virtualization import gpu_is_virtualized
 from safeserve.process.job import Job
-from safeserve.process.last_note import LastNote
-from safeserve.process.oom_kills import OomKills
 from safeserve.process.signals import STOPS, SUSPENDS, Signals
 from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
+from safeserve.profiles.last_note import LastNote
 from safeserve.report.console import Console
 from safeserve.report.events import now
 from safeserve.report.systemd import SOCKET_VARIABLE
@@ -42,6 +42,9 @@ T = TypeVar("T")
 _SHUTDOWN_SECONDS = 20
 # The status after SIGKILL: of vLLM itself, and of a shell or `docker run` around it.
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+# vLLM logs an error within this long of losing a process. A kill that it outlives by more was of some other process.
+_NOTICED_SECONDS = 6
+_SAMPLE_SECONDS = 1
 
 
 @dataclass
@@ -98,6 +101,25 @@ def _on_this_host(found: Diagnosis, launch: Launch) -> Diagnosis:
     if found.stage is Stage.HOST_MEMORY:
         return in_circumstances(found, host_limit_bytes=host.memory_limit_bytes())
     return in_circumstances(found, [Sign.VIRTUALIZED] * (not launch.is_emulated and gpu_is_virtualized()))
+
+
+class OomKills:
+    def __init__(self) -> None:
+        self._at_launch = host.oom_kills()
+        self._samples = deque([(time.monotonic(), self._at_launch)])
+
+    def note_that_all_is_well(self) -> None:
+        if (now := time.monotonic()) - self._samples[-1][0] < _SAMPLE_SECONDS:
+            return
+        self._samples.append((now, host.oom_kills()))
+        while now - self._samples[1][0] > _NOTICED_SECONDS:
+            self._samples.popleft()
+
+    def any_since_launch(self) -> bool:
+        return host.oom_kills() > self._at_launch
+
+    def any_since_all_was_well(self) -> bool:
+        return host.oom_kills() > self._samples[0][1]
 
 
 class Server:
@@ -185,7 +207,7 @@ class Server:
                     guard()
                 if not self.transcript.reader.has_failures:
                     self._oom_kills.note_that_all_is_well()
-                self._note.update(self.transcript.reader.phase, self.tree.members)
+                self._note.update(self.transcript.reader.phase, self.tree.members.alive)
                 self.console.report_drops()
                 self._signals.sleep(tick)
         except Abort as abort:

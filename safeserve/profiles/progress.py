@@ -20,7 +20,7 @@ HOPELESS_SECONDS = 15 * 60
 _MOST_ATTEMPTS = 50
 
 
-class Progress(Saved):
+class SavedSearch(Saved):
     FOLDER: ClassVar = "progress"
     KEPT_SECONDS: ClassVar = 24 * 3600
 
@@ -54,9 +54,9 @@ class Progress(Saved):
 
 class ProgressFile:
     def __init__(self, store: Store, fingerprint: Fingerprint) -> None:
-        self._file, self._fingerprint = SavedFile(store, Progress, stem_of(fingerprint)), fingerprint
+        self._file, self._fingerprint = SavedFile(store, SavedSearch, stem_of(fingerprint)), fingerprint
 
-    def load(self, card: Card | None) -> Progress | None:
+    def load(self, card: Card | None) -> SavedSearch | None:
         """What was saved, if it still describes this machine."""
         saved = self._file.load()
         return saved if saved and saved.describes(self._fingerprint, card) else None
@@ -70,7 +70,7 @@ class ProgressFile:
         confirmed: bool = True,
     ) -> None:
         newest = [replace(one, diagnosis=replace(one.diagnosis, evidence=())) for one in history[-_MOST_ATTEMPTS:]]
-        progress = Progress(
+        progress = SavedSearch(
             fingerprint=self._fingerprint,
             free_bytes=card.free_bytes if card else None,
             history=list(map(StoredAttempt.of, newest)),

@@ -19,7 +19,7 @@ from safeserve.files import read_json, require_plain_file
 from safeserve.preflight.machine import Machine, model_name
 from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, holds_secret
-from safeserve.profiles.stored_types import Count, Strict, Time, first_problem, moment
+from safeserve.profiles.stored_types import Count, StoredModel, Time, first_problem, moment
 from safeserve.remedies.types import Policy
 from safeserve.units import GIB, MIB
 
@@ -34,7 +34,7 @@ _SAME_SIZE_SHARE = 0.1
 _MOST_GUESSES = 24  # as many as one line of each kind gives
 
 
-class GpuKind(Strict):
+class GpuKind(StoredModel):
     name: str
     total_bytes: Count
 
@@ -49,7 +49,7 @@ class GpuKind(Strict):
         return False
 
 
-class Fingerprint(Strict):
+class Fingerprint(StoredModel):
     """A profile is reused only where all of this is the same."""
 
     model: str
@@ -61,7 +61,7 @@ class Fingerprint(Strict):
     policy: dict[str, str] = Field(description="The --safe-* options that limit remedies")
 
     @classmethod
-    def of(cls, machine: Machine, asked: Knobs, policy: Policy) -> "Fingerprint":
+    def of(cls, machine: Machine, typed: Knobs, policy: Policy) -> "Fingerprint":
         command, environ = machine.command, machine.environ
         flags = {}
         for name, entries in command.effective().items():
@@ -73,7 +73,7 @@ class Fingerprint(Strict):
             model=_printable(without_credentials(model_name(command) or "unknown")),
             model_digest=machine.files.digest,
             revision=machine.files.commit,
-            gpus=gpu_kinds(machine, asked),
+            gpus=gpu_kinds(machine, typed),
             vllm_version=command.release.version,
             flags={
                 name: _printable(text) for name, text in (flags | dict(Needs.of(command, environ).variables)).items()
@@ -154,26 +154,26 @@ def _changes(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
             yield f"{name} was {before.get(name, 'not given')} and is now {now.get(name, 'not given')}"
 
 
-class AttemptRecord(Strict):
+class AttemptRecord(StoredModel):
     settings: dict[str, Any] = Field(description="Those that differ from what was requested")
     stage: str = Field(description="A stage of `safeserve diagnose`; `none` for a launch that did not fail")
     summary: str
 
 
-class Served(Strict):
+class Served(StoredModel):
     max_model_len: int | None = None
     max_concurrency: float | None = Field(None, description="Full-length requests that the cache holds")
     kv_cache_tokens: int | None = None
     kv_cache_bytes: int | None = None
 
 
-class StressReport(Strict):
+class StressReport(StoredModel):
     exercised: list[str]
     not_exercised: list[str]
     tokens_per_second: float = Field(description="Prompt and output tokens together, over the whole probe")
 
 
-class Record(Strict):
+class Record(StoredModel):
     """What a safeserve profile was made for, and what was seen when it ran."""
 
     format: Literal[1] = Field(alias="schema")

@@ -15,10 +15,10 @@ from pydantic import Field, ValidationError
 from safeserve.errors import UsageError
 from safeserve.files import read_json, reason, require_plain_file, write_atomically
 from safeserve.profiles.store import Store, prune
-from safeserve.profiles.stored_types import Strict, first_problem
+from safeserve.profiles.stored_types import StoredModel, first_problem
 
 
-class Saved(Strict):
+class Saved(StoredModel):
     """The contents of one kind of file. Its fields are a stored format, so they are only ever added to."""
 
     FOLDER: ClassVar[str]

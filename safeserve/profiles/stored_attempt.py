@@ -5,13 +5,13 @@ from pydantic import Field
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.engine.knobs import Knobs
-from safeserve.profiles.stored_types import Strict
+from safeserve.profiles.stored_types import StoredModel
 from safeserve.remedies.types import Attempt, Outcome
 
 _SIGNS = {sign.value: sign for sign in Sign}
 
 
-class StoredDiagnosis(Strict):
+class StoredDiagnosis(StoredModel):
     stage: Stage
     figures: dict[str, float] = Field(default_factory=dict)  # and the signs
     evidence: tuple[str, ...] = ()
@@ -33,7 +33,7 @@ class StoredDiagnosis(Strict):
         )
 
 
-class StoredAttempt(Strict):
+class StoredAttempt(StoredModel):
     knobs: Knobs
     diagnosis: StoredDiagnosis
     card: Card | None = None

@@ -20,7 +20,7 @@ Time = Annotated[str, AfterValidator(_checked_time)]
 Count = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 
-class Strict(BaseModel):
+class StoredModel(BaseModel):
     # Keys that a later release adds within the same format are ignored.
     model_config = ConfigDict(
         frozen=True, defer_build=True, populate_by_name=True, protected_namespaces=(), allow_inf_nan=False

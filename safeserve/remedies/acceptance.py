@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from safeserve.budget.cache import Workload, in_whole_blocks, layout
+from safeserve.budget.cache import Workload, cache_layout, in_whole_blocks
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.knobs import AUTO, Knobs
@@ -43,24 +43,24 @@ def length_when_compiling(setup: Setup, history: Sequence[Attempt], length: int)
 
 def _requests_held(setup: Setup, knobs: Knobs, workload: Workload, context: int, full_requests: float) -> float:
     """vLLM logs how many requests of the whole context its cache holds."""
-    blocks = layout(setup, knobs)
+    blocks = cache_layout(setup, knobs)
     typical = blocks.request_blocks(workload.length_within(context))
     return full_requests * blocks.request_blocks(context) / typical if typical else full_requests
 
 
-def shortfall_in_log(setup: Setup, policy: Policy, asked: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
+def shortfall_in_log(setup: Setup, policy: Policy, permitted: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
     """A start that vLLM is content with, but whose context or concurrency is not what was required."""
     figures = seen.figures
     # An extensible cache's first fit is a ceiling, which is enough to tell that it is too short.
     length = figures.get("final_len") or figures.get("fitted_len")
     if not length:
         return None
-    typed = asked.fixed_length
+    typed = permitted.fixed_length
     floor = min(policy.least_length, typed or figures.get("model_max_len", policy.least_length))
     workload = policy.workload(setup)
     held = _requests_held(setup, knobs, workload, int(length), figures.get("max_concurrency", workload.requests))
     # The user's own `auto` has no floor unless they set one: plain vLLM would serve whatever fits.
-    guarded = knobs.max_model_len == AUTO and (asked.max_model_len != AUTO or policy.min_len_is_typed)
+    guarded = knobs.max_model_len == AUTO and (permitted.max_model_len != AUTO or policy.min_len_is_typed)
     if guarded and length < floor:
         option = "--safe-min-len" if floor <= policy.min_len else "--safe-typical-len"
         cause = f"a context of {length:,.0f}, below the {floor:,.0f} of {option}"
@@ -89,7 +89,7 @@ def second_start_gains(problem: Problem) -> bool:
     """Whether safeserve's own `auto` got a shorter context than it will get now that vLLM has compiled."""
     last, costs = problem.last, problem.costs
     length, whole = last.diagnosis.figures.get("final_len"), problem.wanted_length
-    is_ours = last.knobs.max_model_len == AUTO != problem.asked.max_model_len
+    is_ours = last.knobs.max_model_len == AUTO != problem.permitted.max_model_len
     is_first = sum(attempt.knobs == last.knobs for attempt in problem.history) == 1
     if not (
         length and length < whole and is_ours and is_first and has_compiled(last) and what_has_changed(problem, last)
@@ -100,14 +100,14 @@ def second_start_gains(problem: Problem) -> bool:
     return warm_length >= min(whole, _WORTHWHILE_GAIN * length)
 
 
-def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt]) -> bool:
+def needless_cuts(setup: Setup, permitted: Knobs, policy: Policy, history: Sequence[Attempt]) -> bool:
     """Whether the last attempt, whose cache has now been measured, gave up much more than it had to."""
     *earlier, last = history
     figures = last.diagnosis.figures
     shortened = figures.get("final_len", 0) < figures.get("model_max_len", 0)
     cut = [
         knob
-        for knob in asked.differences(last.knobs)
+        for knob in permitted.differences(last.knobs)
         if knob != "max_model_len" or last.knobs.max_model_len != AUTO or shortened
     ]
     # A saved profile has been weighed already, and so has a search that once had a working server.
@@ -115,5 +115,5 @@ def needless_cuts(setup: Setup, asked: Knobs, policy: Policy, history: Sequence[
     from_profile = not earlier and last.knobs.max_model_len != AUTO
     if not cut or settled or from_profile:
         return False
-    problem = Problem.of(setup, asked, policy, history)
+    problem = Problem.of(setup, permitted, policy, history)
     return second_start_gains(problem) or bool(better_settings(problem, last, WASTED_LAUNCH))

@@ -14,13 +14,13 @@ from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Pa
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
 from safeserve.errors import WayOut
+from safeserve.remedies.changes import cause
 from safeserve.remedies.choose import remedy
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end, with_permission
 from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
 from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, ROWS
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.reasons import cause
 from safeserve.remedies.repeats import transient
 from safeserve.remedies.search import Search
 from safeserve.remedies.suspects import FLAG_FOR
@@ -146,7 +146,7 @@ def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | 
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
 
 
-def _everything(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
+def _advice_in_order(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
     last, found = problem.last, problem.last.diagnosis
     if why := transient(problem):
         yield Remedy(last.knobs, why)
@@ -175,7 +175,7 @@ def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | W
         # The graphs took nothing from this cache. The loop may still hope that compiling did; advice must be surer.
         problem = problem.without("eager")
     given: set[Knobs | WayOut] = set()
-    for item in _everything(problem, knows_settings):
+    for item in _advice_in_order(problem, knows_settings):
         if (key := item.knobs if isinstance(item, Remedy) else item) not in given:
             given.add(key)
             yield item

@@ -9,7 +9,7 @@ from safeserve.diagnosis.stages import Part, Sign, Stage
 from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.errors import WayOut
 from safeserve.remedies.acceptance import second_start_gains, setback_price
-from safeserve.remedies.changes import describe
+from safeserve.remedies.changes import cause, describe, reason_for
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
 from safeserve.remedies.guesses import is_about_gpu_bytes
@@ -17,7 +17,6 @@ from safeserve.remedies.knob_table import ROWS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import AUTO_LENGTH, Problem
-from safeserve.remedies.reasons import cause, reason_for
 from safeserve.remedies.repeats import restart_as_before, transient
 from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
@@ -93,7 +92,7 @@ def _next(problem: Problem) -> Remedy | DeadEnd:
 
 
 def choose(
-    setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
+    setup: Setup, permitted: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
 ) -> Remedy | DeadEnd:
     """`setup.card` is the card as it is now; `history` ends with the attempt that has just failed.
 
@@ -104,13 +103,13 @@ def choose(
     accepted: list[Attempt] = []
     withdrawn: set[str] = set()
     for attempt in history:
-        if blamed := _blamed_change(attempt, accepted[-1].knobs if accepted else asked, may_guess=not withdrawn):
+        if blamed := _blamed_change(attempt, accepted[-1].knobs if accepted else permitted, may_guess=not withdrawn):
             withdrawn.add(blamed)
         else:
             accepted.append(attempt)
-    outcome: Remedy | DeadEnd = Remedy(asked, "")
+    outcome: Remedy | DeadEnd = Remedy(permitted, "")
     if accepted:
-        outcome = _next(Problem.of(setup, asked, policy, accepted, earlier).without(*withdrawn))
+        outcome = _next(Problem.of(setup, permitted, policy, accepted, earlier).without(*withdrawn))
     if isinstance(outcome, DeadEnd) or not blamed:  # for the last attempt
         return outcome
     changes = describe(learn(setup, [*earlier, *accepted]), history[-1].knobs, outcome.knobs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
-from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, layout
+from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, cache_layout
 from safeserve.budget.estimate import overhead
 from safeserve.budget.setup import TYPICAL_SHAPE, Card, Limits, Model, Setup
 from safeserve.budget.weights import weight_bytes
@@ -193,7 +193,7 @@ def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
     compiles = usual.compile and not (is_warm or (costs.warm and compile_key(setup, knobs) in costs.warm))
     compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
     aside = set_aside(costs.overheads, batch, compiling, units)
-    blocks = layout(setup, knobs)
+    blocks = cache_layout(setup, knobs)
     peaks = batch, max(batch, usual.real_sampler, usual.prompt_logprobs), serving, compiling
     return Load(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
 

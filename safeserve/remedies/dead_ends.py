@@ -58,7 +58,7 @@ def _likely(problem: Problem) -> bool:
 
 
 def _flags(problem: Problem, knobs: Knobs) -> tuple[str, ...]:
-    return tuple(changed_words(Command.parse([], problem.setup.release), problem.asked, knobs))
+    return tuple(changed_words(Command.parse([], problem.setup.release), problem.permitted, knobs))
 
 
 def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
@@ -127,7 +127,7 @@ def _permits(permission: str, knob: str) -> bool:
 
 
 def _cost_of(problem: Problem, knobs: Knobs, permission: str) -> str:
-    changes = describe(problem.costs, problem.asked, knobs)
+    changes = describe(problem.costs, problem.permitted, knobs)
     return "; ".join(change.cost for change in changes if _permits(permission, change.knob))
 
 
@@ -138,7 +138,7 @@ def _lacks_gpus(problem: Problem, knobs: Knobs) -> bool:
 
 def _limit_that_holds(problem: Problem, length: int) -> str | None:
     """A size for --safe-memory, where one that was given is all that stands in the way of this context."""
-    setup, policy, knobs = problem.setup, problem.policy, problem.asked
+    setup, policy, knobs = problem.setup, problem.policy, problem.permitted
     if not (setup.card and setup.model and (policy.memory.size_bytes or policy.memory.share)):
         return None
     cache = needed_cache_bytes(setup, knobs, length, policy)
@@ -157,7 +157,7 @@ def what_keeps_the_context(problem: Problem) -> Iterator[WayOut]:
         and (best := Search(whole).best())
         and best.chance >= LIKELY
     ):
-        changes = describe(problem.costs, problem.asked, best.knobs)
+        changes = describe(problem.costs, problem.permitted, best.knobs)
         costs = "; ".join(change.cost for change in changes) or "a second start"
         yield WayOut(f"--safe-prefer context: {costs}", _flags(problem, best.knobs))
     for permission, found in with_permission(whole.without("eager")):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import (
     CONTEXT_BYTES,
     VARIATION_BYTES,
@@ -39,7 +39,7 @@ def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
 def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: Policy) -> int:
     if not (setup.model and length):
         return _PROBING_CACHE_BYTES
-    blocks = layout(setup, knobs)
+    blocks = cache_layout(setup, knobs)
     needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
     return max(1, math.ceil(needed / MIB)) * MIB
 

@@ -54,7 +54,7 @@ _SHORTFALLS = {
 _AS_ESTIMATED_SHARE = 0.7
 
 
-class _Run(NamedTuple):
+class _StepRun(NamedTuple):
     """One attempt's run of a step."""
 
     attempt: Attempt
@@ -106,7 +106,7 @@ def _as_it_ran(attempt: Attempt, units: Units) -> Units:
     return {**units, Follows.TOKENS: tokens} if FEWEST_TOKENS < tokens < units[Follows.TOKENS] else units
 
 
-def _first_guesses(costs: Costs, step: Step, failure: _Run) -> list[Guess]:
+def _first_guesses(costs: Costs, step: Step, failure: _StepRun) -> list[Guess]:
     accused = suspect_of(costs.setup, failure.attempt).follows
     odds = dict.fromkeys(_POSSIBLE[step], _OTHER_ODDS) | {Follows.NOTHING: _CONSTANT_ODDS}
     odds |= dict.fromkeys(accused, _FURTHER_ODDS) | dict.fromkeys(accused[:1], _FIRST_ODDS)
@@ -122,7 +122,7 @@ def _first_guesses(costs: Costs, step: Step, failure: _Run) -> list[Guess]:
     return guesses if least else [*guesses, Guess(as_estimated, Follows.NOTHING, 0)]
 
 
-def _cut_in_vain(earlier: Sequence[_Run], failure: _Run) -> set[Follows]:
+def _cut_in_vain(earlier: Sequence[_StepRun], failure: _StepRun) -> set[Follows]:
     """What has been cut since the very same allocation failed before. That allocation cannot follow it."""
     same = [run for run in earlier if is_same_allocation(run.attempt, failure.attempt)]
     return {follows for run in same for follows in _IN_A_BATCH if failure.units[follows] < run.units[follows]}
@@ -131,7 +131,7 @@ def _cut_in_vain(earlier: Sequence[_Run], failure: _Run) -> set[Follows]:
 def with_guesses(costs: Costs, history: Sequence[Attempt], step: Step) -> Costs:
     """Keeps the guesses under which the step fails where it failed, and passes where it has passed since."""
     guesses: list[Guess] = []
-    failures: list[_Run] = []
+    failures: list[_StepRun] = []
     passed_with = dict(costs.passed_with)
     for number, attempt in enumerate(history):
         then = replace(costs.during(number), guesses={**costs.guesses, step: ()})
@@ -139,7 +139,7 @@ def with_guesses(costs: Costs, history: Sequence[Attempt], step: Step) -> Costs:
         spares = predict(then, attempt.knobs, load).spare_bytes
         if step not in spares:
             continue
-        run = _Run(attempt, _as_it_ran(attempt, load.units_in(step)), spares[step])
+        run = _StepRun(attempt, _as_it_ran(attempt, load.units_in(step)), spares[step])
         if failed_step(attempt) is step:
             costs = replace(costs, acquitted=costs.acquitted | {(step, one) for one in _cut_in_vain(failures, run)})
             failures.append(run)

@@ -14,7 +14,7 @@ FP8_TRADE_OFF = "halves the cache's size, and may lose accuracy"
 
 
 @dataclass(frozen=True)
-class Knob:
+class KnobRow:
     """A row of the table. `engine/knobs.py` knows how each release spells it, and `prices.py` what it costs."""
 
     name: str  # the field of `Knobs`
@@ -36,7 +36,7 @@ _SMALLER_CACHE, _FREE = "costs some of the KV cache", "costs nothing noticeable"
 _GRAPHS = (Follows.GRAPHS, Follows.LARGEST_GRAPH, Follows.TRIAL_BLOCKS)
 # Those of the search. Dearest first, which is the order in which it tries to do without them.
 KNOBS = (
-    Knob(
+    KnobRow(
         "max_model_len",
         "requests longer than {new} tokens are rejected",
         (Follows.CONTEXT,),
@@ -44,7 +44,7 @@ KNOBS = (
         risky=False,
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "cpu_offload_gb",
         "{new} GiB of weights cross PCIe on every step, which is many times slower",
         (Follows.WEIGHTS,),
@@ -52,14 +52,14 @@ KNOBS = (
         permission=("cpu-offload", "keep part of the weights in host RAM"),
         mention="offload",
     ),
-    Knob(
+    KnobRow(
         "text_only",
         "images, video and audio are rejected",
         (Follows.MEDIA,),
         lambda problem: [True] if values.is_multimodal(problem) else [],
         permission=("text-only", "turn multimodal input off"),
     ),
-    Knob(
+    KnobRow(
         "tensor_parallel",
         "uses {new} GPUs for each replica",
         (Follows.WEIGHTS,),
@@ -67,7 +67,7 @@ KNOBS = (
         permission=(MORE_GPUS, "raise the tensor-parallel size onto other free GPUs"),
         mention="tensor.parallel|world.size|available GPUs",
     ),
-    Knob(
+    KnobRow(
         "kv_cache_dtype",
         FP8_TRADE_OFF,
         (Follows.CONTEXT,),
@@ -75,13 +75,13 @@ KNOBS = (
         permission=("kv-fp8", "store the KV cache in fp8"),
         mention="fp8",
     ),
-    Knob(
+    KnobRow(
         "eager",
         "no compilation or CUDA graphs, so decoding is {slower}",
         (Follows.COMPILING, *_GRAPHS),
         lambda problem: [] if problem.setup.cpu else [True],
     ),
-    Knob(
+    KnobRow(
         "speculation",
         "no speculative decoding: the same answers, more slowly",
         (Follows.DRAFT_MODEL,),
@@ -89,7 +89,7 @@ KNOBS = (
         permission=_LESS_SPECULATION,
         risky=False,
     ),
-    Knob(
+    KnobRow(
         "max_pixels",
         f"images are scaled to {{new}} pixels and videos cut to {VIDEO_FRAMES} frames, which changes answers",
         (Follows.MEDIA,),
@@ -98,7 +98,7 @@ KNOBS = (
         mention="_pixels|num_frames",
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "max_loras",
         "the GPU holds {new} of the LoRA adapters at once; requests for others wait",
         (Follows.ADAPTERS,),
@@ -107,7 +107,7 @@ KNOBS = (
         risky=False,
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "draft_tokens",
         "speculation drafts {new} tokens a step, so decoding may be slower",
         (Follows.SEQUENCES,),
@@ -117,20 +117,20 @@ KNOBS = (
         mention="speculative.tokens",
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "media_limit",
         "a prompt may hold at most {new} of each kind of media",
         (Follows.MEDIA,),
         lambda problem: [1] if values.is_multimodal(problem) and problem.first.media_limit not in (0, 1) else [],
         permission=("less-media", "accept fewer images, videos and sounds in a prompt"),
     ),
-    Knob(
+    KnobRow(
         "extensible_cache",
         "the KV cache is sized by an estimate, and takes most of the margin that vLLM would have left free",
         values=values.without_extensible_cache,
         mention="extensible",
     ),
-    Knob(
+    KnobRow(
         "max_num_seqs",
         "at most {new} requests run at once; more wait",
         (Follows.SEQUENCES, *_GRAPHS),
@@ -138,7 +138,7 @@ KNOBS = (
         risky=False,
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "active_seqs",
         "at most {new} requests run at once; more wait",
         (Follows.SEQUENCES,),
@@ -147,7 +147,7 @@ KNOBS = (
         risky=False,
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "graph_mode",
         "attention runs outside the CUDA graphs, so decoding is {slower}",
         (Follows.GRAPHS,),
@@ -155,7 +155,7 @@ KNOBS = (
         allows=lambda _, knobs, __: not knobs.eager,
         mention="cudagraph.?mode",
     ),
-    Knob(
+    KnobRow(
         "max_capture_size",
         "steps of more than {new} tokens run without a CUDA graph; decoding is {slower}",
         _GRAPHS,
@@ -164,7 +164,7 @@ KNOBS = (
         mention="cudagraph.capture|capture.size",
         is_limit=True,
     ),
-    Knob(
+    KnobRow(
         "max_num_batched_tokens",
         "long prompts are read {new} tokens at a time, which is {slower}",
         (Follows.TOKENS,),
@@ -174,7 +174,7 @@ KNOBS = (
         is_limit=True,
         cost_when_raised="larger steps leave a little less for the KV cache",
     ),
-    Knob(
+    KnobRow(
         "scheduled_tokens",
         "long prompts are read {new} tokens at a time, which is {slower}",
         (Follows.TOKENS,),
@@ -184,21 +184,21 @@ KNOBS = (
         is_limit=True,
     ),
     # The headroom. The search solves for it, so these have no values.
-    Knob("utilization", _SMALLER_CACHE, permission=_MORE_MEMORY, risky=False),
-    Knob("kv_cache_bytes", _SMALLER_CACHE, permission=_MORE_MEMORY, risky=False),
-    Knob("startup_plan", "vLLM measures its memory again; its saved plan would ignore the utilization", risky=False),
+    KnobRow("utilization", _SMALLER_CACHE, permission=_MORE_MEMORY, risky=False),
+    KnobRow("kv_cache_bytes", _SMALLER_CACHE, permission=_MORE_MEMORY, risky=False),
+    KnobRow("startup_plan", "vLLM measures its memory again; its saved plan would ignore the utilization", risky=False),
 )
 # Those that only a row of `cures.py` sets.
 _ONLY_IN_CURES = (
-    Knob("expandable_segments", _FREE, mention="expandable.segments"),
-    Knob("wsl_pinned_memory", _FREE, risky=False),
-    Knob("workspace_bytes", "the larger workspace comes out of the KV cache", risky=False),
-    Knob("autotune", "FlashInfer picks its kernels by rule, which may be slower"),
-    Knob("build_jobs", "kernels are built {new} at a time, so the first start takes longer", risky=False),
-    Knob("unpinned_offload", "offloaded weights may reach the GPU more slowly"),
-    Knob("unmapped_offload", "offloaded weights are copied to the GPU for each step, which is slower"),
-    Knob("load_strategy", "weights load more slowly from a network filesystem", risky=False),
-    Knob("processor_cache_gb", "media that are sent again are more often processed again", risky=False),
+    KnobRow("expandable_segments", _FREE, mention="expandable.segments"),
+    KnobRow("wsl_pinned_memory", _FREE, risky=False),
+    KnobRow("workspace_bytes", "the larger workspace comes out of the KV cache", risky=False),
+    KnobRow("autotune", "FlashInfer picks its kernels by rule, which may be slower"),
+    KnobRow("build_jobs", "kernels are built {new} at a time, so the first start takes longer", risky=False),
+    KnobRow("unpinned_offload", "offloaded weights may reach the GPU more slowly"),
+    KnobRow("unmapped_offload", "offloaded weights are copied to the GPU for each step, which is slower"),
+    KnobRow("load_strategy", "weights load more slowly from a network filesystem", risky=False),
+    KnobRow("processor_cache_gb", "media that are sent again are more often processed again", risky=False),
 )
 ROWS = {knob.name: knob for knob in (*KNOBS, *_ONLY_IN_CURES)}
 PERMISSIONS = dict(knob.permission for knob in KNOBS if knob.permission)
@@ -209,7 +209,7 @@ def permission_of(name: str) -> str | None:
     return permission[0] if (permission := ROWS[name].permission) else None
 
 
-def values_of(knob: Knob, problem: Problem) -> list[Any]:
-    permitted = not knob.permission or knob.permission[0] in problem.policy.allowed
-    usable = permitted and problem.may_change(knob.name) and exists_in(problem.setup.release, knob.name)
+def values_of(knob: KnobRow, problem: Problem) -> list[Any]:
+    is_allowed = not knob.permission or knob.permission[0] in problem.policy.allowed
+    usable = is_allowed and problem.may_change(knob.name) and exists_in(problem.setup.release, knob.name)
     return list(knob.values(problem)) if usable else []

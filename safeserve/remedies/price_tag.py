@@ -7,7 +7,7 @@ from safeserve.diagnosis.sites import Follows
 from safeserve.engine.knobs import Knobs
 from safeserve.remedies import prices
 from safeserve.remedies.costs import Load, load_of, request_bytes
-from safeserve.remedies.knob_table import Knob
+from safeserve.remedies.knob_table import KnobRow
 from safeserve.remedies.predict import predict
 from safeserve.remedies.problem import Problem
 
@@ -23,21 +23,21 @@ class PriceTag:
         self._expected_price = self._of_cache(load, self._expected_bytes)
         self._expected_requests = self._expected_bytes / self._request_bytes(load)
 
-    def is_accused(self, knob: Knob) -> bool:
+    def is_accused(self, knob: KnobRow) -> bool:
         return not self._problem.accused.isdisjoint(knob.shrinks)
 
-    def of_settings(self, knobs: Knobs, limits: Limits, changed: Sequence[Knob]) -> float:
+    def of_settings(self, knobs: Knobs, limits: Limits, changed: Sequence[KnobRow]) -> float:
         """All but the headroom and the context."""
         price = max(0, prices.settings_price(self._problem.setup, knobs, limits) - self._unchanged_price)
         for knob in (knob for knob in changed if knob.name != "max_model_len"):
-            is_typed = getattr(self._problem.asked, knob.name) != getattr(Knobs, knob.name) and not knob.permission
+            is_typed = getattr(self._problem.permitted, knob.name) != getattr(Knobs, knob.name) and not knob.permission
             price += prices.TYPED_CHANGE if is_typed else prices.CHANGE
             # Whatever makes the weights smaller makes room for everything.
             makes_room = not knob.shrinks or Follows.WEIGHTS in knob.shrinks
             price += 0 if makes_room or self.is_accused(knob) else prices.UNACCUSED
         return price
 
-    def rises(self, knobs: Knobs, load: Load) -> bool:
+    def raises_utilization(self, knobs: Knobs, load: Load) -> bool:
         return (knobs.utilization or 0) > load.limits.utilization
 
     def of_headroom(self, knobs: Knobs, load: Load, cache_bytes: float, usual_bytes: float) -> float:

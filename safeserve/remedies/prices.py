@@ -15,12 +15,12 @@ from safeserve.budget.setup import USUAL_CAPTURE_TOKENS, Limits, Setup
 from safeserve.engine.knobs import Knobs
 
 
-class Family(Enum):
+class SpeedClass(Enum):
     DENSE, EXPERTS, HYBRID = range(3)
 
 
-DENSE, EXPERTS, HYBRID = Family
-Curves = Mapping[Family, Mapping[int, float]]
+DENSE, EXPERTS, HYBRID = SpeedClass
+Curves = Mapping[SpeedClass, Mapping[int, float]]
 
 # Throughput by the requests that run at once, against 256: the ML.ENERGY leaderboard, seven models on H100s. The MoE
 # lost most and the hybrid least. Both ends are extrapolated.
@@ -79,7 +79,7 @@ LAUNCH = 0.25
 WASTED_LAUNCH = 2 * LAUNCH
 
 
-def family_of(setup: Setup) -> Family:
+def speed_class_of(setup: Setup) -> SpeedClass:
     """A model that is not known is priced as the kind that loses most."""
     if not setup.model or setup.shape.active_experts:
         return EXPERTS
@@ -96,17 +96,17 @@ def _slowdown(speeds: Mapping[int, float], count: float) -> float:
     return -(1 - along) * math.log2(speeds[low]) - along * math.log2(speeds[high])
 
 
-def prompt_slowdown(family: Family, limits: Limits) -> float:
-    return _slowdown(_SPEED_BY_TOKENS[family], limits.step_tokens)
+def prompt_slowdown(kind: SpeedClass, limits: Limits) -> float:
+    return _slowdown(_SPEED_BY_TOKENS[kind], limits.step_tokens)
 
 
-def graph_slowdown(setup: Setup, family: Family, knobs: Knobs, limits: Limits) -> float:
-    without_graphs = -math.log2(_SPEED_WITHOUT_GRAPHS[family])
+def graph_slowdown(setup: Setup, kind: SpeedClass, knobs: Knobs, limits: Limits) -> float:
+    without_graphs = -math.log2(_SPEED_WITHOUT_GRAPHS[kind])
     if not limits.capture_size:
         return without_graphs
     if not graphs_cover_decoding(setup, limits):
         return _UNCOVERED_SHARE * without_graphs
-    return -math.log2(_SPEED_PIECEWISE[family]) if knobs.graph_mode == "PIECEWISE" else 0
+    return -math.log2(_SPEED_PIECEWISE[kind]) if knobs.graph_mode == "PIECEWISE" else 0
 
 
 def graphs_cover_decoding(setup: Setup, limits: Limits) -> bool:
@@ -116,10 +116,10 @@ def graphs_cover_decoding(setup: Setup, limits: Limits) -> bool:
 
 def settings_price(setup: Setup, knobs: Knobs, limits: Limits) -> float:
     """Of all but the cache and the context. Only the difference between two settings means anything."""
-    family = family_of(setup)
-    price = prompt_slowdown(family, limits) + graph_slowdown(setup, family, knobs, limits)
-    price += _SHORT_REQUEST_SHARE * _slowdown(_SPEED_BY_REQUESTS[family], limits.step_seqs)
-    price += _BELOW_THE_TOKEN_FLOOR * (limits.step_tokens < _TOKEN_FLOORS[family])
+    kind = speed_class_of(setup)
+    price = prompt_slowdown(kind, limits) + graph_slowdown(setup, kind, knobs, limits)
+    price += _SHORT_REQUEST_SHARE * _slowdown(_SPEED_BY_REQUESTS[kind], limits.step_seqs)
+    price += _BELOW_THE_TOKEN_FLOOR * (limits.step_tokens < _TOKEN_FLOORS[kind])
     price += _DECODING_WITHOUT_GRAPHS * (not graphs_cover_decoding(setup, limits))
     price -= _LIMIT_HALVING * math.log2(limits.step_tokens * limits.step_seqs * (limits.capture_size or 1))
     if knobs.cpu_offload_gb:
@@ -134,7 +134,7 @@ def settings_price(setup: Setup, knobs: Knobs, limits: Limits) -> float:
 
 def capacity_price(setup: Setup, limits: Limits, cache_requests: float) -> float:
     """Of a cache that holds this many requests of `REQUEST_TOKENS`. Again only differences mean anything."""
-    at_once = _slowdown(_SPEED_BY_REQUESTS[family_of(setup)], min(cache_requests, limits.step_seqs))
+    at_once = _slowdown(_SPEED_BY_REQUESTS[speed_class_of(setup)], min(cache_requests, limits.step_seqs))
     return (1 - _SHORT_REQUEST_SHARE) * at_once - _CACHE_HALVING * math.log2(cache_requests)
 
 

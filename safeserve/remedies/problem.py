@@ -25,18 +25,18 @@ SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length
 @dataclass(frozen=True)
 class Problem:
     costs: Costs
-    asked: Knobs
+    permitted: Knobs  # what was typed, within --safe-memory and the host's reserve
     policy: Policy
     history: Sequence[Attempt]
     withdrawn: frozenset[str] = frozenset()  # knobs whose change vLLM did not accept
 
     @classmethod
     def of(
-        cls, setup: Setup, asked: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
+        cls, setup: Setup, permitted: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
     ) -> "Problem":
         """`earlier` holds starts of other runs. They teach costs, but what they compiled may be gone."""
         costs = learn(setup, [*earlier, *history])
-        return cls(replace(costs, warm=warm_keys(costs.setup, history)), asked, policy, history)
+        return cls(replace(costs, warm=warm_keys(costs.setup, history)), permitted, policy, history)
 
     @property
     def setup(self) -> Setup:
@@ -100,7 +100,7 @@ class Problem:
 
     @cached_property
     def known_length(self) -> int | None:
-        return self.promised_length or self.setup.limits(self.asked).length
+        return self.promised_length or self.setup.limits(self.permitted).length
 
     @property
     def wanted_length(self) -> int:
@@ -108,7 +108,7 @@ class Problem:
 
     @property
     def length_is_typed(self) -> bool:
-        return self.asked.fixed_length is not None
+        return self.permitted.fixed_length is not None
 
     @cached_property
     def may_shorten(self) -> bool:

@@ -1,6 +1,6 @@
 """Failures that are certain before any launch. Only these may change or refuse the user's command."""
 
-from safeserve.budget.cache import layout, most_seqs
+from safeserve.budget.cache import cache_layout, most_seqs
 from safeserve.budget.estimate import least_weight_bytes, most_cache_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
@@ -35,7 +35,7 @@ def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | No
     length = length or (1 if knobs.max_model_len == AUTO else limits.length)
     if cache <= 0:
         return Diagnosis(Stage.KV_NONE)
-    if length and layout(setup, knobs).workload_bytes(length, policy.workload(setup)) > cache:
+    if length and cache_layout(setup, knobs).workload_bytes(length, policy.workload(setup)) > cache:
         return Diagnosis(Stage.KV_TOO_SMALL)
     blocks = most_seqs(setup, knobs, most_cache_bytes(setup, knobs, card, before_shrinking=True))
     if blocks is not None and limits.seqs > blocks:

@@ -17,7 +17,7 @@ from safeserve.engine.knobs import AUTO, Knobs
 from safeserve.remedies import prices
 from safeserve.remedies.compiling import NOT_IN_THE_KEY, compile_key, has_compiled, keeps_compilations
 from safeserve.remedies.costs import Load, load_of, longest, request_bytes
-from safeserve.remedies.knob_table import KNOBS, Knob, values_of
+from safeserve.remedies.knob_table import KNOBS, KnobRow, values_of
 from safeserve.remedies.memory_share import memory_shares, sure_cache_bytes
 from safeserve.remedies.predict import Prediction, predict
 from safeserve.remedies.price_tag import PriceTag
@@ -66,8 +66,8 @@ class Search:
         self._cold = replace(self._costs, warm=frozenset())
         self._may_be_warm = keeps_compilations(problem.setup, problem.history)
         self._values = {knob: values for knob in KNOBS if (values := values_of(knob, problem))}
-        self._base = self._unchanged()
-        self._prices = PriceTag(problem, self._base)
+        self._unchanged = self._first_as_wanted()
+        self._prices = PriceTag(problem, self._unchanged)
         launches = Counter(attempt.knobs for attempt in problem.history)
         may_repeat = {one.knobs for one in problem.history if what_has_changed(problem, one)}
         # A start that worked was ended for settings that have failed since, so it is there to go back to.
@@ -76,12 +76,12 @@ class Search:
         self._too_small_bytes, self._optimism_bytes = self._last_short_cache()
         self._known: dict[Knobs, Candidate | None] = {}
 
-    def _unchanged(self) -> Knobs:
+    def _first_as_wanted(self) -> Knobs:
         """The first launch's settings, with the context that is wanted and the fixed cures made since."""
         problem = self._problem
         base = replace(problem.last.knobs, **{knob.name: getattr(problem.first, knob.name) for knob in KNOBS})
-        length, promised = problem.asked.max_model_len, problem.promised_length
-        if promised and (length == AUTO or promised != problem.setup.limits(problem.asked).length):
+        length, promised = problem.permitted.max_model_len, problem.promised_length
+        if promised and (length == AUTO or promised != problem.setup.limits(problem.permitted).length):
             length = promised
         return replace(base, max_model_len=length)
 
@@ -100,13 +100,13 @@ class Search:
     def _setting_price(self, knobs: Knobs) -> float | None:
         """None for settings that break a rule between knobs."""
         limits = self._problem.setup.limits(knobs)
-        changed = [knob for knob in self._values if getattr(knobs, knob.name) != getattr(self._base, knob.name)]
+        changed = [knob for knob in self._values if getattr(knobs, knob.name) != getattr(self._unchanged, knob.name)]
         if not all(knob.allows(self._problem, knobs, limits) for knob in changed):
             return None
         return self._prices.of_settings(knobs, limits, changed)
 
-    def _leanest_limits(self, moves: Callable[[Knob], bool] = lambda _: True) -> Knobs:
-        leanest = self._base
+    def _leanest_limits(self, moves: Callable[[KnobRow], bool] = lambda _: True) -> Knobs:
+        leanest = self._unchanged
         # Leaving the extensible cache makes no step smaller, and may make the cache smaller.
         for knob in (knob for knob in self._values if knob.shrinks and moves(knob)):
             leaner = (replace(leanest, **{knob.name: value}) for value in reversed(self._values[knob]))
@@ -141,7 +141,7 @@ class Search:
         return None if is_tried or self._is_doomed(knobs) else knobs
 
     def _with_first_share(self, knobs: Knobs) -> Knobs:
-        base = self._base
+        base = self._unchanged
         return replace(
             knobs, utilization=base.utilization, kv_cache_bytes=base.kv_cache_bytes, startup_plan=base.startup_plan
         )
@@ -156,7 +156,7 @@ class Search:
             self._leanest_limits(),
             # A cap must stay below its limit, so no single change leads from a lower limit to the cap alone.
             self._leanest_limits(lambda knob: knob.name in NOT_IN_THE_KEY),
-            replace(self._base, **kept),
+            replace(self._unchanged, **kept),
         )
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
         hopeful = (one for one in found if one.chance >= _LEAST_CHANCE and not self._is_doomed(one.knobs))
@@ -178,7 +178,7 @@ class Search:
         while knobs != settled:
             settled = knobs
             for knob, values in self._values.items():
-                ladder, now = [getattr(self._base, knob.name), *values], getattr(knobs, knob.name)
+                ladder, now = [getattr(self._unchanged, knob.name), *values], getattr(knobs, knob.name)
                 at = ladder.index(now) if now in ladder else 0
                 # The ends, and the values nearby: the rest are reached step by step.
                 for value in (ladder[0], *ladder[max(0, at - _STRIDE) : at + _STRIDE + 1], ladder[-1]):
@@ -203,7 +203,7 @@ class Search:
         warm = load_of(costs, knobs, is_warm=True) if cold.compile_bytes and self._may_be_warm else cold
         load = warm if compile_key(costs.setup, knobs) in costs.warm else cold
         for sized in memory_shares(self._problem, knobs, load, warm):
-            later, rises = predict(costs, sized, warm), self._prices.rises(sized, load)
+            later, rises = predict(costs, sized, warm), self._prices.raises_utilization(sized, load)
             usual_bytes = usual_bytes or (0 if rises else later.cache_bytes)
             sized_price = price + self._prices.of_headroom(sized, load, later.cache_bytes, usual_bytes)
             if sized_price >= to_beat and not rises:

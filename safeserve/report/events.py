@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
-from safeserve.profiles.stored_types import Count, Strict
+from safeserve.profiles.stored_types import Count, StoredModel
 
 # After this long, a new start is no longer taken to be the recovery from a failure.
 LONGEST_OUTAGE_SECONDS = 24 * 3600
@@ -22,7 +22,7 @@ def now() -> datetime:
     return datetime.now(timezone.utc)
 
 
-class Event(Strict):
+class Event(StoredModel):
     """By itself it is a message that is only for people, or a kind that a later release has added."""
 
     model_config = ConfigDict(extra="allow")
@@ -86,7 +86,7 @@ class DiagnosisEvent(Event):
     log: str | None
 
 
-class ChangeInEvent(Strict):
+class ChangeInEvent(StoredModel):
     model_config = ConfigDict(extra="allow")
 
     flag: str

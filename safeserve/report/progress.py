@@ -47,7 +47,7 @@ def status(attempt: int, seconds: float, doing: str, percent: int | None = None)
     return f"{line}  [{'#' * (percent * _BAR_CELLS // 100):-<{_BAR_CELLS}}] {percent}%"
 
 
-class Progress:
+class ProgressDisplay:
     """Shows one attempt for the length of a `with` block. It has a thread, so the clock runs whatever else blocks."""
 
     def __init__(self, console: Console, attempt: int, position: Callable[[], Position]) -> None:
@@ -59,7 +59,7 @@ class Progress:
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressDisplay":
         if self._console.shows_progress:
             self._thread.start()
         return self

@@ -21,7 +21,7 @@ from safeserve.report.events import (
     VanishedEvent,
     WarningEvent,
 )
-from safeserve.report.runs import Run
+from safeserve.report.history import Run
 from safeserve.report.style import table
 from safeserve.units import counted, duration, local_time, size
 

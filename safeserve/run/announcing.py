@@ -70,7 +70,7 @@ def _what_keeps_the_context(session: Session, running: Running) -> list[str]:
 def _announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
     console, invocation, address = session.console, session.invocation, running.server.address
     got, setup, knobs = saving.served(running), running.setup, saving.resolved(running, session.settings.min_len)
-    requested = replace(invocation.asked, max_model_len=(wanted := setup.limits(invocation.asked).length))
+    requested = replace(invocation.typed, max_model_len=(wanted := setup.limits(invocation.typed).length))
     actual = replace(running.knobs, max_model_len=got.max_model_len)
 
     where = "is up" if address.protocol == "none" else f"is serving on {address}"

@@ -23,13 +23,13 @@ class Intent:
         return self.is_pinned and not self.untested_because
 
 
-def _of_named(session: Session, profile: Profile, asked: Knobs) -> Intent:
+def _of_named(session: Session, profile: Profile, typed: Knobs) -> Intent:
     """The profile's settings are among those asked for."""
     if not (profile.record and profile.record.verified == "stressed"):
-        return Intent(asked)
+        return Intent(typed)
     drift = profile.record.drift_of_machine(session.fingerprint.where_known(profile.record.fingerprint))
     problem = f"the pinned profile {profile.path} was not tested as it now runs: {'; '.join(drift)}"
-    return Intent(asked, True, problem if drift else None)
+    return Intent(typed, True, problem if drift else None)
 
 
 def _is_for_this_server(session: Session, profile: Profile, record: Record) -> bool:
@@ -39,7 +39,7 @@ def _is_for_this_server(session: Session, profile: Profile, record: Record) -> b
     return has_same_port or record.fingerprint.flags == session.fingerprint.flags
 
 
-def _of_saved(session: Session, asked: Knobs) -> Intent:
+def _of_saved(session: Session, typed: Knobs) -> Intent:
     for profile in saved_profiles.usable(session):
         if profile.stressed and (pinned := saved_profiles.knobs_of(session, profile)):
             return Intent(pinned, is_pinned=True)
@@ -49,9 +49,9 @@ def _of_saved(session: Session, asked: Knobs) -> Intent:
         if profile.record and _is_for_this_server(session, profile, profile.record)
     ]
     if not dropped:
-        return Intent(asked)
+        return Intent(typed)
     drift, path = min(dropped, key=lambda pair: len(pair[0]))
-    return Intent(asked, untested_because=f"the pinned profile {path} is not used: {'; '.join(drift)}")
+    return Intent(typed, untested_because=f"the pinned profile {path} is not used: {'; '.join(drift)}")
 
 
 def users_choice(session: Session) -> Knobs:
@@ -60,11 +60,11 @@ def users_choice(session: Session) -> Knobs:
 
 
 def intent_of(session: Session, start: Start) -> Intent:
-    asked = users_choice(session)
+    typed = users_choice(session)
     if start.is_tuned:
         return Intent(start.knobs, is_pinned=True)
     if session.settings.pinned_under:
-        return Intent(asked, is_pinned=True)
+        return Intent(typed, is_pinned=True)
     if profile := session.invocation.named_profile:
-        return _of_named(session, profile, asked)
-    return _of_saved(session, asked) if session.uses_store else Intent(asked)
+        return _of_named(session, profile, typed)
+    return _of_saved(session, typed) if session.uses_store else Intent(typed)

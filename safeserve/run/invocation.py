@@ -50,7 +50,7 @@ class Printed:
 class Invocation:
     command: Command
     environ: Mapping[str, str]
-    asked: Knobs
+    typed: Knobs
     named_files: frozenset[Path] = frozenset()
     profile: Profile | None = None  # the one given with --safe-profile
     named_profile: Profile | None = None  # that one, or else a --config file that has a record
@@ -75,7 +75,7 @@ class Invocation:
         return replace(self, own_address=flags)
 
     def command_for(self, knobs: Knobs, extra: Mapping[str, Value] | None = None) -> Command:
-        return self.command.changed({**flag_changes(self.command, self.asked, knobs), **(extra or {})})
+        return self.command.changed({**flag_changes(self.command, self.typed, knobs), **(extra or {})})
 
     def environ_for(self, knobs: Knobs) -> dict[str, str]:
         return {**self.environ, **variable_changes(self.environ, knobs)}
@@ -115,12 +115,14 @@ class Invocation:
         kept = [one for one in command.entries if one.words not in chosen and one.name not in ("", "config", "model")]
         words = [*filter(None, [command.model]), *(word for one in kept for word in one.words)]
         command = Command.parse(words, command.release)
-        asked = {flag: record.fingerprint.flags.get(f"--{flag}") for flag in sorted(flags) if not command.given(flag)}
+        recorded = {
+            flag: record.fingerprint.flags.get(f"--{flag}") for flag in sorted(flags) if not command.given(flag)
+        }
         switches: dict[str, Value] = {"true": True, "false": False}
         command = command.changed(
-            {f: switches.get(text, text) for f, text in asked.items() if text and MASK not in text}
+            {f: switches.get(text, text) for f, text in recorded.items() if text and MASK not in text}
         )
-        return replace(self, command=command, asked=read_knobs(command, self.environ))
+        return replace(self, command=command, typed=read_knobs(command, self.environ))
 
     @property
     def scrubber(self) -> Scrubber:

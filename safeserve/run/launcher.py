@@ -15,8 +15,8 @@ from safeserve.preflight.program import remember_version
 from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
 from safeserve.process.job import JobEnded
-from safeserve.process.last_note import LastNote
 from safeserve.process.server import Abort, Ended, Launch, Server
+from safeserve.profiles.last_note import LastNote
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
 from safeserve.remedies.footprint import host_reserve_bytes
@@ -26,7 +26,7 @@ from safeserve.remedies.neighbours import log_accounts_for_the_card
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Remedy
 from safeserve.report.events import AttemptEvent, DiagnosisEvent
-from safeserve.report.progress import Progress
+from safeserve.report.progress import ProgressDisplay
 from safeserve.report.style import Tone
 from safeserve.run import messages
 from safeserve.run.loop import Failed, GaveUp, Objection
@@ -158,7 +158,7 @@ class ProcessLauncher:
             return ready
 
         try:
-            with Progress(self._console, self.launches, lambda: server.transcript.position) as progress:
+            with ProgressDisplay(self._console, self.launches, lambda: server.transcript.position) as progress:
                 guard = StartGuard(server, settings.stall_timeout, while_starting)
                 running.ready = server.run(start, guard, watch.while_starting)
                 running.came_up = True

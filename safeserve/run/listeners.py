@@ -17,9 +17,8 @@ from safeserve.report.archive import HISTORIES, LOGS, Archive
 from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
 from safeserve.report.events import StartedEvent
-from safeserve.report.history import History
+from safeserve.report.history import History, seconds_already_down
 from safeserve.report.listening import EventsFile
-from safeserve.report.runs import seconds_already_down
 from safeserve.report.systemd import SOCKET_VARIABLE, Systemd
 from safeserve.run.invocation import Invocation
 from safeserve.settings import MetricsTarget, Settings, options_given
@@ -45,7 +44,7 @@ def open_archives(console: Console, store: Store, invocation: Invocation, job: s
         text="" if down_seconds is None else f"the last run failed while serving, {duration(down_seconds)} ago",
         job=job,
         model=model,
-        command=str(invocation.printed(invocation.asked)),
+        command=str(invocation.printed(invocation.typed)),
         options=options_given(words, os.environ),
         variables=engine_variables(os.environ),
         address=address,

@@ -60,7 +60,7 @@ class Loop:
     """Holds the history of one run, across restarts too, so that nothing learnt is lost."""
 
     launcher: Launcher
-    asked: Knobs
+    permitted: Knobs
     policy: Policy
     knobs: Knobs  # for the next launch
     history: list[Attempt] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Loop:
         if failure.served_seconds is not None:  # A restart gets as many launches as the first start.
             self._launches_left = attempts
             self._restarts = 1 if failure.served_seconds > HEALTHY_SECONDS else self._restarts + 1
-        remedy = choose(self.launcher.setup, self.asked, self.policy, self.history)
+        remedy = choose(self.launcher.setup, self.permitted, self.policy, self.history)
         if isinstance(remedy, DeadEnd):
             raise GaveUp(failure, self.history, remedy)
         if self.ranks_must_agree:
@@ -110,13 +110,13 @@ class Loop:
     def _objection(self, start: Attempt, engine_is_ready: bool) -> Diagnosis | None:
         if self.ranks_must_agree:
             return None
-        if short := shortfall_in_log(self.launcher.setup, self.policy, self.asked, start.knobs, start.diagnosis):
+        if short := shortfall_in_log(self.launcher.setup, self.policy, self.permitted, start.knobs, start.diagnosis):
             return short
         measured = engine_is_ready and "max_concurrency" in start.diagnosis.figures
         if not measured or self._has_weighed_cuts or self._launches_left < _SPARE_LAUNCHES:
             return None
         self._has_weighed_cuts = True
         history = [*self.history, start]
-        if not needless_cuts(self.launcher.setup, self.asked, self.policy, history):
+        if not needless_cuts(self.launcher.setup, self.permitted, self.policy, history):
             return None
         return replace(start.diagnosis, stage=Stage.NONE, part=Part.REJECTED)

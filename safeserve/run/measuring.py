@@ -21,16 +21,16 @@ def search(session: Session, launcher: ProcessLauncher) -> tuple[Launched, Runni
     """And the launch that worked, now stopped. Raises SafeserveError for a failure that is not about GPU memory."""
     permit(session)
     # No estimate goes before the launch: what the command does as given is the very thing to be found out.
-    asked = session.permitted
+    permitted = session.permitted
     with launcher.supervising():
         try:
-            Loop(launcher, asked, session.settings.policy, asked).run(session.settings.attempts)
+            Loop(launcher, permitted, session.settings.policy, permitted).run(session.settings.attempts)
         except GaveUp as end:
             if not is_about_gpu_bytes(end.failure.attempt):
                 raise
             return Launched(end.history, end.outcome), None
         running = launcher.stop()
-    has_our_auto = running.knobs.max_model_len == AUTO != asked.max_model_len
+    has_our_auto = running.knobs.max_model_len == AUTO != permitted.max_model_len
     knobs = saving.resolved(running, session.settings.min_len) if has_our_auto else running.knobs
     return Launched(running.attempts, Remedy(knobs, "")), running
 

@@ -37,8 +37,8 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     console.tell(RemedyEvent(text="\n".join(lines), why=heading or remedy.why, changes=changes))
 
 
-def say_differences(console: Console, setup: Setup, asked: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:
-    for change in describe(learn(setup, history), asked, knobs):
+def say_differences(console: Console, setup: Setup, before: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:
+    for change in describe(learn(setup, history), before, knobs):
         console.say(f"  {change}")
 
 
@@ -47,21 +47,21 @@ def say_when_cuts_lapse(console: Console, record: Record) -> None:
         console.say("\n".join(f"  {line}" for line in (*record.cut_conditions.in_words(), UNDO)))
 
 
-def ways_out(machine: Machine, end: DeadEnd, asked: Knobs) -> tuple[WayOut, ...]:
-    return (*map(WayOut, advice_to_cap(machine.gpus_for(asked))), *end.ways_out)
+def ways_out(machine: Machine, end: DeadEnd, permitted: Knobs) -> tuple[WayOut, ...]:
+    return (*map(WayOut, advice_to_cap(machine.gpus_for(permitted))), *end.ways_out)
 
 
-def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, asked: Knobs) -> Iterator[str]:
-    """`asked` is within `--safe-memory`, which the commands must keep."""
+def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, permitted: Knobs) -> Iterator[str]:
+    """Its commands start from what is `permitted`, so that they stay within --safe-memory."""
     yield f"  {end.reason}"
-    for gpu in machine.gpus_for(asked):
+    for gpu in machine.gpus_for(permitted):
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
-    if ways := ways_out(machine, end, asked):
+    if ways := ways_out(machine, end, permitted):
         yield "what would help:"
     for way in ways:
         yield f"  {way.text}"
         if way.flags:
-            yield f"    {invocation.printed(asked, way.flags)}"
+            yield f"    {invocation.printed(permitted, way.flags)}"
 
 
 def capacity(served: Served) -> str:

@@ -12,11 +12,11 @@ from safeserve.files import reason
 from safeserve.planning.launched import Launched
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.types import DeadEnd, Remedy
+from safeserve.run.emulated_launches import Rehearsal
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.load_test import stress
 from safeserve.run.loop import Failed, GaveUp
 from safeserve.run.measuring import search
-from safeserve.run.rehearsal import Rehearsal
 from safeserve.run.session import Session
 from safeserve.units import counted, size
 

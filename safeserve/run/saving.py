@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from safeserve import __version__
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
@@ -42,7 +42,7 @@ def served(running: Running) -> Served:
     if setup.sizing(knobs) is not Sizing.EXTENSIBLE:  # There, "available" is only a ceiling.
         sizes.append(figures.get("available_kv_bytes"))
     if not any(sizes) and setup.model and not unmodelled(setup, knobs):
-        sizes.append(figures.get("kv_blocks", 0) * layout(setup, knobs).block_bytes)
+        sizes.append(figures.get("kv_blocks", 0) * cache_layout(setup, knobs).block_bytes)
     length = figures.get("final_len") or (None if knobs.max_model_len == AUTO else setup.limits(knobs).length)
     return Served(
         max_model_len=int(length) if length else None,
@@ -62,19 +62,19 @@ def resolved(running: Running, min_len: int) -> Knobs:
     return replace(knobs, max_model_len=length) if length and knobs.max_model_len in (None, AUTO) else knobs
 
 
-def chosen(asked: Knobs, running: Running, knobs: Knobs) -> list[str]:
+def chosen(before: Knobs, running: Running, knobs: Knobs) -> list[str]:
     """The knobs that safeserve decided, as opposed to defaults that were merely written out."""
-    whole = asked.max_model_len == AUTO or (
-        not asked.max_model_len and knobs.max_model_len == running.setup.default_length
+    whole = before.max_model_len == AUTO or (
+        not before.max_model_len and knobs.max_model_len == running.setup.default_length
     )
-    return [knob for knob in asked.differences(knobs) if not (knob == "max_model_len" and whole)]
+    return [knob for knob in before.differences(knobs) if not (knob == "max_model_len" and whole)]
 
 
-def reasons(asked: Knobs, running: Running, knobs: Knobs) -> dict[str, str]:
+def reasons(before: Knobs, running: Running, knobs: Knobs) -> dict[str, str]:
     """A comment for each flag that differs from what was asked."""
     attempts = running.attempts
     comments = {}
-    for change in describe(learn(running.setup, attempts), asked, knobs):
+    for change in describe(learn(running.setup, attempts), before, knobs):
         changed_after = [a for a, b in pairwise(attempts) if change.knob in a.knobs.differences(b.knobs)]
         cause = ""
         if last := next((a for a in reversed(changed_after) if a.diagnosis.stage.is_memory), None):

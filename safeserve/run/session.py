@@ -32,7 +32,7 @@ from safeserve.run.waiting import wait_for_others
 from safeserve.settings import Settings, mistyped_variables, read_settings
 
 if TYPE_CHECKING:
-    from safeserve.run.rehearsal import Rehearsal
+    from safeserve.run.emulated_launches import Rehearsal
 
 _REHEARSALS = "rehearsals"  # a store within the store, at which no real start looks
 
@@ -84,20 +84,20 @@ class Session:
             listeners.open_metrics(console, settings.metrics, invocation.address)
         make_pipes_rereadable(word for entry in invocation.command.entries for word in entry.words)
         machine = Machine.take(
-            invocation.command, invocation.asked, invocation.environ, use_hub=bool(emulated), card=emulated
+            invocation.command, invocation.typed, invocation.environ, use_hub=bool(emulated), card=emulated
         )
         machine.setup = replace(machine.setup, is_emulated=bool(emulated))
-        session = cls(console, signals, settings, store, program, invocation, machine, log, invocation.asked)
+        session = cls(console, signals, settings, store, program, invocation, machine, log, invocation.typed)
         session._report(command_checks(invocation.command, invocation.environ))
         return session
 
     @property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(self.machine, self.invocation.asked, self.settings.policy)
+        return Fingerprint.of(self.machine, self.invocation.typed, self.settings.policy)
 
     @property
     def typed(self) -> Knobs:
-        return self.invocation.asked
+        return self.invocation.typed
 
     @property
     def surroundings(self) -> Surroundings:
@@ -126,7 +126,7 @@ class Session:
 
     def take_turn(self, knobs: Knobs | None = None) -> None:
         """Ranks that must start together have no GPUs listed, so they never wait for each other."""
-        knobs = knobs or self.invocation.asked
+        knobs = knobs or self.invocation.typed
         uuids = [gpu.uuid for gpu in self.machine.gpus_for(knobs)]
         if self.turn.take(uuids, is_restart=self.console.state.state == "restarting"):
             self.machine.read_gpus(knobs)

@@ -7,7 +7,7 @@ from safeserve.engine.knobs import Knobs
 from safeserve.errors import Exit, SafeserveError
 from safeserve.planning.ceilings import Bounded, bound_again, bound_typed
 from safeserve.planning.first_launch import forecast
-from safeserve.process.last_note import LastNote
+from safeserve.profiles.last_note import LastNote
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
 from safeserve.profiles.store import Profile

@@ -39,14 +39,14 @@ _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this serve
 
 def _search_under_load(session: Session, start: Start) -> tuple[Running, list[Attempt], int]:
     """The best start that held, every attempt, and the number of launches."""
-    asked, policy, attempts = session.permitted, session.settings.policy, session.settings.attempts
+    permitted, policy, attempts = session.permitted, session.settings.policy, session.settings.attempts
     launcher = ProcessLauncher(session, launch_for=session.private_launch_for, prove=partial(stress, session))
     with launcher.supervising():
-        Loop(launcher, asked, policy, start.knobs, start.history).run(attempts)
+        Loop(launcher, permitted, policy, start.knobs, start.history).run(attempts)
         history = (held := launcher.stop()).attempts
         # One launch is kept back for the proof. A server that is not wanted at once can afford the others.
         while launcher.launches < attempts - 1 and held.history:
-            problem = Problem.of(launcher.setup, asked, policy, history)
+            problem = Problem.of(launcher.setup, permitted, policy, history)
             if not (bolder := better_settings(problem, held.attempt, _SPARE_LAUNCH_PRICE)):
                 break
             remedy = Remedy(bolder, "", describe(problem.costs, held.knobs, bolder))
@@ -79,10 +79,10 @@ class _Proof:
     def launch(self, knobs: Knobs) -> Launch:
         invocation, held, commit = self._session.invocation, self._held, self._session.machine.files.commit
         comments = {flag: why for knob, why in self._pinned_because.items() for flag in FLAGS[knob]}
-        cut = invocation.asked.differences(held.knobs) + self.pinned.differences(knobs)
+        cut = invocation.typed.differences(held.knobs) + self.pinned.differences(knobs)
         remedied = {flag for knob in cut for flag in FLAGS[knob]}
         remedied -= {"gpu-memory-utilization"} if knobs.kv_cache_bytes else set()
-        reasons = saving.reasons(invocation.asked, held, knobs)
+        reasons = saving.reasons(invocation.typed, held, knobs)
         comments |= {flag: why for flag, why in reasons.items() if flag in remedied}
         comments["revision"] = "the commit that was tested"
         command = invocation.command_for(knobs, {"revision": commit} if commit else None)
@@ -127,12 +127,12 @@ def _tune_in(session: Session, start: Start, folder: Path) -> tuple[Running, str
     return replace(proved, history=[*history, *proved.history]), proof.text
 
 
-def _summary(asked: Knobs, proof: Running, record: Record) -> Iterator[str]:
+def _summary(typed: Knobs, proof: Running, record: Record) -> Iterator[str]:
     yield "summary"
     for count, attempt in enumerate(record.attempts, 1):
         settings = ", ".join(f"{label_of(name)} {value}" for name, value in attempt.settings.items()) or "as asked"
         yield f"  attempt {count} ({settings}): {attempt.summary}"
-    if changes := describe(learn(proof.machine_setup, proof.attempts), asked, proof.knobs):
+    if changes := describe(learn(proof.machine_setup, proof.attempts), typed, proof.knobs):
         yield "  asked -> got:"
         yield from (f"    {change.flag} {change.old} -> {change.new}" for change in changes)
     yield f"  capacity{messages.capacity(record.served)}"
@@ -151,11 +151,11 @@ def _forget_choices_for_another_machine(session: Session) -> None:
     if not (drift := profile.record.drift_of_machine(session.fingerprint.where_known(profile.record.fingerprint))):
         return
     invocation = session.invocation.without_choices_in(profile)
-    if forgotten := session.typed.differences(invocation.asked):
+    if forgotten := session.typed.differences(invocation.typed):
         session.console.say(f"{'; '.join(drift)}, so these are chosen anew: {', '.join(map(label_of, forgotten))}")
-        session.invocation, session.permitted = invocation, invocation.asked
-        session.machine = session.machine.for_command(invocation.command, invocation.asked)
-    if invocation.asked.kv_cache_bytes and "kv-cache-memory-bytes" in profile.config:
+        session.invocation, session.permitted = invocation, invocation.typed
+        session.machine = session.machine.for_command(invocation.command, invocation.typed)
+    if invocation.typed.kv_cache_bytes and "kv-cache-memory-bytes" in profile.config:
         session.console.warn(f"the KV cache keeps the size that {profile.path} asks for, though {'; '.join(drift)}")
 
 
@@ -170,8 +170,8 @@ def tune(session: Session, output: Path | None) -> Start:
             proof, text = _tune_in(session, start, Path(folder))
     except OSError as error:
         raise SafeserveError(f"cannot write the file to be proved: {reason(error)}") from None
-    record = saving.record_of(session, proof, text, invocation.asked.differences(proof.knobs))
-    console.say("\n".join(_summary(invocation.asked, proof, record)))
+    record = saving.record_of(session, proof, text, invocation.typed.differences(proof.knobs))
+    console.say("\n".join(_summary(invocation.typed, proof, record)))
     if not (proof.stress and proof.stress.exercised):
         console.warn("the server took none of the load, so the profile is only known to boot")
     # No real start may take a rehearsed profile for one that has run.

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 
-from safeserve.budget.cache import layout
+from safeserve.budget.cache import cache_layout
 from safeserve.budget.cards import KnownCard, find_card
 from safeserve.budget.estimate import FITTED, estimate, overhead
 from safeserve.cli.main import main as safeserve
@@ -94,7 +94,7 @@ def score_budgets(folder):
         if "weights_gib" in seen:
             weights.append(abs(estimate(start.setup, start.knobs).weights_bytes / GIB / seen["weights_gib"] - 1))
         if "max_concurrency" in seen:
-            held = layout(start.setup, start.knobs).concurrency(
+            held = cache_layout(start.setup, start.knobs).concurrency(
                 start.cache_bytes, start.setup.limits(start.knobs).length
             )
             concurrency.append(abs(held / seen["max_concurrency"] - 1))

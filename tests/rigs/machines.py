@@ -13,7 +13,7 @@ _PRELUDE = """import json, sys, psutil
 sys.path.insert(0, {root!r})
 from tests.rigs.standin.shared_card import SharedCard
 from safeserve.cli.main import main
-from safeserve.preflight import cgroup, host
+from safeserve.preflight import host, host
 from safeserve.probes import health
 from safeserve.process import oom_kills
 from safeserve.run import serving
@@ -26,7 +26,7 @@ def virtual_memory():
 psutil.virtual_memory = virtual_memory
 host.memory_limit_bytes = lambda: now("limit_gib") << 30
 host.oom_kills = lambda: now("oom_kills")
-cgroup.memory_use = lambda: now("held_gib") and cgroup.MemoryUse(now("held_gib") << 30, now("limit_gib") << 30)
+host.memory_use = lambda: now("held_gib") and cgroup.MemoryUse(now("held_gib") << 30, now("limit_gib") << 30)
 health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = health._SILENT_SECONDS = 0.9
 oom_kills._NOTICED_SECONDS, oom_kills._SAMPLE_SECONDS, serving._TICK_SECONDS = 0.6, 0.1, 0.1
 sys.exit(main())"""

@@ -8,6 +8,7 @@ failed liveness probe sends SIGTERM first, a node's restart changes the boot id,
 import os
 import socket
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -19,8 +20,7 @@ from safeserve.diagnosis import fixes
 from safeserve.diagnosis.failure import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.locks import lock
-from safeserve.preflight import cgroup
-from safeserve.process.tree import Members
+from safeserve.preflight import host
 from safeserve.profiles.record import Fingerprint, digest
 from safeserve.profiles.saved_file import Saved, SavedFile
 from safeserve.profiles.store import Store, stem_of
@@ -61,8 +61,8 @@ def _boot_id() -> str:
     return ""
 
 
-def _is_building(members: Members) -> bool:
-    for process in members.alive():
+def _is_building(processes: Iterable[psutil.Process]) -> bool:
+    for process in processes:
         with suppress(psutil.Error):
             if process.name() in _COMPILERS:
                 return True
@@ -77,14 +77,14 @@ class LastNote:
         self._written: _Note | None = None
         self._sampled_at, self._held_bytes, self._has_ended = 0.0, 0, False
 
-    def update(self, phase: Phase, members: Members) -> None:
+    def update(self, phase: Phase, processes: Callable[[], Iterable[psutil.Process]]) -> None:
         if self._has_ended or time.monotonic() - self._sampled_at < _SAMPLE_SECONDS:
             return
         self._sampled_at = time.monotonic()
-        if not (use := cgroup.memory_use()):
+        if not (use := host.memory_use()):
             return
         growth, self._held_bytes = use.held_bytes - (self._held_bytes or use.held_bytes), use.held_bytes
-        building = use.share >= _LEAST_SHARE and phase < Phase.SERVING and _is_building(members)
+        building = use.share >= _LEAST_SHARE and phase < Phase.SERVING and _is_building(processes())
         note = _Note(boot_id=_boot_id(), phase=phase, growth_bytes=growth, building=building, **use._asdict())
         if self._is_news(note):
             with suppress(OSError):  # The store's other writers warn of a folder that cannot be written.

@@ -11,7 +11,7 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.emulator import EmulatorError, limits, weightless
 from safeserve.emulator.build import build_emulator
-from safeserve.emulator.machine import Cards, Machine, emulate
+from safeserve.emulator.machine import Cards, EmulatedMachine, emulate
 from safeserve.engine.command import Command, Value
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
@@ -41,7 +41,7 @@ class Rehearsal:
     prefix: tuple[str, ...]  # for vLLM's command, to isolate it
     leaves_out_media: bool = False
     _flags: dict[str, Value] = field(default_factory=dict)
-    _machine: Machine | None = None
+    _machine: EmulatedMachine | None = None
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
     def prepare(self, invocation: Invocation, *, may_leave_out_media: bool) -> None:
@@ -54,7 +54,7 @@ class Rehearsal:
         if tokenizer and tokenizer.is_dir() and not weightless.has_tokenizer(tokenizer):
             self._flags["tokenizer"] = str(weightless.write_stand_in_tokenizer(self._scratch / "tokenizer"))
             self._flags["tokenizer-mode"] = "hf" if command.release.has(Feature.LANGUAGE_MODEL_ONLY) else "auto"
-        has_media = (setup.shape.vision or setup.shape.audio) and not invocation.asked.text_only
+        has_media = (setup.shape.vision or setup.shape.audio) and not invocation.typed.text_only
         if has_media and model and ("tokenizer" in self._flags or not weightless.has_media_processor(model)):
             if setup.shape.audio or not (may_leave_out_media and command.release.has(Feature.LANGUAGE_MODEL_ONLY)):
                 raise EmulatorError(f"vLLM needs this model's tokenizer and media processor, which {model} lacks")

@@ -1,13 +1,13 @@
 """The `--safe-*` options and their `SAFESERVE_*` variables."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
@@ -20,7 +20,6 @@ from safeserve.units import parse_size
 
 _LISTS = {"--safe-lock": Takes.FLAGS, "--safe-allow": Takes.NAMES}  # Given twice, these add up.
 _MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
-Names = Annotated[frozenset[str], NoDecode]
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,8 @@ def _option(default: Any, value: str, meaning: str, shown: str = "", **limits: A
     return Field(default, description=meaning, json_schema_extra={"value": value, "shown": shown}, **limits)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="SAFESERVE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     attempts: int = _option(6, "N", "Launches for one start", ge=1)
     restarts: int = _option(3, "N", "Recoveries from an OOM while serving; resets after an hour of health", ge=0)
@@ -47,14 +46,14 @@ class Settings(BaseSettings):
     typical_len: int | None = _option(
         None, "N", "The length of the requests that --safe-concurrency counts", "the context", ge=1, le=_MOST_COUNT
     )
-    lock: Names = _option(
+    lock: frozenset[str] = _option(
         frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed; `all` changes none, and only explains"
     )
-    allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
+    allow: frozenset[str] = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
     prefer: Literal["context", "speed"] | None = _option(
         None, "WHAT", "Which to keep when both cannot be: context or speed", "a typed context, else a balance"
     )
-    memory: Annotated[MemoryLimit, NoDecode] = _option(
+    memory: MemoryLimit = _option(
         MemoryLimit(), "HOW_MUCH", "How much of each card to take: all, needed, a size (6GiB) or a share (25%)", "all"
     )
     host_reserve: int | None = _option(
@@ -69,7 +68,7 @@ class Settings(BaseSettings):
     stress_seconds: float = _option(300, "S", "The most time that one stress probe takes", gt=0)
     stress_prompt_logprobs: bool = _option(False, "", "Also stress with prompt logprobs, which cost far more")
     profile: str | None = _option(None, "FILE", "Start from this profile; its context is locked")
-    pinned_under: Annotated[MemoryLimit | None, NoDecode] = _option(
+    pinned_under: MemoryLimit | None = _option(
         None, "HOW_MUCH", "In exports: `tune` pinned these flags under this --safe-memory, so no cut is saved"
     )
     profile_dir: str | None = _option(None, "DIR", "Where profiles, progress and logs live", "XDG state folder")
@@ -81,7 +80,7 @@ class Settings(BaseSettings):
     vllm: str | None = _option(None, "COMMAND", "The command that gets `serve ...`", "beside safeserve, else on PATH")
     quiet: bool = _option(False, "", "Send vLLM's output only to the attempt's log, and show a start's progress")
     events: str | None = _option(None, "FILE", "Append one JSON event a line here; - is standard error")
-    metrics: Annotated[MetricsTarget | None, NoDecode] = _option(
+    metrics: MetricsTarget | None = _option(
         None, "HOST:PORT|FILE", "Serve Prometheus metrics there, or write them for node_exporter"
     )
     termination_log: str | None = _option(None, "FILE", "Where the final diagnosis also goes", "Kubernetes' own")
@@ -180,8 +179,12 @@ def flag_of(field: str) -> str:
     return SAFE_PREFIX + field.replace("_", "-")
 
 
+def variable_of(field: str) -> str:
+    return f"SAFESERVE_{field.upper()}"
+
+
 def mistyped_variables(names: Iterable[str]) -> Iterator[str]:
-    known = [f"SAFESERVE_{field.upper()}" for field in Settings.model_fields]
+    known = list(map(variable_of, Settings.model_fields))
     for name in names:
         if name.startswith("SAFESERVE_") and name not in known:
             for near in get_close_matches(name, known, n=1, cutoff=0.9):
@@ -228,7 +231,7 @@ def safe_words(words: Sequence[str]) -> list[str]:
 def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]:
     """safeserve's own options and variables, for the history. --safe-vllm is left out, since it may hold any secret."""
     names = [name for name in Settings.model_fields if name != "vllm"]
-    variables = [f"{key}={environ[key]}" for name in names if environ.get(key := f"SAFESERVE_{name.upper()}")]
+    variables = [f"{key}={environ[key]}" for name in names if environ.get(key := variable_of(name))]
     return [
         *variables,
         *(f"{flag_of(name)}={value}" for name, value in _take_options(words)[0].items() if name in names),
@@ -238,11 +241,13 @@ def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]
 def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
     """Take safeserve's own options out of a command line; the rest is vLLM's."""
     typed, rest = _take_options(words)
+    environ = {name.upper(): value for name, value in os.environ.items() if value}
+    variables = {name: environ[key] for name in Settings.model_fields if (key := variable_of(name)) in environ}
     try:
-        return Settings(**typed), rest
+        return Settings.model_validate(variables | typed), rest
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        source = flag_of(name) if name in typed else f"SAFESERVE_{name.upper()}"
+        source = flag_of(name) if name in typed else variable_of(name)
         reason = problem["msg"].removeprefix("Value error, ")
         raise UsageError(f"{source} {problem['input']!r}: {reason[0].lower()}{reason[1:]}") from None

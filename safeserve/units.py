@@ -1,4 +1,4 @@
-"""Sizes, counts and times, as they are read and shown."""
+"""Sizes, counts, times and long lines, as they are read and shown."""
 
 import re
 from datetime import datetime
@@ -42,3 +42,10 @@ def duration(seconds: float) -> str:
 
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def shorten(text: str, most: int = 600) -> str:
+    """Cut between words: half of a secret would no longer be recognised and masked."""
+    if len(text) <= most:
+        return text
+    return text[: max(0, *(text.rfind(separator, 0, most + 1) for separator in " \t\"'"))]

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from functools import cache
 
 from safeserve.budget.parts import Weights
 from safeserve.budget.shape import Shape, read_shape
@@ -11,20 +12,15 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Release, Sizing
 from safeserve.units import GIB
 
-_TYPICAL = read_shape(
-    {
-        "model_type": "llama",
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "vocab_size": 131072,
-    }
-)
-assert _TYPICAL
-# Stands in where the model is unknown: a remedy then needs only the proportions between settings.
-TYPICAL_SHAPE: Shape = _TYPICAL
+_TYPICAL_CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 131072,
+}
 # vLLM's default utilization: with an extensible cache, where the budget includes the graphs, and before either.
 _EXTENSIBLE_UTILIZATION, _UTILIZATION_WITH_GRAPHS, _OLD_UTILIZATION = 1.0, 0.92, 0.9
 # vLLM's default batched tokens and sequences: for each rank on a CPU, and by the size of the card.
@@ -40,6 +36,14 @@ _BLACKWELL_CAPTURE_TOKENS = 8192
 # From 0.34 a limit on capture sizes selects grids that are denser at small sizes. Their graphs are approximated as this
 # factor times the square root of the limit, and taken to grow no more beyond this limit.
 _GRID_GRAPHS_FACTOR, _GRID_FLAT_TOKENS = 2.5, 380
+
+
+@cache
+def _typical_shape() -> Shape:
+    """Stands in where the model is unknown: a remedy then needs only the proportions between settings."""
+    shape = read_shape(_TYPICAL_CONFIG)
+    assert shape
+    return shape
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Setup:
 
     @property
     def shape(self) -> Shape:
-        return self.model.shape if self.model else TYPICAL_SHAPE
+        return self.model.shape if self.model else _typical_shape()
 
     @property
     def length_limit(self) -> int | None:

@@ -16,7 +16,7 @@ from safeserve.report.style import Tone, say_now
 
 _INTERRUPTED = 130
 _CLOSED_PIPE = 141
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # a few MiB
+_OBJECTS_BETWEEN_COLLECTIONS = 150_000  # More than the imports before a launch make. It holds a few MiB of garbage.
 
 
 def _restart_in_utf8_mode() -> None:

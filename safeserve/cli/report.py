@@ -10,7 +10,6 @@ from pathlib import Path
 
 from safeserve import __version__
 from safeserve.cli.plain import print_lines, warn
-from safeserve.diagnosis.lines import shorten
 from safeserve.engine.command import Command
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
@@ -29,7 +28,7 @@ from safeserve.report.request_text import without_request_text
 from safeserve.report.story import describe_history, describe_server
 from safeserve.report.style import Tone, say_now
 from safeserve.settings import Settings, read_settings
-from safeserve.units import MIB, counted, size
+from safeserve.units import MIB, counted, shorten, size
 
 _TITLE = "# safeserve report"
 # With these limits a report has about 100 KiB: enough for a recovery's launches, and still readable.

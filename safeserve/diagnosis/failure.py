@@ -1,8 +1,7 @@
 """One error seen in a log, and the stage that it shows."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from safeserve.diagnosis import fixes, patterns, platforms
 from safeserve.diagnosis.frames import (
@@ -16,10 +15,10 @@ from safeserve.diagnosis.frames import (
     VLLM_FILE,
     by_frames,
 )
-from safeserve.diagnosis.lines import shorten
 from safeserve.diagnosis.sites import site_in
 from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.diagnosis.templates import Signature, signs_in
+from safeserve.units import shorten
 
 _LONGEST_TEXT = 4000
 
@@ -134,29 +133,6 @@ class Failure:
             or by_frames(FAINT_FRAMES, other_frames | self.frames)
             or (by_time or Stage.UNKNOWN_OOM, Part.NONE, [])
         )
-
-
-def in_circumstances(found: Diagnosis, shown: Iterable[Sign] = (), **more: float) -> Diagnosis:
-    """The diagnosis with the signs and figures that the rest of the log, or the machine itself, shows."""
-    figures, signs, part = {**found.figures, **more}, {*found.signs, *shown}, found.part
-    least, most = platforms.UNIFIED_TOTAL_BYTES
-    if least < figures.get("total_bytes", 0) < most:
-        signs.add(Sign.UNIFIED)
-    if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
-        signs.add(Sign.SEVERAL_RANKS)
-    unexplained = found.stage is Stage.HOST_MEMORY and part in (Part.NONE, Part.KILLED)
-    # The offloaded cache is allocated after the profile run, and filled with zeros at once.
-    sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING
-    if unexplained and Sign.BUILDING in signs:
-        part = Part.BUILD
-    elif Sign.OFFLOADS_CACHE in signs and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
-        part = Part.KV_OFFLOAD
-    elif found.stage is Stage.WEIGHTS and part in (Part.NONE, Part.REPACK) and Sign.DRAFT_MODEL in signs:
-        part = Part.DRAFT
-    elif part is Part.UNKNOWN_ERROR and signs & {Sign.VIRTUALIZED, Sign.SEGMENTS_FAILED}:
-        part = Part.WSL
-        signs.add(Sign.SEGMENTS_FAILED)
-    return replace(found, figures=figures, signs=frozenset(signs), part=part, fix=fixes.BY_PART.get(part, found.fix))
 
 
 def root_cause(failures: list[Failure]) -> Failure | None:

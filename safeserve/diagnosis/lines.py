@@ -41,13 +41,6 @@ _COLLECTOR = re.compile(
 _ENGINE_FILE = re.compile(r"core(\.py)?$|executor|worker|runner|(?<!serving_)engine\.py")
 
 
-def shorten(text: str, most: int = 600) -> str:
-    """Cut between words: half of a secret would no longer be recognised and masked."""
-    if len(text) <= most:
-        return text
-    return text[: max(0, *(text.rfind(separator, 0, most + 1) for separator in " \t\"'"))]
-
-
 class LineBuffer:
     """Cuts one stream into runs of whole lines, holding back at most the head of one unfinished line."""
 

@@ -1,7 +1,10 @@
 """Wordings that depend on the machine: host RAM, /dev/shm, Ray, kernel builds, WSL2, MIG and unified memory."""
 
-from safeserve.diagnosis.fixes import MORE_RAM, MORE_SHM
-from safeserve.diagnosis.stages import Part, Sign, Stage
+from collections.abc import Iterable
+from dataclasses import replace
+
+from safeserve.diagnosis.fixes import BY_PART, MORE_RAM, MORE_SHM
+from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.diagnosis.templates import Marker, Signature
 from safeserve.units import GIB
 
@@ -144,4 +147,27 @@ CIRCUMSTANCES = [
     *_signs(Sign.OFFLINE, "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
 ]
 # CUDA's total on a machine with 128 GB of unified memory. No card of its own has a size in this range.
-UNIFIED_TOTAL_BYTES = (115 * GIB, 125 * GIB)
+_UNIFIED_TOTAL_BYTES = (115 * GIB, 125 * GIB)
+
+
+def in_circumstances(found: Diagnosis, shown: Iterable[Sign] = (), **more: float) -> Diagnosis:
+    """The diagnosis with the signs and figures that the rest of the log, or the machine itself, shows."""
+    figures, signs, part = {**found.figures, **more}, {*found.signs, *shown}, found.part
+    least, most = _UNIFIED_TOTAL_BYTES
+    if least < figures.get("total_bytes", 0) < most:
+        signs.add(Sign.UNIFIED)
+    if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
+        signs.add(Sign.SEVERAL_RANKS)
+    unexplained = found.stage is Stage.HOST_MEMORY and part in (Part.NONE, Part.KILLED)
+    # The offloaded cache is allocated after the profile run, and filled with zeros at once.
+    sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING
+    if unexplained and Sign.BUILDING in signs:
+        part = Part.BUILD
+    elif Sign.OFFLOADS_CACHE in signs and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
+        part = Part.KV_OFFLOAD
+    elif found.stage is Stage.WEIGHTS and part in (Part.NONE, Part.REPACK) and Sign.DRAFT_MODEL in signs:
+        part = Part.DRAFT
+    elif part is Part.UNKNOWN_ERROR and signs & {Sign.VIRTUALIZED, Sign.SEGMENTS_FAILED}:
+        part = Part.WSL
+        signs.add(Sign.SEGMENTS_FAILED)
+    return replace(found, figures=figures, signs=frozenset(signs), part=part, fix=BY_PART.get(part, found.fix))

@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass, field, replace
 
 from safeserve.diagnosis import patterns, platforms, sites
-from safeserve.diagnosis.failure import Failure, in_circumstances, recognise, root_cause
+from safeserve.diagnosis.failure import Failure, recognise, root_cause
 from safeserve.diagnosis.frames import CALL, PINNING_LINE, VLLM_FILE
-from safeserve.diagnosis.lines import Line, is_engines_own, parse, shorten
+from safeserve.diagnosis.lines import Line, is_engines_own, parse
+from safeserve.diagnosis.platforms import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.diagnosis.templates import Marker, signs_in
+from safeserve.units import shorten
 
 _MOST_PROCESSES = 256
 _MOST_FAILURES = 64

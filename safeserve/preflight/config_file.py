@@ -4,8 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from safeserve.engine.command import config_words
 from safeserve.errors import UsageError
 from safeserve.files import read_bounded, reason
@@ -34,6 +32,8 @@ def read_config_text(name: str) -> str:
 
 
 def _check_limits(text: str, name: str) -> None:
+    import yaml
+
     values, anchored = 0, dict[str, int]()
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
@@ -50,6 +50,8 @@ def _check_limits(text: str, name: str) -> None:
 
 
 def parse_config(text: str, name: str) -> dict[str, Any]:
+    import yaml  # It is slow to import, and a first start has no file.
+
     try:
         _check_limits(text, name)
         config = yaml.safe_load(text)

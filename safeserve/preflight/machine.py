@@ -1,12 +1,13 @@
 """One look at the machine and the model, for a command."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.command import DEFAULT_MODEL, Command
-from safeserve.engine.fixed_flags import read_fixed_flags
+from safeserve.engine.fixed_flags import draft_model, read_fixed_flags
 from safeserve.engine.knobs import Knobs
 from safeserve.preflight import amd, checks, nvidia
 from safeserve.preflight.checks import Check
@@ -75,6 +76,11 @@ class Machine:
             self.setup = replace(self.setup, model=describe_model(self.files, command, self.environ, use_hub=use_hub))
         except (OSError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
             self.files = ModelFiles(problem=f"the model's files could not be read ({error})")
+
+    @property
+    def hub_may_know_more(self) -> bool:
+        is_all_local = os.path.isdir(self.command.model or "") and not draft_model(self.command)
+        return not is_all_local and self.files.source != "safetensors headers"
 
     def read_downloaded_model(self) -> None:
         """After a launch, a model that vLLM has just downloaded can be identified. A rehearsal downloads none."""

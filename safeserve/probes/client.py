@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from safeserve.diagnosis.lines import shorten
 from safeserve.preflight.host import connect
 from safeserve.process.server import Server
-from safeserve.units import MIB
+from safeserve.units import MIB, shorten
 
 _KEPT_BYTES = 4 * MIB
 _GRACE_SECONDS = 5  # for the server to answer once its own time-out has passed

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.failure import in_circumstances
+from safeserve.diagnosis.platforms import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Part, Sign, Stage
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
@@ -30,7 +30,6 @@ from safeserve.preflight.nvidia import gpu_is_virtualized
 from safeserve.preflight.program import Program
 from safeserve.process.job import Job
 from safeserve.process.signals import STOPS, SUSPENDS, Signals
-from safeserve.process.transcript import Transcript
 from safeserve.process.tree import Tree
 from safeserve.profiles.last_note import LastNote
 from safeserve.report.console import Console
@@ -147,6 +146,9 @@ class Server:
             )
         except (OSError, ValueError) as error:
             raise SafeserveError(f"cannot run {launch.argv[0]}: {reason(error)}", Exit.NO_VLLM) from None
+        # The patterns for vLLM's log are slow to import, which can be done while vLLM itself imports.
+        from safeserve.process.transcript import Transcript
+
         assert self.tree.leader.stdout
         self.transcript = Transcript(self.tree.leader.stdout, self.tree.leader.stderr, console, live_log, signals.wake)
 

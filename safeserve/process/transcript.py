@@ -5,13 +5,13 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import IO
 
-from safeserve.diagnosis.lines import LineBuffer, shorten
+from safeserve.diagnosis.lines import LineBuffer, parse
 from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.files import reason
@@ -20,6 +20,7 @@ from safeserve.report.events import now
 from safeserve.report.output import Outlet
 from safeserve.report.progress import Position
 from safeserve.report.style import without_colour
+from safeserve.units import shorten
 
 # Of each end of the log. The start holds the budget, and the end the failure.
 KEPT_CHARACTERS = 512 * 1024
@@ -175,5 +176,8 @@ class Transcript:
         with self._lock:
             return self._clean(self._kept())
 
-    def last_lines(self, count: int) -> list[str]:
-        return [shorten(line) for line in list(filter(str.strip, self.text().split("\n")))[-count:]]
+    def quote(self, evidence: Sequence[str], last_count: int) -> list[str]:
+        """These lines and that many of the last ones, without their prefixes."""
+        last = list(map(shorten, deque(filter(str.strip, self.text().split("\n")), last_count)))
+        lines = [*(line for line in evidence if line not in last), *last]
+        return list(filter(None, (line.message.strip() for text in lines for line in parse(text, live=True))))

@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-
 from safeserve.engine.command import Command, Entry
 from safeserve.engine.knobs import VARIABLES as KNOB_VARIABLES
 from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, has_api_key, secrets_in, without_credentials
@@ -121,6 +119,8 @@ def local_paths(command: Command) -> list[str]:
 
 def _flow(value: Any) -> str:
     """One line of YAML, whatever the text holds."""
+    import yaml  # It is slow to import, and nothing is written before a launch.
+
     single_line = all(str(item).isprintable() for item in (value if isinstance(value, list) else [value]))
     style = None if single_line else '"'
     return yaml.safe_dump([value], default_flow_style=True, default_style=style, width=2**31).strip()[1:-1]

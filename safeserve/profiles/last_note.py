@@ -17,7 +17,7 @@ from typing import ClassVar
 import psutil
 
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.failure import in_circumstances
+from safeserve.diagnosis.platforms import in_circumstances
 from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
 from safeserve.locks import lock
 from safeserve.preflight import host

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, cache_layout
 from safeserve.budget.estimate import overhead
-from safeserve.budget.setup import TYPICAL_SHAPE, Card, Limits, Model, Setup
+from safeserve.budget.setup import Card, Limits, Model, Setup
 from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.sites import Follows
 from safeserve.engine.knobs import Knobs
@@ -166,7 +166,7 @@ def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
     setup = _with_extras(costs.setup, knobs)
     limits, usual = setup.limits(knobs), overhead(setup, knobs)
     offloaded = (knobs.cpu_offload_gb or 0) * GIB
-    weights: float = weight_bytes(setup, knobs, setup.model or Model(TYPICAL_SHAPE))
+    weights: float = weight_bytes(setup, knobs, setup.model or Model(setup.shape))
     if knobs.speculation and not setup.model:
         weights *= 1 + _USUAL_DRAFT_SHARE
     weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)

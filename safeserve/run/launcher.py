@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.lines import parse
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.engine.release import Release
@@ -184,15 +183,10 @@ class ProcessLauncher:
 
     def _show_evidence(self, running: Running, ended: Ended) -> None:
         """With --safe-quiet nobody has seen vLLM's error."""
-        found, transcript = ended.diagnosis, running.server.transcript
-        lines = list(found.evidence)
-        if ended.stalled or found.stage is Stage.NOT_MEMORY:
-            last = transcript.last_lines(_LAST_LINES)
-            lines = [*(line for line in lines if line not in last), *last]
-        if lines:
+        is_unexplained = ended.stalled or ended.diagnosis.stage is Stage.NOT_MEMORY
+        if lines := running.server.transcript.quote(ended.diagnosis.evidence, _LAST_LINES if is_unexplained else 0):
             self._console.say(f"from the log of attempt {running.number}:")
-            without_prefixes = (line.message.strip() for text in lines for line in parse(text, live=True))
-            self._console.say("\n".join(f"  {message}" for message in without_prefixes if message), Tone.QUOTED)
+            self._console.say("\n".join(f"  {line}" for line in lines), Tone.QUOTED)
 
     def _learn_from(self, running: Running) -> None:
         """The log overrules a version that was cached or could not be found, and a 401 shows that a key is needed."""

@@ -4,11 +4,9 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from safeserve.probes.health import HealthWatch
 from safeserve.process.server import Ended
 from safeserve.profiles.progress import ProgressFile
-from safeserve.run import saved_profiles, saving
-from safeserve.run.announcing import announce
+from safeserve.run import saved_profiles
 from safeserve.run.intent import intent_of
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.loop import Loop
@@ -43,6 +41,11 @@ def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: No
     launcher = ProcessLauncher(session, launches_so_far=launches, progress=progress)
 
     def serve_until_failure() -> NoReturn:
+        # These are imported only now, so that they do not delay the launch.
+        from safeserve.probes.health import HealthWatch
+        from safeserve.run import saving
+        from safeserve.run.announcing import announce
+
         running = launcher.running
         named = saved_profiles.named_as_it_was_saved(session) if running.knobs == session.typed else None
         announce(session, running, intent, (start.profile if running.knobs == start.knobs else None) or named)

@@ -168,6 +168,6 @@ class Session:
     def check_machine(self, *, use_hub: bool) -> None:
         if self.settings.no_preflight:
             return
-        if use_hub and self.machine.files.source != "safetensors headers":
+        if use_hub and self.machine.hub_may_know_more:
             self.machine.read_model(use_hub=True)
         self._report(self.machine.checks(self.permitted))

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from safeserve.errors import Exit
+from safeserve.report.events import Event
 from scripts.tools.generate import current_files
 
 from .rigs.harness import ROOT
@@ -17,11 +18,11 @@ def test_generated_files_are_current():
     assert stale == [], "run scripts/generate"
 
 
-def test_exit_codes_and_events_are_all_documented():
+def test_exit_codes_events_and_their_keys_are_all_documented():
     page = (ROOT / "docs/options.md").read_text() + (ROOT / "docs/operations.md").read_text()
-    source = "".join(path.read_text() for path in ROOT.glob("safeserve/**/*.py"))
-    events = set(re.findall(r'\.event\(\s*"(\w+)"', source))
-    assert len(events) > 5 and [name for name in events if f"| `{name}` |" not in page] == []
+    for kind in Event.__subclasses__():
+        (row,) = re.findall(rf"^\| `{kind.model_fields['event'].default}` \|.*", page, re.MULTILINE)
+        assert [key for key in kind.model_fields.keys() - Event.model_fields.keys() if f"`{key}`" not in row] == []
     assert [code for code in Exit if f"| {code.value} |" not in page] == [Exit.FAILED]
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -28,6 +29,8 @@ def test_a_fault_under_load_is_cured_pinned_and_proved_from_the_file(rig):
     assert 5 * GIB < profile["kv-cache-memory-bytes"] == served["kv_cache_bytes"] and profile["max-num-seqs"] >= 64
     lines = {line.partition(":")[0]: line for line in run.profile_path.read_text().splitlines()}
     assert "while serving" in lines["max-num-batched-tokens"] and "of slack" in lines["kv-cache-memory-bytes"]
+    existed_gib = float(re.search(r"the ([\d.]+) GiB that really existed", lines["kv-cache-memory-bytes"])[1])
+    assert profile["kv-cache-memory-bytes"] / GIB == pytest.approx(0.97 * existed_gib, abs=0.01)
     assert (run.record["verified"], run.record["stress"]["not_exercised"]) == ("stressed", [])
     assert "tokens/s" in run.said and not rig.survivors
     rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", "out.yaml"))

@@ -26,7 +26,7 @@ from safeserve.remedies.learn import learn
 from safeserve.remedies.types import Policy, Remedy
 from safeserve.units import MIB, size
 
-_TOO_LITTLE_KNOWN = "too little is known of the GPU and the model. A share, with no fixed cache size, needs neither"
+_TOO_LITTLE_KNOWN = "the GPU or the model could not be read. A share such as 25% works even so, without a pinned cache"
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def _step(setup: Setup, policy: Policy, ceiling: _Ceiling) -> _Step:
         if not ceiling.yields_to_typed:
             return lowered
         if lowered.kv_cache_bytes != knobs.kv_cache_bytes or (lowered != knobs and not knobs.kv_cache_bytes):
-            raise _Unmet("the utilization or the cache size that you gave goes first")
+            raise _Unmet("the utilization or the cache size that you gave takes precedence")
         return knobs
 
     return ceiling.option, ceiling.why, apply

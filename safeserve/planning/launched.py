@@ -41,12 +41,12 @@ def as_measured(setup: Setup, typed: Knobs, policy: Policy, launched: Launched) 
     if typed.fixed_length and shown.length < typed.fixed_length:
         plan = replace(plan, ways_out=what_keeps_the_context(setup, starts[0].knobs, policy, starts))
     if not last.came_up or last.diagnosis.stage.is_memory:
-        return replace(plan, reason=f"{first}; the attempts ran out before these could be tried")
+        return replace(plan, reason=f"{first}; the attempts ran out before these changes could be tried")
     worked = "started and held the load" if last.held_load else "started"
     return replace(
         plan,
         verdict="fits" if len(starts) == 1 else "fits_with_changes",
-        reason=f"vLLM {worked}" if len(starts) == 1 else f"{first}, and it {worked} with these",
+        reason=f"vLLM {worked}" if len(starts) == 1 else f"{first}; with these changes it {worked}",
         max_concurrency=last.diagnosis.figures.get("max_concurrency", plan.max_concurrency),
         shortfall_bytes=None,
         short_of=None,

@@ -174,5 +174,5 @@ def reason_for(problem: Problem, knobs: Knobs) -> str:
     cut = [ROWS[knob] for knob in problem.first.differences(knobs) if knob in last.knobs.differences(knobs)]
     others = [knob for knob in cut if knob.shrinks and knob.name != "max_model_len" and not knob.permission]
     widens = failed_step(last) and not problem.withdrawn and any(problem.accused.isdisjoint(k.shrinks) for k in others)
-    wider = ["other limits fall too, since less is unlikely to be enough"] if widens else []
+    wider = ["other limits are lowered too, since one cut is unlikely to be enough"] if widens else []
     return "; ".join([cause(problem), *wider, *effects])

@@ -33,7 +33,7 @@ from safeserve.run.session import Session
 from safeserve.run.start import Start, pick_start
 from safeserve.units import size
 
-_UNPROVEN = "it is not proven on hardware: on the real card, `safeserve tune --safe-profile` with this file does that"
+_UNPROVEN = "it is not proven on hardware. To prove it, run `safeserve tune --safe-profile FILE` on the real card"
 _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this server, so a launch costs next to nothing.
 
 

@@ -346,7 +346,7 @@ def in_a_container(rig, held_gib):
     code = f"""import sys
 from safeserve.cli.main import main
 from safeserve.preflight import host
-host.memory_use = lambda: cgroup.MemoryUse({held_gib} << 30, 16 << 30)
+host.memory_use = lambda: host.MemoryUse({held_gib} << 30, 16 << 30)
 sys.exit(main())"""
     words = [rig.folder / "models" / "m", "--safetensors-load-strategy", "eager", *rig.address]
     return rig.spawn(sys.executable, "-c", code, *words)

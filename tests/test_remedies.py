@@ -12,7 +12,7 @@ from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
 from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
-from safeserve.remedies.knob_table import KNOBS, PERMISSIONS
+from safeserve.remedies.knob_table import KNOBS, PERMISSIONS, ROWS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import certain_failure
@@ -28,7 +28,7 @@ from .rigs.standin.ledger import Flags, World
 
 
 def test_every_knob_has_a_row_or_a_cure():
-    assert {knob.name for knob in (*KNOBS, *(cure.knob for cure in CURES))} == FLAGS.keys()
+    assert {knob.name for knob in KNOBS} | {cure.knob for cure in CURES} == ROWS.keys() == FLAGS.keys()
 
 
 @pytest.mark.parametrize("version", ["0.8.5", "0.11.0", "0.30.0", "0.35.0"])

@@ -13,9 +13,9 @@ _PRELUDE = """import json, sys, psutil
 sys.path.insert(0, {root!r})
 from tests.rigs.standin.shared_card import SharedCard
 from safeserve.cli.main import main
-from safeserve.preflight import host, host
+from safeserve.preflight import host
 from safeserve.probes import health
-from safeserve.process import oom_kills
+from safeserve.process import server
 from safeserve.run import serving
 def now(name):
     return json.loads(open({state!r}).read())[name]
@@ -26,9 +26,9 @@ def virtual_memory():
 psutil.virtual_memory = virtual_memory
 host.memory_limit_bytes = lambda: now("limit_gib") << 30
 host.oom_kills = lambda: now("oom_kills")
-host.memory_use = lambda: now("held_gib") and cgroup.MemoryUse(now("held_gib") << 30, now("limit_gib") << 30)
+host.memory_use = lambda: now("held_gib") and host.MemoryUse(now("held_gib") << 30, now("limit_gib") << 30)
 health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = health._SILENT_SECONDS = 0.9
-oom_kills._NOTICED_SECONDS, oom_kills._SAMPLE_SECONDS, serving._TICK_SECONDS = 0.6, 0.1, 0.1
+server._NOTICED_SECONDS, server._SAMPLE_SECONDS, serving._TICK_SECONDS = 0.6, 0.1, 0.1
 sys.exit(main())"""
 
 

@@ -8,18 +8,16 @@ from typing import Any
 from safeserve.budget.setup import Setup
 from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
-from safeserve.diagnosis.logged_flags import logged_words
-from safeserve.diagnosis.reader import LogReader
+from safeserve.diagnosis.logged_flags import logged_settings
 from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.diagnosis.starts import LogOfStarts
 from safeserve.engine import shell
 from safeserve.engine.command import Command
-from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
 from safeserve.engine.keywords import keywords
-from safeserve.engine.knobs import AUTO, Knobs, changed_words, read_knobs, variable_changes
+from safeserve.engine.knobs import AUTO, Knobs, changed_words, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
-from safeserve.errors import Exit, UsageError, WayOut
+from safeserve.errors import Exit, WayOut
 from safeserve.remedies.advice import advise
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import suspect_flag
@@ -37,8 +35,6 @@ _BUDGET = {
     "available_kv_bytes": "available for the KV cache",
     "kv_cache_bytes": "KV cache",
 }
-# With no version in the log, remedies use only what releases old and new both accept.
-_UNSTATED_RELEASE = Release(None, (0, 15, 1))
 _MOST_PRINTED = 3  # remedies, without --all
 
 
@@ -49,25 +45,6 @@ class _Advice:
     cost: str
     variables: Mapping[str, str]
     keywords: Mapping[str, Any]  # the flags as arguments of `LLM(...)`, where the log is from that
-
-
-def _settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
-    """What vLLM was started with, as far as the log shows."""
-    release = Release.parse(reader.version)
-    if not release.version and Sign.EXTENSIBLE not in found.signs:
-        release = _UNSTATED_RELEASE
-    command = Command.parse(logged_words(reader.arguments or "", release), release)
-    try:
-        knobs, options = read_knobs(command, {}), read_fixed_flags(command, {})
-    except UsageError:
-        command, knobs, options = Command.parse([], release), Knobs(), FixedFlags()
-    if reader.arguments is None:  # The figures of a fragment show some of the settings.
-        figures = found.figures
-        seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
-        utilization = figures.get("utilization", 0)
-        knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
-    knobs = replace(knobs, expandable_segments=Sign.SEGMENTS_FAILED in found.signs)  # No log shows the variables.
-    return command, knobs, options
 
 
 def _advice(command: Command, setup: Setup, typed: Knobs, found: Diagnosis, knows_settings: bool) -> Iterator[_Advice]:
@@ -143,7 +120,7 @@ def run(arguments: Namespace) -> int:
         starts.feed(text)
     reader = starts.latest
     found = reader.diagnosis()
-    command, typed, options = _settings(reader, found)
+    command, typed, options = logged_settings(reader, found)
     scrub = Scrubber.of(command, {})
     found = replace(found, evidence=tuple(map(scrub, found.evidence)))
     notes = list(_notes(starts, found))

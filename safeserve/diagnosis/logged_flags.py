@@ -7,11 +7,17 @@ with numbers for its enums up to 0.11, and later as a Python dict with their rep
 import ast
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
-from safeserve.engine.command import spell
+from safeserve.diagnosis.reader import LogReader
+from safeserve.diagnosis.stages import Diagnosis, Sign
+from safeserve.engine.command import Command, spell
+from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
 from safeserve.engine.flags import resolve
+from safeserve.engine.knobs import Knobs, read_knobs
 from safeserve.engine.release import Release
+from safeserve.errors import UsageError
 
 # Older releases print every argument, and these defaults would pass for typed values.
 _OLD_DEFAULTS = {"gpu_memory_utilization": 0.9, "cpu_offload_gb": 0, "max_seq_len_to_capture": 8192}
@@ -45,6 +51,8 @@ _GRAPH_MODES = {
     "[2, 0]": "FULL_DECODE_ONLY",
     "[2, 1]": "FULL_AND_PIECEWISE",
 }
+# With no version in the log, remedies use only what releases old and new both accept.
+_UNSTATED_RELEASE = Release(None, (0, 15, 1))
 _JSON_WORDS = {"true": True, "false": False}
 # A quoted string, which is left alone, or a repr such as `<CUDAGraphMode.NONE: 0>`, which is not Python.
 _STRING_OR_REPR = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|<(?:[\w.]+: ([^<>]*)|[^<>]*)>""")
@@ -105,3 +113,22 @@ def logged_words(arguments: str, release: Release) -> list[str]:
         elif value is not False or resolve(f"--no-{flag.name}", release):
             words += spell(flag.name, value if isinstance(value, bool | dict | str) else json.dumps(value))
     return words
+
+
+def logged_settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
+    """What vLLM was started with, as far as the log shows."""
+    release = Release.parse(reader.version)
+    if not release.version and Sign.EXTENSIBLE not in found.signs:
+        release = _UNSTATED_RELEASE
+    command = Command.parse(logged_words(reader.arguments or "", release), release)
+    try:
+        knobs, options = read_knobs(command, {}), read_fixed_flags(command, {})
+    except UsageError:
+        command, knobs, options = Command.parse([], release), Knobs(), FixedFlags()
+    if reader.arguments is None:  # The figures of a fragment show some of the settings.
+        figures = found.figures
+        seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
+        utilization = figures.get("utilization", 0)
+        knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
+    knobs = replace(knobs, expandable_segments=Sign.SEGMENTS_FAILED in found.signs)  # No log shows the variables.
+    return command, knobs, options

@@ -86,7 +86,10 @@ class Line:
 
 
 def is_engines_own(line: Line, engine_has_prefix: bool) -> bool:
-    """`engine_has_prefix`: this log has shown that the engine's lines begin with its name and id."""
+    """The API server logs what clients send; the engine and its workers do not.
+
+    `engine_has_prefix`: this log has shown that the engine's lines begin with its name and id.
+    """
     if line.from_api_server:
         return False
     if line.process and not line.is_record:

@@ -47,8 +47,8 @@ _TELLTALES = _COMMON_WORDS + tuple(
 _LONGEST_WORDS = {telltale: max(telltale.split(), key=len) for telltale in _TELLTALES}
 
 
-def telltale_lines(text: str) -> set[str]:
-    """The lines that hold a telltale.
+def _telltale_lines(text: str) -> set[str]:
+    """The lines that hold a telltale word, and so are worth reading. The rest of a busy log passes at speed.
 
     A busy log repeats itself, so its distinct words are a small part of it. A telltale is looked for in the whole text
     only when its longest word is among them, which keeps a new row from slowing every line.
@@ -103,7 +103,7 @@ class LogReader:
         """Read whole lines. Streams are kept apart because their lines interleave."""
         if "traffic" not in self._all_frames and (sign := next((s for s in patterns.TRAFFIC if s in text), None)):
             self._all_frames["traffic"] = f"... {sign} ..."
-        worth_reading = telltale_lines(text)
+        worth_reading = _telltale_lines(text)
         if not (worth_reading or self._alert):
             return
         for raw in text.split("\n"):

@@ -58,7 +58,7 @@ def _ends_with(pattern: str, name: str) -> bool:
     return re.search(rf"(?:^|_)(?:{pattern})(?:_?\d+)?$", name, re.VERBOSE) is not None
 
 
-def is_secret_name(name: str, *, describes_model: bool = False) -> bool:
+def _is_secret_name(name: str, *, describes_model: bool = False) -> bool:
     """`describes_model` is for settings in which a key or a token is the model's unless it is plainly a credential."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name[-80:]).lower()
     if _ends_with(rf"(?:{_OF_A_CREDENTIAL})_?(?:{_AMBIGUOUS})s?|\w*password", name):
@@ -75,7 +75,7 @@ def _secret_spans(text: str, describes_model: bool = False) -> Iterator[tuple[in
     for match in _PAIR.finditer(text):
         before = text[max(0, match.start() - 60) : match.start()]
         name, value = re.split(r"[^\w.-]", before)[-1] + match["ending"], match.lastindex or 0
-        if is_secret_name(name, describes_model=describes_model) and not _NO_SECRET.fullmatch(match[value]):
+        if _is_secret_name(name, describes_model=describes_model) and not _NO_SECRET.fullmatch(match[value]):
             yield match.span(value)
 
 
@@ -84,21 +84,21 @@ def _in_text(text: str, describes_model: bool = False) -> list[str]:
 
 
 def _in_value(name: str, value: object, describes_model: bool) -> Iterator[str]:
-    pending = [(value, is_secret_name(name, describes_model=describes_model))]
+    pending = [(value, _is_secret_name(name, describes_model=describes_model))]
     while pending:
         item, is_secret = pending.pop()
         if isinstance(item, str) and (inner := read_structure(item)) is not None:
             item = inner
         if isinstance(item, dict):
             for key, inner in item.items():
-                pending.append((inner, is_secret or is_secret_name(str(key), describes_model=describes_model)))
+                pending.append((inner, is_secret or _is_secret_name(str(key), describes_model=describes_model)))
         elif isinstance(item, list | tuple):
             pending += [(inner, is_secret) for inner in item]
         elif is_secret and not _NO_SECRET.fullmatch(str(item)):
             yield str(item)
         elif isinstance(item, str):
             yield from _in_text(item, describes_model)
-            if (header := _HEADER.fullmatch(item)) and "-" in header[1] and is_secret_name(header[1]):
+            if (header := _HEADER.fullmatch(item)) and "-" in header[1] and _is_secret_name(header[1]):
                 yield header[2]
 
 

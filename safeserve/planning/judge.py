@@ -78,7 +78,7 @@ def _quantile(caches: Sequence[tuple[float, float]], share: float) -> float:
     return next((cache for (cache, _), total in zip(caches, totals, strict=True) if total >= share), caches[-1][0])
 
 
-def measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> Budget:
+def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> Budget:
     """The figures that a launch with these very settings logged, completed from what the launches taught."""
     load, caches = load_of(costs, knobs), _caches(costs, knobs)
     logged = next((one.diagnosis.figures for one in reversed(earlier) if one.knobs == knobs), {})
@@ -142,7 +142,7 @@ def _leaves(room: float) -> str:
 def judge(setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Judgement:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
     costs, workload = learn(setup, earlier), policy.workload(setup)
-    budget = measured_budget(costs, knobs, earlier) if earlier else estimate(setup, knobs)
+    budget = _measured_budget(costs, knobs, earlier) if earlier else estimate(setup, knobs)
     length = costs.setup.limits(knobs).length
     if not (budget and length):
         unknown = "too little is known of the GPU or the model to estimate"

@@ -126,4 +126,5 @@ def _has_vgpu() -> bool:
 
 @cache
 def gpu_is_virtualized() -> bool:
+    """Under WSL2 and on a vGPU, the driver lacks some of its calls for virtual memory."""
     return "microsoft" in platform.release().lower() or _has_vgpu()

@@ -59,8 +59,8 @@ def _downloaded(server: Server, model: str) -> Iterator[int]:
                     yield status.st_size + status.st_blocks  # A file may be given its full size first.
 
 
-def peer_progress(server: Server) -> int:
-    """A number that changes while another process downloads this server's model."""
+def _download_progress(server: Server) -> int:
+    """A number that changes while another process downloads this server's model. vLLM waits for that in silence."""
     model = server.launch.model
     return sum(_moved_by_lock_holders(server, model)) + sum(_downloaded(server, model))
 
@@ -99,7 +99,7 @@ class StartGuard:
         self._activity, self._sampled_at = (cpu, moved), now
         # Looking through other processes is slow, so it waits until this start has been idle for a while.
         if 0 < self._stall_seconds / 4 < now - max(self._active_at, self._server.transcript.last_output):
-            before, self._peer_progress = self._peer_progress, peer_progress(self._server)
+            before, self._peer_progress = self._peer_progress, _download_progress(self._server)
             if self._peer_progress != before:
                 self._active_at = now
 

@@ -43,7 +43,7 @@ _SHUTDOWN_SECONDS = 20
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 # vLLM logs an error within this long of losing a process. A kill that it outlives by more was of some other process.
 _NOTICED_SECONDS = 6
-_SAMPLE_SECONDS = 1
+_SAMPLE_SECONDS = 1  # between readings of the kernel's count of OOM kills
 
 
 @dataclass
@@ -102,7 +102,9 @@ def _on_this_host(found: Diagnosis, launch: Launch) -> Diagnosis:
     return in_circumstances(found, [Sign.VIRTUALIZED] * (not launch.is_emulated and gpu_is_virtualized()))
 
 
-class OomKills:
+class _OomKills:
+    """Whether the kernel's OOM killer had a part in a failure. Its counter does not say which process it ended."""
+
     def __init__(self) -> None:
         self._at_launch = host.oom_kills()
         self._samples = deque([(time.monotonic(), self._at_launch)])
@@ -133,7 +135,7 @@ class Server:
         self.address_was_taken = launch.address.protocol != "none" and host.port_is_taken(launch.address)
         self._remove_stale_socket()
         self.closing = threading.Event()
-        self._oom_kills = OomKills()
+        self._oom_kills = _OomKills()
         signals.hold()
         try:
             self.tree = Tree(

@@ -39,12 +39,14 @@ _STRIDE = 2  # how many values up and down from its present one a knob is tried 
 @dataclass(frozen=True)
 class Candidate:
     knobs: Knobs
-    price: float
-    chance: float
-    score: float
+    price: float  # of what it gives up
+    chance: float  # that it starts and serves
+    score: float  # the price, and that of the launches which it is likely to take
 
 
 class _Fit(NamedTuple):
+    """One way to settle the context, once the other settings and the headroom have been chosen."""
+
     length: int
     chance: float  # that the cache holds it
     compiles: bool
@@ -106,6 +108,7 @@ class Search:
         return self._prices.of_settings(knobs, limits, changed)
 
     def _leanest_limits(self, moves: Callable[[KnobRow], bool] = lambda _: True) -> Knobs:
+        """Each knob that `moves` picks is at the value that saves most memory, as far as their rules allow."""
         leanest = self._unchanged
         # Leaving the extensible cache makes no step smaller, and may make the cache smaller.
         for knob in (knob for knob in self._values if knob.shrinks and moves(knob)):
@@ -174,6 +177,7 @@ class Search:
         return leanest.chance if leanest else 0
 
     def _descend(self, knobs: Knobs) -> Candidate | None:
+        """Changes one knob at a time, until no single change lowers the score."""
         best, settled = self._complete(knobs), None
         while knobs != settled:
             settled = knobs
@@ -227,6 +231,7 @@ class Search:
         return min(self._problem.wanted_length, load.limits.length or self._problem.wanted_length)
 
     def price_of(self, working: Attempt) -> float:
+        """What a start that works has given up, to compare with a candidate's score."""
         knobs = working.knobs
         load = load_of(self._costs, knobs)
         usual = next(memory_shares(self._problem, self._with_first_share(knobs), load), knobs)

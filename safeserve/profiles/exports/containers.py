@@ -55,7 +55,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 
 def mounts_for(paths: Iterable[str]) -> dict[str, str]:
-    """Each path in the container, with the host's. The container has a root and descriptors of its own."""
+    """Each path in the container, with the host's. It follows links, and leaves out `/` and descriptors."""
     named = (os.path.normpath(path) for path in paths if not re.match(DESCRIPTOR_PATH, path))
     # Shortest first, so that a folder comes before what it holds.
     whole = sorted((snapshot[1] if (snapshot := _SNAPSHOT.fullmatch(path)) else path for path in named), key=len)

@@ -98,3 +98,8 @@ def test_a_line_of_source_stands_in_for_a_frame_that_was_cut_off(diagnose):
 def test_the_cap_on_pytorchs_allocator_is_read(diagnose):
     capped = f"{OOM} 20.00 GiB allowed; Of the allocated memory 19.90 GiB is allocated by PyTorch"
     assert "102 MiB left of what vLLM allows PyTorch" in diagnose(traceback("run_busy_loop", capped), as_json=False)
+
+
+def test_weights_that_no_setting_can_fit_get_a_way_out_in_words(diagnose):
+    found = diagnose([*banner(max_model_len=4096), *fatal("load_model")])
+    assert found["stage"] == "weights" and any("quantized checkpoint" in one["why"] for one in found["remedies"])

@@ -58,3 +58,21 @@ def test_three_remedies_are_printed_unless_all_are_asked_for(rig):
         len(re.findall(r"^  \d+\. ", rig.call("diagnose", log, *more).out, re.MULTILINE)) for more in ([], ["--all"])
     ]
     assert count > 3 and printed == [3, count]
+
+
+def wrapped_at(width):
+    return lambda lines: [line[at : at + width] for line in lines for at in range(0, len(line), width)]
+
+
+@pytest.mark.parametrize("copied", [wrapped_at(80), wrapped_at(137), reversed], ids=["80", "137", "newest first"])
+@pytest.mark.parametrize("name", ["evaluation", "tight-card", "typed-context-that-cannot-fit"])
+def test_a_log_that_was_copied_from_a_terminal_or_a_viewer_gets_the_same_advice(diagnose, name, copied):
+    lines = (FOLDER / f"{name}.log").read_text().splitlines()
+    whole, copy = diagnose(lines), diagnose(list(copied(lines)))
+    assert all(copy[key] == whole[key] for key in ("stage", "figures", "remedies"))
+
+
+def test_lines_that_were_cut_off_at_one_width_are_not_joined(diagnose):
+    lines = (FOLDER / "evaluation.log").read_text().splitlines()
+    for cut in ([line[:130] for line in lines], [line.partition("] ")[2][:80] for line in lines]):
+        assert diagnose(cut)["stage"] == "serving"

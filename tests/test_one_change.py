@@ -14,7 +14,9 @@ from safeserve.remedies.costs import Step
 from safeserve.remedies.learn import learn
 from safeserve.remedies.pinning import pin
 from safeserve.remedies.predict import predict
+from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
+from safeserve.remedies.search import Search
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Policy
 
@@ -315,3 +317,37 @@ def test_the_sequences_are_not_cut_for_a_peak_that_does_not_follow_them():
     shape = SHAPES["qwen3-8b"] | {"num_hidden_layers": 8}
     launches, _ = decide("--enforce-eager --max-model-len 8192 -tp 2", failure, card=card, shape=shape)
     assert moved(launches) - HEADROOM == {"extensible_cache"}
+
+
+def test_a_change_says_its_old_and_new_value_and_what_it_does_to_the_cache():
+    _, setup, typed = scene(ESTIMATED + ' -sc {"method":"ngram","num_speculative_tokens":4}', "0.35.0")
+    changes = [{"utilization": 0.85}, {"utilization": 0.95}, {"draft_tokens": 2}]
+    lower, higher, drafts = (describe(learn(setup, []), typed, replace(typed, **one))[0] for one in changes)
+    assert lower.cost.startswith("costs about") and lower.cost.endswith("(1.68 GiB)")  # 0.07 of 24 GiB
+    assert higher.cost == "737 MiB more cache and less headroom" and (drafts.old, drafts.new) == ("4", "2")
+
+
+def test_a_tiny_allocation_that_fails_on_a_full_card_gets_more_than_a_tiny_cut():
+    _, setup, typed = scene("--max-model-len 4096 --kv-cache-memory-bytes 8G", "0.35.0")
+    failure = Attempt(typed, oom(Stage.SERVING, "prompt logprobs", tried_bytes=2 * MIB, free_bytes=MIB), IDLE)
+    assert max(guess.bytes_each for guess in learn(setup, [failure]).guesses[Step.SERVING]) > GIB
+
+
+def test_the_last_resort_after_an_overrun_leaves_much_room_but_keeps_a_cache_for_the_context():
+    _, setup, typed = scene("--max-model-len 4096 --gpu-memory-utilization 0.92", "0.30.0")
+    failure = Attempt(typed, oom(Stage.WARMUP, "sampler", available_kv_bytes=5.5 * GIB), IDLE)
+    problem = Problem.of(setup, typed, Policy(), [failure])
+    knobs = Search(problem).last_resort()
+    assert knobs.utilization < 0.8 and predict(problem.costs, knobs).cache_bytes > GIB
+
+
+def test_a_pin_writes_out_every_default_that_differs_between_cards():
+    _, setup, typed = scene("--max-model-len 4096", "0.35.0")
+    pinned, _ = pin(setup, Policy(), [Attempt(typed, Diagnosis(Stage.NONE), IDLE)], 5 * GIB, 4096, True)
+    assert (pinned.max_num_seqs, pinned.max_num_batched_tokens, pinned.max_capture_size) == (256, 2048, 512)
+
+
+def test_a_pinned_cache_that_cannot_fit_is_proved_to_lack_what_the_weights_leave():
+    _, setup, typed = scene("--max-model-len 4096 --kv-cache-memory-bytes 12G --gpu-memory-utilization 0.5", "0.35.0")
+    found = certain_failure(setup, typed, Policy())
+    assert found.stage is Stage.KV_ALLOC and 2.5 * GIB < found.refused_bytes < 3.3 * GIB

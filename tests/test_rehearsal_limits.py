@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.emulator import isolation
+from safeserve.emulator.limits import known_limit
 
 from .rigs.harness import free_port
 
@@ -50,6 +52,26 @@ def test_a_card_that_cannot_be_emulated_is_named(rig, card):
     assert run.wait() == 0 and "cannot be emulated" in run.out and "Fits: by the estimate alone" in run.out
 
 
+def test_a_strict_plan_fails_if_it_could_not_be_rehearsed(rig):
+    words = ["plan", rig.model(), "--gpu", "H100", "--strict", "--safe-vllm", "/no/such/vllm"]
+    assert (rig.call(*words).code, rig.call(*words, "--rehearse").code) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("ending", "named"),
+    [
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", "cuDNN's"),
+        ('  File "/x/humming/pack.py", line 1, in pack\n    f()\nIndexError: index 0', "Humming"),
+        ("RuntimeError: Artifact not found locally: a.cubin", "would have to download"),
+        ("INFO cudnn version 9\nValueError: no such architecture", None),
+    ],
+)
+def test_only_a_failure_in_a_kernel_that_cannot_run_is_blamed_on_it(ending, named):
+    limit = known_limit(Diagnosis(Stage.NOT_MEMORY), ending)
+    assert named in limit if named else limit is None
+    assert known_limit(Diagnosis(Stage.WARMUP), ending) is None
+
+
 def test_a_profile_that_cannot_be_rehearsed_fails_as_not_checked_and_none_is_written(rig):
     install(rig, "0.35.0+cpu")
     (path := rig.folder / "own.yaml").write_text(f"model: {rig.model()}\n")
@@ -68,6 +90,8 @@ def test_a_profile_that_cannot_be_rehearsed_fails_as_not_checked_and_none_is_wri
         (["plan", "m", "--rehearse", "--gpu", "L4", "--measure"], "leave out + and --measure"),
         (["tune", "m", "--rehearse", "--gpu", "L4"], "--output"),
         (["tune", "m", "--gpu", "L4"], "go with --rehearse"),
+        (["m", "--rehearse"], "goes with `plan`"),
+        (["run", "m", "--gpu", "L4", "--rehearse", "--", "true"], "goes with `plan`"),
     ],
 )
 def test_a_rehearsal_that_makes_no_sense_is_refused(rig, words, reason):

@@ -7,10 +7,11 @@ import pytest
 
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.planning.judge import Answer, judge
+from safeserve.planning.launched import Launched, as_rehearsed
 from safeserve.planning.verdict import make_plan
-from safeserve.remedies.types import Attempt, Outcome, Policy
+from safeserve.remedies.types import Attempt, Outcome, Policy, Remedy
 
-from .rigs.scenes import GIB, scene
+from .rigs.scenes import GIB, scene, short_cache
 
 RELEASE = ["--vllm-version", "0.35.0"]
 
@@ -32,7 +33,7 @@ def test_one_card_and_the_table_give_the_same_command_and_verdict(rig, shape, le
         alone = plan(rig, shape, *length, "--gpu", gpu)
         rows = [(row["verdict"], row["command"]) for row in table if (row["gpu"], row["count"]) == (gpu, 1)]
         keeps_the_context = alone["max_model_len"] >= (32768 if length else 8192)
-        verdict = alone["verdict"].removesuffix("_with_changes")
+        verdict = again(rig, alone["command"], "--gpu", gpu)["verdict"]  # A row's is that of its command.
         assert rows == ([(verdict, alone["command"])] if keeps_the_context else [])
 
 
@@ -134,3 +135,43 @@ def test_profile_check_agrees_with_plan_on_a_file_that_has_never_started(rig):
     (path := rig.folder / "own.yaml").write_text(f"model: {rig.model()}\nnum-gpu-blocks-override: 100000\n")
     found = rig.call("profile", "check", path, "--gpu", "H100", *RELEASE, "--json").json()
     assert not found["valid"] and not found["rehearsed"] and "more than the card has" in found["problems"][0]
+
+
+def test_a_layout_has_only_parallel_sizes_that_divide_the_heads(rig):
+    model = rig.model("qwen3-32b", num_attention_heads=12, num_key_value_heads=4)
+    rows = rig.call("plan", model, *RELEASE, "--gpu", "T4", "--gpu", "3060", "--json").json()["options"]
+    assert {row["count"] for row in rows} >= {8} and not any("size 8" in row["command"] for row in rows)
+
+
+def test_a_typed_context_that_is_cut_in_any_case_does_not_starve_the_other_server(rig):
+    def second_servers_command(*typed):
+        words = [rig.model(), *typed, *RELEASE, "+", rig.model("qwen3-0.6b"), "--gpu", "4090", "--json"]
+        return rig.call("plan", *words).json()["servers"][1]["command"]
+
+    assert second_servers_command("--max-model-len", "40K") == second_servers_command()
+
+
+def rehearsed(*attempts, least_free_bytes=GIB):
+    """Each attempt is its changes to the typed knobs, and its diagnosis. The last one has held the load."""
+    _, setup, typed = scene("--gpu-memory-utilization 0.92", "0.30.0")
+    starts = [Attempt(replace(typed, **changes), found, setup.card) for changes, found in attempts]
+    starts[-1] = replace(starts[-1], outcome=Outcome.HELD_LOAD)
+    launched = Launched(starts, Remedy(starts[-1].knobs, ""), least_free_bytes)
+    return as_rehearsed(replace(setup, is_emulated=True), typed, Policy(), launched)
+
+
+def held_with(cache_gib):
+    return Diagnosis(Stage.NONE, {"weights_bytes": 15.27 * GIB, "available_kv_bytes": cache_gib * GIB})
+
+
+def test_a_rehearsal_is_sure_only_beyond_the_emulators_error():
+    assert rehearsed(({}, held_with(6.2))).verdict == "fits"  # The context needs 5.63 GiB.
+    assert rehearsed(({}, held_with(5.8))).verdict == "uncertain"
+    assert rehearsed(({}, held_with(6.2)), least_free_bytes=GIB // 5).verdict == "uncertain"
+
+
+@pytest.mark.parametrize(("cache_gib", "verdict"), [(4, "fits_with_changes"), (5.5, "uncertain")])
+def test_a_context_that_a_rehearsal_shortens_allows_for_the_emulators_error(cache_gib, verdict):
+    short, longest = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, cache_gib)), int(cache_gib * GIB // 147456)
+    found = rehearsed(({}, short), ({"max_model_len": longest}, held_with(cache_gib)))
+    assert found.verdict == verdict and 2000 < longest - found.knobs.max_model_len < 2600  # 300 MiB is 2,133 tokens.

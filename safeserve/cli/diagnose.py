@@ -8,6 +8,7 @@ from typing import Any
 from safeserve.budget.setup import Setup
 from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
+from safeserve.diagnosis.copies import oldest_first, unwrapped
 from safeserve.diagnosis.logged_flags import logged_settings
 from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.diagnosis.starts import LogOfStarts
@@ -116,7 +117,7 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str], most: int
 
 def run(arguments: Namespace) -> int:
     starts = LogOfStarts()
-    for text in read_log(arguments.log, warn):
+    for text in oldest_first(map(unwrapped, read_log(arguments.log, warn))):
         starts.feed(text)
     reader = starts.latest
     found = reader.diagnosis()

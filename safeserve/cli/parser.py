@@ -253,6 +253,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         from safeserve.settings import read_settings, safe_words
 
         rest, others = safe_words(others), read_settings(others)[1]
+    if "--rehearse" in rest:
+        raise UsageError("--rehearse goes with `plan`, `tune` or `profile check`; an emulated card cannot serve")
     arguments, unknown = root.parse_known_args([name, *others], argparse.Namespace(rest=rest, job=job))
     if unknown:
         root.commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")

@@ -201,9 +201,12 @@ def _report(servers: list[PlannedServer], options: Namespace, note: str = "") ->
         print_json({"verdict": worst.plan.verdict, "reason": worst.plan.reason, "servers": each})
     if options.strict and worst.layouts is not None:
         fits = any(one.verdict == "fits" and not worst.flags_for(one) for one in worst.layouts)
+        if not fits:
+            warn("--strict fails, since no layout fits without further flags")
         return Exit.OK if fits else Exit.REFUSED
     if options.strict:
-        return Exit.OK if worst.plan.verdict == "fits" else Exit.REFUSED
+        is_checked = worst.plan.rehearsed or not options.rehearse
+        return Exit.OK if worst.plan.verdict == "fits" and is_checked else Exit.REFUSED
     return Exit.REFUSED if worst.plan.verdict == "does_not_fit" and not worst.layouts else Exit.OK
 
 

@@ -39,7 +39,7 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
         ("K", "green", "KV cache", max(0, budget.kv_cache_bytes), bounds if budget.kv_cache_bytes_high > 0 else ""),
     ]
     used = sum(part[3] for part in parts)
-    parts.append((".", "dim", "left free", max(0, budget.total_bytes - used), ""))
+    parts.append((".", "dim", "the rest", max(0, budget.total_bytes - used), "the CUDA context, and what stays free"))
     bar, done = Text(), 0
     for letter, colour, _, amount, _ in parts:
         done += amount
@@ -114,8 +114,8 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
         goals = {"weights": "the weights fit", "cache": "the cache large enough", None: "it fit"}
         yield from _ways_out(server, f"\nWhat would make {goals[plan.short_of]}:")
     mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
-    if plan.longest and setup.shape.caches and not (plan.knobs.kv_cache_dtype or mentioned):
-        yield Text(f"\n--kv-cache-dtype fp8 {FP8_TRADE_OFF}.")
+    if plan.longest and setup.shape.caches and server.command and not (plan.knobs.kv_cache_dtype or mentioned):
+        yield Text(f"\nFor more requests, you could add --kv-cache-dtype fp8, which {FP8_TRADE_OFF}.")
     yield from _checks(server.checks)
 
 

@@ -39,7 +39,7 @@ def supervise(
         if sys.platform == "linux":
             adopt_orphans()
         code = job(Session.open(name, words, console, signals, emulated))
-        console.tell(FinishedEvent())
+        console.tell(FinishedEvent(exit_code=code or Exit.OK))
     except Stopped as stop:
         stopped, code = True, stop.code
         if code is None and name in _CUT_SHORT_BY_A_STOP:

@@ -47,7 +47,9 @@ def check_rehearsal(setup: Setup, knobs: Knobs, launched: Launched) -> Findings:
         when = "under load" if attempt.came_up else "while starting"
         found.problems.append(f"{when}, vLLM {attempt.diagnosis.summary()}")
         if failed_narrowly(setup, Policy(), launched):
-            found.not_checked.append("it may have missed by less than the emulator's error")
+            found.not_checked.append(
+                "it may have lacked less memory than the emulator's error, and work on the real card"
+            )
     elif not attempt.held_load:
         found.problems.append("it started, but took none of the load, so that is not checked")
     elif doubt := close_call(setup, knobs, Policy(), launched):

@@ -96,9 +96,11 @@ def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> 
     return Budget(costs.card.total_bytes, *map(int, parts))
 
 
-def _cache_limit(setup: Setup, policy: Policy, budget: Budget, need: int) -> _Limit:
-    needs, cache = "the workload needs" if policy.concurrency else "the context needs", budget.kv_cache_bytes
+def _cache_limit(setup: Setup, what: str, budget: Budget, need: int) -> _Limit:
+    needs, cache = f"{what} needs", budget.kv_cache_bytes
     words = f"{needs} {size(need)} of cache, and about {size(max(0, cache))} is left for it"
+    if budget.kv_cache_bytes_low < need <= budget.kv_cache_bytes_high:
+        words += f" (between {size(max(0, budget.kv_cache_bytes_low))} and {size(budget.kv_cache_bytes_high)})"
     if budget.kv_cache_bytes_low == budget.kv_cache_bytes_high < need:
         words = f"{needs} {size(need - cache)} more than the {size(cache)} of cache that the flags fix"
     if not setup.shape.caches:
@@ -160,7 +162,8 @@ def judge(setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt]
     def need(tokens: int) -> int:
         return int(request_bytes(costs, load, tokens, workload)) if setup.shape.caches else 0
 
-    cache = _cache_limit(setup, policy, budget, need(least))
+    context = f"the shortest context that is allowed, {least:,} tokens," if least < length else "the context"
+    cache = _cache_limit(setup, "the workload" if policy.concurrency else context, budget, need(least))
     if least < length and cache.answer is Answer.YES:
         cache = cache._replace(words=f"about {size(budget.kv_cache_bytes)} is left for the cache")
     limits = [cache, *_state_limits(setup, knobs, budget)]

@@ -94,6 +94,6 @@ def as_rehearsed(setup: Setup, typed: Knobs, policy: Policy, launched: Launched)
     if plan.verdict in ("fits", "fits_with_changes") and (doubt := close_call(setup, plan.knobs, policy, launched)):
         return replace(plan, verdict="uncertain", reason=f"{plan.reason}, but {doubt}")
     if plan.verdict != "fits" and failed_narrowly(setup, policy, launched):
-        reason = f"{plan.reason}. As given, it may have missed by less than the emulator's error"
+        reason = f"{plan.reason}. As given, it may have lacked less memory than the emulator's error"
         return replace(plan, verdict="uncertain", reason=reason)
     return plan

@@ -96,7 +96,7 @@ def _decided(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
     typical = policy.workload(setup).length_within(shown.length)
     held = setup.options.data_parallel * cache_layout(setup, knobs).concurrency(shown.budget.kv_cache_bytes, typical)
     has_cuts = any(knob != "max_model_len" for knob in permitted.differences(knobs))
-    verdict: Literal["fits", "uncertain"] = "uncertain" if decision.verdict == "uncertain" else "fits"
+    verdict: Literal["fits", "uncertain"] = "fits" if shown.answer is Answer.YES else "uncertain"
     return Layout(setup, knobs, shown.length, round(held, 1), verdict, has_cuts, shown.is_guess)
 
 

@@ -18,6 +18,7 @@ from safeserve.remedies.footprint import (
     needed_cache_bytes,
     utilization_for,
 )
+from safeserve.remedies.knob_table import MORE_GPUS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.types import Policy
 from safeserve.units import size
@@ -42,11 +43,14 @@ class Tenant:
         outside = 1 - utilization_for(self.setup, knobs, idle, card.total_bytes)
         return (self.setup.utilization(knobs) + outside) * card.total_bytes
 
-    def wants_bytes(self, card: Card) -> list[float]:
-        """What it takes at each step from its leanest settings to all that it could use, dearest step first."""
+    def wants_bytes(self, card: Card, *, insists: bool = True) -> list[float]:
+        """What it takes at each step from its leanest settings to all that it could use, dearest step first.
+
+        If it `insists`, a typed context comes before any server's graphs and batches.
+        """
         problem = failing(self.setup, self.typed, self.policy, Diagnosis(Stage.KV_TOO_SMALL))
         whole, least = problem.wanted_length, problem.least_length
-        insisted = whole if problem.length_is_typed else least
+        insisted = whole if problem.length_is_typed and insists else least
         # The share is what is being decided, and no server gets a second card to itself.
         kept = ("utilization", "extensible_cache", "tensor_parallel", "max_model_len")
         lean, with_graphs = (leanest(self.setup, self.typed, self.policy, *kept, *more) for more in ([], ["eager"]))
@@ -99,7 +103,9 @@ def _ways_out(tenant: Tenant, card: Card, left_bytes: float) -> Iterator[WayOut]
     if tenant.fixed_knobs:
         yield WayOut("lower its --gpu-memory-utilization, --kv-cache-memory-bytes or --safe-memory, or leave that out")
     elif left_bytes > 0:
-        yield from (way for way in tenant.plan(card, left_bytes).ways_out if "--safe-lock" not in way.text)
+        # Its share is not the user's lock. Nor are more cards for it alone a way out: it could have one to itself.
+        ways = tenant.plan(card, left_bytes).ways_out
+        yield from (way for way in ways if "--safe-lock" not in way.text and MORE_GPUS not in way.text)
 
 
 def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:
@@ -117,6 +123,8 @@ def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:
             Plan("does_not_fit", reason, one.typed, ways_out=(*_ways_out(one, card, share - shortfall), elsewhere))
             for one, share in zip(tenants, shares, strict=True)
         ]
+    if sum(further[0]) > room:  # A typed context will be cut in any case, so nobody gives up their graphs for it.
+        _, *further = zip(*(tenant.wants_bytes(card, insists=False) for tenant in tenants), strict=True)
     for wants in further:
         shares = _filled(shares, wants, max(0, room - sum(shares)))
     return [tenant.plan(card, share) for tenant, share in zip(tenants, shares, strict=True)]

@@ -249,7 +249,8 @@ class Server:
         self.hang_up()
         self.tree.members.alive()  # Note who belongs while their parents still show it.
         self.tree.signal_leader(number if number == signal.SIGINT else signal.SIGTERM)
-        deadline = time.monotonic() + self.launch.drain_seconds + _SHUTDOWN_SECONDS
+        # While it starts, vLLM may ignore the signal. An emulated one has nothing that is worth waiting for.
+        deadline = time.monotonic() + (0 if self.launch.is_emulated else self.launch.drain_seconds + _SHUTDOWN_SECONDS)
         received = list(later)
         while self.tree.poll() is None and time.monotonic() < deadline and signal.SIGINT not in received:
             self._signals.sleep(0.2)

@@ -10,7 +10,7 @@ from safeserve.engine.knobs import VIDEO_FRAMES, Knobs, exists_in
 from safeserve.remedies import knob_values as values
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 
-FP8_TRADE_OFF = "halves the cache's size, and may lose accuracy"
+FP8_TRADE_OFF = "halves what a token takes of the cache, and may lose accuracy"
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,7 @@ class FinishedEvent(Event):
     """Every job but `serve` ends by itself."""
 
     event: str = "finished"
+    exit_code: int = 0  # of the command that `safeserve run` ran
 
 
 class StoppedEvent(Event):

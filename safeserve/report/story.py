@@ -41,7 +41,6 @@ _PLAIN_EVENTS: dict[type[Event], str] = {
     UnresponsiveEvent: "HUNG: the engine stopped generating, and reported no failure",
     ResponsiveEvent: "the engine generates again",
     StoppedEvent: "stopped, as a signal asked",
-    FinishedEvent: "finished",
     VanishedEvent: "some time after this it was killed, or the machine went down",
 }
 
@@ -108,6 +107,8 @@ def _words(event: Event, follows_failure: bool) -> Iterator[str]:
             yield f"warning: {event.message}"
         case TunedEvent():
             yield f"pinned the profile {event.profile}"
+        case FinishedEvent():
+            yield f"finished, with exit code {event.exit_code}" if event.exit_code else "finished"
         case GaveUpEvent():
             yield f"gave up, with exit code {event.exit_code}"
             yield from (f"  {line}" for line in event.message.splitlines())
@@ -129,7 +130,9 @@ def describe_history(runs: Sequence[Run]) -> Iterator[str]:
     """`runs` are oldest first. The server with the newest run comes last, where a terminal shows it."""
     by_server: dict[str, list[Run]] = {}
     for run in runs:
-        server = f"{run.started.model} on {run.started.address}"
+        # Each job has a port of its own.
+        where = "for jobs" if run.started.job == "run" else f"on {run.started.address}"
+        server = f"{run.started.model} {where}"
         by_server[server] = [*by_server.pop(server, []), run]
     for server, own in by_server.items():
         incidents = [run for run in own if run.had_incident]

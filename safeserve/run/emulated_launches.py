@@ -96,7 +96,7 @@ class Rehearsal:
         self._machine = self._cleanup.enter_context(guarded)
         environ = self._machine.environment(self._own_variables(environ), compilations)
         launch = launch_of(self._program, command.changed(self._own_flags(command, ranks)), environ)
-        return replace(launch, argv=[*self.prefix, *launch.argv], drain_seconds=0, is_emulated=True)
+        return replace(launch, argv=[*self.prefix, *launch.argv], is_emulated=True)
 
     @property
     def least_free_bytes(self) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.knobs import FLAGS, Knobs, label_of
@@ -33,7 +34,7 @@ from safeserve.run.session import Session
 from safeserve.run.start import Start, pick_start
 from safeserve.units import size
 
-_UNPROVEN = "it is not proven on hardware. To prove it, run `safeserve tune --safe-profile FILE` on the real card"
+_UNPROVEN = "it is not proven on hardware. To prove it, run `safeserve tune --safe-profile {}` on the real card"
 _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this server, so a launch costs next to nothing.
 
 
@@ -185,7 +186,9 @@ def tune(session: Session, output: Path | None) -> Start:
             kept = f"It is kept in {path}" if path else f"It would have been:\n{text}"
             raise SafeserveError(f"cannot write {output}: {reason(error)}. {kept}", Exit.FAILED) from None
     if saved := output or path:
-        kind, unproven = ("rehearsed", [_UNPROVEN]) if session.rehearsal else ("pinned", [])
+        kind, unproven = (
+            ("rehearsed", [_UNPROVEN.format(shell.quote(str(saved)))]) if session.rehearsal else ("pinned", [])
+        )
         console.say("\n".join([f"saved the {kind} profile to {saved}", *unproven, *saving.caveats(text)]))
     else:
         console.say(f"the pinned profile, which could not be saved:\n{text}")

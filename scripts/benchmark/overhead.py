@@ -14,6 +14,7 @@ from tests.rigs.harness import Rig, wait_for
 from tests.rigs.nvml import StubGpu
 
 MIB = 2**20
+REFERENCE_IMPORT = "from pydantic import BaseModel"  # our heaviest import, timed beside us to show the machine's pace
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def time_to_spawn(rig):
             assert ("saved profile" in run.said) == (name == "saved profile"), run.said
             samples[name].append(float(stamp.read_text()) - began)
         began = time.time()
-        subprocess.run([sys.executable, "-c", "import pydantic_settings"], check=True)
+        subprocess.run([sys.executable, "-c", REFERENCE_IMPORT], check=True)
         samples["import"].append(time.time() - began)
     base = median(samples.pop("import"))
     for name, seconds in samples.items():

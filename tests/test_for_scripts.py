@@ -36,6 +36,7 @@ def test_changes_have_their_values_as_numbers_switches_or_null(rig):
     assert values["eager"][1] is True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_nvml", [True, False], ids=["refused", "failed"])
 def test_giving_up_lists_ways_out_that_work_and_so_does_the_next_run(rig, has_nvml):
     rig.world(gib=12, count=2)
@@ -72,6 +73,7 @@ def test_keyword_arguments_have_real_types_and_none_of_the_servers_flags(rig):
     assert all(name in run.err for name in named) and "hunter2" not in run.out + run.err
 
 
+@pytest.mark.slow
 def test_keyword_arguments_keep_the_batch_that_the_server_had_by_default(rig):
     rig.gpus(StubGpu(24))
     path = rig.serve(rig.model(), "--max-model-len", "8K").ready().profile_path
@@ -85,6 +87,7 @@ def beside_the_last_server(rig, *words):
     return last, lambda: rig.serve(rig.model("qwen3-4b"), "--max-model-len", "64K", *words)
 
 
+@pytest.mark.slow
 def test_a_start_waits_for_the_last_server_to_give_back_its_memory_and_its_port(rig):
     last, start = beside_the_last_server(rig, "--safe-wait-for-gpu", "60")
     run = start().until("waiting up to 1 min")
@@ -93,6 +96,7 @@ def test_a_start_waits_for_the_last_server_to_give_back_its_memory_and_its_port(
     assert "the GPU has room after" in run.ready().said and rig.context() == 65536 and len(rig.launches) == 2
 
 
+@pytest.mark.slow
 def test_a_neighbour_that_stays_is_fitted_beside_after_the_wait(rig):
     _, start = beside_the_last_server(rig, "--safe-wait-for-gpu", "0.5")
     rig.port = free_port()

@@ -12,6 +12,8 @@ import yaml
 from .rigs.harness import http, is_running, wait_for
 from .rigs.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """import json, os, signal, subprocess, sys, time, urllib.error, urllib.request
 def ask(prompt="Hi", **body):
     body = json.dumps({"model": os.environ["SAFESERVE_MODEL"], "prompt": prompt, "max_tokens": 1, **body}).encode()
@@ -180,3 +182,10 @@ def test_status_shows_a_jobs_server_where_it_listens(rig):
     (server,) = rig.call("status", "--json").json()["servers"]
     assert (server["job"], server["address"]) == ("run", f"127.0.0.1:{rig.flag('--port')}")
     assert ": serving" in rig.call("status").out and job.stop() == 143
+
+
+def test_the_history_gives_a_jobs_exit_code_and_keeps_the_jobs_of_a_model_together(rig):
+    model = rig.model()
+    assert [run(rig, f"sys.exit({code})", model=model).process.wait() for code in (0, 7)] == [0, 7]
+    history = rig.call("status").out
+    assert history.count("for jobs") == 1 and history.count("finished") == 2 and "exit code 7" in history

@@ -143,6 +143,23 @@ def test_a_layout_has_only_parallel_sizes_that_divide_the_heads(rig):
     assert {row["count"] for row in rows} >= {8} and not any("size 8" in row["command"] for row in rows)
 
 
+def test_a_shorter_context_alone_is_no_reason_to_list_more_cards(rig):
+    rows = plan(rig, "qwen3-8b", "--gpu", "L4", "--gpu", "4090")["options"]
+    assert [(row["count"], row["command"].split()[-1]) for row in rows] == [(1, "auto"), (1, "auto")]
+
+
+def test_a_guess_that_is_far_from_the_whole_context_is_listed_with_a_useful_one(rig):
+    model = rig.model("qwen3-8b", model_type="novel", architectures=["NovelForCausalLM"], max_position_embeddings=10**6)
+    first = rig.call("plan", model, *RELEASE, "--gpu", "L4", "--gpu", "T4", "--json").json()["options"][0]
+    assert (first["count"], first["verdict"]) == (1, "uncertain") and first["command"].endswith("--max-model-len 8192")
+
+
+def test_a_plan_says_when_it_is_still_a_close_call_after_its_changes_and_only_then(rig):
+    close, sure = (plan(rig, "qwen3-8b", "--max-model-len", length, "--gpu", "L4") for length in ("32K", "40K"))
+    assert "after the changes" in close["reason"] and "after the changes" not in sure["reason"]
+    assert "after the changes" not in plan(rig, "qwen3-8b", "--max-model-len", "32K", "--gpu", "4090")["reason"]
+
+
 def test_a_typed_context_that_is_cut_in_any_case_does_not_starve_the_other_server(rig):
     def second_servers_command(*typed):
         words = [rig.model(), *typed, *RELEASE, "+", rig.model("qwen3-0.6b"), "--gpu", "4090", "--json"]
@@ -151,13 +168,13 @@ def test_a_typed_context_that_is_cut_in_any_case_does_not_starve_the_other_serve
     assert second_servers_command("--max-model-len", "40K") == second_servers_command()
 
 
-def rehearsed(*attempts, least_free_bytes=GIB):
+def rehearsed(*attempts, least_free_bytes=GIB, **policy):
     """Each attempt is its changes to the typed knobs, and its diagnosis. The last one has held the load."""
     _, setup, typed = scene("--gpu-memory-utilization 0.92", "0.30.0")
     starts = [Attempt(replace(typed, **changes), found, setup.card) for changes, found in attempts]
     starts[-1] = replace(starts[-1], outcome=Outcome.HELD_LOAD)
     launched = Launched(starts, Remedy(starts[-1].knobs, ""), least_free_bytes)
-    return as_rehearsed(replace(setup, is_emulated=True), typed, Policy(), launched)
+    return as_rehearsed(replace(setup, is_emulated=True), typed, Policy(**policy), launched)
 
 
 def held_with(cache_gib):
@@ -175,3 +192,9 @@ def test_a_context_that_a_rehearsal_shortens_allows_for_the_emulators_error(cach
     short, longest = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, cache_gib)), int(cache_gib * GIB // 147456)
     found = rehearsed(({}, short), ({"max_model_len": longest}, held_with(cache_gib)))
     assert found.verdict == verdict and 2000 < longest - found.knobs.max_model_len < 2600  # 300 MiB is 2,133 tokens.
+
+
+def test_the_allowance_for_the_emulators_error_never_goes_below_the_shortest_context_permitted():
+    short, longest = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 4)), 4 * GIB // 147456
+    found = rehearsed(({}, short), ({"max_model_len": longest}, held_with(4)), min_len=longest - 1000)
+    assert (found.verdict, found.knobs.max_model_len) == ("uncertain", longest)

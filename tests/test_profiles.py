@@ -96,6 +96,18 @@ def test_a_saved_profile_that_fails_re_enters_the_loop(rig):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("words", "launches"), [([], 1), (["--safe-no-preflight"], 2)])
+def test_a_saved_profile_that_a_neighbour_rules_out_is_changed_before_it_is_launched(rig, words, launches):
+    rig.gpus(StubGpu(24))
+    rig.world(version="0.30.0")
+    first_run(rig, "--max-model-len", "8192")
+    rig.gpus(StubGpu(24, 4))
+    rig.world(version="0.30.0", neighbour_gib=4)
+    assert "starting from the saved" in rig.serve(rig.model(), "--max-model-len", "8192", *words).ready().said
+    assert len(rig.launches) == launches
+
+
+@pytest.mark.slow
 def test_fresh_ignores_the_saved_profile(rig):
     rig.world(gib=20)
     first_run(rig)
@@ -245,7 +257,7 @@ def test_a_hopeless_search_fails_at_once_while_nothing_has_changed(rig):
     rig.gpus(StubGpu(12.2))
     small = ["--hf-overrides", '{"hidden_size": 64}']
     assert (launches(*small), launches(*small), launches(*small, "--safe-fresh")) == (1, 0, 1)
-    assert "--safe-fresh" in rig.runs[-2].said
+    assert "--safe-fresh" in rig.runs[-2].said and "less than 15 minutes ago" in rig.runs[-2].said
     (progress,) = [path for path in rig.store.glob("progress/*.json") if json.loads(path.read_text())["free_bytes"]]
     progress.write_text(json.dumps(json.loads(progress.read_text()) | {"saved_at": time.time() - 901}))
     assert launches(*small) == 1

@@ -39,6 +39,7 @@ def test_safe_memory_bounds_a_pinned_cache(rig, version, limit):
     tuned(host, rig.model(), *SHORT)
     run = host.safeserve("--safe-profile", "pinned.yaml", "--safe-memory", limit).ready()
     assert 17 < host.taken_gib <= 25 and UNMET not in run.said and rig.context() == 8192
+    assert re.search(rf"--kv-cache-memory-bytes \d+ -> {rig.flag('--kv-cache-memory-bytes')}", run.said)
 
 
 def test_a_pinned_context_that_the_limit_cannot_hold_is_refused(rig):

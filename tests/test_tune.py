@@ -145,3 +145,11 @@ def test_verify_stress_tunes_once_and_then_serves(rig, again):
     rig.journal.unlink()
     rig.serve(rig.model(), *again).ready()
     assert len(rig.launches) == 1 and rig.flag("--kv-cache-memory-bytes") and rig.complete([7] * 9000) == 200
+
+
+@pytest.mark.slow
+def test_verify_stress_does_not_tune_a_named_profile_that_has_held_the_load(rig):
+    assert rig.serve("tune", rig.model(), "--max-model-len", "8192", "--output", "pinned.yaml").wait() == 0
+    rig.journal.unlink()
+    said = rig.serve("--safe-profile", "pinned.yaml", "--safe-verify", "stress").ready().said
+    assert len(rig.launches) == 1 and "stress 1/" not in said

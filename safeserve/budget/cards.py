@@ -28,6 +28,7 @@ class KnownCard(NamedTuple):
 
 # GiB and multiprocessors, by compute capability. Sizes with two decimals come from public vLLM logs. The others are the
 # maker's size less the driver's usual share. Where a name has variants, the more common one is first.
+# The multiprocessors are TechPowerUp's, or for the A10G, L4, H20, GH200, GB200 and GB300, what their users report.
 _NVIDIA = {
     (7, 0): {"V100 32GB": (31.74, 80), "V100 16GB": (15.7, 80)},
     (7, 5): {

@@ -29,7 +29,8 @@ class _Architecture(NamedTuple):
     l2_bytes: int  # of its best-known card. Autotuners allocate a buffer of this size.
 
 
-# By compute capability. The first two figures are those of NVIDIA's CCCL, in arch_traits.h.
+# By compute capability. The first two figures are those of NVIDIA's CCCL, in arch_traits.h. The L2 sizes are
+# TechPowerUp's, or for 10.0 and 10.3, what users report of the B200.
 _ARCHITECTURES = {
     (7, 0): _Architecture(2048, 96 * KIB, 6 * MIB),
     (7, 5): _Architecture(1024, 64 * KIB, 4 * MIB),

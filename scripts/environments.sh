@@ -4,8 +4,8 @@
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 CACHE=${SAFESERVE_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/safeserve-dev}
 # The releases that the tests run on. The oldest is built for CUDA 12, and has vLLM's older model runner.
-VLLM_VERSION=0.35.0
-OLDER_VLLM_VERSIONS=(0.30.0 0.11.0)
+VLLM_VERSION=0.36.0
+OLDER_VLLM_VERSIONS=(0.35.0 0.30.0 0.11.0)
 DEV=$CACHE/dev-$(printf %s "$ROOT" | cksum | cut -d' ' -f1)
 UV=$CACHE/uv/bin/uv
 export RIG_VLLM_ENV=$CACHE/vllm-$VLLM_VERSION

@@ -143,7 +143,9 @@ def _states_for_a_request(caches: Counter[Cache], inputs: _PageInputs) -> int:
     by_default = hybrid and release.has(Feature.HYBRID_PREFIX_CACHING)
     caching = by_default if options.prefix_caching is None else options.prefix_caching
     checkpoint = all(release.has(cache.checkpoint_from) for cache in caches if isinstance(cache, State))
-    return 1 + options.speculative_tokens + (1 + checkpoint if caching else 0)
+    # Attention's blocks are then longer than a state's, so the state at the end of the last whole one is kept too.
+    held = options.context_parallel > 1 and release.has(Feature.HELD_DECODE_STATE)
+    return 1 + options.speculative_tokens + (1 + checkpoint + held if caching else 0)
 
 
 @lru_cache(maxsize=64)

@@ -50,8 +50,9 @@ _NVIDIA = {
         "RTX 6000 Ada": (47.4, 142), "L4": (22.03, 58), "L20": (44.4, 92), "L40": (44.4, 142), "L40S": (44.39, 142),
     },
     (9, 0): {
-        "H100 80GB": (79.19, 132), "H100 NVL": (93.0, 132), "H800": (79.1, 132), "H20": (95.0, 78),
-        "H200": (139.80, 132), "H200 NVL": (139.8, 132), "GH200 96GB": (94.5, 132), "GH200 144GB": (142.5, 132),
+        "H100 80GB": (79.19, 132), "H100 PCIe": (79.1, 114), "H100 NVL": (93.0, 132), "H800": (79.1, 132),
+        "H20": (95.0, 78), "H200": (139.80, 132), "H200 NVL": (139.8, 132), "GH200 96GB": (94.5, 132),
+        "GH200 144GB": (142.5, 132),
     },
     (10, 0): {"B200": (178.35, 148), "GB200": (184.0, 152)},
     (10, 3): {"B300": (267.7, 148), "GB300": (276.5, 152)},
@@ -85,16 +86,18 @@ _OTHER_NAMES = {
     "thor": "jetsonagxthor",
     "r9700": "aipror9700",
     "w7900": "prow7900",
+    "h10080pcie": "h100pcie",
     "gh200480": "gh20096",  # NVML names a GH200 by the memory of its CPU.
 }
 _FILLER = re.compile(
-    r"nvidia|geforce|tesla|amd|radeon|instinct|rtx|\brx|sxm\d?|pcie|hbm\de?|generation|max-q|workstation|server|edition"
+    r"nvidia|geforce|tesla|amd|radeon|instinct|rtx|\brx|sxm\d?|hbm\de?|generation|max-q|workstation|server|edition"
     r"|(?<=\d) ?g(i?b)?\b(?<!a10g)|[^a-z0-9]"
 )
 
 
 def _key(name: str) -> str:
     key = _FILLER.sub("", name.lower())
+    key = key if key.startswith("h100") else key.replace("pcie", "")  # Only the H100's differs from its SXM's.
     return _OTHER_NAMES.get(key, key)
 
 

@@ -1,5 +1,6 @@
 """vLLM's memory budget for one GPU: what everything else takes, and the KV cache as the remainder."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from safeserve.units import GIB, MIB, ceil_div
 # The CUDA context exists before vLLM takes its snapshot of free memory, so it lies outside the utilization.
 CONTEXT_BYTES = 450 * MIB
 # What vLLM leaves free beyond the transient peak when it sizes an extensible cache: a floor, and a share of that peak.
-_MARGIN_BYTES, _ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 3 * GIB, 0.75
+_MARGIN_BYTES, _ROCM_MARGIN_BYTES, _OLD_ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 2 * GIB, 3 * GIB, 0.75
 # The most tokens that one image or video becomes, in models that keep its resolution.
 _MEDIA_TOKENS = 16384
 # MLA expands up to this many cached tokens at once during prefill, and the profile run allocates for them.
@@ -27,6 +28,9 @@ _UNMODELLED_DOUBT, _CONFIG_DOUBT = 0.25, 0.01
 _HOST_SHARE = 0.08
 # FlashInfer's sampler, where it is installed, does not sort and takes this share of the memory.
 _FUSED_SAMPLER_SHARE = 0.3
+# Copies of the float32 logits in the sampler, by how it does top-k and top-p. The first counts their 16-bit original.
+_COPIES_WITHOUT_FILTER, _COPIES_WITH_TRITON, _COPIES_WITH_FLASHINFER, _COPIES_WITH_SORT = 1.5, 1.65, 3.85, 9.6
+_CDNA_3_AND_4 = r"MI3\d\d"  # in the name of an AMD GPU
 _MODELLED_CACHE_DTYPES = (None, "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "bfloat16", "float16")
 
 
@@ -66,6 +70,7 @@ class Overhead:
     sampler: float
     encoder: float
     compile: float
+    counted_compile: float  # the part of that peak which vLLM takes from the cache
     non_torch: float
     graphs: float
     real_sampler: float  # with top-k and top-p, which warm-up and requests use even where the profile run does not
@@ -74,18 +79,34 @@ class Overhead:
     @property
     def activation(self) -> float:
         """These run one after another, so the largest is the peak."""
-        return max(self.forward, self.sampler, self.encoder, self.compile, self.prompt_logprobs)
+        return max(self.forward, self.sampler, self.encoder, self.counted_compile, self.prompt_logprobs)
 
 
-def _logit_copies(release: Release) -> float:
-    """How many copies of the float32 logits the profile run's sampler holds at once. Sorting for top-p takes most."""
-    if release.has(Feature.NEW_RUNNER) and not release.has(Feature.SAMPLING_PROFILE):
-        return 1.5  # The logits and their 16-bit original, with no top-k or top-p.
-    return _real_logit_copies(release)
+def _logit_copies(setup: Setup) -> float:
+    """How many copies of the float32 logits the profile run's sampler holds at once."""
+    if setup.release.has(Feature.NEW_RUNNER) and not setup.release.has(Feature.SAMPLING_PROFILE):
+        return _COPIES_WITHOUT_FILTER
+    return _real_logit_copies(setup)
 
 
-def _real_logit_copies(release: Release) -> float:
-    return 3.85 if release.has(Feature.TRITON_SAMPLER) else 9.6
+def _sorts_logits(setup: Setup) -> bool:
+    """Whether top-k and top-p are done without vLLM's Triton kernel."""
+    card = setup.card
+    if not (card and setup.release.has(Feature.SORTS_ON_OLD_GPUS)):
+        return not setup.release.has(Feature.TRITON_SAMPLER)
+    return not re.search(_CDNA_3_AND_4, card.name) if card.rocm else _is_before_ampere(setup)
+
+
+def _is_before_ampere(setup: Setup) -> bool:
+    return setup.generation is not None and setup.generation < 8
+
+
+def _real_logit_copies(setup: Setup) -> float:
+    if _sorts_logits(setup):
+        return _COPIES_WITH_SORT
+    lacks_flashinfer = (setup.card and setup.card.rocm) or _is_before_ampere(setup)
+    is_triton_alone = lacks_flashinfer or not setup.options.flashinfer_sampler
+    return _COPIES_WITH_TRITON if is_triton_alone and setup.release.has(Feature.NEW_RUNNER) else _COPIES_WITH_FLASHINFER
 
 
 def _prompt_logprob_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
@@ -156,19 +177,22 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     logits = 0 if shape.pooling else limits.seqs * shape.vocab * 4
     return Overhead(
         forward=forward + workspace - kept,
-        sampler=_logit_copies(release) * logits,
+        sampler=_logit_copies(setup) * logits,
         encoder=element * _encoder_elements(setup, knobs, limits),
         compile=compile_bytes,
+        counted_compile=compile_bytes if setup.compile_takes_from_cache else 0,
         non_torch=_resident_bytes(setup, knobs, terms) + pinned + kept,
         graphs=_graph_bytes(setup, knobs, limits, terms),
-        real_sampler=_real_logit_copies(release) * logits,
+        real_sampler=_real_logit_copies(setup) * logits,
         prompt_logprobs=element * _prompt_logprob_elements(setup, knobs, limits),
     )
 
 
 def margin_bytes(setup: Setup) -> int:
     """The least that vLLM leaves free when it sizes an extensible cache."""
-    return _ROCM_MARGIN_BYTES if setup.card and setup.card.rocm else _MARGIN_BYTES
+    if not (setup.card and setup.card.rocm):
+        return _MARGIN_BYTES
+    return _ROCM_MARGIN_BYTES if setup.release.has(Feature.SMALLER_ROCM_MARGIN) else _OLD_ROCM_MARGIN_BYTES
 
 
 def graphs_are_budgeted(setup: Setup, knobs: Knobs) -> bool:
@@ -225,7 +249,7 @@ def _spread(setup: Setup, costs: Overhead, taken: float, terms: Terms) -> tuple[
     """How much more and how much less overhead a start may have. Known causes widen the usual spread."""
     pinned = costs.compile if _may_pin(setup.release) else 0
     # The sizes of the logits and of the embedding are known.
-    known = costs.activation if costs.activation in (costs.sampler, costs.compile, costs.prompt_logprobs) else 0
+    known = costs.activation if costs.activation in (costs.sampler, costs.counted_compile, costs.prompt_logprobs) else 0
     known += terms.pinned_share * pinned
     usual = terms.spread_bytes + terms.spread_share * (taken - known)
     host = _HOST_SHARE * setup.card.total_bytes if setup.card and setup.card.unified else 0

@@ -115,6 +115,8 @@ class Setup:
         limit = shape.lengths.limit
         if shape.lengths.yarn_limit and not self.release.has(Feature.YARN_PRESCALED):
             limit = shape.lengths.yarn_limit
+        if shape.lengths.proportional_limit and not self.release.has(Feature.PROPORTIONAL_ROPE):
+            limit = shape.lengths.proportional_limit
         if limit and shape.window and not self.options.sliding_window:
             limit = min(limit, shape.window)
         return limit
@@ -127,6 +129,11 @@ class Setup:
     def generation(self) -> int | None:
         """The major compute capability: 9 is Hopper, and 10 is Blackwell for data centres."""
         return self.card.capability[0] if self.card and self.card.capability else None
+
+    @property
+    def compile_takes_from_cache(self) -> bool:
+        """Whether vLLM counts a compile's peak as activations, so that a first start gets a smaller KV cache."""
+        return not (self.release.has(Feature.UNCOUNTED_COMPILE) and self.options.aot_compile)
 
     def sizing(self, knobs: Knobs) -> Sizing:
         if knobs.kv_cache_bytes:

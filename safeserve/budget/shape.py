@@ -37,6 +37,7 @@ class Shape:
     draft_caches: tuple[tuple[Cache, int], ...]
     shares: Weights  # with the bits that the config gives to each matrix by name
     mlp: int  # the widest dense feed-forward block
+    experts: int  # in a layer
     active_experts: int
     expert_hidden: int
     expert_mlp: int
@@ -186,6 +187,7 @@ def read_shape(values: Mapping[str, Any], *, pooling: bool = False) -> Shape | N
         draft_caches=_counted_caches(drafts),
         shares=add_up([*outside, *_layer_shares(family, layers + drafts, len(layers), quantization)]),
         mlp=max((m.outputs for m in matrices if m.name.endswith("up_proj") and not m.experts), default=0),
+        experts=expert.experts,
         active_experts=min(expert.experts, active_experts(text)),
         expert_hidden=expert.inputs,
         expert_mlp=expert.outputs,

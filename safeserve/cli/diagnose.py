@@ -79,7 +79,7 @@ def _notes(starts: LogOfStarts, found: Diagnosis) -> Iterator[str]:
             f"--gpu-memory-utilization {figures['restoring_utilization']:g} restores the old size."
         )
     if Release.parse(reader.version).newer_than_known:
-        yield f"vLLM {reader.version} is newer than any known, and is treated as the newest."
+        yield f"vLLM {reader.version} is not known to this safeserve, and is treated as the newest that is."
 
 
 def _json_figures(figures: Mapping[str, float]) -> Iterator[tuple[str, float]]:

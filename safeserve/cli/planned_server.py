@@ -7,12 +7,13 @@ from typing import Any, cast
 from safeserve.budget.estimate import Budget
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
+from safeserve.engine.flags import is_missing, likely_meant
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.errors import WayOut
 from safeserve.planning.ceilings import bound_typed
 from safeserve.planning.layouts import Layout
 from safeserve.planning.verdict import Plan
-from safeserve.preflight.checks import Check, command_checks, likely_meant, port_checks
+from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.run.invocation import Invocation, Printed
 from safeserve.settings import Settings
@@ -20,9 +21,13 @@ from safeserve.settings import Settings
 
 def _mistakes(command: Command) -> Iterator[Check]:
     """A launch leaves these to vLLM's parser, which a plan never reaches."""
-    for entry in command.entries:
-        if not entry.known and not likely_meant(entry.name, command.release):  # A typo has its own check.
-            yield Check("flag", "warning", f"--{entry.name} is not a known flag of vLLM {command.release}")
+    release = command.release
+    # A typo has its own check.
+    for entry in (one for one in command.entries if one.flag and not likely_meant(one.name, release)):
+        if missing := is_missing(entry.name, release):
+            yield Check("flag", "warning", f"--{entry.name} is not a flag of vLLM {release}")
+        elif missing is None:
+            yield Check("flag", "warning", f"--{entry.name} is not known to this safeserve; vLLM {release} may have it")
     for entry in [entry for entry in command.typed if not entry.flag and entry.words != ("--",)][1:]:
         message = f"vLLM serves one model, and would reject the further word {entry.words[0]!r}"
         yield Check("model", "warning", message, "To plan two servers, put + between them.")

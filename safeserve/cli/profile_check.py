@@ -11,8 +11,9 @@ from safeserve.budget.cards import KnownCard, find_card, sized_card
 from safeserve.cli.rehearse import rehearse
 from safeserve.emulator import EmulatorError
 from safeserve.engine.command import Command
+from safeserve.engine.flags import is_missing, likely_meant
 from safeserve.engine.knobs import Knobs, read_knobs
-from safeserve.engine.release import NEWEST_KNOWN, Release
+from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, has_api_key
 from safeserve.errors import SafeserveError, UsageError
 from safeserve.planning.checking import Findings, check_memory, check_rehearsal
@@ -100,11 +101,14 @@ def _check_text(profile: Profile, command: Command, found: Findings) -> None:
     if USAGE_LINE in profile.text:
         found.problems.append(f"its record, {record_path(profile.path).name}, is missing; commit that beside it")
     found.not_checked.append("there is no record beside it, so nothing shows that it has ever started")
-    unknown = [f"`{entry.name}`" for entry in command.entries if not entry.known]
-    if command.release.number == NEWEST_KNOWN:
-        found.problems += [f"{name} is not a flag of vLLM {command.release}" for name in unknown]
-    elif unknown:  # Another release has real flags that are not known here.
-        found.not_checked.append(f"vLLM {command.release} may or may not have {', '.join(unknown)}")
+    for name in (entry.name for entry in command.entries if entry.flag):
+        missing = is_missing(name, command.release)
+        near = likely_meant(name, command.release)
+        what = f"is not a flag of vLLM {command.release}" if missing else "is not known to this safeserve"
+        if missing or near:  # A newer release may have a flag so like an old one, but a slip is far likelier.
+            found.problems.append(f"`{name}` {what}" + (f"; did you mean `{near.lstrip('-')}`?" if near else ""))
+        elif missing is None:
+            found.not_checked.append(f"`{name}` {what}; vLLM {command.release} may have it")
 
 
 def _check_record(record: Record, machine: Machine, knobs: Knobs, target: Target, found: Findings) -> None:

@@ -19,9 +19,9 @@ MARKERS = [
     Marker("max_num_batched_tokens ({max_num_batched_tokens}) exceeds max_num_seqs", releases="0.11-"),
     Marker("LLM engine (v", Phase.STARTING, releases="0.8-"),
     Marker("max_seq_len={model_max_len},", releases="0.8-"),
-    Marker("'compile_ranges_endpoints': [{max_num_batched_tokens}]"),
-    Marker("'compile_ranges_endpoints': [{} {max_num_batched_tokens}]"),
-    Marker("'compile_ranges_split_points': [{max_num_batched_tokens}]"),
+    Marker("'compile_ranges_endpoints': [{compile_range_end}]"),
+    Marker("'compile_ranges_endpoints': [{} {compile_range_end}]"),
+    Marker("'compile_ranges_split_points': [{compile_range_end}]"),
     Marker("'max_cudagraph_capture_size': {max_capture_size}"),
     Marker("enable_chunked_prefill=False", sign=Sign.NO_CHUNKED_PREFILL),
     Marker("chunked_prefill_enabled=False", sign=Sign.NO_CHUNKED_PREFILL),
@@ -36,10 +36,12 @@ MARKERS = [
     Marker("Loading model weights took {weights_bytes}", Phase.PROFILING),
     Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
     Marker("Encoder cache will be initialized with a budget of {encoder_tokens}", Phase.PROFILING, releases="0.8-"),
-    Marker("tokens, and profiled with {encoder_items} ...items of the maximum", releases="0.11-"),
+    Marker("tokens, and profiled with {encoder_items} ...items of the maximum", releases="0.11-0.35"),
+    Marker("tokens, and profiled with {mixed_encoder_items} ...items.", releases="0.36-"),
     Marker("tokens, and profiled with {} video items", sign=Sign.PROFILED_VIDEO),
     Marker("Compiling a graph for", sign=Sign.COMPILED, releases="0.8-"),
     Marker("Directly load ...compil", sign=Sign.COMPILE_REUSED, releases="0.8-"),
+    Marker("and initial profiling/warmup run together took", sign=Sign.COMPILED_IN_PROFILE, releases="0.30-"),
     Marker("Forcing --disable_chunked_mm_input", sign=Sign.WHOLE_MEDIA_ITEMS, releases="0.30-"),
     Marker("Dynamo bytecode transform time", Phase.PROFILING, releases="0.8-"),
     Marker("Profiling CUDA graph memory", Phase.CAPTURING, releases="0.21-0.33"),
@@ -277,6 +279,7 @@ DECLARATIONS = [
     *(Declaration(f"Process {name}", _CHILD_HEADING) for name in ("EngineCore", "VllmWorker", "Worker_", "WorkerProc")),
     Declaration("Process SpawnProcess", _CHILD_HEADING, ends_start=False),
 ]
+KERNEL_BUILD = "flashinfer.jit: Building JIT module"
 # vLLM has been asked to stop. The API server may then report its engine as dead.
 STOPS = (
     "[shutdown] API server: shutdown triggered",

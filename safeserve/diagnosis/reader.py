@@ -203,9 +203,14 @@ class LogReader:
                 self._read_marker(line, process, marker, figures)
 
     def _read_marker(self, line: Line, process: _Process, marker: Marker, figures: dict[str, float]) -> None:
+        # A step must hold a whole item. Its size is not logged, but this many of them fit the budget. From 0.36 the
+        # count may include one smaller item, which fills up the rest.
+        if "mixed_encoder_items" in figures:
+            figures["encoder_items"] = max(1, figures.pop("mixed_encoder_items") - 1)
         if (items := figures.pop("encoder_items", 0)) >= 1 and Sign.WHOLE_MEDIA_ITEMS in self.signs:
-            # A step must hold a whole item. Its size is not logged, but this many of them fit the budget.
             self.figures.setdefault("least_batched_tokens", self.figures.get("encoder_tokens", 0) // items)
+        if end := figures.pop("compile_range_end", 0):  # A speculator may move it above the batch limit.
+            self.figures.setdefault("max_num_batched_tokens", end)
         if "weights_bytes" in figures:  # Each rank logs its own, and the fullest one binds.
             figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
         self.figures |= figures

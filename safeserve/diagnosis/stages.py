@@ -118,6 +118,7 @@ class Sign(str, Enum):
     DRAFT_MODEL = "draft_model"  # began to load one
     PROFILED_VIDEO = "profiled_video"
     COMPILED = "compiled"
+    COMPILED_IN_PROFILE = "compiled_in_profile"  # and not ahead of time
     COMPILE_REUSED = "compile_reused"
     BUILDING = "building"  # a kernel
     AUTOTUNE_STARTED = "autotune_started"

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from safeserve.units import KIB, MIB
 
 # These four were chosen to match starts on real GPUs. `scripts/calibrate` scores them, and suggests others.
-LIBRARY_BYTES = 64 * MIB
-HOPPER_LIBRARY_BYTES = 560 * MIB
-FIRST_GRAPH_BYTES = 90 * MIB
-GRAPH_NODE_BYTES = 5 * KIB
+LIBRARY_BYTES = 8 * MIB
+HOPPER_LIBRARY_BYTES = 160 * MIB
+FIRST_GRAPH_BYTES = 68 * MIB
+GRAPH_NODE_BYTES = 7 * KIB
 # Major compute capabilities. No start on a B200 was at hand, so it is taken to be like its predecessor.
 LIKE_HOPPER = (9, 10)
 
@@ -26,7 +26,8 @@ class DriverCosts(NamedTuple):
 
     context_bytes: int
     communicator_bytes: int  # for each NCCL communicator
-    library_bytes: int  # for the kernels that it loads
+    cublas_bytes: int
+    kernel_bytes: int
     first_graph_bytes: int  # for what all its CUDA graphs share
     graph_node_bytes: int  # for each node of those graphs
 
@@ -36,6 +37,7 @@ def driver_costs(capability: tuple[int, int], resident_threads: int) -> DriverCo
         _CONTEXT_BYTES + _CONTEXT_BYTES_PER_THREAD * resident_threads,
         _COMMUNICATOR_BYTES,
         HOPPER_LIBRARY_BYTES if capability[0] in LIKE_HOPPER else LIBRARY_BYTES,
+        MIB,
         FIRST_GRAPH_BYTES,
         GRAPH_NODE_BYTES,
     )

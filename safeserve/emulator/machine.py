@@ -95,7 +95,7 @@ class Cards:
         assert self.kind.capability and self.kind.multiprocessors
         resident_threads = self.kind.multiprocessors * self._architecture.threads_per_multiprocessor
         costs = driver_costs(self.kind.capability, resident_threads)
-        return costs._replace(library_bytes=costs.library_bytes + self.margin_bytes)
+        return costs._replace(cublas_bytes=costs.cublas_bytes + self.margin_bytes)
 
     def description(self) -> str:
         """In the order in which cuda/machine.c reads it."""
@@ -170,9 +170,13 @@ class EmulatedMachine:
         (peak_bytes,) = struct.unpack("N", (self._folder / "ledger").read_bytes()[-struct.calcsize("N") :])
         return int(self.cards.kind.total_bytes - peak_bytes)
 
-    def graph_nodes(self) -> int:
-        """In all the CUDA graphs that have been made and not destroyed."""
-        return sum(map(int, (self._folder / "graph-nodes").read_text().split()))
+    def charges(self) -> list[tuple[int, str, int]]:
+        """In order: a process, a field of `DriverCosts`, and how many times it took that. A refund is negative.
+
+        Among them, each time that a process asked how much memory is free is a "reading".
+        """
+        rows = map(str.split, (self._folder / "charges").read_text().splitlines())
+        return [(int(pid), name, int(count)) for pid, name, count in rows]
 
     def add_neighbour(self, held_bytes: int = 0, card: int = 0, desktop: bool = False) -> Neighbour:
         """Before a start or during one. It stays until it is closed or the machine ends."""
@@ -197,7 +201,7 @@ def emulate(
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="emulated-machine-")))
         (folder / "description").write_text(cards.description())
         (folder / "ledger").touch()
-        (folder / "graph-nodes").touch()
+        (folder / "charges").touch()
         guard = RamGuard(lambda process: process.environ().get(_MACHINE_VARIABLE) == str(folder), limit_bytes)
         cleanup.callback(guard.close)
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from safeserve.engine.command import Command
 from safeserve.engine.flags import human_int
 from safeserve.engine.memory_inputs import unmodelled_inputs
+from safeserve.engine.release import Feature
 from safeserve.engine.values import first_integer, number, speculation
 
 DEFAULT_PORT = 8000
@@ -48,6 +49,8 @@ class FixedFlags:
     own_draft_layers: bool = False  # speculation uses the checkpoint's multi-token prediction layers
     # The names of saved measurements are a digest of this class's `repr`, so newer fields stay out of it.
     least_draft_tokens: int = field(default=1, repr=False)
+    aot_compile: bool = field(default=True, repr=False)
+    flashinfer_sampler: bool = field(default=True, repr=False)  # where the GPU has it
 
 
 # Speculation that looks tokens up, and loads no weights.
@@ -68,6 +71,16 @@ def _least_draft_tokens(drafting: Mapping[str, object]) -> int:
         return first_integer(drafting.get("num_speculative_tokens")) or 1
     is_fly = drafting.get("rejection_sample_method") == "fly"
     return 1 + (first_integer(drafting.get("fly_window_size")) or 1) if is_fly else 1
+
+
+def _uses_lora(command: Command) -> bool:
+    implied = command.release.has(Feature.TOWER_LORA) and command.switch("enable-tower-connector-lora")
+    return bool(command.switch("enable-lora") or implied)
+
+
+def _compiles_ahead_of_time(environ: Mapping[str, str]) -> bool:
+    by_default = "0" if first_integer(environ.get("VLLM_DISABLE_COMPILE_CACHE")) else "1"
+    return environ.get("VLLM_USE_AOT_COMPILE", by_default) == "1"
 
 
 def wants_pooling(command: Command) -> bool:
@@ -108,7 +121,7 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         optimization_level=FixedFlags.optimization_level if level is None else level,
         speculative_tokens=first_integer(drafting.get("num_speculative_tokens")) or 0,
         least_draft_tokens=_least_draft_tokens(drafting),
-        lora_slots=count("max-loras") if command.switch("enable-lora") else 0,
+        lora_slots=count("max-loras") if _uses_lora(command) else 0,
         lora_rank=count("max-lora-rank", FixedFlags.lora_rank),
         whole_media_items=bool(command.switch("disable-chunked-mm-input")),
         least_seqs=count("max-num-active-seqs"),
@@ -124,6 +137,8 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         weights_held_elsewhere=command.text("load-format") == "ipc_cache",
         expert_parallel=bool(command.switch("enable-expert-parallel")),
         own_draft_layers=bool(drafting) and not (looks_up or draft_model(command)),
+        aot_compile=_compiles_ahead_of_time(environ),
+        flashinfer_sampler=first_integer(environ.get("VLLM_USE_FLASHINFER_SAMPLER")) != 0,
     )
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from safeserve.engine import flag_names
 from safeserve.engine.release import Feature, Release
@@ -29,10 +30,15 @@ def _table() -> dict[str, Flag]:
 
 
 CURRENT = _table()
-_RETIRED = {f"--{name}": Flag(name, name, 1) for name in flag_names.RETIRED.split()}
+# The table has every flag of the releases from this one on.
+_OLDEST_LISTED = (0, 35)
+# Only releases before that have these, and safeserve reads them.
+_RETIRED_NAMES = "cuda-graph-sizes device mamba-cache-mode max-seq-len-to-capture rope-scaling swap-space task"
+_RETIRED = {f"--{name}": Flag(name, name, 1) for name in _RETIRED_NAMES.split()}
 _RETIRED["--cuda-graph-sizes"] = Flag("cuda-graph-sizes", "cuda-graph-sizes", None)
 # A prefix that newer flags made ambiguous still means one of these to an older release.
 _LONG_STANDING = {"max-model-len", "max-num-seqs", "max-num-batched-tokens", "kv-cache-dtype", "cpu-offload-gb"}
+_TYPO_SIMILARITY = 0.85  # by difflib's ratio: a letter or two in a flag of the usual length
 
 
 def resolve(option: str, release: Release) -> Flag | None:
@@ -47,6 +53,26 @@ def resolve(option: str, release: Release) -> Flag | None:
     if len(matches) > 1 and not release.has(Feature.EXTENSIBLE_CACHE):
         matches = {flag for flag in matches if flag.name in _LONG_STANDING}
     return matches.pop() if len(matches) == 1 else None
+
+
+def is_missing(name: str, release: Release) -> bool | None:
+    """Whether vLLM rejects the flag of this name. None where the table cannot tell, as for a newer release."""
+    if added := flag_names.ADDED.get(name):
+        return release.number < Release.parse(added).number
+    if f"--{name}" in CURRENT:
+        return False
+    if removed := flag_names.REMOVED.get(name):
+        return release.number >= Release.parse(removed).number
+    if f"--{name}" in _RETIRED:
+        return release.number >= _OLDEST_LISTED
+    return True if release.number >= _OLDEST_LISTED and not release.newer_than_known else None
+
+
+def likely_meant(name: str, release: Release) -> str | None:
+    """The flag of which this may be a typo. An older release has many real flags that look like typos of today's."""
+    if release.number < _OLDEST_LISTED or f"--{name}" in CURRENT | _RETIRED or name in flag_names.REMOVED:
+        return None
+    return next(iter(get_close_matches(f"--{name}", CURRENT, 1, _TYPO_SIMILARITY)), None)
 
 
 def human_int(text: str) -> int:

@@ -25,7 +25,8 @@ task tensor-parallel-size
 # These move only the overhead, and by less than the width of the estimate's range. No refusal counts that overhead.
 _MINOR_FLAGS = """
 attention-backend disable-custom-all-reduce enable-cumem-allocator enable-flashinfer-autotune enable-sleep-mode
-gdn-prefill-backend logprobs-mode max-logprobs max-seq-len-to-capture mm-encoder-attn-backend use-fp64-gumbel
+gdn-prefill-backend logprobs-mode max-logprobs max-seq-len-to-capture mm-encoder-attn-backend model-share-config
+profiler-config use-fp64-gumbel
 """
 
 # The HTTP server, logging, text handling, scheduling order and host memory.
@@ -47,6 +48,8 @@ safetensors-* scheduling-policy seed served-model-name show-hidden-metrics-for-v
 shutdown-timeout skip-tokenizer-init sse-keep-alive-interval ssl-* stream-interval structured-outputs-config swap-space
 tokenizer tokenizer-mode tokenizer-revision tokens-only tool-* trust-remote-code trust-request-* uds use-tqdm-on-load
 uvicorn-log-level watchdog-config
+all2all-timeout-seconds ec-events-config enable-prefill-hold enable-prompt-token-ids endpoint-plugin-stop-timeout
+mm-encoder-fp8-scale-save-* prefill-hold-* release-weight-page-cache
 """
 
 # Flags that are modelled for some values only. Other loaders quantize, or map weights that another process holds.
@@ -60,10 +63,13 @@ _MODELLED_VALUES = {
 }
 
 # Without the VLLM_ prefix, in the same three classes as the flags.
-_MODELLED_VARIABLES = "ALLOW_LONG_MAX_MODEL_LEN MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS TARGET_DEVICE"
+_MODELLED_VARIABLES = """
+ALLOW_LONG_MAX_MODEL_LEN DISABLE_COMPILE_CACHE MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS TARGET_DEVICE USE_AOT_COMPILE
+USE_FLASHINFER_SAMPLER
+"""
 _MINOR_VARIABLES = """
-ALLREDUCE_USE_* ATTENTION_BACKEND DEEP_GEMM_WARMUP DISABLE_COMPILE_CACHE FLASH_ATTN_VERSION MARLIN_USE_ATOMIC_ADD
-SKIP_DEEP_GEMM_WARMUP SKIP_P2P_CHECK USE_AOT_COMPILE USE_DEEP_GEMM USE_FLASHINFER_SAMPLER USE_STANDALONE_COMPILE
+ALLREDUCE_USE_* ATTENTION_BACKEND CUDAGRAPH_WARMUP_ONCE_PER_REGIME DEEP_GEMM_WARMUP FLASH_ATTN_VERSION
+MARLIN_USE_ATOMIC_ADD SKIP_DEEP_GEMM_WARMUP SKIP_P2P_CHECK USE_DEEP_GEMM USE_STANDALONE_COMPILE
 """
 # The last line is what Kubernetes sets for each Service whose name begins with "vllm".
 _UNRELATED_VARIABLES = """

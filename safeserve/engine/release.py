@@ -5,7 +5,7 @@ from enum import Enum
 
 from packaging.version import InvalidVersion, Version
 
-NEWEST_KNOWN = (0, 35, 0)
+NEWEST_KNOWN = (0, 36, 0)
 
 
 class Feature(Enum):
@@ -47,6 +47,7 @@ class Feature(Enum):
     YARN_PRESCALED = "0.30.0", "max_position_embeddings already includes YaRN's factor"
     UNSPLIT_PROFILE = "0.31.0", "what the profile run frees is not counted as consumed"
     ACTIVE_SEQS = "0.31.0", "--max-num-active-seqs"
+    DOWNLOAD_KERNELS = "0.32.0", "`vllm download-kernels` installs FlashInfer's precompiled kernels"
     MAMBA_CHECKPOINTS = "0.32.0", "with prefix caching, Mamba holds a third state"
     DELTA_NET_CHECKPOINTS = "0.33.0", "with prefix caching, a gated delta net holds a third state"
     SAMPLING_PROFILE = "0.33.0", "the profile run samples with top-k, top-p and penalties"
@@ -54,6 +55,12 @@ class Feature(Enum):
     SPLIT_CAPTURE_SIZES = "0.34.0", "prefill and decode graphs have their own limits"
     GENERATION_CHECK = "0.35.0", "/health_generate shows an engine that hangs"
     CONVOLUTION_CHECKPOINTS = "0.35.0", "with prefix caching, a short convolution holds a third state"
+    UNCOUNTED_COMPILE = "0.36.0", "the peak of an ahead-of-time compile is not taken from the KV cache"
+    SORTS_ON_OLD_GPUS = "0.36.0", "top-k and top-p sort again before Ampere, and on ROCm outside CDNA 3 and 4"
+    SMALLER_ROCM_MARGIN = "0.36.0", "an extensible cache leaves 2 GiB free on ROCm, not 3"
+    HELD_DECODE_STATE = "0.36.0", "with prefix caching and decode context parallelism, a hybrid holds one more state"
+    TOWER_LORA = "0.36.0", "--enable-tower-connector-lora turns LoRA on"
+    PROPORTIONAL_ROPE = "0.36.0", "the factor of proportional RoPE does not stretch the context"
 
     def __init__(self, since: str, meaning: str) -> None:
         self.since = tuple(map(int, since.split(".")))

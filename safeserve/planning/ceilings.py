@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from safeserve.budget.estimate import (
-    fixed_cache_bytes,
-)
+from safeserve.budget.estimate import fixed_cache_bytes
 from safeserve.budget.setup import Setup
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
@@ -17,6 +15,7 @@ from safeserve.remedies.footprint import (
     footprint_bytes,
     host_reserve_bytes,
     least_beside_cache,
+    limit_margin_bytes,
     most_beside_cache,
     needed_cache_bytes,
     usual_beside_cache,
@@ -37,6 +36,7 @@ class _Ceiling:
     share: float = 0  # in its place, where the card's size is not known
     beside_cache: Callable[[Setup, Knobs], float] = most_beside_cache  # what it counts besides a cache of fixed size
     yields_to_typed: bool = False
+    is_for_peak: bool = False  # It must hold under load too.
 
 
 class _Unmet(Exception):
@@ -59,8 +59,8 @@ def _ceilings(setup: Setup, policy: Policy, origin: Origin) -> Iterator[_Ceiling
     card, memory, is_typed = setup.card, policy.memory, origin.sized_by_user
     if memory.size_bytes or memory.share:
         option, beside = f"--safe-memory {memory.text}", least_beside_cache if origin.has_run else most_beside_cache
-        most = memory.size_bytes or (memory.share * card.total_bytes if card else 0)
-        yield _Ceiling(option, option, most, memory.share, beside)
+        why = option if card or not memory.share else f"{option}, and the CUDA context: the GPU's size cannot be read"
+        yield _Ceiling(option, why, memory.bytes_of(card), memory.share, beside, is_for_peak=True)
     if card and (reserve := host_reserve_bytes(card, policy)) and (policy.host_reserve_bytes or not is_typed):
         left = f"{size(reserve)} of the {size(card.free_bytes)} available is left"
         why = f"the GPU shares the host's memory, so {left} (--safe-host-reserve)"
@@ -87,7 +87,8 @@ def _with_utilization(setup: Setup, knobs: Knobs, policy: Policy, utilization: f
 def _below(setup: Setup, knobs: Knobs, policy: Policy, ceiling: _Ceiling) -> Knobs:
     """A utilization bounds only a cache that vLLM sizes by itself, and only as a share of each card. Raises _Unmet."""
     card, most, fixed_blocks = setup.card, ceiling.size_bytes, setup.options.fixed_blocks
-    utilization = utilization_for(setup, knobs, card, most) if card else ceiling.share
+    margin = limit_margin_bytes(setup, knobs) if ceiling.is_for_peak else 0
+    utilization = utilization_for(setup, knobs, card, most - margin) if card else ceiling.share
     if setup.model and most and not setup.shape.caches and usual_beside_cache(setup, knobs) > most:
         raise _Unmet(f"the model takes about {size(usual_beside_cache(setup, knobs))}, and has no cache to shrink")
     differs_by_card = card and card.mixed and not ceiling.share
@@ -96,7 +97,7 @@ def _below(setup: Setup, knobs: Knobs, policy: Policy, ceiling: _Ceiling) -> Kno
     if not (setup.model and most and (fixed_blocks or setup.release.has(Feature.KV_CACHE_BYTES))):
         raise _Unmet(_TOO_LITTLE_KNOWN)
     # With pinned bytes the estimate would leave out how uncertain the rest is.
-    room = most - ceiling.beside_cache(setup, replace(knobs, kv_cache_bytes=None))
+    room = most - margin - ceiling.beside_cache(setup, replace(knobs, kv_cache_bytes=None))
     if fixed_blocks and (fixed_cache_bytes(setup, knobs) or 0) > room:
         raise _Unmet("--num-gpu-blocks-override fixes a larger cache")
     if not fixed_blocks and (knobs.kv_cache_bytes or math.inf) > room:

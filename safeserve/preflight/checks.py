@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from typing import Literal
 
 from safeserve.budget.estimate import estimate, least_weight_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import Address
-from safeserve.engine.flags import CURRENT
+from safeserve.engine.flags import likely_meant
 from safeserve.engine.knobs import Knobs
-from safeserve.engine.release import NEWEST_KNOWN, Feature, Release, Sizing
+from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
 from safeserve.preflight import host
 from safeserve.preflight.gpus import Gpu
 from safeserve.preflight.model_files import ModelFiles
@@ -24,7 +23,6 @@ _SHM_FOR_SEVERAL_RANKS = GIB // 2
 _BFLOAT16_CAPABILITY = (8, 0)
 # With weights under this share of the card, another server would fit beside the model.
 _SMALL_MODEL_SHARE = 0.25
-_TYPO_SIMILARITY = 0.85  # by difflib's ratio: a letter or two in a flag of the usual length
 
 
 @dataclass(frozen=True)
@@ -47,12 +45,6 @@ def _allows_long_context(environ: Mapping[str, str]) -> bool:
     return environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
 
 
-def likely_meant(unknown_flag: str, release: Release) -> str | None:
-    """The flag of which this may be a typo. An older or newer release has real flags that are not known here."""
-    near = get_close_matches(f"--{unknown_flag}", CURRENT, 1, _TYPO_SIMILARITY)
-    return near[0] if near and release.number == NEWEST_KNOWN else None
-
-
 def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Check]:
     """Settings that do not do what they seem to."""
     for ignored in command.ignored():
@@ -62,7 +54,9 @@ def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Che
             yield Check("typo", "warning", f"--{entry.name} is passed on as it is; did you mean {near}?")
     if command.release.newer_than_known:
         newest = ".".join(map(str, NEWEST_KNOWN))
-        yield Check("release", "warning", f"vLLM {command.release} is newer than any known; treating it as {newest}")
+        yield Check(
+            "release", "warning", f"vLLM {command.release} is not known to this safeserve; treating it as {newest}"
+        )
     misleading = {
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN saves no memory: it only lets a context exceed what the model was trained for": (
             _allows_long_context(environ)

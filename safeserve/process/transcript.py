@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from safeserve.diagnosis.lines import LineBuffer, parse
+from safeserve.diagnosis.patterns import KERNEL_BUILD
 from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.files import reason
@@ -72,6 +73,8 @@ class Transcript:
                 is_starting = not self.reader.is_serving and self.reader.phase < Phase.SERVING
                 text = lines.feed(data, has_progress_bars=is_starting)
                 self._store(text, outlet)
+                if is_starting and text.strip():
+                    self._note_build(text)
                 if is_starting and self._console.shows_progress:
                     for line in text.split("\n"):  # One at a time, so that a short phase is not missed.
                         self._read(f"{line}\n", name)
@@ -80,6 +83,12 @@ class Transcript:
                     self._read(text, name)
         self._store(text := lines.close(), outlet)
         self._read(text, name)
+
+    def _note_build(self, text: str) -> None:
+        """FlashInfer says when it begins to build, and nothing more until it has ended."""
+        is_building = KERNEL_BUILD in text.rstrip().rpartition("\n")[2]
+        with self._lock:
+            self.position = replace(self.position, building_since=time.monotonic() if is_building else None)
 
     def _read_bar(self, data: bytes) -> None:
         """From the raw bytes, because a bar's newest drawing has no line end yet."""

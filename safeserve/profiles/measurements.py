@@ -34,6 +34,7 @@ class MeasurementFile:
         card = setup.card and round(setup.card.total_bytes / GIB)
         unmodelled = [made_for.flags.get(name) for name in (*setup.options.unmodelled, "--hf-overrides")]
         key = (made_for.model, made_for.model_digest, card, setup.generation, made_for.vllm_version)
+        unmodelled += [name for name in ("aot_compile", "flashinfer_sampler") if not getattr(setup.options, name)]
         # Without NVML nothing shows whether the next start has the same card, or the same neighbours.
         self._applies = bool(card)
         self._file = SavedFile(store, Measurement, digest(ascii((key, setup.options, unmodelled)))[:20])

@@ -44,7 +44,7 @@ class GpuKind(StoredModel):
     def is_like(self, other: "GpuKind") -> bool:
         """A driver's name for a card may leave out its size, which the catalogue's may have."""
         with suppress(UsageError):
-            names = {re.sub(r" \d+GB$", "", find_card(kind.name).name) for kind in (self, other)}
+            names = {re.sub(r" (\d+GB|PCIe)$", "", find_card(kind.name).name) for kind in (self, other)}
             return len(names) == 1 and abs(self.total_bytes / max(1, other.total_bytes) - 1) < _SAME_SIZE_SHARE
         return False
 

@@ -35,6 +35,8 @@ def length_when_compiling(setup: Setup, history: Sequence[Attempt], length: int)
     if not was_warm(last) or last.knobs.kv_cache_bytes:
         return length
     costs = replace(learn(setup, history), warm=frozenset())
+    if not costs.setup.compile_takes_from_cache:
+        return length
     load = load_of(costs, last.knobs)
     seen = predict(costs, last.knobs, load)
     # What compiling takes is known only roughly.

@@ -21,7 +21,13 @@ from safeserve.remedies.types import Change
 from safeserve.units import MIB, size
 
 # Words for a loss of speed, and the most halvings that each stands for.
-_SLOWER = {"hardly slower": 0.06, "a little slower": 0.3, "markedly slower": 0.8, "much slower": math.inf}
+_SLOWER = {
+    "hardly slower": 0.06,
+    "a little slower": 0.3,
+    "markedly slower": 0.8,
+    "much slower": 1.5,
+    "several times slower": math.inf,
+}
 _LEAST_MENTIONED_BYTES = 10 * MIB  # Less is within the error of any estimate.
 _BY_STAGE = {
     Stage.FREE_MEMORY: "vLLM starts only if its whole share of the card is free",

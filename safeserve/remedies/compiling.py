@@ -1,4 +1,4 @@
-"""Which launches find their compilation in vLLM's cache. Those start sooner, and leave more memory to the KV cache."""
+"""Which launches find their compilation in vLLM's cache. Those start sooner, and before 0.36 get a larger KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import replace

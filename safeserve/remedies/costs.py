@@ -131,6 +131,7 @@ class Load:
     warmup_bytes: float  # that of a full batch which samples as requests do
     serving_bytes: float  # the same, within the caps on a step
     compile_bytes: float  # zero if there is nothing to compile
+    counted_compile_bytes: float  # the part of that which vLLM takes from the cache
     graph_bytes: float  # as estimated
     units: Units
     set_aside: SetAside
@@ -192,9 +193,10 @@ def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
     serving = max(usual.forward * token_share, usual.real_sampler * seqs_share, encoder)
     compiles = usual.compile and not (is_warm or (costs.warm and compile_key(setup, knobs) in costs.warm))
     compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
-    aside = set_aside(costs.overheads, batch, compiling, units)
+    counted = compiling if setup.compile_takes_from_cache else 0
+    aside = set_aside(costs.overheads, batch, counted, units)
     blocks = cache_layout(setup, knobs)
-    peaks = batch, max(batch, usual.real_sampler, usual.prompt_logprobs), serving, compiling
+    peaks = batch, max(batch, usual.real_sampler, usual.prompt_logprobs), serving, compiling, counted
     return Load(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
 
 

@@ -12,7 +12,7 @@ from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.errors import WayOut
 from safeserve.remedies.changes import describe
 from safeserve.remedies.costs import load_of, longest, request_bytes
-from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, needed_cache_bytes
+from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, limit_margin_bytes, needed_cache_bytes
 from safeserve.remedies.knob_table import KNOBS, MORE_GPUS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
@@ -142,8 +142,8 @@ def _limit_that_holds(problem: Problem, length: int) -> str | None:
     if not (setup.card and setup.model and (policy.memory.size_bytes or policy.memory.share)):
         return None
     cache = needed_cache_bytes(setup, knobs, length, policy)
-    gib = math.ceil(footprint_bytes(setup, replace(knobs, kv_cache_bytes=None), cache) / GIB)
-    now = policy.memory.size_bytes or policy.memory.share * setup.card.total_bytes
+    taken = footprint_bytes(setup, replace(knobs, kv_cache_bytes=None), cache) + limit_margin_bytes(setup, knobs)
+    gib, now = math.ceil(taken / GIB), policy.memory.bytes_of(setup.card)
     return f"{gib}GiB" if now < gib * GIB <= setup.card.free_bytes - host_reserve_bytes(setup.card, policy) else None
 
 

@@ -27,6 +27,12 @@ NEED_SLACK = 1.02
 HOST_RESERVE_SHARE = 0.12  # of the RAM; people settle on utilizations of 0.82 to 0.87 on a DGX Spark
 # For a model whose need is not known: vLLM then fails and states it, unless this is enough.
 _PROBING_CACHE_BYTES = 256 * MIB
+# What a process holds before vLLM begins to count: 717 MiB on a real H200, of which cuBLAS takes about 190. Older GPUs
+# have smaller contexts. Each further rank's share of NCCL is an estimate.
+_UNCOUNTED_BYTES, _UNCOUNTED_BEFORE_HOPPER_BYTES, _NCCL_BYTES = 750 * MIB, 550 * MIB, 600 * MIB
+# What real requests take beyond the peak that vLLM has profiled: a share of that peak, and some memory outside
+# PyTorch. Both are the most that vLLM's authors have seen (v1/worker/extensible_kv_cache.py).
+_PEAK_GROWTH, _NON_TORCH_GROWTH_BYTES = 0.45, 175 * MIB
 
 
 def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
@@ -42,6 +48,16 @@ def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: P
     blocks = cache_layout(setup, knobs)
     needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
     return max(1, math.ceil(needed / MIB)) * MIB
+
+
+def limit_margin_bytes(setup: Setup, knobs: Knobs) -> float:
+    """How far below a limit a server must aim, for its processes to stay within that under load."""
+    costs = overhead(setup, knobs)
+    uncounted = _UNCOUNTED_BEFORE_HOPPER_BYTES if (setup.generation or math.inf) < 9 else _UNCOUNTED_BYTES
+    uncounted += _NCCL_BYTES if setup.ranks(knobs) > 1 else 0
+    profiled = max(costs.forward, costs.sampler, costs.encoder, costs.prompt_logprobs)
+    under_load = max((1 + _PEAK_GROWTH) * profiled, costs.real_sampler)
+    return uncounted - CONTEXT_BYTES + under_load - profiled + _NON_TORCH_GROWTH_BYTES
 
 
 def least_beside_cache(setup: Setup, knobs: Knobs) -> float:

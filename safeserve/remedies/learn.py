@@ -43,6 +43,8 @@ def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
         whole_prompts = Sign.OLD_ENGINE in signs and "max_num_batched_tokens" not in figures
         if Sign.NO_CHUNKED_PREFILL in signs or (whole_prompts and not setup.options.chunked_prefill):
             setup = replace(setup, options=replace(setup.options, chunked_prefill=False))
+        if Sign.COMPILED_IN_PROFILE in signs:
+            setup = replace(setup, options=replace(setup.options, aot_compile=False))
         if Sign.CPU in signs or attempt.diagnosis.part is Part.CPU:
             setup = replace(setup, cpu=True, card=None)
         length = figures.get("model_max_len", figures.get("max_model_len"))

@@ -56,7 +56,7 @@ class _Size:
     outside_bytes: float | None = None  # beyond the estimate, where the log gives the memory outside PyTorch too
 
     def shortfall(self, overhead: OverheadHypothesis) -> float:
-        aside = set_aside([overhead], self.load.batch_bytes, self.load.compile_bytes, self.load.units)
+        aside = set_aside([overhead], self.load.batch_bytes, self.load.counted_compile_bytes, self.load.units)
         seen = predict(self.costs, self.knobs, replace(self.load, set_aside=aside))
         return (seen.ceiling_bytes if self.is_ceiling else seen.cache_bytes) - self.cache_bytes
 

@@ -9,9 +9,11 @@ import math
 from bisect import bisect
 from collections.abc import Mapping
 from enum import Enum
+from statistics import fmean
 
 from safeserve.budget.parts import State
 from safeserve.budget.setup import USUAL_CAPTURE_TOKENS, Limits, Setup
+from safeserve.budget.step_time import decode_step_seconds
 from safeserve.engine.knobs import Knobs
 
 
@@ -39,8 +41,15 @@ _SPEED_BY_TOKENS: Curves = {
 }
 # Below these a long prompt's first token also comes several times later, which throughput does not show.
 _TOKEN_FLOORS, _BELOW_THE_TOKEN_FLOOR = {DENSE: 512, EXPERTS: 2048, HYBRID: 2048}, 1.5
-# No CUDA graphs. Dense 7B to 8B: 0.57 to 0.99 by card (vllm-omni#7960). Others: 0.25 to 0.52 (vllm#46329).
-_SPEED_WITHOUT_GRAPHS = {DENSE: 0.5, EXPERTS: 0.25, HYBRID: 0.25}
+# Without a CUDA graph a step takes at least as long as the host needs to launch its kernels, so a GPU loses more the
+# faster it would have been. These are a quick, a usual and a slow host's seconds for a layer, and the price is their
+# mean. Dense: the quick one from vllm-omni#7960, and the slow one from Qwen3-8B on an H200, where a token took 47 ms
+# in place of 5.2. Others: vllm#46329 and 1CatAI/1Cat-vLLM#89.
+_LAUNCH_SECONDS = {DENSE: (25e-5, 6e-4, 13e-4), EXPERTS: (65e-5, 14e-4, 3e-3), HYBRID: (65e-5, 14e-4, 3e-3)}
+# Even the slowest GPU loses the kernels that compiling would have fused (0.95 on an A100).
+_MOST_SPEED_WITHOUT_GRAPHS = 0.95
+# Where the GPU or the model is not known. Dense 7B to 8B have kept 0.11 to 0.99, and others 0.25 to 0.52.
+_USUAL_SPEED_WITHOUT_GRAPHS = {DENSE: 0.5, EXPERTS: 0.25, HYBRID: 0.25}
 # Piecewise graphs only. Dense: vllm#20059. A 30B MoE on an H100: vllm#25444.
 _SPEED_PIECEWISE = {DENSE: 0.87, EXPERTS: 0.68, HYBRID: 0.68}
 # A batch above the largest graph runs as without graphs, but keeps its compiled kernels, and small batches keep theirs.
@@ -100,13 +109,21 @@ def prompt_slowdown(kind: SpeedClass, limits: Limits) -> float:
     return _slowdown(_SPEED_BY_TOKENS[kind], limits.step_tokens)
 
 
+def _slowdown_without_graphs(setup: Setup, kind: SpeedClass, knobs: Knobs) -> float:
+    if not (step := decode_step_seconds(setup, knobs)):
+        return -math.log2(_USUAL_SPEED_WITHOUT_GRAPHS[kind])
+    speeds = (step / (max(1, setup.shape.mixing_layers) * seconds) for seconds in _LAUNCH_SECONDS[kind])
+    return -fmean(math.log2(min(_MOST_SPEED_WITHOUT_GRAPHS, speed)) for speed in speeds)
+
+
 def graph_slowdown(setup: Setup, kind: SpeedClass, knobs: Knobs, limits: Limits) -> float:
-    without_graphs = -math.log2(_SPEED_WITHOUT_GRAPHS[kind])
     if not limits.capture_size:
-        return without_graphs
+        return _slowdown_without_graphs(setup, kind, knobs)
     if not graphs_cover_decoding(setup, limits):
-        return _UNCOVERED_SHARE * without_graphs
-    return -math.log2(_SPEED_PIECEWISE[kind]) if knobs.graph_mode == "PIECEWISE" else 0
+        return _UNCOVERED_SHARE * _slowdown_without_graphs(setup, kind, knobs)
+    if knobs.graph_mode != "PIECEWISE":
+        return 0
+    return min(-math.log2(_SPEED_PIECEWISE[kind]), _UNCOVERED_SHARE * _slowdown_without_graphs(setup, kind, knobs))
 
 
 def graphs_cover_decoding(setup: Setup, limits: Limits) -> bool:

@@ -16,7 +16,11 @@ def what_has_changed(problem: Problem, attempt: Attempt) -> str | None:
     if attempt.predicted or attempt.knobs.kv_cache_bytes:
         return None
     is_warm_now = has_compiled(attempt) and compile_key(problem.setup, attempt.knobs) in problem.costs.warm
-    if is_warm_now and attempt.diagnosis.stage in (*NEEDS_MORE_CACHE, Stage.NONE):
+    if (
+        is_warm_now
+        and problem.setup.compile_takes_from_cache
+        and attempt.diagnosis.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
+    ):
         return f"{_SAME}: compiling took memory from the KV cache, and a second start need not compile"
     if then and now and now.measured and abs(now.free_bytes - then.free_bytes) > NEIGHBOUR_BYTES:
         did = "released" if now.free_bytes > then.free_bytes else "taken"

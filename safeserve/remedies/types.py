@@ -1,6 +1,6 @@
 """What goes into the choice of a remedy, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from safeserve.budget.cache import Workload
@@ -17,10 +17,14 @@ ALL_FLAGS = "all"  # as a value of --safe-lock
 class MemoryLimit:
     """`--safe-memory`. With none of its fields set, a server may take all of each card."""
 
-    text: str = "all"
+    text: str = field(default="all", compare=False)  # as typed
     is_needed: bool = False
     size_bytes: int = 0
     share: float = 0
+
+    def bytes_of(self, card: Card | None) -> float:
+        """Zero where there is no such figure."""
+        return self.size_bytes or (self.share * card.total_bytes if card else 0)
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class Running:
     ready: Ready = field(default_factory=lambda: Ready(Diagnosis(Stage.NONE)))
     came_up: bool = False
     stress: StressReport | None = None
+    excess_bytes: float = 0  # over --safe-memory, after that load
 
     @property
     def card(self) -> Card | None:
@@ -157,7 +158,8 @@ class ProcessLauncher:
             return ready
 
         try:
-            with ProgressDisplay(self._console, self.launches, lambda: server.transcript.position) as progress:
+            release = running.machine_setup.release
+            with ProgressDisplay(self._console, self.launches, lambda: server.transcript.position, release) as progress:
                 guard = StartGuard(server, settings.stall_timeout, while_starting)
                 running.ready = server.run(start, guard, watch.while_starting)
                 running.came_up = True

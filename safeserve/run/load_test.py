@@ -4,6 +4,7 @@ from safeserve.engine.knobs import number
 from safeserve.probes.stress import Bounds, Stress
 from safeserve.run import messages, saving
 from safeserve.run.launcher import Running
+from safeserve.run.memory_limit import excess_bytes
 from safeserve.run.session import Session
 
 _SMALLEST_VOCABULARY = 1000
@@ -36,3 +37,4 @@ def stress(session: Session, running: Running) -> None:
     )
     # An emulated card's speed means nothing.
     running.stress = report.model_copy(update={"tokens_per_second": 0}) if session.rehearsal else report
+    running.excess_bytes = excess_bytes(session, running)

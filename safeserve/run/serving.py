@@ -45,6 +45,7 @@ def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: No
         from safeserve.probes.health import HealthWatch
         from safeserve.run import saving
         from safeserve.run.announcing import announce
+        from safeserve.run.memory_limit import LimitWatch
 
         running = launcher.running
         named = saved_profiles.named_as_it_was_saved(session) if running.knobs == session.typed else None
@@ -54,7 +55,8 @@ def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: No
         since = time.monotonic()
         try:
             health = HealthWatch(running.server, is_monitored=bool(settings.metrics))
-            running.server.run(health, running.host_watch.while_serving, tick=_TICK_SECONDS)
+            guards = running.host_watch.while_serving, LimitWatch(session, running)
+            running.server.run(health, *guards, tick=_TICK_SECONDS)
         except Ended as ended:
             raise launcher.failed(ended, saving.served(running).max_model_len, time.monotonic() - since) from None
 

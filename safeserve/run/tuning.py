@@ -1,5 +1,6 @@
 """`tune`: search under load on a private port, pin the result, and prove the pinned file with plain vLLM."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,6 +31,7 @@ from safeserve.run import messages, saving
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.load_test import stress
 from safeserve.run.loop import Failed, Loop
+from safeserve.run.memory_limit import warn_of_excess
 from safeserve.run.session import Session
 from safeserve.run.start import Start, pick_start
 from safeserve.units import size
@@ -69,6 +71,7 @@ class _Proof:
         self._session, self._held, self._candidate = session, held, folder / "candidate.yaml"
         got, settings = saving.served(held), session.settings
         cache, length = got.kv_cache_bytes, got.max_model_len
+        cache = cache and max(1, cache - math.ceil(held.excess_bytes))
         whole = length == held.setup.limits(session.typed).length
         if session.rehearsal:  # vLLM will measure the real card, which is better than the emulator's figure for it.
             cache, length = None, saving.resolved(held, settings.min_len).max_model_len
@@ -175,6 +178,7 @@ def tune(session: Session, output: Path | None) -> Start:
     console.say("\n".join(_summary(invocation.typed, proof, record)))
     if not (proof.stress and proof.stress.exercised):
         console.warn("the server took none of the load, so the profile is only known to boot")
+    warn_of_excess(session, proof.excess_bytes)
     # No real start may take a rehearsed profile for one that has run.
     path = None if session.rehearsal else session.store.save(text, record, invocation.named_files)
     if output:

@@ -48,7 +48,7 @@ class Recording:
     load_log: str = ""
     exit_code: int | None = None  # None if the server outlived its load
     replies: dict[str, str] = field(default_factory=dict)  # by path, from a server that came up
-    graph_nodes: int = 0  # on each card, when it came up
+    charges: list = field(default_factory=list)  # the driver's, until it came up
     arrived_bytes: int = 0
     held: bool = False  # it answered its load
 
@@ -94,7 +94,7 @@ def _try_out(launch, machine, server, port, log):
     recording, latecomer = Recording(log()), machine.add_neighbour()
     recording.replies = {path: http(port, path)[1] for path in ("/v1/models", "/metrics")}
     context = json.loads(recording.replies["/v1/models"])["data"][0]["max_model_len"]
-    recording.graph_nodes = machine.graph_nodes() // launch.count
+    recording.charges = machine.charges()
     recording.arrived_bytes = min(latecomer.hold(0), int(launch.arriving_gib * 2**30))
     latecomer.hold(recording.arrived_bytes)
     seen = len(log())

@@ -22,7 +22,7 @@ from .launches import Recording
 from .loads import LOADS
 
 # Raise this after a change to the emulator or to launches.py that could change an outcome.
-GENERATION = 1
+GENERATION = 2
 LAUNCHES_AT_ONCE = min(os.cpu_count(), 4)  # Each takes a core, and 2 to 4 GiB of RAM.
 
 

@@ -11,7 +11,7 @@ from safeserve.emulator.machine import OFFLINE, Cards, emulate
 from . import loopback
 from .runnable_models import SMALL_MODEL, TOKENIZER_FILES
 
-RELEASES = ["0.35.0", "0.30.0", "0.11.0"]  # Those that scripts/environments.sh installs, newest first.
+RELEASES = ["0.36.0", "0.35.0", "0.30.0", "0.11.0"]  # Those that scripts/environments.sh installs, newest first.
 MODEL_FILES = [*TOKENIZER_FILES, "config.json", "generation_config.json", "model.safetensors"]
 LOOPBACK_ONLY = OFFLINE | {"HF_HUB_OFFLINE": "1"}
 # Forking saves importing vLLM again for its engine.

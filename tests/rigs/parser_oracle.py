@@ -16,10 +16,11 @@ from io import StringIO
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # vLLM logs to standard output.
 
-from vllm import LLM  # noqa: E402
+from vllm import LLM, envs  # noqa: E402
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser  # noqa: E402
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
+from vllm.v1.engine.llm_engine import LLMEngine  # noqa: E402
 
 parser = FlexibleArgumentParser()
 serve = ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
@@ -49,11 +50,43 @@ def parse(words):
     return parsed | {"compilation_config": vars(parsed["compilation_config"])}
 
 
-def servers_own():
-    """The flags that `LLM(...)` does not take."""
+def _made_of(action, text):
+    try:
+        return (action.type or str)(text)
+    except Exception as error:
+        return error
+
+
+def _kind(action):
+    if action.nargs == 0:
+        return "toggle" if any(option.startswith("--no-") for option in action.option_strings) else "switch"
+    if _made_of(action, "A-b") == "a_b":
+        return "folded"
+    if action.choices:
+        return "choice"
+    if isinstance(_made_of(action, "{}"), dict):
+        return "structure"
+    one = _made_of(action, "1")
+    return "text" if one == "1" else "number" if isinstance(one, int | float) else "structure"
+
+
+def flags():
+    """Each flag of `vllm serve`, with what the parser does with its values."""
     taken = {field.name for field in dataclasses.fields(EngineArgs)} | set(inspect.signature(LLM.__init__).parameters)
-    names = (action.dest for action in serve._actions if action.option_strings)
-    return [name.replace("_", "-") for name in names if name not in taken]
+    return {
+        action.dest.replace("_", "-"): {
+            "options": action.option_strings,
+            "kind": _kind(action),
+            "is_list": action.nargs in ("+", "*"),
+            "is_servers_own": action.dest not in taken,
+        }
+        for action in serve._actions
+        if action.option_strings
+    }
+
+
+def variables():
+    return [name for name in envs.environment_variables if name.startswith("VLLM_")]
 
 
 def _configure(words, variables):
@@ -73,7 +106,31 @@ def configure(words, variables):
         return child.submit(_configure, words, variables).result()
 
 
-QUESTIONS = {"options": options, "parse": parse, "servers_own": servers_own, "configure": configure}
+class _Configured(Exception):
+    pass
+
+
+def _construct(keywords):
+    def stop_before_the_engine(engine_args, usage_context, **_):
+        engine_args.create_engine_config(usage_context)
+        raise _Configured
+
+    LLMEngine.from_engine_args = stop_before_the_engine
+    try:
+        LLM(**keywords)
+    except _Configured:
+        return None
+    except Exception as error:
+        return repr(error)
+
+
+def construct(keywords):
+    """The error with which `LLM(...)` refuses these, or None."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(_construct, keywords).result()
+
+
+QUESTIONS = {function.__name__: function for function in (options, parse, flags, variables, configure, construct)}
 for question in map(json.loads, sys.stdin):
     answer = QUESTIONS[question.pop("ask")](**question)
     print(json.dumps(answer, default=repr), file=answers, flush=True)

@@ -24,6 +24,14 @@ int current_device(void);
 cudaError_t take_from_device(int device, size_t bytes);
 void give_back_to_device(int device, size_t bytes);
 
+/* ---- driver_costs.c: each is for the current device, and fails if that has no room. */
+
+cudaError_t charge_for_cublas(void);
+cudaError_t charge_for_kernel(const void *function);
+cudaError_t charge_for_graph(size_t nodes);
+void refund_graph(int device, size_t nodes);
+void report_charge(const char *name, long count);
+
 /* ---- errors.c */
 
 /* Returns `error`, and keeps it for cudaGetLastError. */

@@ -5,11 +5,8 @@
  */
 #include "emulator.h"
 
-#include <fcntl.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 /* Every timing is this long, so that autotuners, which repeat a kernel until some time has passed, stop soon. */
 static const float ELAPSED_MILLISECONDS = 100;
@@ -142,24 +139,11 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
     return cudaSuccess;
 }
 
-/* The calibration adds these lines up, to learn how much a start's memory depends on the cost of a node. */
-static void report_nodes(long change) {
-    int descriptor = open_machine_file("graph-nodes", O_WRONLY | O_APPEND);
-    dprintf(descriptor, "%ld\n", change);
-    close(descriptor);
-}
-
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long flags) {
-    static bool had_a_graph[MOST_CARDS];
-    int device = current_device();
-    size_t bytes = graph->nodes * machine()->graph_node_bytes;
-    if (!had_a_graph[device]) bytes += machine()->first_graph_bytes;
-    cudaError_t error = take_from_device(device, bytes);
+    cudaError_t error = charge_for_graph(graph->nodes);
     if (error != cudaSuccess) return remember(error);
-    had_a_graph[device] = true;
-    report_nodes(graph->nodes);
     *executable = malloc(sizeof **executable);
-    **executable = (struct CUgraphExec_st){device, graph->nodes};
+    **executable = (struct CUgraphExec_st){current_device(), graph->nodes};
     return cudaSuccess;
 }
 
@@ -168,8 +152,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
-    give_back_to_device(executable->device, executable->nodes * machine()->graph_node_bytes);
-    report_nodes(-(long)executable->nodes);
+    refund_graph(executable->device, executable->nodes);
     free(executable);
     return cudaSuccess;
 }

@@ -32,7 +32,8 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_b
 /* From CUDA 13 on, nvcc launches through this, and before that through the public function. */
 cudaError_t __cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
                                cudaStream_t stream) {
-    if (capture_node()) return cudaSuccess;
+    cudaError_t error = charge_for_kernel(function);
+    if (error != cudaSuccess || capture_node()) return remember(error);
     forget_known_values();
     imitate_check_of_scale(function, arguments);
     return cudaSuccess;
@@ -162,7 +163,8 @@ CUresult cuOccupancyMaxActiveClusters(int *clusters, CUfunction function, const 
 
 /* Triton launches through this. */
 CUresult cuLaunchKernelEx(const CUlaunchConfig *launch, CUfunction function, void **arguments, void **extra) {
-    if (capture_node()) return CUDA_SUCCESS;
+    cudaError_t error = charge_for_kernel(function);
+    if (error != cudaSuccess || capture_node()) return (CUresult)error;
     forget_known_values();
     if (function) imitate_vllm_kernel((const char *)function, launch->gridDimX, arguments);
     return CUDA_SUCCESS;

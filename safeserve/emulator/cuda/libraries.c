@@ -18,14 +18,8 @@ static void *new_handle(void) {
 
 /* ---- cuBLAS */
 
-/* A real driver loads kernels as they are first used. All of that is booked at the first product of matrices. */
 int count_matrix_product(void) {
-    static bool loaded[MOST_CARDS];
-    int device = current_device();
-    if (!loaded[device] && take_from_device(device, machine()->library_bytes) != cudaSuccess)
-        return CUBLAS_STATUS_ALLOC_FAILED;
-    loaded[device] = true;
-    return count_kernel();
+    return charge_for_cublas() == cudaSuccess ? count_kernel() : CUBLAS_STATUS_ALLOC_FAILED;
 }
 
 int cublasCreate_v2(void **handle) {

@@ -47,7 +47,8 @@ static void read_description(void) {
     description.l2_bytes = read_number(file, "l2_bytes");
     description.context_bytes = read_number(file, "context_bytes");
     description.communicator_bytes = read_number(file, "communicator_bytes");
-    description.library_bytes = read_number(file, "library_bytes");
+    description.cublas_bytes = read_number(file, "cublas_bytes");
+    description.kernel_bytes = read_number(file, "kernel_bytes");
     description.first_graph_bytes = read_number(file, "first_graph_bytes");
     description.graph_node_bytes = read_number(file, "graph_node_bytes");
     fclose(file);

@@ -17,7 +17,7 @@ struct machine {
     size_t major, minor; /* the compute capability */
     size_t multiprocessors, threads_per_multiprocessor, shared_bytes_per_multiprocessor, l2_bytes;
     /* What the driver takes for itself. driver_costs.py says when, and where the figures come from. */
-    size_t context_bytes, communicator_bytes, library_bytes, first_graph_bytes, graph_node_bytes;
+    size_t context_bytes, communicator_bytes, cublas_bytes, kernel_bytes, first_graph_bytes, graph_node_bytes;
 };
 
 const struct machine *machine(void);

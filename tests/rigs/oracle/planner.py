@@ -113,7 +113,7 @@ def ask(folder, flags):
     for name, parameter in parts[0].named_parameters():  # For whoever reads the log to add a family.
         print("parameter", name, list(parameter.shape), parameter.dtype)
     for group in plan.kv_cache_groups:
-        print("group", group.manager_config, *group.distinct_specs)
+        print("group", group.manager_config, *set(group.kv_cache_specs.values()))
     groups = [
         [
             len(group.layer_names),

@@ -1,8 +1,11 @@
 """The errors that reach the user as a message and an exit code."""
 
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+
+NEEDS_LINUX = "this needs Linux, as vLLM does; `plan` and `diagnose` run anywhere"
 
 
 class Exit(IntEnum):
@@ -28,7 +31,11 @@ class WayOut:
     flags: tuple[str, ...] = ()
 
 
-class SafeserveError(Exception):
+class Intended(Exception):
+    """Raised on purpose. Any other exception that reaches a boundary is a fault in safeserve."""
+
+
+class SafeserveError(Intended):
     """The run cannot go on. The message says why, and may have several lines."""
 
     def __init__(self, message: str, code: int = Exit.FAILED, ways_out: Iterable[WayOut] = ()) -> None:
@@ -41,7 +48,7 @@ class UsageError(SafeserveError):
         super().__init__(message, Exit.USAGE)
 
 
-class Reported(Exception):
+class Reported(Intended):
     """An error that has been shown already."""
 
     def __init__(self, code: int) -> None:
@@ -53,3 +60,11 @@ class Stopped(BaseException):
 
     def __init__(self, code: int | None = None) -> None:
         self.code = code  # of the job that `safeserve run` had started
+
+
+def fault_in_words(error: Exception) -> str:
+    """For a bug report, in place of a traceback."""
+    if isinstance(error, OSError):  # It is the machine's, such as a full disk or a folder that has been deleted.
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"a fault in safeserve: {error!r} in {place.filename.rpartition('/')[2]}, line {place.lineno}"

@@ -1,13 +1,13 @@
 """The `--safe-*` options and their `SAFESERVE_*` variables."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
@@ -20,6 +20,8 @@ from safeserve.units import parse_size
 
 _LISTS = {"--safe-lock": Takes.FLAGS, "--safe-allow": Takes.NAMES}  # Given twice, these add up.
 _MOST_COUNT = 2**31  # of tokens or requests: far above any real one, and safe to calculate with
+_VARIABLE_PREFIX = "SAFESERVE_"
+Names = Annotated[frozenset[str], NoDecode]
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,10 @@ def _option(default: Any, value: str, meaning: str, shown: str = "", **limits: A
     return Field(default, description=meaning, json_schema_extra={"value": value, "shown": shown}, **limits)
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=_VARIABLE_PREFIX, env_ignore_empty=True, frozen=True, allow_inf_nan=False
+    )
 
     attempts: int = _option(6, "N", "Launches for one start", ge=1)
     restarts: int = _option(3, "N", "Recoveries from an OOM while serving; resets after an hour of health", ge=0)
@@ -46,14 +50,14 @@ class Settings(BaseModel):
     typical_len: int | None = _option(
         None, "N", "The length of the requests that --safe-concurrency counts", "the context", ge=1, le=_MOST_COUNT
     )
-    lock: frozenset[str] = _option(
+    lock: Names = _option(
         frozenset(), "FLAG[,FLAG]", "vLLM flags that are never changed; `all` changes none, and only explains"
     )
-    allow: frozenset[str] = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
+    allow: Names = _option(frozenset(), "WHAT[,WHAT]", f"Opt-in remedies: {', '.join(PERMISSIONS)}")
     prefer: Literal["context", "speed"] | None = _option(
         None, "WHAT", "Which to keep when both cannot be: context or speed", "a typed context, else a balance"
     )
-    memory: MemoryLimit = _option(
+    memory: Annotated[MemoryLimit, NoDecode] = _option(
         MemoryLimit(), "HOW_MUCH", "How much of each card to take: all, needed, a size (6GiB) or a share (25%)", "all"
     )
     host_reserve: int | None = _option(
@@ -68,7 +72,7 @@ class Settings(BaseModel):
     stress_seconds: float = _option(300, "S", "The most time that one stress probe takes", gt=0)
     stress_prompt_logprobs: bool = _option(False, "", "Also stress with prompt logprobs, which cost far more")
     profile: str | None = _option(None, "FILE", "Start from this profile; its context is locked")
-    pinned_under: MemoryLimit | None = _option(
+    pinned_under: Annotated[MemoryLimit | None, NoDecode] = _option(
         None, "HOW_MUCH", "In exports: `tune` pinned these flags under this --safe-memory, so no cut is saved"
     )
     profile_dir: str | None = _option(None, "DIR", "Where profiles, progress and logs live", "XDG state folder")
@@ -80,7 +84,7 @@ class Settings(BaseModel):
     vllm: str | None = _option(None, "COMMAND", "The command that gets `serve ...`", "beside safeserve, else on PATH")
     quiet: bool = _option(False, "", "Send vLLM's output only to the attempt's log, and show a start's progress")
     events: str | None = _option(None, "FILE", "Append one JSON event a line here; - is standard error")
-    metrics: MetricsTarget | None = _option(
+    metrics: Annotated[MetricsTarget | None, NoDecode] = _option(
         None, "HOST:PORT|FILE", "Serve Prometheus metrics there, or write them for node_exporter"
     )
     termination_log: str | None = _option(None, "FILE", "Where the final diagnosis also goes", "Kubernetes' own")
@@ -96,17 +100,7 @@ class Settings(BaseModel):
     @field_validator("memory", "pinned_under", mode="before")
     @classmethod
     def _read_memory(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        text = value.strip().lower()
-        if text in ("all", "needed"):
-            return MemoryLimit(text, is_needed=text == "needed")
-        if re.fullmatch(r"\d{1,3}(\.\d{1,9})?%", text) and 0 < (share := float(text[:-1]) / 100) <= 1:
-            return MemoryLimit(text, share=share)
-        # A bare number could be meant as a size, a percentage or a utilization.
-        if text[-1:].isalpha() and (amount := parse_size(text)):
-            return MemoryLimit(value.strip(), size_bytes=amount)
-        raise ValueError("give all, needed, a size such as 6GiB, or a share such as 25%")
+        return MemoryLimit.parse(value) if isinstance(value, str) else value
 
     @field_validator("host_reserve", mode="before")
     @classmethod
@@ -149,6 +143,16 @@ class Settings(BaseModel):
             raise ValueError(f"{unknown[0]!r} is not one of {', '.join(PERMISSIONS)}")
         return names
 
+    def was_given(self, option: str) -> bool:
+        return _field_of(option) in self.model_fields_set
+
+    def with_options(self, options: Mapping[str, str], source: str) -> "Settings":
+        """Raises UsageError, which names their `source`."""
+        read = _validated(
+            {_field_of(name): text for name, text in options.items()}, lambda one: f"{source}: {flag_of(one)}"
+        )
+        return self.model_copy(update={name: getattr(read, name) for name in map(_field_of, options)})
+
     @property
     def policy(self) -> Policy:
         locked = self.lock | {"max-model-len"} if self.profile else self.lock
@@ -180,13 +184,13 @@ def flag_of(field: str) -> str:
 
 
 def variable_of(field: str) -> str:
-    return f"SAFESERVE_{field.upper()}"
+    return _VARIABLE_PREFIX + field.upper()
 
 
 def mistyped_variables(names: Iterable[str]) -> Iterator[str]:
     known = list(map(variable_of, Settings.model_fields))
     for name in names:
-        if name.startswith("SAFESERVE_") and name not in known:
+        if name.startswith(_VARIABLE_PREFIX) and name not in known:
             for near in get_close_matches(name, known, n=1, cutoff=0.9):
                 yield f"{name} is ignored; did you mean {near}?"
 
@@ -241,13 +245,14 @@ def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]
 def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
     """Take safeserve's own options out of a command line; the rest is vLLM's."""
     typed, rest = _take_options(words)
-    environ = {name.upper(): value for name, value in os.environ.items() if value}
-    variables = {name: environ[key] for name in Settings.model_fields if (key := variable_of(name)) in environ}
+    return _validated(typed, lambda name: flag_of(name) if name in typed else variable_of(name)), rest
+
+
+def _validated(values: Mapping[str, Any], source_of: Callable[[str], str]) -> Settings:
     try:
-        return Settings.model_validate(variables | typed), rest
+        return Settings(**values)
     except ValidationError as error:
         problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        source = flag_of(name) if name in typed else variable_of(name)
         reason = problem["msg"].removeprefix("Value error, ")
+        source = source_of(str(problem["loc"][0]))
         raise UsageError(f"{source} {problem['input']!r}: {reason[0].lower()}{reason[1:]}") from None

@@ -8,7 +8,7 @@ from typing import Any
 from safeserve.budget.setup import Setup
 from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
-from safeserve.diagnosis.copies import oldest_first, unwrapped
+from safeserve.diagnosis.copies import oldest_first, unwrapped, without_own_lines
 from safeserve.diagnosis.logged_flags import logged_settings
 from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
 from safeserve.diagnosis.starts import LogOfStarts
@@ -118,7 +118,7 @@ def _report(found: Diagnosis, advice: list[_Advice], notes: list[str], most: int
 def run(arguments: Namespace) -> int:
     starts = LogOfStarts()
     for text in oldest_first(map(unwrapped, read_log(arguments.log, warn))):
-        starts.feed(text)
+        starts.feed(without_own_lines(text))
     reader = starts.latest
     found = reader.diagnosis()
     command, typed, options = logged_settings(reader, found)

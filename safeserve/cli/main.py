@@ -1,22 +1,16 @@
-"""Picks the command, and turns errors into a message and an exit code. Slow imports wait until they are needed."""
+"""Takes over the signals, runs the command, and turns its end into a message and an exit code."""
 
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from safeserve.cli.first_word import with_command
-from safeserve.cli.parser import parse
-from safeserve.cli.supervised import require_linux
-from safeserve.errors import Exit, Reported, SafeserveError, Stopped
+from safeserve.errors import NEEDS_LINUX, Exit, Reported, SafeserveError, Stopped, fault_in_words, shell_status
+from safeserve.process.signals import Signals
 from safeserve.report.style import Tone, say_now
 
-_INTERRUPTED = 130
 _CLOSED_PIPE = 141
-_OBJECTS_BETWEEN_COLLECTIONS = 150_000  # More than the imports before a launch make. It holds a few MiB of garbage.
 
 
 def _restart_in_utf8_mode() -> None:
@@ -25,45 +19,57 @@ def _restart_in_utf8_mode() -> None:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
-def _collect_garbage_less_often() -> None:
-    """Imports make many objects that stay. Looking through them, then and again at exit, takes a fifth of the time."""
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+def _run(words: Sequence[str], signals: Signals) -> int:
+    """The imports are here, where a signal waits for them to end."""
+    from safeserve.cli.first_word import with_command
+    from safeserve.cli.parser import parse
 
-
-def _run(words: Sequence[str]) -> int:
     try:
         arguments = parse(with_command(words))
     except SystemExit:  # The help or the version has been printed.
         return Exit.OK
-    if arguments.command in ("status", "report"):  # They read the locks that servers hold.
-        require_linux()
-    code: int = import_module(f"safeserve.cli.{arguments.command}").run(arguments)
+    if os.name != "posix" and arguments.command in ("serve", "run", "tune", "status", "report"):
+        raise SafeserveError(NEEDS_LINUX, Exit.USAGE)
+    command, arguments.signals = import_module(f"safeserve.cli.{arguments.command}"), signals
+    try:
+        signals.release()
+        code: int = command.run(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except Stopped as stop:
+        if stop.code is not None:
+            return stop.code
+        # Only a server that is asked to stop has done its work. A script must not take another's end for success.
+        return Exit.OK if arguments.command == "serve" else shell_status(-(signals.stopped_by or 0))
+    finally:
+        signals.hold()
     return code
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:
-        _restart_in_utf8_mode()
-        _collect_garbage_less_often()
+def _exit_code(words: Sequence[str], signals: Signals) -> int:
     try:
-        code = _run(sys.argv[1:] if arguments is None else arguments)
-        if sys.stdout:
-            sys.stdout.flush()
+        return _run(words, signals)
     except SafeserveError as error:
         say_now(str(error), Tone.BAD)
         return error.code
     except Reported as error:
         return error.code
-    except Stopped:
-        return Exit.OK
-    except KeyboardInterrupt:
-        return _INTERRUPTED
     except BrokenPipeError:
         with suppress(OSError):  # Or Python complains again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return _CLOSED_PIPE
-    except OSError as error:  # such as a full disk under standard output, or a folder that has been deleted
-        say_now(str(error), Tone.BAD)
+    except Exception as error:
+        say_now(fault_in_words(error), Tone.BAD)
         return Exit.FAILED
-    return code
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """With `arguments`, the caller's process goes on, and gets its own signal handlers back."""
+    if arguments is None:
+        _restart_in_utf8_mode()
+        return _exit_code(sys.argv[1:], Signals())
+    signals = Signals()
+    try:
+        return _exit_code(arguments, signals)
+    finally:
+        signals.restore()

@@ -1,5 +1,6 @@
 """`safeserve plan MODEL`."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,11 +13,10 @@ from safeserve.budget.setup import Card
 from safeserve.cli.plain import print_json, warn
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.cli.rehearse import rehearse, the_one_card
-from safeserve.cli.supervised import supervise
 from safeserve.emulator import EmulatorError, UnexplainedFailure
 from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
 from safeserve.engine.release import Release
-from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.errors import NEEDS_LINUX, Exit, SafeserveError, UsageError
 from safeserve.planning.launched import as_measured, as_rehearsed
 from safeserve.planning.layouts import layouts, with_more_cards
 from safeserve.planning.sharing import Tenant, plan_together
@@ -148,19 +148,22 @@ def _measure(words: list[str], options: Namespace) -> int:
         raise UsageError(
             "--measure starts one server with this machine's vLLM: leave out +, --gpu, --vram and --vllm-version"
         )
+    if os.name != "posix":
+        raise UsageError(NEEDS_LINUX)
+    from safeserve.cli.supervised import supervise
+    from safeserve.run.measuring import measure
+
     measured = []
 
     def job(session: "Session") -> None:
-        from safeserve.run.measuring import measure
-
         if not session.invocation.command.model:
             raise UsageError("name a model first, as in `safeserve plan Qwen/Qwen3-8B --measure`")
         launched = measure(session)
         plan = as_measured(session.machine.setup, session.typed, session.settings.policy, launched)
         measured.append(PlannedServer(session.invocation, session.settings, session.machine, plan))
 
-    code = supervise("measure", words, job)
-    return _report(measured, options, _MEASURED) if measured else code
+    supervise("measure", words, options.signals, job)
+    return _report(measured, options, _MEASURED)
 
 
 def _rehearse(words: list[str], options: Namespace) -> int:
@@ -181,7 +184,7 @@ def _rehearse(words: list[str], options: Namespace) -> int:
         wanted, installed = estimated.machine.setup.release, _release(None, estimated.settings)
         if installed.version and wanted.number != installed.number:
             raise EmulatorError(f"a rehearsal runs the installed vLLM, which is {installed} and not {wanted}")
-        return _report([rehearse(words, card, job, needs_all_of_it=False)], options, _REHEARSED)
+        return _report([rehearse(words, options.signals, card, job, needs_all_of_it=False)], options, _REHEARSED)
     except EmulatorError as error:
         plan = estimated.plan.unrehearsed(may_be_real=isinstance(error, UnexplainedFailure))
         return _report([replace(estimated, plan=plan, checks=[Check("rehearsal", "warning", str(error))])], options)

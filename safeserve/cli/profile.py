@@ -86,7 +86,7 @@ def _check(profile: Profile, arguments: Namespace, settings: Settings, store: St
         the_one_card(arguments.gpus)
         if arguments.vllm_version:
             raise UsageError("--rehearse runs the installed vLLM: leave out --vllm-version, or see --safe-vllm")
-        found = rehearse_profile(profile, target, arguments.rest, store)
+        found = rehearse_profile(profile, target, arguments.rest, store, arguments.signals)
     else:
         found = check_profile(profile, target, settings, store)
     problems = found.problems

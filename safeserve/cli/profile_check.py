@@ -19,6 +19,7 @@ from safeserve.errors import SafeserveError, UsageError
 from safeserve.planning.checking import Findings, check_memory, check_rehearsal
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
+from safeserve.process.signals import Signals
 from safeserve.profiles.document import USAGE_LINE
 from safeserve.profiles.record import Fingerprint, GpuKind, Record, record_path
 from safeserve.profiles.store import Profile, Store
@@ -152,7 +153,9 @@ def check_profile(profile: Profile, target: Target, settings: Settings, store: S
     return found
 
 
-def rehearse_profile(profile: Profile, target: Target, words: Sequence[str], store: Store) -> Findings:
+def rehearse_profile(
+    profile: Profile, target: Target, words: Sequence[str], store: Store, signals: Signals
+) -> Findings:
     """It is started as it now is, so neither an edit nor another release or card counts against it."""
     settings, card = read_settings(words)[0], _card(profile, target)
     assert card
@@ -165,7 +168,7 @@ def rehearse_profile(profile: Profile, target: Target, words: Sequence[str], sto
         return check_rehearsal(session.machine.setup, session.typed, rehearse_unchanged(session))
 
     try:
-        return rehearse([*words, "--safe-profile", str(profile.path)], card, job)
+        return rehearse([*words, "--safe-profile", str(profile.path)], signals, card, job)
     except EmulatorError as error:
         found = Findings([f"not checked, since it could not be rehearsed: {error}"], [str(error)])
     machine, knobs = _machine(profile, target, _release(profile, target, settings, store, Findings()))

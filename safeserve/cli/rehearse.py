@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from safeserve.budget.cards import KnownCard
-from safeserve.cli.supervised import supervise
 from safeserve.emulator import EmulatorError
-from safeserve.errors import Exit, Reported, SafeserveError, UsageError
+from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.program import find_vllm
+from safeserve.process.signals import Signals
 from safeserve.settings import read_settings
 
 if TYPE_CHECKING:
@@ -25,18 +25,22 @@ def the_one_card(names: Sequence[str]) -> str:
 
 def rehearse(
     words: Sequence[str],
+    signals: Signals,
     card: KnownCard,
     job: "Callable[[Session], T]",
     *,
     margin_bytes: int = 0,
     needs_all_of_it: bool = True,
 ) -> T:
-    """Raises EmulatorError for what cannot be rehearsed, and Reported for a stop or any other error."""
+    """Raises EmulatorError for what cannot be rehearsed, and whatever `supervise` raises."""
     settings, _ = read_settings(words)
     if sys.platform != "linux":
         raise EmulatorError("the emulator runs only on Linux, as vLLM does")
+    # These import only on Linux.
+    from safeserve.cli.supervised import supervise
     from safeserve.emulator.limits import environment_of
     from safeserve.emulator.machine import Cards
+    from safeserve.run.rehearsing import rehearsing
 
     cards = Cards(card, margin_bytes=margin_bytes)
     try:
@@ -48,8 +52,6 @@ def rehearse(
     limits: list[EmulatorError] = []
 
     def on_the_emulated_card(session: "Session") -> None:
-        from safeserve.run.rehearsing import rehearsing
-
         try:
             with rehearsing(session, cards, needs_all_of_it=needs_all_of_it):
                 results.append(job(session))
@@ -57,9 +59,7 @@ def rehearse(
             error.args = (session.console.scrub(str(error)),)
             limits.append(error)
 
-    code = supervise("rehearse", words, on_the_emulated_card, card.idle())
+    supervise("rehearse", words, signals, on_the_emulated_card, card.idle())
     if limits:
         raise limits[0]
-    if not results:
-        raise Reported(code)
     return results[0]

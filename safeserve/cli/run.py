@@ -3,13 +3,10 @@
 import os
 import shutil
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
 from safeserve.cli.supervised import supervise
 from safeserve.errors import UsageError
-
-if TYPE_CHECKING:
-    from safeserve.run.session import Session
+from safeserve.run.jobs import run_job
 
 _EXAMPLE = "as in `safeserve run Qwen/Qwen3-8B -- python evaluate.py`"
 
@@ -34,10 +31,4 @@ def run(arguments: Namespace) -> int:
     if not arguments.rest and not os.environ.get("SAFESERVE_PROFILE"):
         raise UsageError(f"name a model, {_EXAMPLE}")
     _require_program(arguments.job[0])
-
-    def work(session: "Session") -> int:
-        from safeserve.run.jobs import run_job
-
-        return run_job(session, arguments.job)
-
-    return supervise("run", arguments.rest, work)
+    return supervise("run", arguments.rest, arguments.signals, lambda session: run_job(session, arguments.job))

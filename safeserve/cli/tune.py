@@ -5,14 +5,15 @@ import re
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from safeserve.budget.cards import sized_card
+from safeserve.cli.rehearse import rehearse, the_one_card
 from safeserve.cli.supervised import supervise
+from safeserve.emulator import EmulatorError
 from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.run.session import Session
+from safeserve.run.tuning import tune
 from safeserve.units import MIB
-
-if TYPE_CHECKING:
-    from safeserve.run.session import Session
 
 # Held back of each emulated card. The emulator has given up to 0.3 GiB too much, and its CUDA context is an estimate.
 _REHEARSAL_MARGIN_BYTES = 512 * MIB
@@ -28,16 +29,12 @@ def _output(name: str) -> Path:
     return path
 
 
-def _rehearse(arguments: Namespace, job: "Callable[[Session], None]") -> int:
-    from safeserve.budget.cards import sized_card
-    from safeserve.cli.rehearse import rehearse, the_one_card
-    from safeserve.emulator import EmulatorError
-
+def _rehearse(arguments: Namespace, job: Callable[[Session], None]) -> int:
     card = sized_card(the_one_card(arguments.gpus), arguments.vram)
     if not arguments.output:
         raise UsageError("a rehearsed profile is not kept in the store: name a file for it with --output")
     try:
-        rehearse(arguments.rest, card, job, margin_bytes=_REHEARSAL_MARGIN_BYTES)
+        rehearse(arguments.rest, arguments.signals, card, job, margin_bytes=_REHEARSAL_MARGIN_BYTES)
     except EmulatorError as error:
         estimate = f"No profile was written. `safeserve plan` with --gpu {card.name!r} gives an estimate."
         raise SafeserveError(f"not rehearsed: {error}\n{estimate}", Exit.REFUSED) from None
@@ -49,9 +46,7 @@ def run(arguments: Namespace) -> int:
         raise UsageError("name a model, as in `safeserve tune Qwen/Qwen3-8B --output qwen.yaml`")
     output = _output(arguments.output) if arguments.output else None
 
-    def job(session: "Session") -> None:
-        from safeserve.run.tuning import tune
-
+    def job(session: Session) -> None:
         tune(session, output)
 
     if arguments.rehearse:
@@ -59,4 +54,5 @@ def run(arguments: Namespace) -> int:
     # With a number, --gpu is vLLM's abbreviation of --gpu-memory-utilization.
     if arguments.vram or not all(re.fullmatch(r"[01]?\.\d+|1\.?", value) for value in arguments.gpus):
         raise UsageError("--gpu and --vram go with --rehearse; without it, `tune` runs on this machine's cards")
-    return supervise("tune", [*arguments.rest, *(word for value in arguments.gpus for word in ("--gpu", value))], job)
+    words = [*arguments.rest, *(word for value in arguments.gpus for word in ("--gpu", value))]
+    return supervise("tune", words, arguments.signals, job)

@@ -19,8 +19,6 @@ from safeserve.units import GIB, counted, size
 # What each of vLLM's processes takes of the host's RAM on an emulated card.
 _RAM_FOR_A_PROCESS = 2 * GIB
 _OLDEST_TRIED = (0, 29)  # Every release from this one on has started on the emulator.
-# They read or write memory that belongs to real servers.
-_SHARING_FLAGS = ("kv-transfer-config", "ec-transfer-config")
 _OTHER_KERNELS = "Another --moe-backend or --attention-backend may run"
 # The kernels that do not run, by a pattern for the end of their traceback.
 _KERNELS = {
@@ -55,8 +53,6 @@ def require_rehearsable(command: Command, setup: Setup, files: ModelFiles) -> No
         raise EmulatorError("Ray might join a real cluster. To rehearse on one node, leave its backend out")
     if setup.options.one_of_several_launchers or read_address(command).protocol != "http":
         raise EmulatorError("a rehearsal needs one node, with an HTTP server")
-    for flag in filter(command.given, _SHARING_FLAGS):
-        raise EmulatorError(f"--{flag} might pass an emulated card's nonsense on to real servers")
     if is_gptq and not files.checkpoint.tensors and Path(command.model or "").is_dir():
         raise EmulatorError("vLLM finds GPTQ's quantized layers in the checkpoint's headers, which the folder lacks")
 

@@ -15,12 +15,14 @@ from safeserve.emulator import EmulatorError
 from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import draft_model
 from safeserve.engine.values import speculation
-from safeserve.files import reason
-from safeserve.preflight.hub import cache_folders, repository_name, snapshot_of
+from safeserve.files import read_json, reason
+from safeserve.preflight.hub import cache_folders, read_headers, repository_name, snapshot_of
 from safeserve.preflight.machine import model_name
+from safeserve.units import MIB
 
 # Configs, tokenizers, chat templates, and the code that --trust-remote-code runs.
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.jinja", "*.py"]
+_MOST_INDEX_BYTES = 256 * MIB
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # Every word is the one unknown word. vLLM accepts any token id below the vocabulary size in the model's config.
@@ -67,14 +69,18 @@ def _sources(command: Command) -> Iterator[tuple[str | None, str | None]]:
 
 def _download(name: str, revision: str | None, token: str | None, cache: Path) -> None:
     import huggingface_hub as hub
-    from huggingface_hub.errors import NotASafetensorsRepoError
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     snapshot = hub.snapshot_download(name, revision=revision, token=token, cache_dir=cache, allow_patterns=_SMALL_FILES)
     # From the tensors' names and types vLLM learns which layers are quantized, and whether the head is tied.
-    with suppress(NotASafetensorsRepoError):
-        for file, content in hub.get_safetensors_metadata(name, revision=revision, token=token).files_metadata.items():
+    index = Path(snapshot, "model.safetensors.index.json")
+    shards = (
+        set(read_json(index, _MOST_INDEX_BYTES)["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    )
+    with suppress(EntryNotFoundError):  # Its weights have another format.
+        for file, content in read_headers(name, shards, revision, token).items():
             header = {tensor: asdict(facts) for tensor, facts in content.tensors.items()}
             text = json.dumps(header).encode()
             Path(snapshot, Path(file).name).write_bytes(len(text).to_bytes(8, "little") + text)

@@ -7,7 +7,7 @@ a file, so that nothing in it moves into the argument list.
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -212,13 +212,21 @@ class Command:
             return {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)}
         return value if isinstance(value := read_structure(text), dict) else {}
 
+    def without(self, names: Collection[str]) -> "Command":
+        """Those flags that were typed."""
+        if not names:
+            return self
+        model = self._positional
+        kept = [entry for entry in self.typed if entry.name not in names and entry is not model]
+        # The model goes first, where no list-valued flag can swallow it now that its neighbours have changed.
+        return replace(
+            self, typed=tuple(entry for entry in ([model] if model else []) + kept if entry.words != ("--",))
+        )
+
     def changed(self, changes: Mapping[str, Value]) -> "Command":
         if not changes:
             return self
-        model = self._positional
-        kept = [entry for entry in self.typed if entry.name not in changes and entry is not model]
-        # The model goes first, where no list-valued flag can swallow it now that its neighbours have changed.
-        words = [word for entry in ([model] if model else []) + kept for word in entry.words if word != "--"]
+        words = self.without(changes).words
         for name, value in changes.items():
             words += self._override(name, value)
         return replace(self, typed=tuple(split_entries(words, self.release)))

@@ -10,6 +10,7 @@ from safeserve.engine.release import Feature
 from safeserve.engine.values import first_integer, number, speculation
 
 DEFAULT_PORT = 8000
+TLS_FLAGS = ("ssl-keyfile", "ssl-certfile", "ssl-ca-certs")
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,23 @@ from safeserve.engine.command import Command, read_structure
 from safeserve.engine.flags import CURRENT, human_int
 from safeserve.engine.knobs import AUTO
 
-_SERVERS_OWN, _TEXTS = flag_names.SERVERS_OWN.split(), flag_names.TEXTS.split()
+# The parser makes an object of --logging-config, which `LLM(...)` does not make of a dictionary.
+_SERVERS_OWN = [*flag_names.SERVERS_OWN.split(), "logging-config"]
+_TEXTS = {*flag_names.TEXTS.split()} - {"optimization-level"}  # vLLM makes a number of that one later.
+_FOLDED = flag_names.FOLDED.split()
 _DECIMAL = r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?"
 
 
-def _typed(name: str, text: str) -> Any:
+def parsed_value(name: str, text: str) -> Any:
+    """What vLLM's parser makes of one of a flag's values."""
+    if text == "None":
+        return None
     if name in _TEXTS:
         return text
+    if name in _FOLDED:
+        return text.lower().replace("-", "_")
     if name == "device-ids":
-        return [_typed("", one.strip()) for one in text.split(",")]
+        return [parsed_value("", one.strip()) for one in text.split(",")]
     if (name, text.lower()) == ("max-model-len", "auto"):
         return AUTO
     with suppress(ValueError):
@@ -26,7 +34,7 @@ def _typed(name: str, text: str) -> Any:
         return float(text)
     if (structure := read_structure(text)) is not None:
         return structure
-    return None if text == "None" else text
+    return None if text.strip() in ("", "null") else text
 
 
 def _value(command: Command, name: str) -> Any:
@@ -37,7 +45,7 @@ def _value(command: Command, name: str) -> Any:
         return command.switch(name) is not False
     flag = CURRENT.get(f"--{name}")
     is_list = flag.most_values is None if flag else len(last.values) > 1
-    return [_typed(name, text) for text in last.values] if is_list else _typed(name, last.values[0])
+    return [parsed_value(name, text) for text in last.values] if is_list else parsed_value(name, last.values[0])
 
 
 def servers_own_flags(command: Command) -> list[str]:
@@ -47,6 +55,5 @@ def servers_own_flags(command: Command) -> list[str]:
 
 def keywords(command: Command) -> dict[str, Any]:
     values = {name: _value(command, name) for name in command.effective() if name not in _SERVERS_OWN}
-    return ({"model": command.model} if command.model else {}) | {
-        name.replace("-", "_"): value for name, value in values.items()
-    }
+    named = {name.replace("-", "_"): value for name, value in values.items()}
+    return ({"model": command.model} if command.model else {}) | named

@@ -93,9 +93,13 @@ _FLAGS = f"{_MODELLED_FLAGS} {_MINOR_FLAGS} {_UNRELATED_FLAGS}".split()
 _VARIABLES = f"{_MODELLED_VARIABLES} {_MINOR_VARIABLES} {_UNRELATED_VARIABLES}".split()
 
 
-def _is_listed(name: str, patterns: list[str]) -> bool:
+def is_listed(name: str, patterns: list[str]) -> bool:
     """Plain names come first, since compiling every pattern would add 30 ms to each start."""
     return name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns if "*" in pattern)
+
+
+def is_unrelated_to_memory(flag: str) -> bool:
+    return is_listed(flag, _UNRELATED_FLAGS.split())
 
 
 def unmodelled_inputs(command: Command, environ: Mapping[str, str]) -> Iterator[str]:
@@ -104,10 +108,10 @@ def unmodelled_inputs(command: Command, environ: Mapping[str, str]) -> Iterator[
         if name in _MODELLED_VALUES:
             understood = command.text(name) in (None, *_MODELLED_VALUES[name].split())
         else:
-            understood = entries[-1].known and _is_listed(name, _FLAGS)
+            understood = entries[-1].known and is_listed(name, _FLAGS)
         if not understood:
             yield f"--{name}"
     for variable, value in sorted(environ.items()):
         may_matter = variable.startswith("VLLM_") and value and (variable, value) != ("VLLM_USE_V1", "1")
-        if may_matter and not _is_listed(variable.removeprefix("VLLM_"), _VARIABLES):
+        if may_matter and not is_listed(variable.removeprefix("VLLM_"), _VARIABLES):
             yield variable

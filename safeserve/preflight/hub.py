@@ -9,11 +9,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from safeserve.engine.command import Command
 from safeserve.files import read_json
@@ -89,6 +91,23 @@ def ask_hub(model: str, revision: str | None, token: str | None, mistral_first: 
     return answer
 
 
+def _is_passing(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return bool(status == 429 or status >= 500)
+
+
+def read_headers(model: str, shards: Collection[str], revision: str | None, token: str | None) -> dict[str, Any]:
+    """By file. The client's own `get_safetensors_metadata` downloads into the user's cache, and retries nothing."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    @retry(retry=retry_if_exception(_is_passing), wait=wait_exponential(0.5), stop=stop_after_attempt(6), reraise=True)
+    def header(name: str) -> Any:
+        return parse_safetensors_file_metadata(model, name, revision=revision, token=token)
+
+    with ThreadPoolExecutor(_MOST_SHARDS) as pool:
+        return dict(zip(shards, pool.map(header, shards), strict=True))
+
+
 class _Repository:
     def __init__(self, model: str, revision: str | None, token: str | None, folder: str) -> None:
         import huggingface_hub
@@ -115,8 +134,8 @@ class _Repository:
             return {}
         return read_json(Path(self.hub.hf_hub_download(self.model, name, cache_dir=self.folder, **self.access)))
 
-    def headers(self) -> Checkpoint:
-        files = self.hub.get_safetensors_metadata(self.model, **self.access).files_metadata.values()
+    def headers(self, shards: Collection[str]) -> Checkpoint:
+        files = read_headers(self.model, shards, **self.access).values()
         return from_headers((name, t.dtype, t.data_offsets) for file in files for name, t in file.tensors.items())
 
 
@@ -137,15 +156,16 @@ def _answers(repository: _Repository, mistral_first: bool) -> Iterator[dict[str,
     yield {"commit": found[configs[0]].commit_hash, "documents": documents, "unchecked": sorted(repository.unchecked)}
     if not stored:
         return
-    weights, shards = _CONSOLIDATED if found["params.json"] and _CONSOLIDATED in stored else stored[0], 1
+    weights = _CONSOLIDATED if found["params.json"] and _CONSOLIDATED in stored else stored[0]
+    shards = {weights}
     if found[f"{weights}.index.json"]:
         index = repository.document(f"{weights}.index.json")
-        shards = len(set(index["weight_map"].values()))
+        shards = set(index["weight_map"].values())
         yield {"checkpoint": vars(Checkpoint(byte_count(index["metadata"]["total_size"]), "the index"))}
     else:
         yield {"checkpoint": vars(Checkpoint(found[weights].size, "file sizes"))}
-    if weights == "model.safetensors" and shards <= _MOST_SHARDS:
-        yield {"checkpoint": vars(repository.headers())}
+    if weights == "model.safetensors" and len(shards) <= _MOST_SHARDS:
+        yield {"checkpoint": vars(repository.headers(shards))}
 
 
 def main() -> None:

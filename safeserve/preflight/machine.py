@@ -74,7 +74,7 @@ class Machine:
             if name:
                 self.files = find_model(name, command, self.environ, revision=command.text("revision"), use_hub=use_hub)
             self.setup = replace(self.setup, model=describe_model(self.files, command, self.environ, use_hub=use_hub))
-        except (OSError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        except Exception as error:  # Whatever the files hold, and whatever fault they find here, vLLM may read them.
             self.files = ModelFiles(problem=f"the model's files could not be read ({error})")
 
     @property

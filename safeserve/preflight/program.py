@@ -14,13 +14,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from safeserve import MARK_VARIABLE
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import read_bounded, require_plain_file, write_atomically
 
-# Set for everything that safeserve starts. It marks the tree of one attempt, and stops the shim from calling back.
-MARK_VARIABLE = "SAFESERVE_ATTEMPT_ID"
 _VERSION_SECONDS = 120
 # A quicker answer is not cached, so that it can never be stale.
 _WORTH_CACHING_SECONDS = 2

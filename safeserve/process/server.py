@@ -22,7 +22,7 @@ from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
 from safeserve.engine.release import Feature
 from safeserve.engine.secrets import API_KEY_VARIABLE
-from safeserve.errors import Exit, SafeserveError, Stopped, shell_status
+from safeserve.errors import Exit, Intended, SafeserveError, Stopped, shell_status
 from safeserve.files import reason
 from safeserve.preflight import host
 from safeserve.preflight.hub import cache_folders
@@ -47,7 +47,7 @@ _SAMPLE_SECONDS = 1  # between readings of the kernel's count of OOM kills
 
 
 @dataclass
-class Ended(Exception):
+class Ended(Intended):
     """The server has failed, and its processes are gone."""
 
     diagnosis: Diagnosis
@@ -56,7 +56,7 @@ class Ended(Exception):
     stalled: bool = False
 
 
-class Abort(Exception):
+class Abort(Intended):
     """Raised by a task to have a server ended that has not exited by itself."""
 
     def __init__(self, cause: str = "", diagnosis: Diagnosis | None = None, stalled: bool = False) -> None:
@@ -137,6 +137,7 @@ class Server:
         self.closing = threading.Event()
         self._oom_kills = _OomKills()
         signals.hold()
+        signals.raise_if_stopped()  # Python drops an exception that a signal raises inside a finalizer.
         try:
             self.tree = Tree(
                 launch.argv,
@@ -208,7 +209,7 @@ class Server:
                 if self._job and not self.transcript.reader.declaration:
                     self._job.raise_if_ended()
                 for guard in guards:
-                    guard()
+                    self.console.despite_faults(guard, None, "the server is not fully watched")
                 if not self.transcript.reader.has_failures:
                     self._oom_kills.note_that_all_is_well()
                 self._note.update(self.transcript.reader.phase, self.tree.members.alive)
@@ -224,15 +225,13 @@ class Server:
                 again = "; Ctrl-C again kills it" if number == signal.SIGINT else ""
                 if self._job and self._job.has_started:  # It goes first, while it still has its server.
                     self.console.say(f"stopping the job{again}")
-                    self._job.stop(number)
+                    self._job.stop()
                 self.console.say(f"stopping vLLM{again}")
                 self.stop(number, numbers[at + 1 :])
                 raise Stopped
             if number in SUSPENDS:
                 self._suspend(number)
-            elif self._job:  # Slurm warns of a time limit in this way, and vLLM would die of it.
-                self._job.pass_on(number)
-            else:
+            elif not self._job:  # A job gets it instead: Slurm warns of a time limit so, and vLLM would die of it.
                 self.tree.signal_leader(number)
 
     def _suspend(self, number: int) -> None:

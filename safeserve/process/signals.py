@@ -1,54 +1,80 @@
 """Signals. Imported before anything slow: a PID 1 without handlers does not even die of SIGTERM."""
 
-import os
 import select
 import signal
-from collections.abc import Iterator
+import socket
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
 from safeserve.errors import Stopped
 
-STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-SUSPENDS = (signal.SIGTSTP, signal.SIGTTIN)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-_MAY_STAY_IGNORED = (signal.SIGHUP, *SUSPENDS)  # so that `nohup` keeps its meaning
+
+def _named(*names: str) -> tuple[int, ...]:
+    """Windows, where `plan` and `diagnose` run too, has only some."""
+    return tuple(getattr(signal, name) for name in names if hasattr(signal, name))
+
+
+STOPS = _named("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+SUSPENDS = _named("SIGTSTP", "SIGTTIN")
+PASSED_ON = _named("SIGUSR1", "SIGUSR2")
+_MAY_STAY_IGNORED = (*_named("SIGHUP"), *SUSPENDS)  # so that `nohup` keeps its meaning
+# Copies of a signal within this time are one: `timeout` signals its child, and then the whole process group.
+SAME_SIGNAL_SECONDS = 0.2
 
 
 class Signals:
-    """Raises Stopped at once, except while a server is alive, when signals wait to be forwarded to it."""
+    """Raises Stopped at once, except while they are held: at first, and while a server is alive that must be ended."""
 
     def __init__(self) -> None:
-        self._pending: list[int] = []
-        self._holding = False
         self.stopped_by: int | None = None  # the first signal that asked for a stop
-        self._wake_read, self._wake_write = os.pipe()
-        os.set_blocking(self._wake_write, False)
-        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)  # It only has to end a sleep.
-        for number in (*STOPS, *_PASSED_ON, *SUSPENDS):
+        self.listener: Callable[[int], None] | None = None  # It hears each at once, held or not, inside the handler.
+        self._pending: list[int] = []
+        self._holding = True
+        self._received_at: dict[int, float] = {}
+        self._wake_read, self._wake_write = socket.socketpair()
+        self._wake_write.setblocking(False)
+        self._earlier_wakeup = signal.set_wakeup_fd(self._wake_write.fileno(), warn_on_full_buffer=False)
+        # SIGCHLD only has to end a sleep.
+        self._earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in _named("SIGCHLD")}
+        for number in (*STOPS, *PASSED_ON, *SUSPENDS):
             if number not in _MAY_STAY_IGNORED or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._receive)
+                self._earlier_handlers[number] = signal.signal(number, self._receive)
+
+    def restore(self) -> None:
+        """For a caller whose process goes on."""
+        signal.set_wakeup_fd(self._earlier_wakeup)
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler)
+        self._wake_read.close()
+        self._wake_write.close()
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        self.stopped_by = self.stopped_by or (number if number in STOPS else None)
+        if number not in SUSPENDS:
+            if (now := time.monotonic()) < self._received_at.get(number, -1) + SAME_SIGNAL_SECONDS:
+                return
+            self._received_at[number] = now
+            self.stopped_by = self.stopped_by or (number if number in STOPS else None)
+            if self.listener:
+                self.listener(number)
         if self._holding:
             self._pending.append(number)
-        elif number in STOPS:
-            self._holding = True  # A second signal must not interrupt the way out.
-            raise Stopped
         elif number in SUSPENDS:
             self.suspend(number)
+        else:
+            self.raise_if_stopped()
+
+    def raise_if_stopped(self) -> None:
+        if self.stopped_by:
+            self._holding = True  # A second signal must not interrupt the way out.
+            raise Stopped
 
     def suspend(self, number: int) -> None:
         """Do what the signal does without a handler. Returns when the job is continued."""
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         signal.signal(number, self._receive)
-
-    @property
-    def stop_is_pending(self) -> bool:
-        return any(number in STOPS for number in self._pending)
 
     def take(self) -> list[int]:
         taken = []
@@ -61,8 +87,10 @@ class Signals:
 
     def release(self) -> None:
         self._holding = False
-        if any(number in STOPS for number in self.take()):
-            self._receive(signal.SIGTERM, None)
+        pending = self.take()
+        self.raise_if_stopped()
+        for number in set(pending).intersection(SUSPENDS):
+            self.suspend(number)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -76,8 +104,8 @@ class Signals:
     def sleep(self, seconds: float) -> None:
         """Until a signal, a child's exit, `wake` or the time."""
         if select.select([self._wake_read], [], [], seconds)[0]:
-            os.read(self._wake_read, 4096)
+            self._wake_read.recv(4096)
 
     def wake(self) -> None:
-        with suppress(BlockingIOError):
-            os.write(self._wake_write, b"\0")
+        with suppress(OSError):
+            self._wake_write.send(b"\0")

@@ -155,7 +155,7 @@ class Transcript:
 
     def diagnosis(self) -> Diagnosis:
         with self._lock:
-            return self.reader.diagnosis()
+            return self._console.despite_faults(self.reader.diagnosis, self.reader.so_far(), "the log is not diagnosed")
 
     def forgive(self, errors_seen: int) -> None:
         """Forget the errors so far, unless another has come since the server was seen to be well."""

@@ -5,21 +5,24 @@ Run as a module it is the guardian's last act: it kills the tree of a safeserve 
 
 import ctypes
 import os
+import resource
 import secrets
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, ClassVar
 
 import psutil
 
-from safeserve.preflight.program import MARK_VARIABLE
+from safeserve import MARK_VARIABLE
 
 _PR_SET_CHILD_SUBREAPER = 36
+# RLIMIT_LOCKS, which Linux does not enforce. Every descendant inherits it, whatever becomes of its variables.
+_MARK_LIMIT = 10
 _POLITE_SECONDS = 1.5
 # A process inside a driver call can take this long to die even of SIGKILL.
 _DYING_SECONDS = 30
@@ -36,10 +39,21 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+@contextmanager
+def _marking_children(mark: str) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        with suppress(OSError, ValueError):
+            before = resource.getrlimit(_MARK_LIMIT)
+            resource.setrlimit(_MARK_LIMIT, (int(mark), before[1]))
+            cleanup.callback(resource.setrlimit, _MARK_LIMIT, before)
+        yield
+
+
 class Members:
     """A process belongs if it is the leader, is in its session, carries the mark, or descends from one that belongs.
 
-    No one test is enough: some workers start their own session, and setting a process title overwrites the mark.
+    No one test is enough: some workers start their own session, and setting a process title overwrites the mark among
+    the variables. So the mark is also the value of a resource limit, where the system allows that.
     Being our child is not a test at all, since a PID 1 also inherits the orphans of `kubectl exec`.
     """
 
@@ -73,8 +87,10 @@ class Members:
     def _is_marked(self, process: psutil.Process) -> bool:
         try:
             is_near = self._leader in (process.pid, os.getsid(process.pid))
-            return is_near or process.environ().get(MARK_VARIABLE) == self._mark
-        except (psutil.Error, OSError):
+            if is_near or process.environ().get(MARK_VARIABLE) == self._mark:
+                return True
+            return str(process.rlimit(_MARK_LIMIT)[0]) == self._mark
+        except (psutil.Error, OSError, AttributeError):
             return False
 
     def signal(self, number: int) -> list[psutil.Process]:
@@ -98,11 +114,12 @@ class Tree:
 
     def __init__(self, argv: Sequence[str], environ: Mapping[str, str], **options: Any) -> None:
         """`options` are Popen's."""
-        mark = secrets.token_hex(8)
+        mark = str(secrets.randbits(62))
         self._guardian = self._start_guardian(mark)
         try:
             # It gets the descriptors that safeserve inherited; Python's own close by themselves.
-            self.leader = subprocess.Popen(argv, close_fds=False, env={**environ, MARK_VARIABLE: mark}, **options)
+            with _marking_children(mark):
+                self.leader = subprocess.Popen(argv, close_fds=False, env={**environ, MARK_VARIABLE: mark}, **options)
         except (OSError, ValueError):
             self._tell_guardian(None)
             raise

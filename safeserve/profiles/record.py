@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError
 from safeserve.budget.cards import find_card
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command, Entry
+from safeserve.engine.keywords import parsed_value
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import MASK, Scrubber, has_api_key, secrets_in, without_credentials
 from safeserve.errors import UsageError
@@ -20,7 +21,7 @@ from safeserve.preflight.machine import Machine, model_name
 from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, holds_secret
 from safeserve.profiles.stored_types import Count, StoredModel, Time, first_problem, moment
-from safeserve.remedies.types import Policy
+from safeserve.remedies.types import MemoryLimit, Policy
 from safeserve.units import GIB, MIB
 
 FORMAT = 1
@@ -101,6 +102,9 @@ class Fingerprint(StoredModel):
     def drift(self, now: "Fingerprint") -> list[str]:
         return [*self.machine_drift(now), *_changes(self.flags, now.flags), *_changes(self.policy, now.policy)]
 
+    def has_flags_of(self, other: "Fingerprint") -> bool:
+        return not any(_changes(self.flags, other.flags))
+
     def machine_drift(self, now: "Fingerprint") -> Iterator[str]:
         if list(map(str, self.gpus)) != list(map(str, now.gpus)):
             yield f"the GPUs were {_listed(self.gpus)} and are now {_listed(now.gpus)}"
@@ -148,9 +152,19 @@ def _listed(gpus: Sequence[GpuKind]) -> str:
     return ", ".join(map(str, gpus)) or "unknown"
 
 
+def meaning(name: str, text: str | None) -> object:
+    """Of a recorded flag or option, so that 32K is 32768 and 40G is 40GiB."""
+    if text is None or not name.startswith("--"):
+        return text
+    if name == "--safe-memory":
+        with suppress(ValueError):
+            return MemoryLimit.parse(text)
+    return parsed_value(name.removeprefix("--"), text)
+
+
 def _changes(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
     for name in sorted(before.keys() | now.keys()):
-        if before.get(name) != now.get(name):
+        if meaning(name, before.get(name)) != meaning(name, now.get(name)):
             yield f"{name} was {before.get(name, 'not given')} and is now {now.get(name, 'not given')}"
 
 

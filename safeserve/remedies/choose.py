@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Part, Sign, Stage
-from safeserve.engine.knobs import AUTO, FLAGS, Knobs
+from safeserve.engine.command import Command
+from safeserve.engine.knobs import AUTO, FLAGS, Knobs, changed_words
 from safeserve.errors import WayOut
 from safeserve.remedies.acceptance import second_start_gains, setback_price
 from safeserve.remedies.changes import cause, describe, reason_for
@@ -19,7 +20,7 @@ from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import AUTO_LENGTH, Problem
 from safeserve.remedies.repeats import restart_as_before, transient
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+from safeserve.remedies.types import ALL_FLAGS, Attempt, DeadEnd, Policy, Remedy
 
 # By then the figures do not explain the failure, and further launches would only creep.
 _MOST_FAILURES_OF_A_STAGE = 8
@@ -69,10 +70,24 @@ def _last_resort(problem: Problem) -> Remedy | None:
     return replace(remedy(problem, knobs, why), chance=0) if knobs else None
 
 
+def _instead_of_restarting(problem: Problem) -> tuple[WayOut, ...]:
+    policy = problem.policy
+    if ALL_FLAGS not in policy.locked:
+        return (WayOut(f"lower {problem.suspect.refused_by}, to refuse such requests"),)
+    unlocked = _next(replace(problem, policy=replace(policy, locked=policy.locked - {ALL_FLAGS})))
+    if isinstance(unlocked, Remedy) and unlocked.changes:
+        flags = changed_words(Command.parse([], problem.setup.release), problem.last.knobs, unlocked.knobs)
+        changes = ", ".join(f"{change.flag} {change.old} -> {change.new}" for change in unlocked.changes)
+        return (WayOut(f"{changes}, which --safe-lock all leaves to you", tuple(flags)),)
+    return unlocked.ways_out or (WayOut("leave out --safe-lock all, so that a restart may change settings"),)
+
+
 def _next(problem: Problem) -> Remedy | DeadEnd:
     last, found = problem.last, problem.last.diagnosis
-    if why := transient(problem) or restart_as_before(problem):
+    if why := transient(problem):
         return Remedy(last.knobs, why)
+    if why := restart_as_before(problem):
+        return Remedy(last.knobs, why, ways_out=_instead_of_restarting(problem))
     if found.stage is Stage.NONE and second_start_gains(problem):
         return remedy(problem, last.knobs)
     for knobs, why in cured(problem):
@@ -80,7 +95,7 @@ def _next(problem: Problem) -> Remedy | DeadEnd:
     if candidate := searched(problem):
         return replace(remedy(problem, candidate.knobs), chance=candidate.chance)
     if why := restart_as_before(problem, has_remedy=False):
-        return Remedy(last.knobs, why)
+        return Remedy(last.knobs, why, ways_out=_instead_of_restarting(problem))
     if leanest := _last_resort(problem):
         return leanest
     if found.stage is Stage.PROFILING_RACE:

@@ -20,6 +20,8 @@ from safeserve.remedies.types import Attempt, Policy
 
 AUTO_LENGTH = "auto"  # among the withdrawn knobs, when vLLM rejected only that value of --max-model-len
 SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length
+# `vllm preload` files its weights under these. With other values, vLLM loads a second copy beside them.
+_IN_THE_WEIGHTS_KEY = ("tensor_parallel", "kv_cache_dtype", "text_only")
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ class Problem:
         return frozenset(follows for _, follows in named - self.costs.acquitted)
 
     def may_change(self, knob: str) -> bool:
-        return not self.policy.locks(knob) and knob not in self.withdrawn
+        needs_other_weights = self.setup.options.weights_held_elsewhere and knob in _IN_THE_WEIGHTS_KEY
+        return not (self.policy.locks(knob) or knob in self.withdrawn or needs_other_weights)
 
     def without(self, *knobs: str) -> "Problem":
         """The same problem, where these may not change either."""

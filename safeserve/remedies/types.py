@@ -1,5 +1,6 @@
 """What goes into the choice of a remedy, and what comes out."""
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -8,7 +9,7 @@ from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis
 from safeserve.engine.knobs import FLAGS, Knobs
 from safeserve.errors import WayOut
-from safeserve.units import ceil_div
+from safeserve.units import ceil_div, parse_size
 
 ALL_FLAGS = "all"  # as a value of --safe-lock
 
@@ -21,6 +22,19 @@ class MemoryLimit:
     is_needed: bool = False
     size_bytes: int = 0
     share: float = 0
+
+    @classmethod
+    def parse(cls, typed: str) -> "MemoryLimit":
+        """Raises ValueError."""
+        text = typed.strip().lower()
+        if text in ("all", "needed"):
+            return cls(text, is_needed=text == "needed")
+        if re.fullmatch(r"\d{1,3}(\.\d{1,9})?%", text) and 0 < (share := float(text[:-1]) / 100) <= 1:
+            return cls(text, share=share)
+        # A bare number could be meant as a size, a percentage or a utilization.
+        if text[-1:].isalpha() and (amount := parse_size(text)):
+            return cls(typed.strip(), size_bytes=amount)
+        raise ValueError("give all, needed, a size such as 6GiB, or a share such as 25%")
 
     def bytes_of(self, card: Card | None) -> float:
         """Zero where there is no such figure."""
@@ -121,6 +135,7 @@ class Remedy:
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
     withdraws: bool = False  # it takes back a change that vLLM did not accept
     chance: float = 1  # that it works, as far as the search can tell
+    ways_out: tuple[WayOut, ...] = ()  # for a restart that changes nothing, and so may fail again: what would help
 
 
 @dataclass(frozen=True)

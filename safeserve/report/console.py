@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from safeserve.engine.secrets import Scrubber
+from safeserve.errors import Intended, fault_in_words
 from safeserve.files import reason
 from safeserve.report.events import Event, WarningEvent
 from safeserve.report.listening import Listener, TerminationLog
@@ -17,6 +18,7 @@ from safeserve.report.state import ServerState
 from safeserve.report.style import Tone, columns, marked, obeys_escapes, room_in, wants_colour
 from safeserve.units import counted
 
+T = TypeVar("T")
 _DROP_REPORT_SECONDS = 30
 
 
@@ -46,6 +48,7 @@ class Console:
         self._is_terminal, self._can_redraw, self._in_colour = os.isatty(2), obeys_escapes(2), wants_colour(2)
         self._lock = threading.RLock()  # Probes speak from threads of their own, and a listener may warn.
         self._next_drop_report = 0.0
+        self._consequences: set[str] = set()  # of faults that have been warned of
 
     def tell(self, event: Event, tone: Tone = Tone.NEWS) -> None:
         """The text is printed last, so a script that waits for it finds the metrics and the history up to date."""
@@ -67,6 +70,18 @@ class Console:
 
     def warn(self, text: str) -> None:
         self.tell(WarningEvent(text=f"warning: {text}", message=text), Tone.WARNING)
+
+    def despite_faults(self, call: Callable[[], T], fallback: T, consequence: str) -> T:
+        """A fault of ours must neither stop a launch nor end a server. `consequence` says what it costs."""
+        try:
+            return call()
+        except Intended:
+            raise
+        except Exception as error:
+            if consequence not in self._consequences:
+                self._consequences.add(consequence)
+                self.warn(f"{consequence}, because of {fault_in_words(error)}")
+            return fallback
 
     def _scrubbed(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safeserve.engine.knobs import AUTO, Knobs, label_of
 from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.errors import fault_in_words
 from safeserve.profiles.store import Profile
 from safeserve.remedies.changes import describe, in_effect
 from safeserve.remedies.dead_ends import what_keeps_the_context
@@ -95,7 +96,7 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
         if "max_model_len" in changed and not reused:
             lines += _what_keeps_the_context(session, running)
     except Exception as error:  # The rest can still be said.
-        console.warn(f"the server is up, but its profile could not be made ({error!r})")
+        console.warn(f"the server is up, but its profile could not be made, because of {fault_in_words(error)}")
     lines.append(f"the same without safeserve: {invocation.printed(knobs)}")  # Scripts wait for it, so it comes last.
     ready = ReadyEvent(
         text="\n".join(lines),
@@ -117,9 +118,12 @@ def announce(session: Session, running: Running, intent: Intent, reused: Profile
     try:
         _announce(session, running, intent, reused)
     except Exception as error:
-        session.console.warn(f"the server is up, but what it got could not be worked out ({error!r})")
+        session.console.warn(
+            f"the server is up, but what it got could not be worked out, because of {fault_in_words(error)}"
+        )
+        plain = f"the same without safeserve: {session.invocation.printed(running.knobs)}"  # Scripts wait for it.
         ready = ReadyEvent(
-            attempt=running.number, address=str(running.server.address), degraded=False, degraded_because=[],
-            changed=[], requested={}, served={}, profile=None, downtime_seconds=None,
+            text=plain, attempt=running.number, address=str(running.server.address), degraded=False,
+            degraded_because=[], changed=[], requested={}, served={}, profile=None, downtime_seconds=None,
         )  # fmt: skip
         session.console.tell(ready)

@@ -13,6 +13,7 @@ from safeserve.emulator import EmulatorError, limits, weightless
 from safeserve.emulator.build import build_emulator
 from safeserve.emulator.machine import Cards, EmulatedMachine, emulate
 from safeserve.engine.command import Command, Value
+from safeserve.engine.fixed_flags import TLS_FLAGS
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
 from safeserve.preflight.machine import model_name
@@ -20,13 +21,12 @@ from safeserve.preflight.program import Program
 from safeserve.process.server import Launch, launch_of
 from safeserve.run.invocation import Invocation
 
-# These would select real cards, point at real caches, or hide the lines from which the budget is read.
+# These name no place, but would select real cards or another hub, or hide the lines from which the budget is read.
 _DROPPED_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_MODULES_CACHE",
-    "VLLM_USE_MODELSCOPE", "VLLM_LOGGING_LEVEL", "VLLM_LOGGING_CONFIG_PATH", "VLLM_CONFIGURE_LOGGING",
+    "CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE", "VLLM_USE_MODELSCOPE", "VLLM_LOGGING_LEVEL", "VLLM_CONFIGURE_LOGGING",
 )  # fmt: skip
-# A certificate is seldom at hand where a rehearsal runs, and has no bearing on the GPU.
-_TLS_FLAGS = ("ssl-keyfile", "ssl-certfile", "ssl-ca-certs")
+# In --compilation-config. A real start would load what an emulated one had put there.
+_COMPILATION_FOLDERS = ("cache_dir", "debug_dump_path")
 
 
 @dataclass
@@ -63,13 +63,15 @@ class Rehearsal:
     def _own_flags(self, command: Command, ranks: int) -> dict[str, Value]:
         """These are added to a launch alone. They never join the knobs, from which profiles and commands are made."""
         instead: dict[str, Value] = {
-            **dict.fromkeys(_TLS_FLAGS, ""),
+            **dict.fromkeys(TLS_FLAGS, ""),  # A certificate is seldom at hand where a rehearsal runs.
             "device-ids": ",".join(map(str, range(ranks))),
             "download-dir": str(self._scratch / "hub"),
         }
         flags = {name: value for name, value in instead.items() if command.given(name)}
-        if (compilation := command.mapping("compilation-config")).get("cache_dir"):
-            flags["compilation-config"] = compilation | {"cache_dir": ""}
+        if (compilation := command.mapping("compilation-config")).keys() & _COMPILATION_FOLDERS:
+            flags["compilation-config"] = {
+                key: one for key, one in compilation.items() if key not in _COMPILATION_FOLDERS
+            }
         # Only this user can open the socket, and it can be reached from outside vLLM's network namespace.
         address = {"uds": str(self._scratch / "vllm.sock"), "host": "127.0.0.1"}
         return flags | self._flags | weightless.dummy_weights(command) | address

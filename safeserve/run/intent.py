@@ -9,7 +9,7 @@ from safeserve.profiles.store import Profile
 from safeserve.remedies.types import Policy
 from safeserve.run import saved_profiles
 from safeserve.run.session import Session
-from safeserve.run.start import Start
+from safeserve.run.start import Start, cuts_a_pin
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def _is_for_this_server(session: Session, profile: Profile, record: Record) -> b
     """Other flags on another port are a second server of the model, which was never pinned."""
     port = read_address(session.invocation.command).port
     has_same_port = str(profile.config.get("port", DEFAULT_PORT)) == str(port)
-    return has_same_port or record.fingerprint.flags == session.fingerprint.flags
+    return has_same_port or record.fingerprint.has_flags_of(session.fingerprint)
 
 
 def _of_saved(session: Session, typed: Knobs) -> Intent:
@@ -55,14 +55,21 @@ def _of_saved(session: Session, typed: Knobs) -> Intent:
 
 
 def users_choice(session: Session) -> Knobs:
-    """The share that --safe-memory leaves is part of it. The host's reserve on unified memory is safeserve's choice."""
-    return session.typed if session.settings.memory == Policy.memory else session.permitted
+    """The share that --safe-memory leaves is part of it, unless that cuts what was pinned.
+
+    The host's reserve on unified memory is safeserve's choice.
+    """
+    if session.settings.memory == Policy.memory:
+        return session.typed
+    return session.typed if cuts_a_pin(session) else session.permitted
 
 
 def intent_of(session: Session, start: Start) -> Intent:
     typed = users_choice(session)
     if start.is_tuned:
         return Intent(start.knobs, is_pinned=True)
+    if start.profile and start.profile.stressed:
+        return _of_saved(session, typed)
     if session.settings.pinned_under:
         return Intent(typed, is_pinned=True)
     if profile := session.invocation.named_profile:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safeserve.engine import shell
 from safeserve.engine.command import Command, Value, config_path, config_words, split_entries
-from safeserve.engine.fixed_flags import Address, read_address
+from safeserve.engine.fixed_flags import TLS_FLAGS, Address, read_address
 from safeserve.engine.knobs import FLAGS, Knobs, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import (
@@ -71,6 +71,8 @@ class Invocation:
             )
         flags: dict[str, Value] = {"uds": ""} if self.command.given("uds") else {}
         flags |= {} if "host" in typed else {"host": "127.0.0.1"}
+        if typed.isdisjoint(("host", *TLS_FLAGS)):  # A file's certificate is for its server's name, not for loopback.
+            flags |= dict.fromkeys(filter(self.command.given, TLS_FLAGS), "")
         flags |= {} if "port" in typed and self.address.port else {"port": str(reserved_port())}
         return replace(self, own_address=flags)
 

@@ -1,7 +1,6 @@
 """`safeserve run`: the serving loop, which ends when a job against its server does."""
 
 import os
-import signal
 from collections.abc import Sequence
 
 from safeserve.errors import Stopped
@@ -24,10 +23,10 @@ def _variables(session: Session, running: Running) -> dict[str, str]:
         "OPENAI_API_KEY": running.server.api_key or _NO_KEY,
         "SAFESERVE_MODEL": endpoint.model or running.server.launch.model,
     }
-    if endpoint.behind_proxy:  # Clients would send it even their requests to this machine, key and all.
-        others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        direct = others if others == "*" else ",".join(filter(None, [others, endpoint.host]))
-        variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), direct)
+    # Each client has its own variables for a proxy, and would send it even requests to this machine, key and all.
+    for name, other in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
+        hosts = os.environ.get(name) or os.environ.get(other)
+        variables[name] = "*" if hosts == "*" else ",".join(filter(None, [hosts, endpoint.host]))
     return variables
 
 
@@ -53,10 +52,10 @@ def run_job(session: Session, argv: Sequence[str]) -> int:
     except JobEnded:
         was_stopped = False
     except Stopped:
-        job.stop(session.signals.stopped_by or signal.SIGTERM)
+        job.stop()
         raise Stopped(job.exit_code) from None
     finally:
-        job.stop(signal.SIGTERM)
+        job.stop()
         if job.has_started:
             _say_how_it_went(session, job, was_stopped)
     return job.exit_code or 0

@@ -9,7 +9,7 @@ from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.engine.release import Release
-from safeserve.errors import Exit, SafeserveError, WayOut
+from safeserve.errors import Exit, SafeserveError, WayOut, fault_in_words
 from safeserve.preflight.program import remember_version
 from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
@@ -18,7 +18,6 @@ from safeserve.process.server import Abort, Ended, Launch, Server
 from safeserve.profiles.last_note import LastNote
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
-from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.learn import informed
 from safeserve.remedies.neighbours import log_accounts_for_the_card
@@ -37,6 +36,7 @@ from safeserve.units import duration, local_time
 _BLIND_WAIT_SECONDS = 0.5
 # With --safe-quiet, how much of the log is shown for a failure that safeserve cannot explain.
 _LAST_LINES = 12
+_NOTHING_LEARNT = "the figures in vLLM's log are not used"
 
 
 @dataclass
@@ -69,7 +69,8 @@ class Running:
 
     @property
     def setup(self) -> Setup:
-        return informed(self.machine_setup, self.attempts)
+        setup = self.machine_setup
+        return self.server.console.despite_faults(lambda: informed(setup, self.attempts), setup, _NOTHING_LEARNT)
 
 
 class ProcessLauncher:
@@ -133,10 +134,17 @@ class ProcessLauncher:
         session.log.begin(self.launches)
         note, live_log = LastNote(session.store, session.fingerprint), self._divert_output() if settings.quiet else None
         server = Server(self._launch_for(knobs), self._console, session.signals, note, live_log, session.job)
-        watch = HostWatch(server, bool(host_reserve_bytes(self.setup.card, settings.policy)))
+        card = self.setup.card
+        watch = HostWatch(server, bool(card and card.unified and settings.host_reserve != 0))
         running = self._running = Running(server, self.launches, knobs, list(history), self.setup, watch)
 
         has_cuts_to_weigh = knobs != session.permitted
+
+        def objection_to(seen: Diagnosis, engine_is_ready: bool) -> Diagnosis | None:
+            start = Attempt(knobs, seen, running.card, Outcome.CAME_UP)
+            return self._console.despite_faults(
+                lambda: objection(start, engine_is_ready), None, "this start is kept as it is"
+            )
 
         def while_starting(seen: Diagnosis) -> Diagnosis | None:
             """vLLM opens its port a moment after its engine is ready, and a launch that is discarded must not."""
@@ -145,7 +153,7 @@ class ProcessLauncher:
             if takes_that_moment := engine_is_ready and has_cuts_to_weigh:
                 has_cuts_to_weigh = False
                 server.freeze()
-            if found := objection(Attempt(knobs, seen, running.card, Outcome.CAME_UP), engine_is_ready):
+            if found := objection_to(seen, engine_is_ready):
                 server.freeze()
             elif takes_that_moment:
                 server.thaw()
@@ -153,7 +161,7 @@ class ProcessLauncher:
 
         def start(server: Server) -> Ready:
             ready = wait_until_ready(server, smoke=self._smoke)
-            if found := objection(Attempt(knobs, ready.seen, running.card, Outcome.CAME_UP), True):
+            if found := objection_to(ready.seen, True):
                 raise Abort(diagnosis=found)
             return ready
 
@@ -220,6 +228,7 @@ class ProcessLauncher:
 
     def _report_failure(self, ended: Ended, found: Diagnosis, served_seconds: float | None) -> None:
         running, text = self.running, ""
+        attempt = Attempt(running.knobs, found)
         if served_seconds is None:
             self.save_log()
         else:
@@ -231,7 +240,7 @@ class ProcessLauncher:
             time=ended.noticed,
             attempt=running.number,
             stage="stall" if ended.stalled else found.stage.value,
-            suspect=suspect_flag(running.setup, Attempt(running.knobs, found)),
+            suspect=self._console.despite_faults(lambda: suspect_flag(running.setup, attempt), None, _NOTHING_LEARNT),
             evidence=list(found.evidence),
             figures={
                 name: int(value) if value == int(value) else value for name, value in found.figures_and_signs.items()
@@ -261,6 +270,13 @@ class ProcessLauncher:
         attempt = Attempt(running.knobs, found, running.card, outcome, served_length)
         return Failed(attempt, ended.exit_code, served_seconds)
 
+    def without_a_choice(self, failure: Failed, error: Exception) -> Remedy:
+        found, fault = failure.attempt.diagnosis, fault_in_words(error)
+        if failure.served_seconds is not None and found.stage.is_memory:
+            return Remedy(failure.attempt.knobs, f"the same settings again, because of {fault}")
+        message = f"attempt {self.launches} {found.summary()}\nno remedy could be chosen, because of {fault}"
+        raise SafeserveError(message, Exit.MEMORY if found.stage.is_memory else failure.exit_code)
+
     def retrying(self, history: Sequence[Attempt], remedy: Remedy) -> None:
         if self._progress:
             self._progress.save(self.setup.card, list(history), remedy.knobs, None)
@@ -274,6 +290,13 @@ class ProcessLauncher:
         if last.stalled:
             lines = [f"attempt {self.launches} stalled: {found.cause}", "To wait longer, see --safe-stall-timeout."]
             code = Exit.STALL
+        elif isinstance(end.outcome, Remedy) and end.outcome.ways_out:
+            instead = DeadEnd(end.because, ways_out := end.outcome.ways_out)
+            lines = [
+                heading,
+                "giving up:",
+                *messages.dead_end(session.machine, session.invocation, instead, last.knobs),
+            ]
         elif isinstance(end.outcome, Remedy):
             command = session.invocation.printed(end.outcome.knobs)
             lines = [heading, f"giving up: {end.because}. The next thing to try:", f"  {command}"]

@@ -9,6 +9,7 @@ from tenacity import retry, retry_if_exception_type
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Part, Stage
 from safeserve.engine.knobs import Knobs
+from safeserve.errors import Intended
 from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
@@ -23,7 +24,7 @@ Objection = Callable[[Attempt, bool], Diagnosis | None]
 
 
 @dataclass
-class Failed(Exception):
+class Failed(Intended):
     """A launch has ended, and its processes are gone."""
 
     attempt: Attempt
@@ -32,7 +33,7 @@ class Failed(Exception):
 
 
 @dataclass
-class GaveUp(Exception):
+class GaveUp(Intended):
     failure: Failed
     history: Sequence[Attempt]
     outcome: Remedy | DeadEnd
@@ -53,6 +54,9 @@ class Launcher(Protocol):
 
     def retrying(self, history: Sequence[Attempt], remedy: Remedy) -> None:
         """Told of each remedy before it is applied."""
+
+    def without_a_choice(self, failure: Failed, error: Exception) -> Remedy:
+        """After a fault in choosing, a server that was up comes back as it was. Otherwise it raises."""
 
 
 @dataclass
@@ -94,7 +98,10 @@ class Loop:
         if failure.served_seconds is not None:  # A restart gets as many launches as the first start.
             self._launches_left = attempts
             self._restarts = 1 if failure.served_seconds > HEALTHY_SECONDS else self._restarts + 1
-        remedy = choose(self.launcher.setup, self.permitted, self.policy, self.history)
+        try:
+            remedy = choose(self.launcher.setup, self.permitted, self.policy, self.history)
+        except Exception as error:
+            remedy = self.launcher.without_a_choice(failure, error)
         if isinstance(remedy, DeadEnd):
             raise GaveUp(failure, self.history, remedy)
         if self.ranks_must_agree:

@@ -11,6 +11,7 @@ from safeserve.process.server import Launch
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.types import Remedy
 from safeserve.run import saved_profiles, saving
+from safeserve.run.containing import why_not_with_dummy_weights
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.loop import GaveUp, Loop
 from safeserve.run.session import Session
@@ -41,12 +42,14 @@ def measure(session: Session) -> Launched:
         raise UsageError(
             "--measure needs one launcher with an HTTP server; measure from a Ray head or one node instead"
         )
+    if why := why_not_with_dummy_weights(command, session.machine.setup, is_isolated=False):
+        raise UsageError(f"--measure: {why}")
     flags, folder = dummy_weights(command), Path(command.text("tokenizer") or command.model or "")
     if folder.is_dir() and not has_tokenizer(folder):
         flags["skip-tokenizer-init"] = True
 
     def launch_for(knobs: Knobs) -> Launch:
-        return session.private_launch(session.invocation.command_for(knobs, flags), knobs)
+        return session.private_launch(session.invocation.command_for(knobs, flags), knobs, has_dummy_weights=True)
 
     session.console.say("measuring: starting vLLM with dummy weights, on a private port")
     session.machine.read_model(use_hub=True)

@@ -33,6 +33,7 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     lines = [heading] if heading else []
     lines += [f"  {remedy.why}"] if remedy.why not in ("", heading) else []
     lines += [f"  {change}" for change in remedy.changes]
+    lines += [f"  what would help: {way.text}" for way in remedy.ways_out]
     changes = [ChangeInEvent(**vars(change)) for change in remedy.changes]
     console.tell(RemedyEvent(text="\n".join(lines), why=heading or remedy.why, changes=changes))
 

@@ -12,6 +12,7 @@ from safeserve.files import reason
 from safeserve.planning.launched import Launched
 from safeserve.remedies.guesses import is_about_gpu_bytes
 from safeserve.remedies.types import DeadEnd, Remedy
+from safeserve.run.containing import why_not_with_dummy_weights
 from safeserve.run.emulated_launches import Rehearsal
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.load_test import stress
@@ -52,10 +53,12 @@ def rehearsing(session: Session, card: Cards, *, needs_all_of_it: bool) -> Itera
     """Within the block, the session's private launches are on this kind of card. Raises EmulatorError."""
     machine, invocation = session.machine, session.invocation
     limits.require_rehearsable(invocation.command, machine.setup, machine.files)
+    prefix = isolation.PREFIX if isolation.is_allowed() else ()
+    if why := why_not_with_dummy_weights(invocation.command, machine.setup, is_isolated=bool(prefix)):
+        raise EmulatorError(why)
     limits.ram_limit_bytes(machine.setup.ranks(session.typed))
     try:
         with tempfile.TemporaryDirectory(prefix="safeserve-") as scratch:
-            prefix = isolation.PREFIX if isolation.is_allowed() else ()
             rehearsal = Rehearsal(card, session.program, machine.setup, session.store.cache, Path(scratch), prefix)
             rehearsal.prepare(invocation, may_leave_out_media=not needs_all_of_it)
             _announce(session, rehearsal)

@@ -10,11 +10,11 @@ from safeserve.engine.knobs import AUTO, Knobs, read_knobs
 from safeserve.errors import UsageError
 from safeserve.planning.ceilings import Origin
 from safeserve.profiles.conditions import Conditions, Surroundings
-from safeserve.profiles.record import Record, limits_of
+from safeserve.profiles.record import Record, limits_of, meaning
 from safeserve.profiles.store import Profile
 from safeserve.remedies.learn import informed
 from safeserve.remedies.neighbours import held_by_others
-from safeserve.remedies.types import Attempt
+from safeserve.remedies.types import Attempt, Policy
 from safeserve.run.session import Session
 
 # Typed beside a named profile, these leave its memory as it was.
@@ -50,9 +50,10 @@ def usable(session: Session) -> list[Profile]:
     """Those that were made for this command on this machine and still apply. The one to start from comes first."""
     if not session.uses_store or session.settings.pinned_under:
         return []
-    newest_first = [
-        one for one in session.store.made_for(session.fingerprint) if one.record and not drift(session, one.record)
-    ]
+    store, fingerprint = session.store, session.fingerprint
+    # A file is named by the command as it was spelled. Without one, another spelling of the same values will do.
+    profiles = store.made_for(fingerprint) or [one for one in store.recent(fingerprint.model) if not one.edited]
+    newest_first = [one for one in profiles if one.record and not drift(session, one.record)]
     # Untested cuts never go before a pinned profile. Those that were saved without their conditions always have.
     has_pinned = any(one.stressed for one in newest_first)
     return sorted(newest_first, key=lambda one: has_pinned and not one.stressed and _knows_its_conditions(one))
@@ -76,6 +77,19 @@ def named_record_made_here(session: Session) -> Record | None:
     return record if record and not record.drift_of_machine(session.fingerprint) else None
 
 
+def adopt_recorded_options(session: Session) -> None:
+    """A named profile is tuned again for the workload and the limits that it was made for, unless they are given."""
+    named, settings = session.invocation.named_profile, session.settings
+    if not (named and named.record):
+        return
+    defaults, recorded = limits_of(Policy()), named.record.fingerprint.policy
+    options = {name: text for name, text in recorded.items() if text != defaults.get(name, text)}
+    if options := {name: text for name, text in options.items() if not settings.was_given(name)}:
+        session.settings = settings.with_options(options, f"the record of {named.path}")
+        kept = " ".join(f"{name} {text}" for name, text in options.items())
+        session.console.say(f"keeping what {named.path} was made for: {kept}")
+
+
 def origin_of_typed(session: Session) -> Origin:
     """A named or exported profile is among what was typed, but safeserve may have chosen its sizes."""
     settings, named = session.settings, session.invocation.named_profile
@@ -84,7 +98,7 @@ def origin_of_typed(session: Session) -> Origin:
     if not (named and named.record) or named.edited:
         return Origin.of_typed(session.typed)
     made_for, typed_now = named.record.fingerprint, {entry.name for entry in session.invocation.command.typed}
-    has_same_limit = made_for.policy.get("--safe-memory") == limits_of(settings.policy)["--safe-memory"]
+    has_same_limit = meaning("--safe-memory", made_for.policy.get("--safe-memory", "all")) == settings.memory
     return Origin(
         sized_by_user=any(flag in typed_now or f"--{flag}" in made_for.flags for flag in _SIZING_FLAGS),
         has_run=has_same_limit and bool(named_record_made_here(session)),

@@ -10,6 +10,7 @@ from safeserve.budget.setup import Card
 from safeserve.engine.command import Command, Value
 from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import without_credentials
+from safeserve.engine.side_effects import contained_variables
 from safeserve.errors import Exit, SafeserveError, WayOut
 from safeserve.preflight import host
 from safeserve.preflight.checks import Check, command_checks, port_checks
@@ -26,9 +27,10 @@ from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
 from safeserve.report.events import now
 from safeserve.run import listeners, messages
+from safeserve.run.containing import contained
 from safeserve.run.invocation import Invocation, read_invocation
 from safeserve.run.turns import Turn
-from safeserve.run.waiting import wait_for_others
+from safeserve.run.waiting import WaitForOthers
 from safeserve.settings import Settings, mistyped_variables, read_settings
 
 if TYPE_CHECKING:
@@ -53,6 +55,7 @@ class Session:
     rehearsal: "Rehearsal | None" = None
     job: Job | None = None  # of `safeserve run`
     _has_waited: bool = False
+    _has_named_left_out: bool = False
 
     @classmethod
     def open(
@@ -117,12 +120,19 @@ class Session:
         name = without_credentials(self.invocation.command.model or "another safeserve")
         return Turn(self.store.folder / "turns", name, self.console.say, self.console.warn)
 
-    def wait_for_others_to_leave(self) -> None:
+    def wait_for_others_to_leave(self, *, needs_port: bool = False) -> None:
         """Once in a run, for as long as --safe-wait-for-gpu allows."""
-        if self.settings.wait_for_gpu and not (self._has_waited or self.machine.is_elsewhere):
-            self._has_waited, settings = True, self.settings
-            wait_for_others(self.machine, self.typed, settings.policy, settings.wait_for_gpu, self.console)
-            self.host_used_bytes = host.used_memory_bytes()
+        if not self.settings.wait_for_gpu or self._has_waited or self.machine.is_elsewhere:
+            return
+        self._has_waited, address = True, self.invocation.address if needs_port else None
+        wait = WaitForOthers(self.machine, self.typed, self.settings, address, self.console)
+        # Whoever has the turn is about to take memory, and perhaps the port, so only a look with the turn counts.
+        while self.console.despite_faults(wait.until_clear, False, "other servers are not waited for"):
+            self.take_turn()
+            if not wait.obstacle():
+                break
+            self.turn.give_up()
+        self.host_used_bytes = host.used_memory_bytes()
 
     def take_turn(self, knobs: Knobs | None = None) -> None:
         """Ranks that must start together have no GPUs listed, so they never wait for each other."""
@@ -137,9 +147,20 @@ class Session:
         command = self.invocation.command_for(knobs, self.invocation.own_address)
         return launch_of(self.program, command, self.invocation.environ_for(knobs))
 
-    def private_launch(self, command: Command, knobs: Knobs, variables: Mapping[str, str] | None = None) -> Launch:
-        """One that no client can find."""
+    def private_launch(
+        self,
+        command: Command,
+        knobs: Knobs,
+        variables: Mapping[str, str] | None = None,
+        has_dummy_weights: bool = False,
+    ) -> Launch:
+        """One that no client can find, and that leaves real servers and their files alone."""
         environ = {**self.invocation.environ_for(knobs), **(variables or {})}
+        environ = contained_variables(environ, is_emulated=bool(self.rehearsal))
+        command, left_out = contained(command, has_real_weights=not (self.rehearsal or has_dummy_weights))
+        if left_out and not self._has_named_left_out:
+            self._has_named_left_out = True
+            self.console.say(f"left out, since this is not your server: {', '.join(f'--{name}' for name in left_out)}")
         if self.rehearsal:
             return self.rehearsal.launch(command, environ, knobs)
         address: dict[str, Value] = {"host": "127.0.0.1", "port": str(host.private_port())}
@@ -152,7 +173,7 @@ class Session:
 
     def _report(self, checks: Iterable[Check]) -> None:
         errors = []
-        for check in checks:
+        for check in self.console.despite_faults(lambda: list(checks), list[Check](), "some checks are left out"):
             if check.level == "error" and not self.program.runs_elsewhere:
                 errors.append(check)
             else:

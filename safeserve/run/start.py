@@ -19,6 +19,8 @@ from safeserve.run import messages, saved_profiles
 from safeserve.run.session import Session
 from safeserve.run.waiting import wait_while_memory_is_released
 
+_AS_TYPED = "the launch is left to vLLM, without an estimate or a saved profile"
+
 
 @dataclass(frozen=True)
 class Start:
@@ -34,6 +36,11 @@ def pick_start(session: Session, *, reuses: bool = True) -> Start:
     """Without `reuses`, as for `tune`, no saved profile or search is taken up. Raises SafeserveError to refuse."""
     # What was typed, a named profile included, as far as the user's own limits permit it.
     permit(session)
+    plain = Start(session.permitted)
+    return session.console.despite_faults(lambda: _start_from_what_is_known(session, reuses), plain, _AS_TYPED)
+
+
+def _start_from_what_is_known(session: Session, reuses: bool) -> Start:
     # A profile that was saved for this command, unless a search for it has been interrupted since.
     profile = _saved_profile(session) if reuses else None
     start = _resumed(session) if reuses else None
@@ -55,8 +62,13 @@ def permit(session: Session) -> None:
     policy = session.settings.policy
     if policy.memory != Policy.memory and not (session.machine.setup.model or session.ranks_must_agree):
         session.machine.read_model(use_hub=True)
-    bounded = bound_typed(session.machine.setup, session.typed, policy, saved_profiles.origin_of_typed(session))
-    session.permitted = _announced(session, bounded)
+
+    def bound() -> Knobs:
+        bounded = bound_typed(session.machine.setup, session.typed, policy, saved_profiles.origin_of_typed(session))
+        is_announced = session.typed != bounded.remedy.knobs == session.permitted
+        return session.permitted if is_announced else _announced(session, bounded)
+
+    session.permitted = session.console.despite_faults(bound, session.permitted, "no limit on memory is applied")
 
 
 def _within_ceilings(session: Session, knobs: Knobs) -> Knobs:
@@ -75,11 +87,21 @@ def _announced(session: Session, bounded: Bounded) -> Knobs:
     return bounded.remedy.knobs
 
 
+def cuts_a_pin(session: Session) -> bool:
+    """Whether a limit on memory has changed what `tune` proved, in a profile that was named or exported."""
+    named, typed = session.invocation.named_profile, session.typed
+    is_pinned = session.settings.pinned_under or (named and named.record and named.record.verified == "stressed")
+    harmless = {"utilization"} if typed.kv_cache_bytes else set()  # Beside a pinned cache it sizes nothing.
+    return bool(is_pinned and set(typed.differences(session.permitted)) - harmless)
+
+
 def wants_stressed_profile(session: Session) -> bool:
     """Whether --safe-verify stress asks for one, and the profile that the user named is not it."""
+    if session.settings.verify != "stress":
+        return False
     named = saved_profiles.named_record_made_here(session)
     is_named = session.settings.pinned_under or (named and named.verified == "stressed")
-    return session.settings.verify == "stress" and not is_named
+    return not is_named or cuts_a_pin(session)
 
 
 def _saved_profile(session: Session) -> Profile | None:
@@ -138,14 +160,10 @@ def _as_typed(session: Session) -> Start:
     knobs, policy, machine = session.permitted, session.settings.policy, session.machine
     if session.settings.no_preflight or session.ranks_must_agree or session.program.runs_elsewhere:
         return Start(knobs)
-    try:
-        if certain_failure(machine.setup, knobs, policy):
-            wait_while_memory_is_released(machine, knobs)
-        measured = MeasurementFile(session.store, machine).load() if session.uses_store else []
-        expected = forecast(machine.setup, knobs, policy, measured)
-    except Exception as error:  # A fault of ours must not stop a launch.
-        session.console.warn(f"the memory estimate failed ({error!r}); leaving it to vLLM")
-        return Start(knobs)
+    if certain_failure(machine.setup, knobs, policy):
+        wait_while_memory_is_released(machine, knobs)
+    measured = MeasurementFile(session.store, machine).load() if session.uses_store else []
+    expected = forecast(machine.setup, knobs, policy, measured)
     heading = messages.predicted(expected.failure, "this command") if expected.failure else None
     if isinstance(expected.outcome, DeadEnd):
         advice = messages.dead_end(machine, session.invocation, expected.outcome, knobs)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from safeserve.budget.setup import Setup
 from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
@@ -27,7 +28,7 @@ from safeserve.remedies.pinning import pin
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import Attempt, Remedy
 from safeserve.report.events import TunedEvent
-from safeserve.run import messages, saving
+from safeserve.run import messages, saved_profiles, saving
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.load_test import stress
 from safeserve.run.loop import Failed, Loop
@@ -40,6 +41,12 @@ _UNPROVEN = "it is not proven on hardware. To prove it, run `safeserve tune --sa
 _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this server, so a launch costs next to nothing.
 
 
+def _larger_limits(session: Session, setup: Setup, held: Running, history: list[Attempt]) -> Remedy | None:
+    problem = Problem.of(setup, session.permitted, session.settings.policy, history)
+    bolder = better_settings(problem, held.attempt, _SPARE_LAUNCH_PRICE)
+    return Remedy(bolder, "", describe(problem.costs, held.knobs, bolder)) if bolder else None
+
+
 def _search_under_load(session: Session, start: Start) -> tuple[Running, list[Attempt], int]:
     """The best start that held, every attempt, and the number of launches."""
     permitted, policy, attempts = session.permitted, session.settings.policy, session.settings.attempts
@@ -49,13 +56,12 @@ def _search_under_load(session: Session, start: Start) -> tuple[Running, list[At
         history = (held := launcher.stop()).attempts
         # One launch is kept back for the proof. A server that is not wanted at once can afford the others.
         while launcher.launches < attempts - 1 and held.history:
-            problem = Problem.of(launcher.setup, permitted, policy, history)
-            if not (bolder := better_settings(problem, held.attempt, _SPARE_LAUNCH_PRICE)):
+            find = partial(_larger_limits, session, launcher.setup, held, history)
+            if not (remedy := session.console.despite_faults(find, None, "no larger limits are tried")):
                 break
-            remedy = Remedy(bolder, "", describe(problem.costs, held.knobs, bolder))
             messages.say_remedy(session.console, "that held; trying to win some capacity back", remedy)
             try:
-                launcher.launch(bolder, history)
+                launcher.launch(remedy.knobs, history)
                 history = (held := launcher.stop()).attempts
             except Failed as failure:
                 history = [*history, failure.attempt]
@@ -167,6 +173,7 @@ def tune(session: Session, output: Path | None) -> Start:
     """Returns the pinned settings, for a caller that goes on to serve."""
     if session.ranks_must_agree or read_address(session.invocation.command).protocol != "http":
         raise UsageError("tuning needs one launcher with an HTTP server; tune from a Ray head or one node instead")
+    saved_profiles.adopt_recorded_options(session)
     _forget_choices_for_another_machine(session)
     console, invocation, start = session.console, session.invocation, pick_start(session, reuses=False)
     try:
@@ -185,7 +192,8 @@ def tune(session: Session, output: Path | None) -> Start:
         try:
             if backup := keep_backup(output):
                 console.say(f"kept the earlier {output.name} as {backup}")
-            write_profile(output, text, record)
+            with session.signals.held():  # Or a stop could leave the new file beside the old one's record.
+                write_profile(output, text, record)
         except OSError as error:
             kept = f"It is kept in {path}" if path else f"It would have been:\n{text}"
             raise SafeserveError(f"cannot write {output}: {reason(error)}. {kept}", Exit.FAILED) from None

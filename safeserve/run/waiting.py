@@ -7,13 +7,16 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import CONTEXT_BYTES
 from safeserve.budget.setup import Card
+from safeserve.engine.fixed_flags import Address
 from safeserve.engine.knobs import Knobs
 from safeserve.planning.ceilings import within_ceilings
+from safeserve.preflight import host
 from safeserve.preflight.machine import Machine
 from safeserve.remedies.footprint import footprint_bytes
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.types import Policy
 from safeserve.report.console import Console
+from safeserve.settings import Settings
 from safeserve.units import duration, size
 
 _POLL_SECONDS = 0.25
@@ -72,18 +75,36 @@ def _is_in_the_way(machine: Machine, typed: Knobs, policy: Policy) -> bool:
     return card.free_bytes < min(wanted, card.total_bytes - NEIGHBOUR_BYTES)
 
 
-def wait_for_others(machine: Machine, typed: Knobs, policy: Policy, most_seconds: float, console: Console) -> None:
-    """For --safe-wait-for-gpu."""
-    if not (card := machine.setup.card):
-        console.warn(f"--safe-wait-for-gpu cannot be applied: {machine.no_gpus_because}")
-    if not (card and _is_in_the_way(machine, typed, policy)):
-        return
-    held, began = size(card.neighbour_bytes), time.monotonic()
-    console.say(
-        f"other processes hold {held} of the GPU; waiting up to {duration(most_seconds)} for them to release it"
-    )
-    if _wait(machine, typed, lambda _: not _is_in_the_way(machine, typed, policy), most_seconds, math.inf):
-        console.say(f"the GPU has room after {duration(time.monotonic() - began)}")
-    else:
-        held = size((machine.setup.card or card).neighbour_bytes)
-        console.say(f"they still hold {held}, so the server is fitted beside them")
+class WaitForOthers:
+    """For --safe-wait-for-gpu: until no other process holds the memory or the port that this start would take."""
+
+    def __init__(
+        self, machine: Machine, typed: Knobs, settings: Settings, address: Address | None, console: Console
+    ) -> None:
+        self._machine, self._typed, self._settings, self._console = machine, typed, settings, console
+        self._address = address if address and address.protocol != "none" else None
+        self._began = time.monotonic()
+        if not machine.setup.card:
+            console.warn(f"--safe-wait-for-gpu cannot be applied to memory: {machine.no_gpus_because}")
+
+    def obstacle(self) -> str | None:
+        self._machine.read_gpus(self._typed)
+        if (card := self._machine.setup.card) and _is_in_the_way(self._machine, self._typed, self._settings.policy):
+            return f"{size(card.neighbour_bytes)} of the GPU"
+        return str(self._address) if self._address and host.port_is_taken(self._address) else None
+
+    def until_clear(self) -> bool:
+        """False once the time is up."""
+        if not (held := self.obstacle()):
+            return True
+        deadline = self._began + self._settings.wait_for_gpu
+        left = duration(max(0, deadline - time.monotonic()))
+        self._console.say(f"other processes hold {held}; waiting up to {left} for them to release it")
+        while held and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            held = self.obstacle()
+        if held:
+            self._console.say(f"they still hold {held}; starting with what is free")
+        else:
+            self._console.say(f"the GPU has room after {duration(time.monotonic() - self._began)}")
+        return not held

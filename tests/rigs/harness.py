@@ -27,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 SAFESERVE = str(Path(sys.executable).with_name("safeserve"))
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PORTS_GIVEN = count()
+FAULT = "a fault in safeserve"  # It carries on after one, so every test looks for these words.
 
 
 def free_port():
@@ -106,6 +107,7 @@ class Run(Output):
     def until(self, text, times=1):
         def seen():
             ended = self.process.poll() is not None
+            assert "planted" in self.err or FAULT not in self.err, self.err
             if (self.err + self.out).count(text) >= times:
                 return True
             assert not ended, f"exited {self.process.returncode} before {text!r}:\n{self.err[-4000:]}"
@@ -120,6 +122,7 @@ class Run(Output):
     def wait(self):
         wait_for(lambda: self.process.poll() is not None, self.patience, lambda: f"the exit:\n{self.err[-4000:]}")
         assert 'safeserve/cli/main.py", line' not in self.err, self.err
+        assert "planted" in self.err or FAULT not in self.err, self.err
         return self.process.returncode
 
     def stop(self, number=signal.SIGTERM):
@@ -203,7 +206,9 @@ class Rig:
                 code = main([str(word) for word in words])
         finally:
             os.chdir(before)
-        return Printed(code, *(stream.buffer.getvalue().decode(errors="replace") for stream in (out, err)))
+        printed = Printed(code, *(stream.buffer.getvalue().decode(errors="replace") for stream in (out, err)))
+        assert FAULT not in printed.err, printed.err
+        return printed
 
     @property
     def address(self):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -27,6 +28,7 @@ class OfficialRig(Rig):
         self.vllm, self.machine, self._cleanup = official.program(release=release), None, ExitStack()
         self.environ |= official.installed(release) | {"SAFESERVE_EVENTS": str(self.events_path)}
         self.environ["SAFESERVE_NO_PREFLIGHT"] = "1"
+        self.environ["RIG_MARK"] = secrets.token_hex(8)  # Not a path, which a rehearsal would not pass on.
         del self.environ["CUDA_VISIBLE_DEVICES"]
 
     def foresee(self):
@@ -74,7 +76,7 @@ class OfficialRig(Rig):
         ours = [
             process
             for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get("STANDIN_JOURNAL") == str(self.journal)
+            if (process.info["environ"] or {}).get("RIG_MARK") == self.environ["RIG_MARK"]
         ]
         return psutil.wait_procs(ours, 10)[1]
 

@@ -43,7 +43,7 @@ def kwargs_caveats(service: Service) -> Iterator[str]:
     command = _command(service)
     left_out = servers_own_flags(command) + ["api-key"] * (VARIABLES["api-key"] in service.needs.secrets)
     if left_out:
-        yield f"left out, since only the server has them: {', '.join(f'--{name}' for name in left_out)}"
+        yield f"left out, since only the server takes them: {', '.join(f'--{name}' for name in left_out)}"
     variables = [f"{name}={shell.quote(value)}" for name, value in service.needs.variables.items()]
     if needed := variables + [VARIABLES["hf-token"]] * (VARIABLES["hf-token"] in service.needs.secrets):
         yield f"set these variables before vLLM is imported: {' '.join(needed)}"

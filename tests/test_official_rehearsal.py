@@ -74,7 +74,7 @@ def test_a_profile_that_fails_only_under_load_fails_its_check_and_the_tuned_one_
     assert stage.safeserve("tune", "--safe-profile", old, *how, "--safe-attempts", "3", "-o", new).wait() == 0
     text, record = new.read_text(), json.loads(new.with_suffix(".record.json").read_text())
     assert "not proven on hardware" in text and "needs secret: VLLM_API_KEY" in text
-    assert (record["verified"], record["rehearsal_margin_bytes"]) == ("rehearsed", 512 * MIB)
+    assert (record["verified"], record["rehearsal_margin_bytes"]) == ("rehearsed", 400 * MIB)
     assert not {"load-format", "tokenizer", "uds"} & yaml.safe_load(text).keys()
     assert not list(stage.store.rglob("*.yaml"))
 

@@ -11,12 +11,13 @@ from safeserve.cli.rehearse import rehearse, the_one_card
 from safeserve.cli.supervised import supervise
 from safeserve.emulator import EmulatorError
 from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.planning.judge import EMULATOR_ERROR_BYTES
 from safeserve.run.session import Session
 from safeserve.run.tuning import tune
 from safeserve.units import MIB
 
-# Held back of each emulated card. The emulator has given up to 0.3 GiB too much, and its CUDA context is an estimate.
-_REHEARSAL_MARGIN_BYTES = 512 * MIB
+# Held back of each emulated card. The calibration cannot see the CUDA context, which the second term is for.
+_REHEARSAL_MARGIN_BYTES = EMULATOR_ERROR_BYTES + 100 * MIB
 
 
 def _output(name: str) -> Path:

@@ -94,8 +94,7 @@ class Cards:
     def costs(self) -> DriverCosts:
         assert self.kind.capability and self.kind.multiprocessors
         resident_threads = self.kind.multiprocessors * self._architecture.threads_per_multiprocessor
-        costs = driver_costs(self.kind.capability, resident_threads)
-        return costs._replace(cublas_bytes=costs.cublas_bytes + self.margin_bytes)
+        return driver_costs(self.kind.capability, resident_threads)
 
     def description(self) -> str:
         """In the order in which cuda/machine.c reads it."""
@@ -108,6 +107,7 @@ class Cards:
             "multiprocessors": self.kind.multiprocessors,
             **self._architecture._asdict(),
             **self.costs._asdict(),
+            "margin_bytes": self.margin_bytes,
         }
         name = self.kind.name.removeprefix("NVIDIA ")
         return f"NVIDIA {name}\n" + "".join(f"{name} {value}\n" for name, value in figures.items())

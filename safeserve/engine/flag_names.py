@@ -2,8 +2,14 @@
 
 # No value and no negation.
 SWITCHES = """
-aggregate-engine-logging data-parallel-multi-port-external-lb disable-chunked-mm-input disable-custom-all-reduce
-disable-fastapi-docs disable-hybrid-kv-cache-manager disable-log-stats disable-nccl-for-dp-synchronization
+aggregate-engine-logging data-parallel-multi-port-external-lb disable-log-stats grpc headless help
+"""
+
+# No value; `--no-x` negates them, and `--enable-x` pairs with `--disable-x`.
+TOGGLES = """
+allow-credentials allow-deprecated-quantization async-scheduling checkpoint-prepare-on-startup cohere-is-reasoning-model
+cudagraph-metrics data-parallel-external-lb data-parallel-hybrid-lb dcp-q-replicate disable-chunked-mm-input
+disable-custom-all-reduce disable-fastapi-docs disable-hybrid-kv-cache-manager disable-nccl-for-dp-synchronization
 disable-sliding-window disable-uvicorn-access-log enable-auto-tool-choice enable-batch-sharded-sampling
 enable-chunked-prefill enable-cumem-allocator enable-dbo enable-elastic-ep enable-ep-weight-filter enable-eplb
 enable-expert-parallel enable-extensible-kv-cache enable-fault-tolerance enable-flash-late-interaction
@@ -14,20 +20,14 @@ enable-mixed-moe-lora-format enable-mm-embeds enable-moe-shared-loras enable-ncc
 enable-per-request-metrics enable-prefill-hold enable-prefix-caching enable-prompt-embeds enable-prompt-token-ids
 enable-prompt-tokens-details enable-request-id-headers enable-return-routed-experts enable-scale-out
 enable-server-load-tracking enable-shm-tensor-arena enable-sleep-mode enable-ssl-refresh enable-tokenizer-info-endpoint
-enable-tower-connector-lora enable-trace-replay grpc headless help
-"""
-
-# No value; `--no-x` negates them, and `--enable-x` pairs with `--disable-x`.
-TOGGLES = """
-allow-credentials allow-deprecated-quantization async-scheduling checkpoint-prepare-on-startup cohere-is-reasoning-model
-cudagraph-metrics data-parallel-external-lb data-parallel-hybrid-lb dcp-q-replicate enforce-eager
-exclude-tools-when-tool-choice-none fail-on-environ-validation fully-sharded-loras interleave-mm-strings
-jit-monitor-verbose kv-cache-metrics kv-sharing-fast-prefill language-model-only log-error-stack
-long-prefill-token-threshold-adaptive mm-device-do-normalize mm-encoder-fp8-scale-save-every-wrap mm-encoder-only
-monokernel numa-bind ray-workers-use-nsight release-weight-page-cache return-sampling-mask return-tokens-as-token-ids
-scheduler-reserve-full-isl shuffle-safetensors-files skip-mm-profiling skip-tokenizer-init sleep-mode-offload-cudagraph
-specialize-active-lora swa-bounded-replay tokens-only trust-remote-code trust-request-chat-template
-trust-request-mm-kwargs use-fp64-gumbel use-replayssm use-tqdm-on-load
+enable-tower-connector-lora enable-trace-replay enforce-eager exclude-tools-when-tool-choice-none
+fail-on-environ-validation fully-sharded-loras interleave-mm-strings jit-monitor-verbose kv-cache-metrics
+kv-sharing-fast-prefill language-model-only log-error-stack long-prefill-token-threshold-adaptive mm-device-do-normalize
+mm-encoder-fp8-scale-save-every-wrap mm-encoder-only monokernel numa-bind ray-workers-use-nsight
+release-weight-page-cache return-sampling-mask return-tokens-as-token-ids scheduler-reserve-full-isl
+shuffle-safetensors-files skip-mm-profiling skip-tokenizer-init sleep-mode-offload-cudagraph specialize-active-lora
+swa-bounded-replay tokens-only trust-remote-code trust-request-chat-template trust-request-mm-kwargs use-fp64-gumbel
+use-replayssm use-tqdm-on-load
 """
 
 # One value or more.

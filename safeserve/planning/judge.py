@@ -24,7 +24,7 @@ from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.units import MIB, size
 
-# How much more cache the emulator has given than a real card, at the most. docs/benchmarks.md has the starts.
+# How much more cache the emulator has given than a real card, at the most, on starts that it was not fitted to.
 EMULATOR_ERROR_BYTES = 300 * MIB
 _RANGE_TAIL = 0.1  # The range leaves out this share of the explanations at either end.
 

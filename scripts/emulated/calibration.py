@@ -1,8 +1,8 @@
 """`scripts/calibrate`: scores the emulator on starts logged on real GPUs, and fits the driver's costs to them.
 
 Each start runs on its own release of vLLM. The fit takes the cache to fall in step with each cost, which is only
-roughly so where vLLM extrapolates its graphs: run this again after changing one. The starts are not part of the
-project.
+roughly so where vLLM extrapolates its graphs: run this again after changing one. Apart from those in h200.py,
+the starts are not part of the project.
 """
 
 import argparse
@@ -10,36 +10,29 @@ import json
 import re
 import shutil
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import product
+from itertools import dropwhile, product
+from operator import mul, sub
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from safeserve.emulator.driver_costs import (
-    FIRST_GRAPH_BYTES,
-    GRAPH_NODE_BYTES,
-    HOPPER_LIBRARY_BYTES,
-    LIBRARY_BYTES,
-    LIKE_HOPPER,
-)
-from safeserve.units import GIB, KIB, MIB, size
+from safeserve.emulator import driver_costs
+from safeserve.units import GIB, KIB, MIB
 from scripts.tools.fit_overhead import source_of
 from tests.rigs import official
-from tests.rigs.runnable_models import add_tokenizer
+from tests.rigs.runnable_models import add_tokenizer, write_runnable_model
 
-from . import recordings
-from .launches import Launch
+from . import h200, recordings
+from .launches import Launch, cache_gib
 
 OLDEST_MINOR, MOST_RANKS = 29, 2
 TARGET_GIB = 0.15
 UNNAMED_CARD = "RTX PRO 6000 Blackwell"  # by its size
 # A start is taken for a first one, with a cold compile cache, unless its note says this.
 RESTARTED = re.compile(r"second start|a restart")
-AVAILABLE_CACHE = re.compile(r"Available KV cache memory: ([\d.]+) GiB")
-FINAL_CACHE = re.compile(r"Extended KV cache to \d+ blocks \(([\d.]+) GiB")
-SIZES_TRIED, NODE_SIZES_TRIED = range(0, 260 * MIB, 10 * MIB), range(0, 16 * KIB, KIB)
 
 
 def _ranks(row):
@@ -68,63 +61,70 @@ def launch_of(row):
 
 
 class Costs(NamedTuple):
-    """Those that a start's cache depends on. A context and NCCL's communicators exist before vLLM begins to count."""
+    """Those that are fitted. The others were measured directly, or are taken before vLLM begins to count."""
 
-    library_bytes: float
-    hopper_library_bytes: float
-    first_graph_bytes: float
-    graph_node_bytes: float
+    cublas_bytes: float  # on cards unlike Hopper
+    first_graph_bytes: float  # likewise
+    kernel_bytes: float
 
     def __str__(self):
-        libraries = f"libraries {size(self.library_bytes)}, on Hopper {size(self.hopper_library_bytes)}"
-        return f"{libraries}; the first graph {size(self.first_graph_bytes)}; a node {size(self.graph_node_bytes)}"
+        return ", ".join(f"{name} {value / KIB:,.0f} KiB" for name, value in self._asdict().items())
 
 
-SHIPPED = Costs(LIBRARY_BYTES, HOPPER_LIBRARY_BYTES, FIRST_GRAPH_BYTES, GRAPH_NODE_BYTES)
+SHIPPED = Costs(driver_costs.CUBLAS_BYTES, driver_costs.FIRST_GRAPH_BYTES, driver_costs.KERNEL_BYTES)
+TRIED = Costs(range(0, 161 * MIB, 8 * MIB), range(0, 260 * MIB, 10 * MIB), range(0, 3 * MIB, MIB // 4))
 
 
 @dataclass(frozen=True)
 class Start:
     source: str
-    is_like_hopper: bool
-    graph_nodes: int
+    counts: Costs  # how many times each was taken from the KV cache
     error_bytes: float  # the emulated cache less the real one, with the shipped costs
 
-    def _taken(self, costs):
-        graphs = costs.first_graph_bytes + self.graph_nodes * costs.graph_node_bytes if self.graph_nodes else 0
-        return graphs + (costs.hopper_library_bytes if self.is_like_hopper else costs.library_bytes)
-
     def error(self, costs):
-        return self.error_bytes + self._taken(SHIPPED) - self._taken(costs)
+        return self.error_bytes + sum(map(mul, self.counts, map(sub, SHIPPED, costs)))
 
 
-def emulate_start(row):
-    launch, seen = launch_of(row), row["observed"]
+def counted_charges(launch, recording):
+    """Those of one rank, after vLLM's first reading of free memory."""
+    rank = next(pid for pid, name, _ in recording.charges if name == "cublas_bytes")
+    own = ((name, count) for pid, name, count in recording.charges if pid == rank)
+    counts = Counter()
+    for name, count in dropwhile(lambda charge: charge[0] != "reading", own):
+        counts[name] += count
+    if official.cards(launch.card).kind.capability[0] in driver_costs.LIKE_HOPPER:
+        del counts["cublas_bytes"], counts["first_graph_bytes"]
+    return Costs(*(counts[name] for name in Costs._fields))
+
+
+def emulate_start(label, source, launch, real_gib, is_restart=False):
     recording = recordings.play(launch)
-    if RESTARTED.search(row["note"] or ""):
+    if is_restart:
         recording = recordings.play(launch, recording.compile_keys)
-    label = f"{row['id']} {row['model']}, {launch.card}, vLLM {launch.release}"
-    # With an extensible cache, what is "available" is only a ceiling.
-    key, pattern = ("final_kv_gib", FINAL_CACHE) if "final_kv_gib" in seen else ("available_kv_gib", AVAILABLE_CACHE)
-    if not (recording.held and (found := pattern.findall(recording.start_log))):
+    label = f"{label}, {launch.card}, vLLM {launch.release}"
+    if not recording.held:
         errors = re.findall(r"\w+Error: .*", recording.log)
         return print(f"{label}: DID NOT RUN: {errors[0][:200] if errors else 'no error was logged'}", flush=True)
-    emulated_gib = min(map(float, found))
-    print(f"{label}: real {seen[key]:.2f} GiB, emulated {emulated_gib - seen[key]:+.2f}", flush=True)
-    is_like_hopper = official.cards(launch.card).kind.capability[0] in LIKE_HOPPER
-    return Start(source_of(row), is_like_hopper, recording.graph_nodes, (emulated_gib - seen[key]) * GIB)
+    error_gib = cache_gib(recording.start_log) - real_gib
+    print(f"{label}: real {real_gib:.2f} GiB, emulated {error_gib:+.2f}", flush=True)
+    return Start(source, counted_charges(launch, recording), error_gib * GIB)
+
+
+def real_starts(folder, rows):
+    """The arguments of `emulate_start` for each."""
+    for row in rows:
+        copy_model(folder, row["model"])
+        real_gib = row["observed"].get("final_kv_gib", row["observed"]["available_kv_gib"])
+        is_restart = bool(RESTARTED.search(row["note"] or ""))
+        yield f"{row['id']} {row['model']}", source_of(row), launch_of(row), real_gib, is_restart
+    for name, start in h200.STARTS.items():
+        model = write_runnable_model(recordings.folder() / "models", start.model)
+        yield f"{start.model} with {name}", "our H200", start.launch(model), start.cache_gib
 
 
 def fit(starts):
     """The costs with the least absolute error, which a few odd starts cannot pull far."""
-
-    def with_hopper(library, first_graph, node):
-        without = Costs(library, 0, first_graph, node)
-        left_over = [start.error(without) for start in starts if start.is_like_hopper]
-        return without._replace(hopper_library_bytes=median(left_over) if left_over else library)
-
-    candidates = (with_hopper(*each) for each in product(SIZES_TRIED, SIZES_TRIED, NODE_SIZES_TRIED))
-    return min(candidates, key=lambda costs: sum(abs(start.error(costs)) for start in starts))
+    return Costs(*min(product(*TRIED), key=lambda costs: sum(abs(start.error(costs)) for start in starts)))
 
 
 def summary(errors):
@@ -145,15 +145,14 @@ def main():
         parser.error(f"{arguments.folder} has no rows.jsonl")
     rows = list(comparable_rows(arguments.folder))
     if arguments.list_releases:
-        return print(*sorted({row["vllm_version"] for row in rows}))
+        return print(*sorted({h200.RELEASE, *(row["vllm_version"] for row in rows)}))
     official.require_offline()
-    for name in {row["model"] for row in rows}:
-        copy_model(arguments.folder, name)
+    wanted = list(real_starts(arguments.folder, rows))
     with ThreadPoolExecutor(recordings.LAUNCHES_AT_ONCE) as pool:
-        starts = [start for start in pool.map(emulate_start, rows) if start]
+        starts = [start for start in pool.map(lambda one: emulate_start(*one), wanted) if start]
     sources = {start.source for start in starts}
     without = {source: fit([start for start in starts if start.source != source]) for source in sources}
-    print(f"\n{len(starts)} of {len(rows)} starts ran, from {len(sources)} sources.")
+    print(f"\n{len(starts)} of {len(wanted)} starts ran, from {len(sources)} sources.")
     print(f"Shipped ({SHIPPED}):\n  {summary(start.error_bytes for start in starts)}")
     print(f"Fitted to all ({(best := fit(starts))}):\n  {summary(start.error(best) for start in starts)}")
     print(f"Fitted without the start's source:\n  {summary(start.error(without[start.source]) for start in starts)}")

@@ -127,3 +127,9 @@ def run(launch, compile_cache):
         recording = _try_out(launch, machine, server, port, lambda: output.read_bytes().decode(errors="replace"))
     server.wait()  # The machine's end has killed it.
     return recording
+
+
+def cache_gib(log):
+    """On the fullest GPU. With an extensible cache, what is "available" is only a ceiling."""
+    final = re.findall(r"Extended KV cache to \d+ blocks \(([\d.]+) GiB", log)
+    return min(map(float, final or re.findall(r"Available KV cache memory: ([\d.]+) GiB", log)))

@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import sys
+from argparse import BooleanOptionalAction
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from io import StringIO
@@ -59,7 +60,7 @@ def _made_of(action, text):
 
 def _kind(action):
     if action.nargs == 0:
-        return "toggle" if any(option.startswith("--no-") for option in action.option_strings) else "switch"
+        return "toggle" if isinstance(action, BooleanOptionalAction) else "switch"
     if _made_of(action, "A-b") == "a_b":
         return "folded"
     if action.choices:

@@ -147,7 +147,7 @@ cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     cudaError_t error = take_from_device(selected_device, 0);
     if (error != cudaSuccess) return remember(error);
-    report_charge("reading", 1);
+    note_reading_of_free_memory();
     *free_bytes = ledger_free_bytes(card_of_device(selected_device));
     *total_bytes = machine()->total_bytes;
     return cudaSuccess;

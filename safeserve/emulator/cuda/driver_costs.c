@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* The calibration adds these lines up, to learn how much a start's memory depends on each cost. */
-void report_charge(const char *name, long count) {
+static void report_charge(const char *name, long count) {
     int descriptor = open_machine_file("charges", O_WRONLY | O_APPEND);
     dprintf(descriptor, "%d %s %ld\n", getpid(), name, count);
     close(descriptor);
@@ -29,6 +29,19 @@ static cudaError_t charge_once(bool charged[MOST_CARDS], const char *name, size_
     return error;
 }
 
+static bool has_read_free_memory;
+
+void note_reading_of_free_memory(void) {
+    has_read_free_memory = true;
+    report_charge("reading", 1);
+}
+
+/* After the first reading, so that it comes out of the KV cache as a cost that we had missed would. */
+static cudaError_t charge_for_margin(void) {
+    static bool charged[MOST_CARDS];
+    return has_read_free_memory ? charge_once(charged, "margin_bytes", machine()->margin_bytes) : cudaSuccess;
+}
+
 cudaError_t charge_for_cublas(void) {
     static bool charged[MOST_CARDS];
     return charge_once(charged, "cublas_bytes", machine()->cublas_bytes);
@@ -40,9 +53,9 @@ static int compare_addresses(const void *left, const void *right) { return (left
 cudaError_t charge_for_kernel(const void *function) {
     static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
     static void *loaded[MOST_CARDS];
-    cudaError_t error = cudaSuccess;
     pthread_mutex_lock(&turn);
-    if (!tfind(function, &loaded[current_device()], compare_addresses)) {
+    cudaError_t error = charge_for_margin();
+    if (error == cudaSuccess && !tfind(function, &loaded[current_device()], compare_addresses)) {
         error = charge("kernel_bytes", 1, machine()->kernel_bytes);
         if (error == cudaSuccess) tsearch(function, &loaded[current_device()], compare_addresses);
     }

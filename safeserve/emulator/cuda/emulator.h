@@ -30,7 +30,7 @@ cudaError_t charge_for_cublas(void);
 cudaError_t charge_for_kernel(const void *function);
 cudaError_t charge_for_graph(size_t nodes);
 void refund_graph(int device, size_t nodes);
-void report_charge(const char *name, long count);
+void note_reading_of_free_memory(void);
 
 /* ---- errors.c */
 

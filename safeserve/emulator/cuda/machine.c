@@ -51,6 +51,7 @@ static void read_description(void) {
     description.kernel_bytes = read_number(file, "kernel_bytes");
     description.first_graph_bytes = read_number(file, "first_graph_bytes");
     description.graph_node_bytes = read_number(file, "graph_node_bytes");
+    description.margin_bytes = read_number(file, "margin_bytes");
     fclose(file);
 }
 

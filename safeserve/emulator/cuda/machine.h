@@ -18,6 +18,7 @@ struct machine {
     size_t multiprocessors, threads_per_multiprocessor, shared_bytes_per_multiprocessor, l2_bytes;
     /* What the driver takes for itself. driver_costs.py says when, and where the figures come from. */
     size_t context_bytes, communicator_bytes, cublas_bytes, kernel_bytes, first_graph_bytes, graph_node_bytes;
+    size_t margin_bytes; /* held back on top, since those figures can be too low */
 };
 
 const struct machine *machine(void);

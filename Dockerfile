@@ -1,6 +1,6 @@
 # For AMD, vllm/vllm-openai-rocm; for CPUs, vllm/vllm-openai-cpu.
 ARG VLLM_IMAGE=vllm/vllm-openai
-ARG VLLM_TAG=v0.35.0
+ARG VLLM_TAG=v0.36.0
 FROM ${VLLM_IMAGE}:${VLLM_TAG}
 
 # safeserve gets an environment of its own, so none of the image's packages changes.

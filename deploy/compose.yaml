@@ -3,7 +3,7 @@ services:
     build:
       context: ..
       args:
-        VLLM_TAG: v0.35.0
+        VLLM_TAG: v0.36.0
     command: ["Qwen/Qwen3-8B", "--max-model-len", "16384", "--safe-lock", "max-model-len", "--shutdown-timeout", "30"]
     environment:
       HF_TOKEN:

@@ -23,7 +23,7 @@ spec:
       securityContext: {runAsUser: 1000, runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: vllm
-          image: safeserve:v0.35.0  # built from the Dockerfile
+          image: safeserve:v0.36.0  # built from the Dockerfile
           # The lock keeps a rolling update from swapping a healthy pod for one that rejects long prompts.
           args: [Qwen/Qwen3-8B, --max-model-len, "16384", --safe-lock, max-model-len, --shutdown-timeout, "30"]
           env:

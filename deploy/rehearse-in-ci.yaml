@@ -22,7 +22,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        vllm: ["vllm==0.35.0", "vllm"] # the release that you serve with, and the newest
+        vllm: ["vllm==0.36.0", "vllm"] # the release that you serve with, and the newest
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -12,7 +12,7 @@ spec:
       securityContext: {runAsUser: 1000, runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: tune
-          image: safeserve:v0.35.0
+          image: safeserve:v0.36.0
           command: [safeserve, tune]
           # With the Deployment's own arguments, its pods find the result by themselves.
           args: [Qwen/Qwen3-8B, --max-model-len, "16384", --safe-lock, max-model-len, --shutdown-timeout, "30"]

@@ -37,7 +37,7 @@ def add_card(root, node, gib=192, used_gib=0, gtt_gib=500, gtt_used_gib=0, **cha
 
 
 def machine_at(root, version="0.35.0", **environ):
-    machine = Machine.take(Command.parse([str(root)], Release(version)), Knobs(), environ, use_hub=False)
+    machine = Machine.take(Command.parse([str(root)], Release.parse(version)), Knobs(), environ, use_hub=False)
     machine.root = root
     machine.read_gpus(Knobs())
     return machine

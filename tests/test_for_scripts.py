@@ -100,7 +100,7 @@ def test_a_start_waits_for_the_last_server_to_give_back_its_memory_and_its_port(
 def test_a_neighbour_that_stays_is_fitted_beside_after_the_wait(rig):
     _, start = beside_the_last_server(rig, "--safe-wait-for-gpu", "0.5")
     rig.port = free_port()
-    assert start().ready().said.count("so the server is fitted beside them") == 1 and rig.complete() == 200
+    assert start().ready().said.count("starting with what is free") == 1 and rig.complete() == 200
 
 
 @pytest.mark.parametrize(

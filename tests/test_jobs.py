@@ -2,14 +2,18 @@
 
 import fcntl
 import os
+import re
 import signal
 import sys
 import termios
+import time
 
 import pytest
 import yaml
 
-from .rigs.harness import http, is_running, wait_for
+from safeserve.process.signals import SAME_SIGNAL_SECONDS
+
+from .rigs.harness import free_port, http, is_running, wait_for
 from .rigs.terminal import Terminal
 
 pytestmark = pytest.mark.slow
@@ -150,6 +154,7 @@ def test_on_a_terminal_the_job_reads_the_keyboard_hears_ctrl_c_once_and_a_second
         http(int(rig.flag("--port")), "/health")[0] == 200
         and terminal.until("interrupted").raw.count(b"interrupted") == 1
     )
+    time.sleep(2 * SAME_SIGNAL_SECONDS)
     terminal.type("\x03")
     wait_for(lambda: terminal.read() or job.process.poll() is not None, 8)
     assert job.wait() == 128 + signal.SIGKILL and not rig.survivors
@@ -189,3 +194,28 @@ def test_the_history_gives_a_jobs_exit_code_and_keeps_the_jobs_of_a_model_togeth
     assert [run(rig, f"sys.exit({code})", model=model).process.wait() for code in (0, 7)] == [0, 7]
     history = rig.call("status").out
     assert history.count("for jobs") == 1 and history.count("finished") == 2 and "exit code 7" in history
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+def test_no_spelling_of_a_proxy_gets_the_jobs_key(rig, variable):
+    rig.environ = {name: value for name, value in rig.environ.items() if "proxy" not in name.lower()}
+    code = "import openai; print(ask(), len(openai.OpenAI(max_retries=0).models.list().data))"
+    job = run(rig, code, env={variable: f"http://127.0.0.1:{free_port()}"})
+    assert job.wait() == 0 and job.out == "200 1\n"
+
+
+def test_a_profiles_certificate_is_not_for_loopback_so_the_job_speaks_plain_http(rig):
+    (path := rig.folder / "own.yaml").write_text("ssl-keyfile: /etc/key.pem\nssl-certfile: /etc/cert.pem\n")
+    job = run(rig, "print(ask(), os.environ['OPENAI_BASE_URL'])", "--safe-profile", path)
+    assert job.wait() == 0 and job.out.startswith("200 http://127.0.0.1:") and not rig.flag("--ssl-keyfile")
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_our_quotation_of_a_cured_failure_is_not_diagnosed_as_the_next_attempts(rig, log_format):
+    rig.world(gib=40, behaviour={"launches": {"2": {"stalls": True}}})
+    job = run(
+        rig, "", "--max-num-batched-tokens", "400000", "--safe-stall-timeout", "2", "--safe-log-format", log_format
+    )
+    assert job.wait() == 5 and len(rig.launches) == 2
+    log = re.search(r"the attempt's log is in ([^\s\"\\]+)", job.err)[1]
+    assert rig.call("diagnose", log, "--json").json()["stage"] == "none"

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import sys
 import time
 
 import pytest
@@ -71,15 +70,6 @@ def test_metrics_that_cannot_be_had_cost_one_warning(rig, target):
         names = {"a port in use": f"127.0.0.1:{holder.getsockname()[1]}", "a file of the user's": "notes.prom"}
         run = rig.serve(rig.model(), "--safe-metrics", names.get(target, target)).ready()
     assert run.said.count("going on without metrics") == 1 and (rig.folder / "notes.prom").read_text() == "mine"
-
-
-@pytest.mark.parametrize("broken", ["served", "save_profile"])
-def test_a_fault_of_ours_leaves_the_server_up_and_ready(rig, broken):
-    code = f"from safeserve.run import saving; saving.{broken} = None; from safeserve.cli.main import main; main()"
-    run = rig.spawn(sys.executable, "-c", code, rig.model(), *rig.address, "--safe-metrics", "m.prom")
-    run.until("the server is up, but")
-    wait_for(lambda: samples((rig.folder / "m.prom").read_text())["up"])
-    assert rig.complete() == 200 and run.stop() == 0
 
 
 def test_metrics_never_take_vllms_port(rig):

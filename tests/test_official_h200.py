@@ -53,11 +53,13 @@ def test_what_served_unchanged_does_so_with_the_same_cache_and_no_neighbour(card
 def test_a_huge_batch_fails_in_the_profile_run(card, record_property):
     start = h200.STARTS["a large batch"]
     run = serve(card, start.model, start.flags.replace("65536", "655360"))
-    assert card.stages == ["profile_run"] and run.profile["max-num-batched-tokens"] == 65536
+    assert card.stages == ["profile"] and run.profile["max-num-batched-tokens"] == 65536
     assert_the_real_cache(run, start, record_property)
 
 
 def test_a_pinned_cache_fails_in_autotuning_and_then_in_warm_up(card, record_property):
+    """The real start found its model compiled. A compile leaves too much reserved for this cache to be allocated."""
+    assert serve(card, "qwen3-8b", "").stop() == 0
     run = serve(card, "qwen3-8b", "--kv-cache-memory-bytes 131600000000")
     record_property("said", run.said)
     assert "attempt 1 ran out of memory in FlashInfer's autotuning" in run.said

@@ -1,6 +1,5 @@
 """vLLM's own parser reads the user's arguments and the rewritten ones alike, apart from the intended changes."""
 
-import os
 from dataclasses import replace
 
 import pytest
@@ -8,16 +7,16 @@ import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from safeserve.engine import flag_names
 from safeserve.engine.command import Command
 from safeserve.engine.flags import CURRENT
 from safeserve.engine.keywords import keywords
 from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
 from safeserve.profiles.document import Needs, render
+from scripts.tools import flag_table
 
 from .rigs import official
-from .rigs.official_rig import oracle
+from .rigs.runnable_models import write_runnable_model
 
 pytestmark = pytest.mark.vllm
 VALUES = {
@@ -73,7 +72,7 @@ def flag(draw):
 
 @pytest.fixture(scope="module")
 def ask():
-    with oracle("parser_oracle.py", os.environ | official.LOOPBACK_ONLY | {"VLLM_TARGET_DEVICE": "cpu"}) as ask:
+    with flag_table.parser_of(official.RELEASES[0]) as ask:
         yield ask
 
 
@@ -133,8 +132,25 @@ def test_vllms_parser_agrees(ask, tmp_path):
     agrees()
 
 
+def test_the_table_of_flags_is_what_the_parser_generates(ask):
+    assert flag_table.text_of(ask({"ask": "flags"}), official.RELEASES[0]) == flag_table.PATH.read_text()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--speculative-config null",
+        "--moe-backend Flashinfer-Cutlass",
+        '--logging-config {"level":"DEBUG"}',
+        "--enable-prompt-token-ids --endpoint-plugin-stop-timeout 3 --port 1",
+    ],
+)
+def test_llm_takes_the_exported_keyword_arguments(ask, tmp_path, flags):
+    words = [str(write_runnable_model(tmp_path, "qwen3-0.6b")), "--max-model-len", "4K", *flags.split()]
+    assert ask({"ask": "construct", "keywords": keywords(Command.parse(words, Release()))}) is None
+
+
 def test_keyword_arguments_have_the_values_that_vllms_parser_gives(ask):
-    assert set(ask({"ask": "servers_own"})) - {"help"} == set(flag_names.SERVERS_OWN.split()) - {"help"}
     typed = [f"--{name}={value}" for name, values in VALUES.items() for value in values if name != "middleware"]
     typed += ["--revision 1234567", "--served-model-name 7", "--device-ids 0,1", "--dtype auto", "--max-lora-rank 64"]
     typed += ["--watermark 1e-2", "--kv-cache-dtype-skip-layers 0 1", "--masked-token-ids 5"]

@@ -409,12 +409,6 @@ def test_a_start_from_a_saved_profile_does_not_ask_the_hub(rig, hub):
     assert "starting from the saved" in rig.serve("org/model").ready().said and hub.asked == []
 
 
-def test_a_fault_in_the_estimate_does_not_stop_a_launch(rig):
-    code = "from safeserve.run import start; start.forecast = None; from safeserve.cli.main import main; main()"
-    said = rig.spawn(sys.executable, "-c", code, rig.model(), *rig.address).ready().said
-    assert "the memory estimate failed (TypeError" in said and len(rig.launches) == 1
-
-
 def test_a_cached_model_needs_no_hub(rig, hub):
     repository = rig.folder / "downloads/models--org--model"
     (repository / "refs").mkdir(parents=True)

@@ -7,6 +7,8 @@ import os
 
 import pytest
 
+from safeserve.engine.release import Feature, Release
+
 from .rigs import official
 from .rigs.official_rig import NO_HEADROOM, oracle
 
@@ -74,7 +76,9 @@ def test_a_small_cache_and_then_a_clean_stop(real, configure):
 def test_a_neighbour(real, configure):
     real.emulate().add_neighbour(4 * GIB)
     # An extensible cache would make room for the neighbour by itself.
-    sized_in_advance = ["--no-enable-extensible-kv-cache"] if real.release == "0.35.0" else []
+    sized_in_advance = (
+        ["--no-enable-extensible-kv-cache"] if Release.parse(real.release).has(Feature.EXTENSIBLE_CACHE) else []
+    )
     recover(real, configure, [EAGER, *sized_in_advance], "free_memory")
 
 

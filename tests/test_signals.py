@@ -2,10 +2,13 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+
+from safeserve.process.signals import SAME_SIGNAL_SECONDS
 
 from .rigs.harness import http, is_running, wait_for
 
@@ -55,6 +58,7 @@ def test_a_second_ctrl_c_kills(rig):
     run = rig.serve(rig.model(), "--shutdown-timeout", "600").ready()
     run.process.send_signal(signal.SIGINT)
     run.until("stopping vLLM")
+    time.sleep(2 * SAME_SIGNAL_SECONDS)
     assert rig.complete() == 200
     assert run.stop(signal.SIGINT) == 0 and not rig.survivors
 

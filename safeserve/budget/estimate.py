@@ -13,7 +13,7 @@ from safeserve.units import GIB, MIB, ceil_div
 
 # The CUDA context exists before vLLM takes its snapshot of free memory, so it lies outside the utilization.
 CONTEXT_BYTES = 450 * MIB
-# What vLLM leaves free beyond the transient peak when it sizes an extensible cache: a floor, and a share of that peak.
+# The margin of an extensible cache: its floors, and its share of the transient peak.
 _MARGIN_BYTES, _ROCM_MARGIN_BYTES, _OLD_ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 2 * GIB, 3 * GIB, 0.75
 # The most tokens that one image or video becomes, in models that keep its resolution.
 _MEDIA_TOKENS = 16384
@@ -188,11 +188,10 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     )
 
 
-def margin_bytes(setup: Setup) -> int:
-    """The least that vLLM leaves free when it sizes an extensible cache."""
-    if not (setup.card and setup.card.rocm):
-        return _MARGIN_BYTES
-    return _ROCM_MARGIN_BYTES if setup.release.has(Feature.SMALLER_ROCM_MARGIN) else _OLD_ROCM_MARGIN_BYTES
+def margin_bytes(setup: Setup, peak_bytes: float = 0) -> float:
+    """What vLLM leaves free beyond the transient peak when it sizes an extensible cache."""
+    rocm = _ROCM_MARGIN_BYTES if setup.release.has(Feature.SMALLER_ROCM_MARGIN) else _OLD_ROCM_MARGIN_BYTES
+    return max(rocm if setup.card and setup.card.rocm else _MARGIN_BYTES, _MARGIN_SHARE * peak_bytes)
 
 
 def graphs_are_budgeted(setup: Setup, knobs: Knobs) -> bool:
@@ -205,7 +204,7 @@ def allowance(setup: Setup, knobs: Knobs, card: Card, activation: float, context
     """The memory that vLLM shares out between the weights, its overhead and the cache."""
     requested = setup.utilization(knobs) * card.total_bytes
     if setup.sizing(knobs) is Sizing.EXTENSIBLE:
-        return min(requested, card.free_bytes - context - max(margin_bytes(setup), _MARGIN_SHARE * activation))
+        return min(requested, card.free_bytes - context - margin_bytes(setup, activation))
     if not setup.release.has(Feature.FREE_MEMORY_CHECK):
         return requested - context - card.neighbour_bytes  # These releases charge all that is in use to themselves.
     return requested

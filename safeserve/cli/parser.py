@@ -20,7 +20,7 @@ _HELP_WIDTH = 79
 _PROFILE_ACTIONS = (
     ("list", "list the saved profiles", ""),
     ("show", "print a profile and what its record says", " Qwen/Qwen3-8B"),
-    ("check", "exit 0 if a profile is still valid, and 3 if not", " qwen.yaml --gpu L4 --vllm-version 0.35.0"),
+    ("check", "exit 0 if a profile is still valid, and 3 if not", " qwen.yaml --gpu L4 --vllm-version 0.36.0"),
     (
         "export",
         "print a profile as a script, a unit, a manifest or arguments of LLM(...)",

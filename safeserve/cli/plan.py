@@ -66,7 +66,7 @@ def _list_cards(options: Namespace) -> int:
 def _release(version: str | None, settings: Settings) -> Release:
     if version:
         if not (release := Release.parse(version)).version:
-            raise UsageError(f"--vllm-version {version!r}: give a release such as 0.35.0")
+            raise UsageError(f"--vllm-version {version!r}: give a release such as 0.36.0")
         return release
     with suppress(SafeserveError):
         return find_release(find_vllm(settings.vllm), Store(settings.profile_dir, warn).cache)

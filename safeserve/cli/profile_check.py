@@ -68,9 +68,9 @@ def _card(profile: Profile, target: Target) -> KnownCard | None:
 
 
 def _named_release(version: str, recorded: Release) -> Release:
-    """0.35.0 stands for any build of that release, such as 0.35.0+cu130."""
+    """0.36.0 stands for any build of that release, such as 0.36.0+cu130."""
     if not (release := Release.parse(version.removeprefix("v"))).version:
-        raise UsageError(f"--vllm-version {version!r}: give a release such as 0.35.0")
+        raise UsageError(f"--vllm-version {version!r}: give a release such as 0.36.0")
     is_meant = recorded.version and Version(Version(recorded.version).public) == Version(release.version)
     return recorded if is_meant else release
 

@@ -12,7 +12,10 @@ from safeserve.units import MIB
 _WRAPPED_SHARE, _FEWEST_WRAPPED, _NARROWEST = 0.1, 5, 60
 _OPENING = re.compile(r'\s*(File "|Traceback |[\w.]{1,120}(Error|Exception):|\{")')
 # A collector's prefix may come before the mark, but no header of vLLM's, after which the text could be a client's.
-_OWN_LINES = re.compile(r"^(?:(?!\.py:\d).){0,200}?\[safeserve\](?: |\x1b|\\u001b).*\n?(?: {14}.*\n?)*", re.MULTILINE)
+_OWN_LINES = re.compile(
+    r'^(?:(?!\.py:\d).){0,200}?(?:\[safeserve\](?: |\x1b|\\u001b)|\{"schema": 1, "event": ).*\n?(?: {14}.*\n?)*',
+    re.MULTILINE,
+)
 _TIME = re.compile(r"^.{0,200}?\b(?:\d{4}-)?(\d\d-\d\d[T ]\d\d:\d\d:\d\d)", re.MULTILINE)
 # Ranks and streams interleave, so now and then the time falls in any log. Newest first, it falls this much more often.
 _FALLS_FOR_A_RISE = 3
@@ -37,7 +40,7 @@ def unwrapped(text: str) -> str:
 
 def without_own_lines(text: str) -> str:
     """safeserve quotes earlier errors, which must not pass for this start's. On a terminal its lines may go on."""
-    return _OWN_LINES.sub("", text) if "[safeserve]" in text else text
+    return _OWN_LINES.sub("", text) if "[safeserve]" in text or '"schema"' in text else text
 
 
 def oldest_first(texts: Iterable[str]) -> Iterator[str]:

@@ -10,6 +10,7 @@ from safeserve.budget.estimate import (
     BesideCache,
     estimate,
     graphs_are_budgeted,
+    margin_bytes,
     overhead,
 )
 from safeserve.budget.setup import Card, Setup
@@ -30,9 +31,8 @@ _PROBING_CACHE_BYTES = 256 * MIB
 # What a process holds before vLLM begins to count: 717 MiB on a real H200, of which cuBLAS takes about 190. Older GPUs
 # have smaller contexts. Each further rank's share of NCCL is an estimate.
 _UNCOUNTED_BYTES, _UNCOUNTED_BEFORE_HOPPER_BYTES, _NCCL_BYTES = 750 * MIB, 550 * MIB, 600 * MIB
-# What real requests take beyond the peak that vLLM has profiled: a share of that peak, and some memory outside
-# PyTorch. Both are the most that vLLM's authors have seen (v1/worker/extensible_kv_cache.py).
-_PEAK_GROWTH, _NON_TORCH_GROWTH_BYTES = 0.45, 175 * MIB
+# The most that vLLM's authors have seen serving take outside PyTorch (v1/worker/extensible_kv_cache.py).
+_NON_TORCH_GROWTH_BYTES = 175 * MIB
 
 
 def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
@@ -56,7 +56,8 @@ def limit_margin_bytes(setup: Setup, knobs: Knobs) -> float:
     uncounted = _UNCOUNTED_BEFORE_HOPPER_BYTES if (setup.generation or math.inf) < 9 else _UNCOUNTED_BYTES
     uncounted += _NCCL_BYTES if setup.ranks(knobs) > 1 else 0
     profiled = max(costs.forward, costs.sampler, costs.encoder, costs.prompt_logprobs)
-    under_load = max((1 + _PEAK_GROWTH) * profiled, costs.real_sampler)
+    # PyTorch keeps the blocks that a growing batch has outgrown. vLLM's margin is for those, and small peaks need less.
+    under_load = max(profiled + min(profiled, margin_bytes(setup, profiled)), costs.real_sampler)
     return uncounted - CONTEXT_BYTES + under_load - profiled + _NON_TORCH_GROWTH_BYTES
 
 

@@ -18,8 +18,8 @@ MACHINES = (["--gpu", "H100"], ["--gpu", "H100", "-tp", "2"], ["--gpu", "H200", 
 TARGET_SHARE = 0.8
 
 
-def plan(model, *words):
-    environ = os.environ | official.LOOPBACK_ONLY | {"SAFESERVE_VLLM": official.program()}
+def plan(model, *words, release=None):
+    environ = os.environ | official.LOOPBACK_ONLY | {"SAFESERVE_VLLM": official.program(release=release)}
     environ["SAFESERVE_PROFILE_DIR"] = str(recordings.folder() / "rehearsed")
     argv = [sys.executable, "-m", "safeserve", "plan", model.absolute(), *words, "--json"]
     run = subprocess.run(argv, env=environ, cwd=ROOT, capture_output=True, text=True)

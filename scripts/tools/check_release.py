@@ -1,15 +1,14 @@
-"""Checks what safeserve believes of vLLM releases against the source in their wheels, which are never installed."""
+"""Checks what safeserve believes of vLLM releases against their source.
 
+A release that is newer than any known is also installed, compared with the newest known, and rehearsed.
+"""
+
+import argparse
 import ast
-import os
 import re
 import subprocess
 import sys
-import tempfile
-import warnings
-import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 from safeserve.diagnosis import patterns
 from safeserve.diagnosis.frames import FRAMES
@@ -17,9 +16,14 @@ from safeserve.diagnosis.stages import Part
 from safeserve.engine.command import Command
 from safeserve.engine.knobs import AUTO, Knobs, flag_changes
 from safeserve.engine.release import Feature, Release
+from scripts.emulated.agreement import estimates_agree
+from tests.rigs import official
+from tests.rigs.harness import ROOT
 
-USUAL = ("0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0")
-PLATFORMS = ["manylinux1_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 45))]
+from . import release_changes
+from .wheels import parsed, sources
+
+USUAL = ("0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0", "0.36.0")
 CHECKPOINTS = "num_prefill_checkpoint_blocks|checkpoint_alignment"
 # Source text that is present exactly when the release has the feature: (files, pattern). `!` inverts it.
 EVIDENCE = {
@@ -64,36 +68,20 @@ EVIDENCE = {
     Feature.ACTIVE_SEQS: ("engine/arg_utils", '"--max-num-active-seqs"'),
     Feature.GRPC_HEALTH: ("entrypoints/", "add_HealthServicer_to_server"),
     Feature.WSL_PINNED_MEMORY: ("envs", "VLLM_WSL2_ENABLE_PIN_MEMORY"),
+    Feature.DOWNLOAD_KERNELS: ("entrypoints/cli/", '"download-kernels"'),
+    Feature.UNCOUNTED_COMPILE: ("utils/mem_utils", "def exclude_since"),
+    Feature.SORTS_ON_OLD_GPUS: ("v1/sample/ops/topk_topp_triton", "def _supported_device"),
+    Feature.SMALLER_ROCM_MARGIN: ("v1/worker/extensible", r"FLOOR_BYTES = \(2 if"),
+    Feature.HELD_DECODE_STATE: ("v1/core/single_type", "decode_hold"),
+    Feature.TOWER_LORA: ("engine/arg_utils", "enable_lora = self.enable_tower"),
+    Feature.PROPORTIONAL_ROPE: ("config/model", '"proportional"'),
 }
-
-
-def sources(version):
-    """The wheel's Python files. Only they are kept, since a wheel is hundreds of megabytes."""
-    kept = Path(os.environ["RIG_WHEELS"]) / f"{version}.zip"
-    if not kept.exists():
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
-            options = ["--no-deps", "--only-binary=:all:", *(f"--platform={name}" for name in PLATFORMS)]
-            argv = [os.environ["RIG_PIP"], "download", "-qq", "-d", folder, *options, f"vllm=={version}"]
-            if subprocess.run(argv).returncode:
-                sys.exit(f"There is no wheel of vLLM {version} to download.")
-            with zipfile.ZipFile(*Path(folder).glob("*.whl")) as wheel, zipfile.ZipFile(f"{folder}/py", "w") as out:
-                for name in wheel.namelist():
-                    if name.endswith(".py") and "/third_party/" not in name:
-                        out.writestr(name, wheel.read(name))
-            Path(folder, "py").replace(kept)
-    with zipfile.ZipFile(kept) as archive:
-        return {name.removeprefix("vllm/"): archive.read(name).decode() for name in archive.namelist()}
 
 
 def strings_and_functions(files):
     texts, functions = [], set()
-    warnings.simplefilter("ignore", SyntaxWarning)
     for source in files.values():
-        try:
-            nodes = list(ast.walk(ast.parse(source)))
-        except SyntaxError:
-            continue
+        nodes = list(ast.walk(parsed(source)))
         functions |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
         texts += [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     return "\n".join(texts), functions
@@ -145,10 +133,36 @@ def problems(version):
         yield None if found == release.has(feature) else f"{feature.name} is {found}: {feature.meaning}"
 
 
-failed = False
-for version in sys.argv[1:] or USUAL:
+def beliefs_hold(version):
     results = list(problems(version))
     wrong = list(filter(None, results))
-    print(f"vLLM {version}: {len(results) - len(wrong)} of {len(results)} checks hold", *wrong, sep="\n  ")
-    failed = failed or bool(wrong)
-sys.exit(failed)
+    print(f"vLLM {version}: {len(results) - len(wrong)} of {len(results)} checks hold", *wrong, sep="\n  ", flush=True)
+    return not wrong
+
+
+def nothing_changed(old, new, rehearse):
+    for version in (old, new):
+        subprocess.run(
+            ["bash", "-ec", 'source "$0"; need_vllm "$1"', ROOT / "scripts/environments.sh", version], check=True
+        )
+    changes = list(release_changes.in_copied_code(old, new))
+    official.require_offline()
+    changes += release_changes.in_flags_and_variables(old, new)
+    print(f"\nChanges since {old}: {len(changes)}", *changes, sep="\n  ", end="\n\n", flush=True)
+    return (not rehearse or estimates_agree(new)) and not changes
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/check-release", description=__doc__)
+    parser.add_argument("versions", nargs="*", default=USUAL)
+    parser.add_argument("--since", metavar="VERSION", help="compare the last of the versions with this one")
+    parser.add_argument("--no-rehearsals", action="store_true", help="they take about ten minutes")
+    arguments = parser.parse_args()
+    passed, last = [beliefs_hold(version) for version in arguments.versions], arguments.versions[-1]
+    if arguments.since or Release.parse(last).number > Release().number:
+        passed.append(nothing_changed(arguments.since or str(Release()), last, not arguments.no_rehearsals))
+    return not all(passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -55,7 +55,7 @@ class Service:
                     f"{option} {value!r}: give up to 63 lower-case letters, digits and dashes, with a letter first"
                 )
         if image is not None and not _IMAGE.fullmatch(image):
-            raise UsageError(f"--image {image!r}: give a name such as vllm/vllm-openai:v0.35.0")
+            raise UsageError(f"--image {image!r}: give a name such as vllm/vllm-openai:v0.36.0")
         release = Release.parse(profile.record.fingerprint.vllm_version if profile.record else None)
         command = Command.parse([], release, profile.config)
         # A file that someone wrote or edited may hold secrets of its own.

@@ -80,6 +80,8 @@ def test_a_warning_between_two_launches_reaches_the_program_and_spares_its_shell
     rig.gpus(StubGpu(24, used_gib=20))  # The driver is slow to take the dead server's memory back.
     rig.complete(crash="RuntimeError: CUDA error: out of memory")
     run.until("went down").process.send_signal(signal.SIGUSR1)
+    wait_for((rig.folder / "a").exists)
+    rig.gpus(StubGpu(24))
     assert run.wait() == 0 and saved(rig, "a") == {"SIGUSR1"}
 
 

@@ -210,12 +210,12 @@ def test_a_profiles_certificate_is_not_for_loopback_so_the_job_speaks_plain_http
     assert job.wait() == 0 and job.out.startswith("200 http://127.0.0.1:") and not rig.flag("--ssl-keyfile")
 
 
-@pytest.mark.parametrize("log_format", ["text", "json"])
-def test_our_quotation_of_a_cured_failure_is_not_diagnosed_as_the_next_attempts(rig, log_format):
+@pytest.mark.parametrize("events", [[], ["--safe-events", "/dev/stderr"]], ids=["text", "events too"])
+def test_our_quotation_of_a_cured_failure_is_not_diagnosed_as_the_next_attempts(rig, events):
     rig.world(gib=40, behaviour={"launches": {"2": {"stalls": True}}})
-    job = run(
-        rig, "", "--max-num-batched-tokens", "400000", "--safe-stall-timeout", "2", "--safe-log-format", log_format
-    )
+    job = run(rig, "", "--max-num-batched-tokens", "400000", "--safe-stall-timeout", "2", *events)
     assert job.wait() == 5 and len(rig.launches) == 2
     log = re.search(r"the attempt's log is in ([^\s\"\\]+)", job.err)[1]
     assert rig.call("diagnose", log, "--json").json()["stage"] == "none"
+    (rig.folder / "ours").write_text(job.err)
+    assert rig.call("diagnose", "ours", "--json").json()["stage"] == "none"

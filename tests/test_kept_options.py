@@ -41,7 +41,7 @@ def test_a_pin_that_a_limit_has_cut_is_not_what_was_tested(rig, verify):
     on_a_card(rig, 80)
     assert tune(rig, "q.yaml", rig.model()).wait() == 0
     run = rig.serve("--safe-profile", "q.yaml", "--safe-memory", "40GiB", *verify).ready()
-    assert ("stress 1/" in run.said, "counts as degraded" in run.said) == (bool(verify), not verify)
+    assert ("stress 1/" in run.said, "were not tested under load" in run.said) == (bool(verify), not verify)
 
 
 def test_a_limit_in_other_words_finds_its_profile(rig):
@@ -71,6 +71,6 @@ def test_with_everything_locked_the_way_out_is_a_change_and_not_the_failed_comma
 
 
 def test_a_server_that_outgrows_its_limit_is_reported_and_keeps_serving(rig):
-    rig.world(**rig.share_card(80), non_torch_gib=0.3, context_gib=3)
+    rig.world(**rig.share_card(80), context_gib=6)
     run = rig.serve(rig.model(), "--max-model-len", "8192", "--safe-memory", "30GiB").ready()
     assert run.until("more than --safe-memory 30GiB") and rig.complete() == 200 and len(rig.launches) == 1

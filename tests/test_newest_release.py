@@ -38,7 +38,7 @@ def test_a_compile_ahead_of_time_takes_nothing_from_the_cache(version, variables
 
 @pytest.mark.parametrize(("version", "changes_nothing"), [(OLD, True), (NEW, False)])
 def test_the_same_settings_are_tried_again_only_where_a_warm_compile_leaves_more(version, changes_nothing):
-    figures = short_cache(40960, 5.4) | {"compiled": 1, "compiled_in_profile": 1}
+    figures = short_cache(40960, 5.4) | {"compiled": 1}
     found = remedy("--max-model-len 40960 --no-enable-extensible-kv-cache", version, Stage.KV_TOO_SMALL, figures)
     assert (found == {}) is changes_nothing
 
@@ -85,8 +85,15 @@ def test_proportional_rope_does_not_stretch_the_context():
 @pytest.mark.parametrize(("ending", "item_tokens"), [("items of the maximum feature size.", 4096), ("items.", 5461)])
 def test_both_wordings_of_the_encoders_line_bound_an_items_size(diagnose, ending, item_tokens):
     line = f"Encoder cache will be initialized with a budget of 16384 tokens, and profiled with 4 image {ending}"
+    log = [f"INFO 01-01 00:00:00 [x.py:1] {text}" for text in ("Forcing --disable_chunked_mm_input for models", line)]
+    assert diagnose(log)["figures"]["least_batched_tokens"] == item_tokens
+
+
+def test_the_batch_limit_is_not_read_from_a_compile_range_that_a_speculator_has_moved(diagnose):
+    lines = ["Chunked prefill is enabled with max_num_batched_tokens=2048.", "'compile_ranges_endpoints': [2304]"]
     assert (
-        diagnose([f"INFO 01-01 00:00:00 [encoder_runner.py:1] {line}"])["figures"]["encoder_item_tokens"] == item_tokens
+        diagnose([f"INFO 01-01 00:00:00 [x.py:1] {text}" for text in lines])["figures"]["max_num_batched_tokens"]
+        == 2048
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from safeserve.budget.cards import find_card
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, Part, Stage
@@ -14,6 +15,7 @@ from safeserve.remedies.costs import Step
 from safeserve.remedies.learn import learn
 from safeserve.remedies.pinning import pin
 from safeserve.remedies.predict import predict
+from safeserve.remedies.prices import settings_price
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
@@ -351,3 +353,14 @@ def test_a_pinned_cache_that_cannot_fit_is_proved_to_lack_what_the_weights_leave
     _, setup, typed = scene("--max-model-len 4096 --kv-cache-memory-bytes 12G --gpu-memory-utilization 0.5", "0.35.0")
     found = certain_failure(setup, typed, Policy())
     assert found.stage is Stage.KV_ALLOC and 2.5 * GIB < found.refused_bytes < 3.3 * GIB
+
+
+def test_eager_mode_costs_more_the_faster_the_gpu_would_have_been():
+    def cost(card, shape="qwen3-8b"):
+        _, setup, asked = scene("", "0.36.0", find_card(card).idle(), SHAPES[shape])
+        eager = replace(asked, eager=True)
+        return settings_price(setup, eager, setup.limits(eager)), str(*describe(learn(setup, []), asked, eager))
+
+    (fast, words), (slow, other_words) = cost("H200"), cost("L4")
+    assert fast > 2 * slow and cost("H200", "qwen3-32b")[0] < fast
+    assert "several times slower" in words and "several times" not in other_words

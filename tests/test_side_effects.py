@@ -30,8 +30,9 @@ def test_a_private_launch_reports_to_nobody_and_the_result_keeps_the_flags(rig, 
     run = rig.safeserve(words[0], rig.model(), *words[1:], *REACHING, env=variables)
     assert run.wait() == 0 and rig.launches
     for launch in rig.launches:
-        assert not set(REACHING) & set(launch["argv"]) and "PROMETHEUS_MULTIPROC_DIR" not in launch["environ"]
+        assert not set(REACHING[1::2]) & set(launch["argv"]) and "PROMETHEUS_MULTIPROC_DIR" not in launch["environ"]
         assert launch["environ"]["VLLM_CACHE_ROOT"] == "/real/cache"
+    assert rig.flag("--otlp-traces-endpoint") == ("None" if rig.flag("--config") else None)
     assert "http://collector:4317" in (run.out if words[0] == "plan" else run.profile_path.read_text())
 
 

@@ -222,7 +222,9 @@ class Rig:
         code = """import sys
 from safeserve.cli.main import main
 from safeserve.probes import health
+from safeserve.report import progress
 from safeserve.run import loop
+progress._LONG_BUILD_SECONDS = 0.5
 health.POLL_SECONDS = health._SURVIVED_SECONDS = health._HUNG_SECONDS = loop.HEALTHY_SECONDS = 0.9
 sys.exit(main())"""
         return self.spawn(sys.executable, "-c", code, *words, *self.address)

@@ -36,8 +36,9 @@ def _chunks(path: str, name: str, warn: Callable[[str], None]) -> Iterator[bytes
         try:
             raw = cast(BufferedReader, sys.stdin.buffer) if path == "-" else stack.enter_context(open(path, "rb"))
             compressed = raw.peek(2).startswith(b"\x1f\x8b")
-            read = stack.enter_context(gzip.GzipFile(fileobj=raw)).read1 if compressed else raw.read
-            while data := read(_CHUNK_BYTES):
+            source = stack.enter_context(gzip.GzipFile(fileobj=raw)) if compressed else raw
+            # `read` would go on waiting for a whole chunk after a signal that came between two system calls.
+            while data := source.read1(_CHUNK_BYTES):
                 has_begun = True
                 yield data
         except (OSError, EOFError, ValueError, zlib.error) as error:

@@ -23,7 +23,7 @@ def test_exit_codes_events_and_their_keys_are_all_documented():
     for kind in Event.__subclasses__():
         (row,) = re.findall(rf"^\| `{kind.model_fields['event'].default}` \|.*", page, re.MULTILINE)
         assert [key for key in kind.model_fields.keys() - Event.model_fields.keys() if f"`{key}`" not in row] == []
-    assert [code for code in Exit if f"| {code.value} |" not in page] == [Exit.FAILED]
+    assert [code for code in Exit if f"| {code.value} |" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -23,6 +23,7 @@ from safeserve.remedies.advice import advise
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, Policy
+from safeserve.report.style import table
 from safeserve.units import GIB, MIB, size
 
 _BUDGET = {
@@ -95,8 +96,8 @@ def _json_figures(figures: Mapping[str, float]) -> Iterator[tuple[str, float]]:
 
 def _report(found: Diagnosis, advice: list[_Advice], notes: list[str], most: int) -> Iterator[str]:
     yield f"{found.stage.value}: vLLM {found.summary()}"
-    budget = [f"{label:<28}{size(found.figures[name]):>12}" for name, label in _BUDGET.items() if name in found.figures]
-    for heading, lines in (("Evidence", found.evidence), ("Memory on each GPU", budget)):
+    budget = [(label, size(found.figures[name])) for name, label in _BUDGET.items() if name in found.figures]
+    for heading, lines in (("Evidence", found.evidence), ("Memory on each GPU", [*table(budget, numbers=[1])])):
         if lines:
             yield f"\n{heading}"
             yield from (f"  {line.strip()}" for line in lines)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, get_args
 
 from safeserve.budget.cards import CATALOGUE, SOLD_AS, sized_card
 from safeserve.budget.setup import Card
-from safeserve.cli.plain import print_json, warn
+from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.cli.rehearse import rehearse, the_one_card
 from safeserve.emulator import EmulatorError, UnexplainedFailure
@@ -27,6 +27,7 @@ from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.store import Store
 from safeserve.run.invocation import read_invocation
+from safeserve.report.style import table
 from safeserve.settings import Settings, read_settings, safe_words
 from safeserve.units import size
 
@@ -56,10 +57,12 @@ def _list_cards(options: Namespace) -> int:
     if options.json:
         print_json({"gpus": [known._asdict() for known in CATALOGUE]})
     else:
+        rows = []
         for known in CATALOGUE:
             name = f"{known.name} ({SOLD_AS[known.name]})" if known.name in SOLD_AS else known.name
             memory = ", unified memory" if known.unified else ""
-            print(f"{name:<24}{size(known.total_bytes):>11}  {known.vendor}{memory}")
+            rows.append((name, size(known.total_bytes), known.vendor + memory))
+        print_lines(table(rows, numbers=[1]))
     return Exit.OK
 
 

@@ -16,6 +16,7 @@ from safeserve.planning.layouts import Layout
 from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check
 from safeserve.remedies.knob_table import FP8_TRADE_OFF
+from safeserve.report.style import table
 from safeserve.units import size
 
 _BAR_WIDTH = 60
@@ -46,16 +47,19 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
         bar.append(letter * (round(_BAR_WIDTH * done / max(used, budget.total_bytes)) - len(bar)), colour)
     over = f"  {size(used - budget.total_bytes)} more than the card has" if used > budget.total_bytes else ""
     yield Text.assemble("  [", bar, "]", (over, "red"))
-    for letter, colour, label, amount, note in parts:
-        yield Text.assemble("  ", (letter, colour), f" {label:<16}{size(amount):>11}   {note}".rstrip())
+    rows = table([(label, size(amount), note) for _, _, label, amount, note in parts], numbers=[1])
+    for (letter, colour, *_), row in zip(parts, rows, strict=True):
+        yield Text.assemble("  ", (letter, colour), " ", row)
 
 
 def _capacity(plan: Plan, replicas: int) -> Iterator[Text]:
-    if plan.capacity:
-        each = f", on each of {replicas} replicas" if replicas > 1 else ""
-        yield Text(f"\n    context   full requests at once{each}", "bold")
-    for length, requests in plan.capacity:
-        yield Text(f"  {length:>9,}   {requests:.1f}" if requests >= 1 else f"  {length:>9,}   does not fit")
+    if not plan.capacity:
+        return
+    each = f", on each of {replicas} replicas" if replicas > 1 else ""
+    rows = [(f"{length:,}", f"{held:.1f}" if held >= 1 else "does not fit") for length, held in plan.capacity]
+    heading, *lines = table([("context", f"full requests at once{each}"), *rows], numbers=[0])
+    yield Text(f"\n    {heading}", "bold")
+    yield from (Text(f"    {line}") for line in lines)
 
 
 def _checks(checks: Sequence[Check]) -> Iterator[Text]:
@@ -119,23 +123,28 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
     yield from _checks(server.checks)
 
 
+def _layout_row(layout: Layout) -> tuple[str, ...]:
+    options = layout.setup.options
+    sizes = {"TP": layout.knobs.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
+    parallel = " ".join(f"{name}{ranks}" for name, ranks in sizes.items() if ranks > 1) or "none"
+    return layout.card.name, str(layout.count), parallel, f"{layout.length:,}", f"{int(layout.typical_concurrency):,}"
+
+
 def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[Text]:
     if not layouts:
         yield Text("No layout of these cards is known to meet the request. On the last of them:\n", "bold")
         yield from _lines(server)
         return
-    yield Text(f"{'card':<24}{'count':>5}  {'parallel':<14}{'context':>9}{'users':>8}  verdict", "bold")
     shown = [one for one in layouts if one.is_practical or one.card.name in server.named_cards] or layouts
     if len(shown) > _MOST_ROWS:
         groups = [list(group) for _, group in groupby(shown, key=lambda one: one.count)]
         shown = [one for group in groups for one in group[: max(1, _MOST_ROWS // len(groups))]]
-    for one in shown:
-        options = one.setup.options
-        sizes = {"TP": one.knobs.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
-        parallel = " ".join(f"{name}{ranks}" for name, ranks in sizes.items() if ranks > 1) or "none"
-        row = f"{one.card.name:<24}{one.count:>5}  {parallel:<14}{one.length:>9,}{int(one.typical_concurrency):>8,}  "
+    columns = ("card", "count", "parallel", "context", "users")
+    heading, *rows = table([columns, *map(_layout_row, shown)], numbers=[1, 3, 4])
+    yield Text(f"{heading}  verdict", "bold")
+    for one, row in zip(shown, rows, strict=True):
         verdict = "fits_with_changes" if one.has_cuts and one.verdict == "fits" else one.verdict
-        yield Text.assemble(row, (verdict.replace("_", " "), _VERDICTS[verdict][1]))
+        yield Text.assemble(row, "  ", (verdict.replace("_", " "), _VERDICTS[verdict][1]))
         yield Text(f"  {server.command_for(one)}", "dim")
     if len(shown) < len(layouts):
         yield Text(f"These are the smallest practical cards for each count. --json lists all {len(layouts)} layouts.")

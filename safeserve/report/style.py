@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from enum import Enum
 
 MARK = "[safeserve]"
@@ -68,10 +68,11 @@ def room_in(width: int) -> int:
     return max(1, width - len(MARK) - 2)
 
 
-def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table(rows: Sequence[Sequence[str]], numbers: Container[int] = ()) -> Iterator[str]:
+    """The columns at the positions in `numbers` are aligned on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        yield "  ".join(f"{cell:{'>' if at in numbers else '<'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
 
 
 def say_now(text: str, tone: Tone) -> None:

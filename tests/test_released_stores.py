@@ -73,3 +73,22 @@ def test_a_killed_containers_progress_and_note(rig):
     run = rig.serve(*WORDS, "--safetensors-load-strategy", "eager").ready()
     assert "resuming at attempt 2" in run.said and "15.00 GiB of the container's 16.00 GiB" in run.said
     assert rig.flag("--safetensors-load-strategy", 0) == "lazy" and assert_opened_whole(rig, run)[-1] == "vanished"
+
+
+@pytest.mark.parametrize(
+    ("words", "flag", "value"),
+    [
+        (["org/model", "--max-model-len", "4096", "--safe-memory", "20GiB"], "--kv-cache-memory-bytes", "3363831808"),
+        (WORDS, "--gpu-memory-utilization", "0.87"),
+        ([*WORDS, "--max-num-batched-tokens", "131072"], "--max-num-batched-tokens", "16384"),
+    ],
+    ids=["pinned", "cut while serving", "killed search"],
+)
+def test_each_run_in_one_store_starts_as_it_left_off(rig, words, flag, value):
+    on_its_card(rig, "four-runs")
+    assert len(rig.call("profile", "list", "--json").json()["profiles"]) == 3
+    assert rig.call("plan", "org/model", "--max-model-len", "2048", "--json").json()["measured"]
+    run = rig.serve(*words).ready()
+    assert (rig.flag(flag), len(rig.launches)) == (value, 1)
+    events = assert_opened_whole(rig, run)
+    assert [events.count(name) for name in ("started", "tuned", "remedy", "finished")] == [4, 1, 3, 2]

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.rigs import official
 
 from . import fixtures, players, recordings, scoring
+from .for_checking import FOR_CHECKING
 from .kept_apart import KEPT_APART
 from .situation import Series, write_models
 from .situations import FOR_TUNING
 
-SETS = {"for tuning": FOR_TUNING, "kept apart": KEPT_APART}
+SETS = {"tuning": FOR_TUNING, "checking": FOR_CHECKING, "kept-apart": KEPT_APART}
 PLAYERS = {
     "expert": players.expert,
     "safeserve": players.safeserve,
@@ -57,7 +58,7 @@ def explain(situation):
 def main():
     everything = {situation.name: situation for situations in SETS.values() for situation in situations}
     parser = argparse.ArgumentParser("scripts/bench emulated", description=__doc__)
-    parser.add_argument("--tuning-only", action="store_true", help="leave out the situations that are kept apart")
+    parser.add_argument("--only", action="append", choices=SETS, help="play only this set; it may be repeated")
     parser.add_argument("--explain", choices=everything, metavar="NAME", help="print the launches in one situation")
     parser.add_argument("--trial", metavar="=FLAGS", help="with --explain: only try this change after the typed launch")
     parser.add_argument("--write-logs", action="store_true", help="only renew the logs that the quick tests read")
@@ -70,8 +71,8 @@ def main():
         return print_launches(players.after_the_typed_launch(everything[arguments.explain], arguments.trial))
     if arguments.explain:
         return explain(everything[arguments.explain])
-    sets = {"for tuning": FOR_TUNING} if arguments.tuning_only else SETS | {"all": everything.values()}
-    chosen = FOR_TUNING if arguments.tuning_only else list(everything.values())
+    sets = {name: SETS[name] for name in arguments.only or SETS}
+    chosen = [situation for situations in sets.values() for situation in situations]
     with ThreadPoolExecutor(recordings.LAUNCHES_AT_ONCE) as pool:
         results = dict(zip(chosen, pool.map(play, chosen), strict=True))
     if found := [flaw for _, some in results.values() for flaw in some]:

@@ -9,6 +9,7 @@ import pytest
 
 from safeserve.budget.cache import most_seqs
 from safeserve.budget.cards import CATALOGUE, find_card
+from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.cli.main import main
@@ -16,9 +17,10 @@ from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
 
-from .rigs.models import write_model
+from .rigs.models import SHAPES, write_model
 from .rigs.oracle.cases import frozen
 from .rigs.oracle.shapes import SHAPES as FAMILY_SHAPES
+from .rigs.scenes import scene
 
 MIB, GIB = 2**20, 2**30
 MLA = {
@@ -242,3 +244,13 @@ def test_plan_and_diagnose_need_nothing_that_windows_lacks(rig):
     code = f"import sys, platformdirs, psutil; {windows}; from safeserve.cli.main import main; sys.exit(main())"
     for words in (["plan", rig.model(), "--gpu", "L40S", "--vllm-version", "0.35.0"], ["diagnose", rig.vllm]):
         assert rig.spawn(sys.executable, "-c", code, *words).wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "card", "is_kept"), [("0.36.0", "H100", False), ("0.34.0", "H100", True), ("0.36.0", "A100 80GB", True)]
+)
+def test_the_experts_workspace_stays_allocated_unless_flashinfer_runs_them(version, card, is_kept):
+    dense, experts = (
+        scene("", version, find_card(card).idle(), SHAPES[name])[1:] for name in ("qwen3-8b", "qwen3-30b-moe")
+    )
+    assert (estimate(*experts).non_torch_bytes > estimate(*dense).non_torch_bytes) is is_kept

@@ -162,6 +162,13 @@ def _may_pin(release: Release) -> bool:
     return release.has(Feature.NEW_RUNNER) and not release.has(Feature.UNSPLIT_PROFILE)
 
 
+def _keeps_expert_workspace(setup: Setup) -> bool:
+    """Otherwise those buffers are part of the activation peak."""
+    release, shape = setup.release, setup.shape
+    in_flashinfer = release.has(Feature.HOPPER_EXPERT_KERNELS) and setup.generation == 9 and not shape.weight_bits
+    return release.has(Feature.EXPERT_WORKSPACE) and not (shape.indexed or in_flashinfer)
+
+
 def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     shape, limits, release = setup.shape, setup.limits(knobs), setup.release
     element, tensor, tokens = activation_dtype_bytes(setup.options), knobs.tensor_parallel, limits.batched_tokens
@@ -171,7 +178,7 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     # Two buffers hold each token once for each expert that it goes to.
     workspace = 2 * element * tokens * shape.active_experts * max(2 * shape.expert_mlp / tensor, shape.expert_hidden)
     workspace = max(workspace, terms.indexer_bytes if shape.indexed else 0)
-    kept = workspace if release.has(Feature.EXPERT_WORKSPACE) and not shape.indexed else 0
+    kept = workspace if _keeps_expert_workspace(setup) else 0
     compile_bytes = _compile_bytes(setup, knobs, limits)
     pinned = terms.pinned_share * compile_bytes if _may_pin(release) else 0
     logits = 0 if shape.pooling else limits.seqs * shape.vocab * 4

@@ -55,6 +55,7 @@ class Feature(Enum):
     SPLIT_CAPTURE_SIZES = "0.34.0", "prefill and decode graphs have their own limits"
     GENERATION_CHECK = "0.35.0", "/health_generate shows an engine that hangs"
     CONVOLUTION_CHECKPOINTS = "0.35.0", "with prefix caching, a short convolution holds a third state"
+    HOPPER_EXPERT_KERNELS = "0.35.0", "on Hopper, unquantized experts run in FlashInfer, which keeps no buffers"
     UNCOUNTED_COMPILE = "0.36.0", "the peak of an ahead-of-time compile is not taken from the KV cache"
     SORTS_ON_OLD_GPUS = "0.36.0", "top-k and top-p sort again before Ampere, and on ROCm outside CDNA 3 and 4"
     SMALLER_ROCM_MARGIN = "0.36.0", "an extensible cache leaves 2 GiB free on ROCm, not 3"

@@ -69,6 +69,7 @@ EVIDENCE = {
     Feature.GRPC_HEALTH: ("entrypoints/", "add_HealthServicer_to_server"),
     Feature.WSL_PINNED_MEMORY: ("envs", "VLLM_WSL2_ENABLE_PIN_MEMORY"),
     Feature.DOWNLOAD_KERNELS: ("entrypoints/cli/", '"download-kernels"'),
+    Feature.HOPPER_EXPERT_KERNELS: ("model_executor/layers/fused_moe/oracle/unq", r"insert\(0, \S+FLASHINFER_CUTEDSL"),
     Feature.UNCOUNTED_COMPILE: ("utils/mem_utils", "def exclude_since"),
     Feature.SORTS_ON_OLD_GPUS: ("v1/sample/ops/topk_topp_triton", "def _supported_device"),
     Feature.SMALLER_ROCM_MARGIN: ("v1/worker/extensible", r"FLOOR_BYTES = \(2 if"),

@@ -26,8 +26,8 @@ from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.store import Store
-from safeserve.run.invocation import read_invocation
 from safeserve.report.style import table
+from safeserve.run.invocation import read_invocation
 from safeserve.settings import Settings, read_settings, safe_words
 from safeserve.units import size
 

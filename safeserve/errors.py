@@ -24,7 +24,7 @@ def shell_status(status: int) -> int:
 
 
 @dataclass(frozen=True)
-class WayOut:
+class Suggestion:
     """Something that only the user can decide to do."""
 
     text: str
@@ -38,7 +38,7 @@ class Intended(Exception):
 class SafeserveError(Intended):
     """The run cannot go on. The message says why, and may have several lines."""
 
-    def __init__(self, message: str, code: int = Exit.FAILED, ways_out: Iterable[WayOut] = ()) -> None:
+    def __init__(self, message: str, code: int = Exit.FAILED, ways_out: Iterable[Suggestion] = ()) -> None:
         super().__init__(message)
         self.code, self.ways_out = code, tuple(ways_out)
 

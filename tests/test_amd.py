@@ -8,8 +8,8 @@ import pytest
 
 from safeserve.budget.estimate import margin_bytes
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight import amd, nvidia
 from safeserve.preflight.gpus import Holder, NoGpuInfo
 from safeserve.preflight.machine import Machine
@@ -37,9 +37,9 @@ def add_card(root, node, gib=192, used_gib=0, gtt_gib=500, gtt_used_gib=0, **cha
 
 
 def machine_at(root, version="0.35.0", **environ):
-    machine = Machine.take(Command.parse([str(root)], Release.parse(version)), Knobs(), environ, use_hub=False)
+    machine = Machine.take(Command.parse([str(root)], Release.parse(version)), VllmSettings(), environ, use_hub=False)
     machine.root = root
-    machine.read_gpus(Knobs())
+    machine.read_gpus(VllmSettings())
     return machine
 
 

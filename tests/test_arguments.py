@@ -3,11 +3,11 @@ import json
 import pytest
 
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import AUTO, Knobs, flag_changes, read_knobs
 from safeserve.engine.release import Feature, Release
+from safeserve.engine.vllm_settings import AUTO, VllmSettings, flag_changes, read_settings
 from safeserve.errors import UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
-from safeserve.settings import read_settings
+from safeserve.safe_options import read_safe_options
 
 
 def command(line, version="0.35.0", config=None):
@@ -15,12 +15,12 @@ def command(line, version="0.35.0", config=None):
 
 
 def remedied(original, **changes):
-    asked = read_knobs(original, {})
-    return original.changed(flag_changes(original, asked, Knobs(**vars(asked) | changes)))
+    asked = read_settings(original, {})
+    return original.changed(flag_changes(original, asked, VllmSettings(**vars(asked) | changes)))
 
 
 @pytest.mark.parametrize(
-    ("words", "knob", "value"),
+    ("words", "setting", "value"),
     [
         ("--max-model-len=32k", "max_model_len", 32000),
         ("--max_model_len 32K", "max_model_len", 32768),
@@ -36,8 +36,8 @@ def remedied(original, **changes):
         ("--limit-mm-per-prompt.image 4", "media_limit", 4),
     ],
 )
-def test_every_spelling_is_read(words, knob, value):
-    assert getattr(read_knobs(command(f"m {words}"), {}), knob) == value
+def test_every_spelling_is_read(words, setting, value):
+    assert getattr(read_settings(command(f"m {words}"), {}), setting) == value
 
 
 @pytest.mark.parametrize(
@@ -108,8 +108,8 @@ def test_what_vllm_ignores_is_ignored_and_named():
 @pytest.mark.parametrize("words", ["--max-model-len 1.5K", "--gpu-memory-utilization 90", "--max-num-seqs 1k", "-tp x"])
 def test_a_bad_value_is_refused_unless_a_newer_vllm_might_take_it(words):
     with pytest.raises(UsageError, match=words.split()[1]):
-        read_knobs(command(f"m {words}"), {})
-    assert read_knobs(command(f"m {words}", "0.99.0"), {}) == Knobs()
+        read_settings(command(f"m {words}"), {})
+    assert read_settings(command(f"m {words}", "0.99.0"), {}) == VllmSettings()
 
 
 @pytest.mark.parametrize("version", ["0.35.0rc1", "0.36.1.dev3+gabc", "0.1.dev99+gabc", "nonsense", None])
@@ -124,7 +124,7 @@ def read_file(tmp_path, data, name="c.yaml"):
 
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path):
     config = read_file(tmp_path, b"\xef\xbb\xbfmax_model_len: '4096'\r\ngpu-memory-utilization: \"0.5\"\r\n")
-    assert read_knobs(command("m", config=config), {}) == Knobs(utilization=0.5, max_model_len=4096)
+    assert read_settings(command("m", config=config), {}) == VllmSettings(utilization=0.5, max_model_len=4096)
 
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -155,9 +155,11 @@ def test_options_come_from_flags_before_variables(monkeypatch):
     monkeypatch.setenv("SAFESERVE_MIN_LEN", "8K")
     monkeypatch.setenv("SAFESERVE_ATTEMPTS", "2")
     monkeypatch.setenv("SAFESERVE_LOCK", "tp,--max_model_len")
-    settings, rest = read_settings(["m", "--safe-attempts=4", "--safetensors-load-strategy", "lazy", "--safe-fresh"])
-    assert (settings.min_len, settings.attempts, settings.fresh) == (8192, 4, True)
-    assert settings.lock == {"tensor-parallel-size", "max-model-len"}
+    safe_options, rest = read_safe_options(
+        ["m", "--safe-attempts=4", "--safetensors-load-strategy", "lazy", "--safe-fresh"]
+    )
+    assert (safe_options.min_len, safe_options.attempts, safe_options.fresh) == (8192, 4, True)
+    assert safe_options.lock == {"tensor-parallel-size", "max-model-len"}
     assert rest == ["m", "--safetensors-load-strategy", "lazy"]
 
 
@@ -174,7 +176,7 @@ def test_options_come_from_flags_before_variables(monkeypatch):
 )
 def test_a_mistyped_option_is_explained(words, message):
     with pytest.raises(UsageError, match=message):
-        read_settings(words.split())
+        read_safe_options(words.split())
 
 
 def test_media_limits_keep_their_other_keys():

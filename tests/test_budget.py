@@ -13,8 +13,8 @@ from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.cli.main import main
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import UsageError
 
 from .rigs.models import SHAPES, write_model
@@ -138,7 +138,7 @@ def test_what_would_fit_depends_on_what_is_short(plan):
     ("batched", "seqs", "expected"), [(2496, None, (2496, 256)), (256, 64, (256, 64)), (8192, None, (8192, 1024))]
 )
 def test_logged_batch_limits_overrule_the_defaults(batched, seqs, expected):
-    limits = Setup(Release(), logged_batched_tokens=batched, logged_seqs=seqs).limits(Knobs())
+    limits = Setup(Release(), logged_batched_tokens=batched, logged_seqs=seqs).limits(VllmSettings())
     assert (limits.batched_tokens, limits.seqs) == expected
 
 
@@ -206,19 +206,19 @@ def test_rocm_leaves_a_larger_margin(plan):
 
 
 @pytest.mark.parametrize(
-    ("shape", "version", "knobs", "checked"),
+    ("shape", "version", "settings", "checked"),
     [
-        ("qwen3_5", "0.35.0", Knobs(), True),
-        ("qwen3_5", "0.35.0", Knobs(graph_mode="FULL_DECODE_ONLY"), True),
-        ("qwen3_5", "0.35.0", Knobs(graph_mode="PIECEWISE"), False),
-        ("qwen3_5", "0.35.0", Knobs(eager=True), False),
-        ("qwen3_5", "0.19.0", Knobs(), False),
-        ("qwen3", "0.35.0", Knobs(), False),
+        ("qwen3_5", "0.35.0", VllmSettings(), True),
+        ("qwen3_5", "0.35.0", VllmSettings(graph_mode="FULL_DECODE_ONLY"), True),
+        ("qwen3_5", "0.35.0", VllmSettings(graph_mode="PIECEWISE"), False),
+        ("qwen3_5", "0.35.0", VllmSettings(eager=True), False),
+        ("qwen3_5", "0.19.0", VllmSettings(), False),
+        ("qwen3", "0.35.0", VllmSettings(), False),
     ],
 )
-def test_full_graphs_limit_a_hybrid_to_a_sequence_for_each_block(shape, version, knobs, checked):
+def test_full_graphs_limit_a_hybrid_to_a_sequence_for_each_block(shape, version, settings, checked):
     setup = Setup(Release.parse(version), model=Model(read_shape(FAMILY_SHAPES[shape])))
-    assert most_seqs(setup, knobs, 64 * GIB) == (frozen()["answers"][shape]["blocks"] if checked else None)
+    assert most_seqs(setup, settings, 64 * GIB) == (frozen()["answers"][shape]["blocks"] if checked else None)
 
 
 def test_an_unknown_gpu_lists_the_near_ones():

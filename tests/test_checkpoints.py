@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from safeserve.budget.estimate import least_weight_bytes
 from safeserve.cli.main import main
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.weight_files import read_checkpoint
 
@@ -92,8 +92,8 @@ def test_a_tensors_name_says_whether_it_is_loaded_and_split(plan, tmp_path, shap
 def test_a_checkpoint_larger_than_its_config_proves_no_refusal(plan, tmp_path):
     write_config(tmp_path, SHAPES["qwen3"] | {"quantization_config": FP8, "num_nextn_predict_layers": 1} | index(30))
 
-    machine = Machine.take(Command.parse([str(tmp_path)], Release()), Knobs(), {}, use_hub=False)
-    assert gib(plan()) > 25 and 0 < least_weight_bytes(machine.setup, Knobs()) < 1.1 * GIB
+    machine = Machine.take(Command.parse([str(tmp_path)], Release()), VllmSettings(), {}, use_hub=False)
+    assert gib(plan()) > 25 and 0 < least_weight_bytes(machine.setup, VllmSettings()) < 1.1 * GIB
 
 
 def test_mistrals_own_format_is_taken_where_vllm_takes_it(plan, tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safeserve.cli.first_word import with_command
 from safeserve.cli.main import main
 from safeserve.cli.parser import COMMANDS, TAKE_VLLM_FLAGS, build, parse
-from safeserve.settings import read_settings
+from safeserve.safe_options import read_safe_options
 
 ODD_WORDS = ["m", "+", "--", "-", "", "-O3", "-other", "-hf", "-tp", "-1", "--gpu-mem", "--out", "--js", "--a b", "-v"]
 
@@ -35,7 +35,7 @@ def test_our_options_are_taken_from_anywhere():
     assert parsed("plan --gpu list").rest == [] and parsed("plan m").gpus == []
     for output in ("-o q.yaml", "-o=q.yaml", "--output q.yaml", "--output=q.yaml"):
         assert (tune := parsed(f"tune {output} m -O3")).output == "q.yaml" and tune.rest == ["m", "-O3"]
-    assert read_settings(parsed("profile --safe-profile-dir d list --json").rest)[0].profile_dir == "d"
+    assert read_safe_options(parsed("profile --safe-profile-dir d list --json").rest)[0].profile_dir == "d"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_each_command_has_its_own_help_with_examples_that_parse(command, capsys,
     assert examples
     for example in set(examples) - {"help plan"}:
         arguments = parsed(example)
-        read_settings(arguments.rest)
+        read_safe_options(arguments.rest)
         assert not command or arguments.command == command.split()[0]
 
 

@@ -1,4 +1,4 @@
-"""Failures with a known cure, and the knobs that need a permission: in `diagnose` and in the loop."""
+"""Failures with a known cure, and the settings that need a permission: in `diagnose` and in the loop."""
 
 import json
 import signal
@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import pytest
 
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs, changed_words, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings, changed_words, flag_changes, read_settings, variable_changes
 from safeserve.preflight import host
 from safeserve.remedies.choose import choose
-from safeserve.remedies.knob_values import draft_tokens
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.remedies.setting_values import draft_tokens
+from safeserve.remedies.types import Attempt, NoRemedy, Policy
 
 from .rigs.harness import wait_for
 from .rigs.runnable_models import CONFIGS
@@ -45,7 +45,7 @@ def in_files(names, error=BARE_OOM, source="x = y()"):
     return ["Traceback (most recent call last):", *frames, f"    {source}", error]
 
 
-def settings(found):
+def vllm_flags(found):
     return [
         " ".join([*(f"{name}={value}" for name, value in one["variables"].items()), *one["flags"]])
         for one in found["remedies"]
@@ -53,7 +53,7 @@ def settings(found):
 
 
 def first_advice(found):
-    return settings(found)[0] or found["remedies"][0]["why"]
+    return vllm_flags(found)[0] or found["remedies"][0]["why"]
 
 
 KNOWN = {
@@ -131,7 +131,7 @@ def test_a_known_failure_gets_its_cure_first(diagnose, kind):
     found = diagnose(log)
     assert found["stage"] == stage and cure in first_advice(found)
     if stage == "host_memory":
-        assert not any("--cpu-offload-gb" in one for one in settings(found))
+        assert not any("--cpu-offload-gb" in one for one in vllm_flags(found))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_sign_alone_is_no_failure(diagnose, lines):
 @pytest.mark.parametrize("version", ["0.15.1", "0.16.0"])
 def test_a_cure_is_spelled_only_for_releases_that_have_it(diagnose, version):
     found = diagnose([*banner(version), *fatal("kernel_warmup flashinfer_autotune")])
-    assert any("autotune" in one for one in settings(found)) == (version == "0.16.0")
+    assert any("autotune" in one for one in vllm_flags(found)) == (version == "0.16.0")
 
 
 def test_on_unified_memory_the_advice_is_never_offload_or_more_ram(diagnose):
@@ -159,7 +159,7 @@ def test_on_unified_memory_the_advice_is_never_offload_or_more_ram(diagnose):
     encoder = logged("Found GPU0 NVIDIA GB10", "Encoder cache will be initialized with a budget of 8192 tokens")
     killed = diagnose([*banner(gpu_memory_utilization=0.85), *encoder, *SERVING, KERNEL_KILL])
     for cure in ("--mm-processor-cache-gb 1", "--gpu-memory-utilization 0.78", "--limit-mm-per-prompt"):
-        assert any(cure in one for one in settings(killed))
+        assert any(cure in one for one in vllm_flags(killed))
     assert "more RAM" not in killed["remedies"][-1]["why"] and "offload" not in json.dumps(killed["remedies"])
 
 
@@ -169,7 +169,7 @@ def test_a_clients_words_are_no_sign_of_the_machine(diagnose):
 
 def test_a_small_share_rises_by_about_the_shortfall(diagnose):
     sizes = logged("Free memory on device (70.0/80.0 GiB) on startup. Desired GPU memory utilization is (0.3, 24 GiB)")
-    found = settings(diagnose([*banner(gpu_memory_utilization=0.3), *sizes, TOO_SMALL]))
+    found = vllm_flags(diagnose([*banner(gpu_memory_utilization=0.3), *sizes, TOO_SMALL]))
     assert found[0] == "--gpu-memory-utilization 0.36" and not any("0.95" in one for one in found)
 
 
@@ -189,27 +189,27 @@ def test_an_offline_log_also_gets_keyword_arguments(diagnose):
 
 def test_a_later_search_keeps_a_raised_batch_limit():
     _, setup, asked = scene("--max-num-batched-tokens 2048", "0.30.0")
-    history = [Attempt(asked, Diagnosis(Stage.NOT_MEMORY, {"least_batched_tokens": 3000}, part=Part.BATCH))]
+    history = [Attempt(asked, Diagnosis(Stage.NOT_MEMORY, {"least_batched_tokens": 3000}, part=FailureDetail.BATCH))]
     for _ in range(2):
-        knobs = choose(setup, asked, Policy(), history).knobs
-        assert knobs.max_num_batched_tokens == 3000
-        history.append(Attempt(knobs, Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 3))))
-    assert isinstance(choose(setup, asked, Policy(locked={"max-num-batched-tokens"}), history[:1]), DeadEnd)
+        settings = choose(setup, asked, Policy(), history).settings
+        assert settings.max_num_batched_tokens == 3000
+        history.append(Attempt(settings, Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 3))))
+    assert isinstance(choose(setup, asked, Policy(locked={"max-num-batched-tokens"}), history[:1]), NoRemedy)
 
 
 def test_build_jobs_start_from_the_ram_and_halve_down_to_one():
     _, setup, asked = scene("", "0.30.0")
-    history = [Attempt(asked, Diagnosis(Stage.HOST_MEMORY, {"host_limit_bytes": 64 * GIB}, part=Part.BUILD))]
-    while not isinstance(outcome := choose(setup, asked, Policy(), history), DeadEnd):
-        history.append(replace(history[0], knobs=outcome.knobs))
-    assert [attempt.knobs for attempt in history[1:]] == [Knobs(build_jobs=jobs) for jobs in (4, 2, 1)]
+    history = [Attempt(asked, Diagnosis(Stage.HOST_MEMORY, {"host_limit_bytes": 64 * GIB}, part=FailureDetail.BUILD))]
+    while not isinstance(outcome := choose(setup, asked, Policy(), history), NoRemedy):
+        history.append(replace(history[0], settings=outcome.settings))
+    assert [attempt.settings for attempt in history[1:]] == [VllmSettings(build_jobs=jobs) for jobs in (4, 2, 1)]
 
 
 def test_a_restart_for_host_memory_keeps_the_context():
     _, setup, asked = scene("--max-model-len auto", "0.30.0")
     killed = Diagnosis(Stage.HOST_MEMORY, {"encoder_tokens": 8192}, phase=Phase.SERVING)
-    knobs = choose(setup, asked, Policy(), [Attempt(asked, killed, served_length=9000)]).knobs
-    assert knobs == Knobs(max_model_len=9000, processor_cache_gb=1)
+    settings = choose(setup, asked, Policy(), [Attempt(asked, killed, served_length=9000)]).settings
+    assert settings == VllmSettings(max_model_len=9000, processor_cache_gb=1)
 
 
 def test_expandable_segments_of_our_own_are_withdrawn_where_they_fail():
@@ -218,35 +218,38 @@ def test_expandable_segments_of_our_own_are_withdrawn_where_they_fail():
     history = [
         Attempt(asked, Diagnosis(Stage.WARMUP, fragmented)),
         Attempt(
-            replace(asked, expandable_segments=True), Diagnosis(Stage.WEIGHTS, signs=frozenset([Sign.SEGMENTS_FAILED]))
+            replace(asked, expandable_segments=True),
+            Diagnosis(Stage.WEIGHTS, signs=frozenset([LogFact.SEGMENTS_FAILED])),
         ),
     ]
     outcome = choose(setup, asked, Policy(), history)
-    assert outcome.withdraws and not outcome.knobs.expandable_segments
+    assert outcome.withdraws and not outcome.settings.expandable_segments
     assert "expandable_segments" not in remedy("", "0.30.0", Stage.WARMUP, fragmented | {"virtualized": 1})
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"])
 def test_expandable_segments_are_turned_off_where_they_were_turned_on(name):
-    changes = variable_changes({name: "expandable_segments:True,max_split_size_mb:64"}, Knobs())
+    changes = variable_changes({name: "expandable_segments:True,max_split_size_mb:64"}, VllmSettings())
     assert changes == {name: "max_split_size_mb:64,expandable_segments:False"}
 
 
 @pytest.mark.parametrize(
-    ("line", "stage", "part", "permission", "knob"),
+    ("line", "stage", "part", "permission", "setting"),
     [
         ("", Stage.PROFILE, "encoder", "smaller-media", "max_pixels"),
         ("--enable-lora --max-loras 8 --max-lora-rank 256", Stage.WEIGHTS, "lora", "fewer-loras", "max_loras"),
         ('-sc {"method":"mtp","num_speculative_tokens":4}', Stage.WEIGHTS, "draft", "less-speculation", "speculation"),
     ],
 )
-def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, part, permission, knob):
+def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, part, permission, setting):
     figures = {"tried_bytes": GIB, "free_bytes": 0, "total_bytes": IDLE.total_bytes}
     shape = CONFIGS["qwen2.5-vl-7b" if part == "encoder" else "qwen3-8b"]
-    assert knob in remedy(line, "0.35.0", stage, figures, part, shape=shape, allowed=permission)
+    assert setting in remedy(line, "0.35.0", stage, figures, part, shape=shape, allowed=permission)
     without = remedy(line, "0.35.0", stage, figures, part, shape=shape)
     assert (
-        any(permission in way.text for way in without.ways_out) if isinstance(without, DeadEnd) else knob not in without
+        any(permission in way.text for way in without.ways_out)
+        if isinstance(without, NoRemedy)
+        else setting not in without
     )
 
 
@@ -266,7 +269,7 @@ def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, p
 def test_a_new_value_keeps_the_rest_of_its_flag_and_is_read_back(line, change, flags):
     command, _, asked = scene(line, "0.35.0")
     assert flag_changes(command, asked, replace(asked, **change)) == flags
-    assert change.items() <= vars(read_knobs(command.changed(flags), {})).items()
+    assert change.items() <= vars(read_settings(command.changed(flags), {})).items()
 
 
 @pytest.mark.vllm
@@ -297,7 +300,7 @@ def test_vllms_parser_takes_each_new_flag(ask):
 def test_a_secret_in_a_file_does_not_follow_its_flag_into_the_arguments():
     config = {"speculative-config": DRAFTING | {"model": "https://me:hush-1234@example.org/d"}}
     command = Command.parse(["m"], Release(), config)
-    asked = read_knobs(command, {})
+    asked = read_settings(command, {})
     assert "hush" not in str(flag_changes(command, asked, replace(asked, draft_tokens=1)))
 
 
@@ -392,12 +395,14 @@ def test_a_change_is_spelled_so_that_it_changes_nothing_else(line, change, words
 
 
 def test_expandable_segments_go_into_the_variable_that_is_set():
-    changes = variable_changes({"PYTORCH_HIP_ALLOC_CONF": "max_split_size_mb:64"}, Knobs(expandable_segments=True))
+    changes = variable_changes(
+        {"PYTORCH_HIP_ALLOC_CONF": "max_split_size_mb:64"}, VllmSettings(expandable_segments=True)
+    )
     assert changes == {"PYTORCH_HIP_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
 
 
 @pytest.mark.parametrize(
-    ("settings", "layers", "counts"),
+    ("vllm_flags", "layers", "counts"),
     [
         ({"method": "mtp"}, 1, [6, 3, 1]),
         ({"method": "mtp"}, 2, [6, 1]),
@@ -406,8 +411,8 @@ def test_expandable_segments_go_into_the_variable_that_is_set():
         ({"method": "mtp", "rejection_sample_method": "fly", "fly_window_size": 3}, 1, [6]),
     ],
 )
-def test_only_draft_counts_that_vllm_takes_are_tried(settings, layers, counts):
-    drafting = json.dumps(settings | {"num_speculative_tokens": 12}, separators=(",", ":"))
+def test_only_draft_counts_that_vllm_takes_are_tried(vllm_flags, layers, counts):
+    drafting = json.dumps(vllm_flags | {"num_speculative_tokens": 12}, separators=(",", ":"))
     shape = CONFIGS["deepseek-v2-lite"] | {"model_type": "deepseek_v3", "num_nextn_predict_layers": layers}
     _, setup, asked = scene(f"-sc {drafting}", "0.35.0", shape=shape)
     assert draft_tokens(Problem.of(setup, asked, Policy(), [Attempt(asked, Diagnosis(Stage.PROFILE))])) == counts

@@ -13,8 +13,8 @@ from safeserve.budget.families import FAMILIES
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.cli.main import main
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import NEWEST_KNOWN, Release
+from safeserve.engine.vllm_settings import VllmSettings
 
 from .rigs.harness import ROOT
 from .rigs.oracle.cases import CASES, frozen
@@ -39,7 +39,7 @@ def test_weights_and_cache_agree_with_vllm(case, tmp_path, capsys):
 
 @pytest.mark.parametrize("name", [name for name, config in SHAPES.items() if "hf_quant_config.json" not in config])
 def test_the_least_weights_are_below_the_real_ones(name):
-    least = least_weight_bytes(Setup(Release(), model=Model(read_shape(SHAPES[name]))), Knobs())
+    least = least_weight_bytes(Setup(Release(), model=Model(read_shape(SHAPES[name]))), VllmSettings())
     assert 0.7 < least / FROZEN["answers"][name]["weights_bytes"] < 1
 
 
@@ -87,12 +87,12 @@ def damaged(draw, config):
 @given(st.sampled_from(list(SHAPES.values())).flatmap(damaged))
 def test_any_config_gives_ordered_bounds_or_no_shape(config):
     if shape := read_shape(config):
-        setup, knobs = (
+        setup, settings = (
             Setup(Release(), card=Card("GPU", 80 * GIB, 80 * GIB), model=Model(shape)),
-            Knobs(tensor_parallel=2),
+            VllmSettings(tensor_parallel=2),
         )
-        budget, blocks = estimate(setup, knobs), cache_layout(setup, knobs)
+        budget, blocks = estimate(setup, settings), cache_layout(setup, settings)
         assert budget.kv_cache_bytes_low <= budget.kv_cache_bytes <= budget.kv_cache_bytes_high
-        assert 0 <= least_weight_bytes(setup, knobs) <= budget.weights_bytes
+        assert 0 <= least_weight_bytes(setup, settings) <= budget.weights_bytes
         assert 0 <= blocks.request_bytes(100) <= blocks.request_bytes(10000)
         assert blocks.longest(GIB, setup.length_limit or 1) >= 0

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from safeserve.errors import UsageError
-from safeserve.settings import read_settings
+from safeserve.safe_options import read_safe_options
 
 from .rigs.harness import ROOT, free_port, http, wait_for
 from .rigs.nvml import StubGpu
@@ -79,7 +79,7 @@ def test_metrics_never_take_vllms_port(rig):
 
 def test_a_metrics_target_is_an_address_a_file_or_an_error():
     def read(text):
-        target = read_settings(["--safe-metrics", text])[0].metrics
+        target = read_safe_options(["--safe-metrics", text])[0].metrics
         return target.host, target.port
 
     assert [read(text) for text in (":9400", "[::1]:1", "a.b:2", "m.prom", "./m:1")] == [

@@ -18,8 +18,8 @@ OLD, NEW = "0.35.0", "0.36.0"
 
 
 def costs(version, card="RTX 4090", line="", **variables):
-    command, setup, knobs = scene(line, version, find_card(card).idle())
-    return overhead(replace(setup, options=read_fixed_flags(command, variables)), knobs)
+    command, setup, settings = scene(line, version, find_card(card).idle())
+    return overhead(replace(setup, options=read_fixed_flags(command, variables)), settings)
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def test_rocm_keeps_a_smaller_margin():
 
 def test_a_hybrid_holds_one_more_state_with_decode_context_parallelism():
     def request_bytes(version, line):
-        _, setup, knobs = scene(f"-tp 8 {line}", version, IDLE, CONFIGS["qwen3.5-9b"])
-        return cache_layout(setup, knobs).request_bytes(8192)
+        _, setup, settings = scene(f"-tp 8 {line}", version, IDLE, CONFIGS["qwen3.5-9b"])
+        return cache_layout(setup, settings).request_bytes(8192)
 
     assert request_bytes(NEW, "") == request_bytes(OLD, "") and request_bytes(NEW, "-dcp 2") > request_bytes(
         OLD, "-dcp 2"
@@ -79,7 +79,7 @@ def test_lora_for_the_towers_turns_lora_on(rig):
 def test_proportional_rope_does_not_stretch_the_context():
     shape = SHAPES["qwen3-8b"] | {"rope_scaling": {"rope_type": "proportional", "factor": 4}}
     scenes = (scene("", version, shape=shape) for version in (OLD, NEW))
-    assert [setup.limits(knobs).length for _, setup, knobs in scenes] == [4 * 40960, 40960]
+    assert [setup.limits(settings).length for _, setup, settings in scenes] == [4 * 40960, 40960]
 
 
 @pytest.mark.parametrize(("ending", "item_tokens"), [("items of the maximum feature size.", 4096), ("items.", 5461)])
@@ -97,10 +97,12 @@ def test_the_batch_limit_is_not_read_from_a_compile_range_that_a_speculator_has_
     )
 
 
-@pytest.mark.parametrize("knob", ["kv-fp8", "more-gpus"])
-def test_weights_that_a_daemon_holds_are_not_loaded_a_second_time(knob):
+@pytest.mark.parametrize("setting", ["kv-fp8", "more-gpus"])
+def test_weights_that_a_daemon_holds_are_not_loaded_a_second_time(setting):
     def changes(line):
-        found = remedy(f"--max-model-len 40960 {line}", NEW, Stage.KV_TOO_SMALL, short_cache(40960, 3.5), allowed=knob)
+        found = remedy(
+            f"--max-model-len 40960 {line}", NEW, Stage.KV_TOO_SMALL, short_cache(40960, 3.5), allowed=setting
+        )
         return set(found) if isinstance(found, dict) else set()
 
     moved = {"kv_cache_dtype", "tensor_parallel"}

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from safeserve.engine.command import Command
 from safeserve.engine.flags import CURRENT
 from safeserve.engine.keywords import keywords
-from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import flag_changes, read_settings
 from safeserve.profiles.document import Needs, render
 from scripts.tools import flag_table
 
@@ -50,7 +51,7 @@ IN_FILE = {
     "compilation-config.compile_sizes": "[4]",
     "cudagraph-capture-sizes": [2, 4, 256],
 }
-# For each knob: a remedy's value, and where vLLM's parser puts it.
+# For each setting: a remedy's value, and where vLLM's parser puts it.
 REMEDIES = {
     "utilization": (0.333, "gpu_memory_utilization"),
     "max_model_len": (3000, "max_model_len"),
@@ -95,7 +96,7 @@ def test_vllms_parser_agrees(ask, tmp_path):
     most = {0: 0, None: 1, "?": 1, "+": None}
     assert ours == {option: [name, most[nargs]] for option, (name, nargs) in ask({"ask": "options"}).items()}
 
-    @settings(max_examples=400)
+    @hypothesis_settings(max_examples=400)
     @given(
         st.lists(flag() | st.sampled_from(OTHERS).map(str.split), max_size=6),
         st.sampled_from(["first", "last", "flag", "file"]),
@@ -113,18 +114,18 @@ def test_vllms_parser_agrees(ask, tmp_path):
         before = parse(words)
         assume(before and before["model"] == "m")
         command = Command.parse(words, Release(), config)
-        asked = read_knobs(command, {})
+        asked = read_settings(command, {})
         assert command.model == "m"
-        for knob, (_, name) in REMEDIES.items():
-            assert getattr(asked, knob) == before[name]
+        for setting, (_, name) in REMEDIES.items():
+            assert getattr(asked, setting) == before[name]
         assert asked.max_capture_size == without_sizes(before)[1]
 
-        knobs = replace(asked, **{knob: REMEDIES[knob][0] for knob in changed})
-        knobs = replace(knobs, max_capture_size=16) if fewer_graphs else knobs
-        rewritten = command.changed(flag_changes(command, asked, knobs))
+        settings = replace(asked, **{setting: REMEDIES[setting][0] for setting in changed})
+        settings = replace(settings, max_capture_size=16) if fewer_graphs else settings
+        rewritten = command.changed(flag_changes(command, asked, settings))
         after = parse(rewritten.words)
-        intended = before | {REMEDIES[knob][1]: REMEDIES[knob][0] for knob in changed}
-        assert without_sizes(after) == (without_sizes(intended)[0], knobs.max_capture_size)
+        intended = before | {REMEDIES[setting][1]: REMEDIES[setting][0] for setting in changed}
+        assert without_sizes(after) == (without_sizes(intended)[0], settings.max_capture_size)
 
         (tmp_path / "profile.yaml").write_text(render(rewritten, Needs(), "heading", {}))
         assert parse(["--config", str(tmp_path / "profile.yaml")]) == after

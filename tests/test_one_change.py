@@ -7,7 +7,7 @@ import pytest
 from safeserve.budget.cards import find_card
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
-from safeserve.diagnosis.stages import Diagnosis, Part, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.planning.first_launch import forecast
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
@@ -20,7 +20,7 @@ from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Policy
+from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Policy
 
 from .rigs.models import SHAPES
 from .rigs.runnable_models import CONFIGS
@@ -33,7 +33,7 @@ SERVING = OOM | {"available_kv_bytes": 5.5 * GIB}
 LOGITS_BYTES = 1024 * 151936 * 4  # of 1,024 sequences of Qwen3
 
 
-def oom(stage, site="", part=Part.NONE, **figures):
+def oom(stage, site="", part=FailureDetail.NONE, **figures):
     return diagnosis(stage, OOM | figures, part=part, site=site)
 
 
@@ -48,7 +48,7 @@ def decide(line, *failures, version="0.35.0", card=IDLE, shape=SHAPES["qwen3-8b"
     for failure in failures:
         history.append(Attempt(launches[-1], failure, card, Outcome.WENT_DOWN if served else Outcome.FAILED, served))
         outcome = choose(setup, asked, Policy(**policy), history)
-        launches += [] if isinstance(outcome, DeadEnd) else [outcome.knobs]
+        launches += [] if isinstance(outcome, NoRemedy) else [outcome.settings]
     return launches, outcome
 
 
@@ -57,17 +57,17 @@ def moved(launches):
 
 
 @pytest.mark.parametrize(
-    ("site", "knob"),
+    ("site", "setting"),
     [
         ("sampler", "max_num_seqs"),
         ("linear attention", "max_num_batched_tokens"),
         ("experts", "max_num_batched_tokens"),
     ],
 )
-def test_the_frames_pick_the_one_limit_that_falls(site, knob):
+def test_the_frames_pick_the_one_limit_that_falls(site, setting):
     line = "--max-model-len 4096 --max-num-batched-tokens 16384 --max-num-seqs 1024"
     launches, chosen = decide(line, oom(Stage.PROFILE, site, tried_bytes=3 * GIB))
-    assert moved(launches) - HEADROOM == {knob}
+    assert moved(launches) - HEADROOM == {setting}
     assert "which follows the" in chosen.why and "frees about" in chosen.why
 
 
@@ -109,7 +109,7 @@ def test_a_launch_that_passes_rules_out_the_larger_guesses():
     _, setup, asked = scene(ESTIMATED, "0.35.0")
     failed = Attempt(asked, oom(Stage.WARMUP, "workspace", available_kv_bytes=5.5 * GIB), IDLE)
     passed = Attempt(replace(asked, utilization=0.89), Diagnosis(Stage.NONE), IDLE)
-    before, after = (predict(learn(setup, history), passed.knobs).chance for history in ([failed], [failed, passed]))
+    before, after = (predict(learn(setup, history), passed.settings).chance for history in ([failed], [failed, passed]))
     assert before < 0.6 and after > 0.85
 
 
@@ -153,11 +153,11 @@ def test_no_limit_falls_much_further_than_it_must():
 @pytest.mark.parametrize("part", ["", "trial"])
 def test_graphs_cover_every_batch_that_can_run(part):
     _, setup, _ = scene("", "0.30.0")
-    failure = Diagnosis(Stage.GRAPH_CAPTURE, CAPTURE | {"tried_bytes": GIB}, part=Part(part))
+    failure = Diagnosis(Stage.GRAPH_CAPTURE, CAPTURE | {"tried_bytes": GIB}, part=FailureDetail(part))
     launches, _ = decide(
         "--max-model-len 4096", failure, failure, version="0.30.0", locked=frozenset({"gpu-memory-utilization"})
     )
-    limits = [setup.limits(knobs) for knobs in launches[1:] if not knobs.eager]
+    limits = [setup.limits(settings) for settings in launches[1:] if not settings.eager]
     assert limits and all(one.seqs <= one.capture_size < 512 for one in limits)
 
 
@@ -191,15 +191,15 @@ def test_a_utilization_that_has_overrun_is_not_exceeded():
     _, setup, asked = scene("--max-model-len 40960", "0.30.0")
     overrun = Attempt(asked, oom(Stage.WARMUP, "sampler", available_kv_bytes=5.7 * GIB), IDLE)
     short = Attempt(replace(asked, max_num_seqs=8), Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.4)), IDLE)
-    assert choose(setup, asked, Policy(), [short]).knobs.utilization > 0.92
-    assert (choose(setup, asked, Policy(), [overrun, short]).knobs.utilization or 0.92) <= 0.92
+    assert choose(setup, asked, Policy(), [short]).settings.utilization > 0.92
+    assert (choose(setup, asked, Policy(), [overrun, short]).settings.utilization or 0.92) <= 0.92
 
 
 def test_the_same_launch_follows_once_a_neighbour_has_left():
     _, setup, asked = scene("--max-model-len 4096", "0.30.0")
     crowded = replace(IDLE, free_bytes=10 * GIB, dedicated=False)
     chosen = choose(setup, asked, Policy(), [Attempt(asked, Diagnosis(Stage.WEIGHTS), crowded)])
-    assert chosen.knobs == asked and "has released its memory" in chosen.why
+    assert chosen.settings == asked and "has released its memory" in chosen.why
 
 
 def test_weights_are_proved_not_to_fit_beside_a_neighbour():
@@ -212,7 +212,7 @@ def test_a_command_is_not_refused_where_only_the_estimate_sees_no_way():
     _, setup, asked = scene("--max-model-len 8192 --max-num-batched-tokens 131072", "0.30.0", card)
     policy = Policy(locked=frozenset({"max-num-batched-tokens"}))
     failure = Attempt(asked, certain_failure(setup, asked, policy), card, Outcome.PREDICTED)
-    assert isinstance(choose(setup, asked, policy, [failure]), DeadEnd)
+    assert isinstance(choose(setup, asked, policy, [failure]), NoRemedy)
     assert forecast(setup, asked, policy).outcome is None
 
 
@@ -224,9 +224,9 @@ def test_a_dead_end_comes_only_after_the_leanest_settings_have_failed():
     policy = {"card": None, "shape": None, "locked": frozenset({"max-model-len"})}
     for count in range(1, 9):
         launches, outcome = decide("--max-model-len 32768", *[short] * count, **policy)
-        if isinstance(outcome, DeadEnd):
+        if isinstance(outcome, NoRemedy):
             break
-    assert isinstance(outcome, DeadEnd) and any(knobs.eager and knobs.max_num_seqs == 8 for knobs in launches)
+    assert isinstance(outcome, NoRemedy) and any(settings.eager and settings.max_num_seqs == 8 for settings in launches)
 
 
 def test_a_pinned_cache_keeps_some_slack():
@@ -239,7 +239,7 @@ def test_a_saved_startup_plan_is_turned_off_along_with_a_lower_utilization():
     _, setup, asked = scene(ESTIMATED, "0.35.0")
     asked = replace(asked, startup_plan=1)
     chosen = choose(setup, asked, Policy(), [Attempt(asked, oom(Stage.WARMUP, "workspace", **SERVING), IDLE)])
-    assert chosen.knobs.utilization < 0.92 and chosen.knobs.startup_plan == 0
+    assert chosen.settings.utilization < 0.92 and chosen.settings.startup_plan == 0
 
 
 def test_a_preference_decides_between_the_context_and_speed():
@@ -263,7 +263,7 @@ def test_a_restart_shortens_the_context_only_if_allowed():
     line = "--max-model-len 40960 --enforce-eager --max-num-seqs 8 --max-num-batched-tokens 256"
     line += " --kv-cache-memory-bytes 5800M"
     launches, end = decide(line, failure, served=40960)
-    assert isinstance(end, DeadEnd) and any("--safe-allow shorter-context" in way.text for way in end.ways_out)
+    assert isinstance(end, NoRemedy) and any("--safe-allow shorter-context" in way.text for way in end.ways_out)
     launches, _ = decide(line, failure, served=40960, allowed=frozenset({"shorter-context"}))
     assert 2048 <= launches[-1].max_model_len < 40960
 
@@ -297,10 +297,10 @@ def test_a_start_that_was_ended_for_better_settings_is_gone_back_to_when_those_f
     worked, hoped = (replace(asked, max_num_batched_tokens=tokens) for tokens in (2048, 4096))
     history = [
         Attempt(asked, oom(Stage.PROFILE, "forward", tried_bytes=3 * GIB), IDLE),
-        Attempt(worked, Diagnosis(Stage.NONE, {"available_kv_bytes": 5.5 * GIB}, part=Part.REJECTED), IDLE),
+        Attempt(worked, Diagnosis(Stage.NONE, {"available_kv_bytes": 5.5 * GIB}, part=FailureDetail.REJECTED), IDLE),
         Attempt(hoped, oom(Stage.PROFILE, "forward", tried_bytes=0.75 * GIB), IDLE),
     ]
-    assert choose(setup, asked, Policy(), history).knobs == worked
+    assert choose(setup, asked, Policy(), history).settings == worked
 
 
 @pytest.mark.parametrize(("ranks", "logged_gib"), [(1, 0.3), (2, 0.74)])
@@ -339,8 +339,8 @@ def test_the_last_resort_after_an_overrun_leaves_much_room_but_keeps_a_cache_for
     _, setup, typed = scene("--max-model-len 4096 --gpu-memory-utilization 0.92", "0.30.0")
     failure = Attempt(typed, oom(Stage.WARMUP, "sampler", available_kv_bytes=5.5 * GIB), IDLE)
     problem = Problem.of(setup, typed, Policy(), [failure])
-    knobs = Search(problem).last_resort()
-    assert knobs.utilization < 0.8 and predict(problem.costs, knobs).cache_bytes > GIB
+    settings = Search(problem).last_resort()
+    assert settings.utilization < 0.8 and predict(problem.calibrated, settings).cache_bytes > GIB
 
 
 def test_a_pin_writes_out_every_default_that_differs_between_cards():

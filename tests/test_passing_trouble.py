@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.store import Profile, Store, stem_of
 from safeserve.remedies.types import Attempt
@@ -88,16 +88,21 @@ def test_a_damaged_profile_gets_one_warning_and_is_kept(store, suffix, damage):
 
 
 @pytest.mark.parametrize(
-    ("knobs", "has_digest"),
+    ("settings", "has_digest"),
     [({"max_model_len": 12}, True), ({"utilization": float("nan")}, False), ({"max_num_seqs": -3}, False)],
 )
-def test_damaged_progress_gets_one_warning(store, knobs, has_digest):
+def test_damaged_progress_gets_one_warning(store, settings, has_digest):
     progress = ProgressFile(store, SAVED.record.fingerprint)
-    progress.save(None, [Attempt(Knobs(), Diagnosis(Stage.KV_NONE, {"a_bytes": 1}))], Knobs(max_model_len=1234), None)
-    assert progress.load(None).next_knobs.max_model_len == 1234
+    progress.save(
+        None,
+        [Attempt(VllmSettings(), Diagnosis(Stage.KV_NONE, {"a_bytes": 1}))],
+        VllmSettings(max_model_len=1234),
+        None,
+    )
+    assert progress.load(None).next_settings.max_model_len == 1234
     (path,) = store.folder.glob("progress/*")
     saved = json.loads(path.read_text())
-    saved["next_knobs"] |= knobs
+    saved["next_knobs"] |= settings
     path.write_text(json.dumps(saved | ({} if has_digest else {"sha256": None})))
     assert progress.load(None) is progress.load(None) is None and len(store.warnings) == 1
 

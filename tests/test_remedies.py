@@ -1,23 +1,24 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import estimate
 from safeserve.budget.setup import Card
-from safeserve.diagnosis.stages import Diagnosis, Part, Stage
-from safeserve.engine.knobs import AUTO, FLAGS, Knobs, flag_changes, read_knobs
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
+from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings, flag_changes, read_settings
 from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
-from safeserve.remedies.knob_table import KNOBS, PERMISSIONS, ROWS
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Policy
-from safeserve.settings import read_settings
+from safeserve.remedies.setting_table import PERMISSIONS, ROWS, SEARCHED
+from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Policy
+from safeserve.safe_options import read_safe_options
 from scripts.benchmark import product, rivals, scoring
 from scripts.benchmark.situations import Situation, situation
 
@@ -27,16 +28,16 @@ from .rigs.scenes import CAPTURE, GIB, IDLE, MIB, OOM, remedy, scene, short_cach
 from .rigs.standin.ledger import Flags, World
 
 
-def test_every_knob_has_a_row_or_a_cure():
-    assert {knob.name for knob in KNOBS} | {cure.knob for cure in CURES} == ROWS.keys() == FLAGS.keys()
+def test_every_setting_has_a_row_or_a_cure():
+    assert {setting.name for setting in SEARCHED} | {cure.setting for cure in CURES} == ROWS.keys() == FLAGS.keys()
 
 
 @pytest.mark.parametrize("version", ["0.8.5", "0.11.0", "0.30.0", "0.35.0"])
 @pytest.mark.parametrize("line", ["", "-tp 2 --enforce-eager", "--kv-cache-memory-bytes 3G"])
 def test_before_any_launch_the_search_expects_the_cache_that_plan_shows(version, line):
     _, setup, asked = scene(line, version)
-    costs = learn(setup, [Attempt(asked, Diagnosis(Stage.NONE), IDLE, Outcome.PREDICTED)])
-    assert predict(costs, asked).cache_bytes == pytest.approx(estimate(setup, asked).kv_cache_bytes, abs=64 * MIB)
+    calibrated = learn(setup, [Attempt(asked, Diagnosis(Stage.NONE), IDLE, Outcome.PREDICTED)])
+    assert predict(calibrated, asked).cache_bytes == pytest.approx(estimate(setup, asked).kv_cache_bytes, abs=64 * MIB)
 
 
 def test_lower_utilization_is_used_for_a_capture_oom_only_where_it_can_help():
@@ -94,17 +95,21 @@ def test_without_nvml_a_typed_context_gets_other_savings_before_it_shrinks():
 
 def test_auto_that_overshoots_a_typed_context_goes_back_to_it():
     _, setup, asked = scene("--max-model-len 8192", "0.30.0")
-    knobs = replace(asked, max_model_len=AUTO, max_num_seqs=128)
+    settings = replace(asked, max_model_len=AUTO, max_num_seqs=128)
     found = shortfall_in_log(
-        scene("", "0.35.0")[1], Policy(), asked, knobs, Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1})
+        scene("", "0.35.0")[1],
+        Policy(),
+        asked,
+        settings,
+        Diagnosis(Stage.NONE, {"final_len": 9000, "max_concurrency": 1}),
     )
-    assert choose(setup, asked, Policy(), [Attempt(knobs, found)]).knobs.max_model_len == 8192
+    assert choose(setup, asked, Policy(), [Attempt(settings, found)]).settings.max_model_len == 8192
 
 
 @pytest.mark.parametrize("typed", [False, True])
 def test_a_floor_binds_the_users_own_auto_only_if_typed_even_at_its_default(typed):
-    asked, seen = Knobs(max_model_len=AUTO), Diagnosis(Stage.NONE, {"final_len": 1500})
-    policy = read_settings(["--safe-min-len", "2048"] * typed)[0].policy
+    asked, seen = VllmSettings(max_model_len=AUTO), Diagnosis(Stage.NONE, {"final_len": 1500})
+    policy = read_safe_options(["--safe-min-len", "2048"] * typed)[0].policy
     assert bool(shortfall_in_log(scene("", "0.35.0")[1], policy, asked, asked, seen)) == typed
 
 
@@ -125,27 +130,27 @@ def test_only_a_context_that_was_cut_needlessly_is_taken_back(earlier, concurren
     history = [first, Attempt(cut, Diagnosis(Stage.NONE, {"final_len": 4096, "max_concurrency": concurrency}))]
     assert needless_cuts(setup, asked, Policy(), history) == taken_back
     if taken_back:
-        assert 2 * 4096 < choose(setup, asked, Policy(), history).knobs.max_model_len <= 8 * 4096
+        assert 2 * 4096 < choose(setup, asked, Policy(), history).settings.max_model_len <= 8 * 4096
 
 
-@pytest.mark.parametrize(("allowed", "knob"), [("more-gpus", "tensor_parallel"), ("cpu-offload", "cpu_offload_gb")])
-def test_weights_that_a_neighbour_crowds_out_get_the_allowed_remedy(allowed, knob):
+@pytest.mark.parametrize(("allowed", "setting"), [("more-gpus", "tensor_parallel"), ("cpu-offload", "cpu_offload_gb")])
+def test_weights_that_a_neighbour_crowds_out_get_the_allowed_remedy(allowed, setting):
     card = replace(IDLE, free_bytes=14 * GIB, dedicated=False)
     figures = {"free_bytes": 13.6 * GIB, "total_bytes": 24 * GIB, "requested_bytes": 22 * GIB}
     changes = remedy("", "0.30.0", Stage.FREE_MEMORY, figures, card=card, allowed=allowed)
-    assert knob in changes and float(changes["utilization"]) < 13.6 / 24
+    assert setting in changes and float(changes["utilization"]) < 13.6 / 24
 
 
 def test_no_cache_at_all_is_never_answered_with_a_shorter_context_alone():
     _, setup, asked = scene("--max-model-len 16384 --gpu-memory-utilization 0.68", "0.21.0", None)
-    knobs, history = asked, []
+    settings, history = asked, []
     figures = {"available_kv_bytes": -0.2 * GIB, "weights_bytes": 15.27 * GIB}
     while len(history) < 8:
-        history.append(Attempt(knobs, Diagnosis(Stage.KV_NONE, figures)))
-        if isinstance(outcome := choose(setup, asked, Policy(), history), DeadEnd):
+        history.append(Attempt(settings, Diagnosis(Stage.KV_NONE, figures)))
+        if isinstance(outcome := choose(setup, asked, Policy(), history), NoRemedy):
             break
-        assert knobs.differences(outcome.knobs) != ["max_model_len"]
-        knobs = outcome.knobs
+        assert settings.differences(outcome.settings) != ["max_model_len"]
+        settings = outcome.settings
     assert len(history) > 1
 
 
@@ -153,11 +158,11 @@ def test_batch_limits_that_save_nothing_soon_give_way_to_eager_mode():
     _, setup, asked = scene("", "0.11.0", None)
     cut = replace(asked, max_model_len=2048, max_num_seqs=32, max_num_batched_tokens=512)
     history = [
-        Attempt(knobs, Diagnosis(Stage.KV_TOO_SMALL, short_cache(length, 0.05)))
-        for knobs, length in ((asked, 40960), (cut, 2048))
+        Attempt(settings, Diagnosis(Stage.KV_TOO_SMALL, short_cache(length, 0.05)))
+        for settings, length in ((asked, 40960), (cut, 2048))
     ]
-    history.append(replace(history[1], knobs=choose(setup, asked, Policy(), history).knobs))
-    assert history[2].knobs.eager or choose(setup, asked, Policy(), history).knobs.eager
+    history.append(replace(history[1], settings=choose(setup, asked, Policy(), history).settings))
+    assert history[2].settings.eager or choose(setup, asked, Policy(), history).settings.eager
 
 
 def test_a_desktop_is_left_a_gib():
@@ -174,12 +179,12 @@ def test_changes_to_outputs_or_hardware_are_advised_until_allowed():
     end = remedy(line, "0.30.0", Stage.KV_TOO_SMALL, figures, locked="max-model-len")
     assert "GiB short of 40,960 tokens" in end.reason
     assert any("--kv-cache-dtype fp8" in " ".join(way.flags) for way in end.ways_out)
-    for allowed, knob in (
+    for allowed, setting in (
         ("kv-fp8", "kv_cache_dtype"),
         ("more-gpus", "tensor_parallel"),
         ("cpu-offload", "cpu_offload_gb"),
     ):
-        assert knob in remedy(line, "0.30.0", Stage.KV_TOO_SMALL, figures, locked="max-model-len", allowed=allowed)
+        assert setting in remedy(line, "0.30.0", Stage.KV_TOO_SMALL, figures, locked="max-model-len", allowed=allowed)
 
 
 def test_an_encoder_that_runs_out_of_memory_gets_fewer_media_only_if_allowed():
@@ -200,8 +205,8 @@ def test_state_blocks_are_counted_before_an_extensible_cache_shrinks():
     _, setup, asked = scene("--max-model-len 8192", "0.35.0", Card("GPU", 80 * GIB, 80 * GIB), CONFIGS["qwen3.5-27b"])
     # What the official vLLM logged on the simulated GPU.
     figures = {"state_blocks": 513, "available_kv_bytes": 26.08 * GIB, "weights_bytes": 50.13 * GIB}
-    costs = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
-    assert costs.state_bytes == pytest.approx(cache_layout(setup, asked).block_bytes, rel=0.01)
+    calibrated = learn(setup, [Attempt(asked, Diagnosis(Stage.STATE_BLOCKS, figures), setup.card)])
+    assert calibrated.state_bytes == pytest.approx(cache_layout(setup, asked).block_bytes, rel=0.01)
 
 
 @pytest.mark.parametrize(("seqs", "certain"), [(605, False), (1024, True)])
@@ -232,18 +237,20 @@ def test_a_context_that_fills_a_pinned_cache_is_no_bar_to_a_restart():
 @pytest.mark.parametrize("floor", [8, 100, 256])
 def test_sequences_never_fall_below_their_floor(floor):
     _, setup, asked = scene("--max-model-len 4096", "0.35.0")
-    history = [Attempt(asked, Diagnosis(Stage.WARMUP, OOM, part=Part.SAMPLER))]
-    while not isinstance(outcome := choose(setup, asked, Policy(min_seqs=floor), history), DeadEnd):
-        history.append(replace(history[0], knobs=outcome.knobs))
-    fewest = min(setup.limits(attempt.knobs).seqs for attempt in history)
+    history = [Attempt(asked, Diagnosis(Stage.WARMUP, OOM, part=FailureDetail.SAMPLER))]
+    while not isinstance(outcome := choose(setup, asked, Policy(min_seqs=floor), history), NoRemedy):
+        history.append(replace(history[0], settings=outcome.settings))
+    fewest = min(setup.limits(attempt.settings).seqs for attempt in history)
     assert floor <= fewest < 2 * floor
 
 
-def test_the_same_stage_after_a_cut_turns_the_search_to_other_knobs():
+def test_the_same_stage_after_a_cut_turns_the_search_to_other_settings():
     _, setup, asked = scene("", "0.35.0")
     lean = replace(asked, max_num_seqs=8, max_num_batched_tokens=256)
-    history = [Attempt(knobs, Diagnosis(Stage.PROFILE, OOM, part=Part.FORWARD)) for knobs in (asked, lean)]
-    assert 0 < choose(setup, asked, Policy(), history).knobs.max_model_len < 40960
+    history = [
+        Attempt(settings, Diagnosis(Stage.PROFILE, OOM, part=FailureDetail.FORWARD)) for settings in (asked, lean)
+    ]
+    assert 0 < choose(setup, asked, Policy(), history).settings.max_model_len < 40960
 
 
 @pytest.mark.parametrize(
@@ -273,19 +280,19 @@ def test_with_speculation_the_cap_on_decode_graphs_counts_requests():
     [
         ({"cause": "KeyError: 7"}, True),
         ({"cause": "gated repo", "fix": "Set HF_TOKEN."}, False),
-        ({"part": Part.SIGNAL}, False),
+        ({"part": FailureDetail.SIGNAL}, False),
     ],
 )
 def test_a_risky_change_is_withdrawn_once_after_a_death_that_is_not_recognised(death, withdrawn):
     _, setup, asked = scene("--max-model-len 4096", "0.30.0")
     history = [Attempt(asked, Diagnosis(Stage.WARMUP, CAPTURE | {"reserved_unallocated_bytes": 3 * GIB}))]
-    history.append(Attempt(choose(setup, asked, Policy(), history).knobs, Diagnosis(Stage.NOT_MEMORY, **death)))
+    history.append(Attempt(choose(setup, asked, Policy(), history).settings, Diagnosis(Stage.NOT_MEMORY, **death)))
     outcome = choose(setup, asked, Policy(), history)
-    assert history[1].knobs.expandable_segments and isinstance(outcome, DeadEnd) != withdrawn
+    assert history[1].settings.expandable_segments and isinstance(outcome, NoRemedy) != withdrawn
     if withdrawn:
-        assert outcome.withdraws and not outcome.knobs.expandable_segments
-        history.append(replace(history[1], knobs=replace(outcome.knobs, eager=True)))
-        assert isinstance(choose(setup, asked, Policy(), history), DeadEnd)
+        assert outcome.withdraws and not outcome.settings.expandable_segments
+        history.append(replace(history[1], settings=replace(outcome.settings, eager=True)))
+        assert isinstance(choose(setup, asked, Policy(), history), NoRemedy)
 
 
 def test_a_crash_that_names_a_changed_flag_is_no_rejection_once_the_server_has_been_up():
@@ -294,17 +301,17 @@ def test_a_crash_that_names_a_changed_flag_is_no_rejection_once_the_server_has_b
     history = [Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL)), Attempt(replace(asked, max_model_len=16384), crash)]
     assert choose(setup, asked, Policy(), history).withdraws
     assert isinstance(
-        choose(setup, asked, Policy(), [history[0], replace(history[1], outcome=Outcome.WENT_DOWN)]), DeadEnd
+        choose(setup, asked, Policy(), [history[0], replace(history[1], outcome=Outcome.WENT_DOWN)]), NoRemedy
     )
 
 
 def test_an_oom_of_unknown_stage_on_an_unknown_model_gets_room_first_and_no_guessed_context():
     _, setup, asked = scene("", "0.15.1", None, None)
     history = [Attempt(asked, Diagnosis(Stage.UNKNOWN_OOM))]
-    while not isinstance(outcome := choose(setup, asked, Policy(), history), DeadEnd):
-        history.append(replace(history[0], knobs=outcome.knobs))
-    assert history[1].knobs.utilization < 0.9 and not history[1].knobs.eager and len(history) > 3
-    assert {attempt.knobs.max_model_len for attempt in history} == {None}
+    while not isinstance(outcome := choose(setup, asked, Policy(), history), NoRemedy):
+        history.append(replace(history[0], settings=outcome.settings))
+    assert history[1].settings.utilization < 0.9 and not history[1].settings.eager and len(history) > 3
+    assert {attempt.settings.max_model_len for attempt in history} == {None}
 
 
 TYPED = [
@@ -325,24 +332,33 @@ failures = st.builds(
     Diagnosis,
     st.sampled_from([stage for stage in Stage if stage not in (Stage.HOST_MEMORY, Stage.SHM) and stage.is_memory]),
     figures | st.sampled_from([OOM, CAPTURE, short_cache(40960, 3)]),
-    part=st.sampled_from([Part.NONE, Part.SAMPLER, Part.FORWARD, Part.ENCODER, Part.COMPILE, Part.TRIAL]),
+    part=st.sampled_from(
+        [
+            FailureDetail.NONE,
+            FailureDetail.SAMPLER,
+            FailureDetail.FORWARD,
+            FailureDetail.ENCODER,
+            FailureDetail.COMPILE,
+            FailureDetail.CUDAGRAPH_PROFILING,
+        ]
+    ),
 )
 
 
-def assert_vllm_accepts(command, setup, asked, knobs):
+def assert_vllm_accepts(command, setup, asked, settings):
     """The constraints between flags that vLLM enforces, read from the flags as emitted."""
-    emitted = command.changed(flag_changes(command, asked, knobs))
-    again, before = read_knobs(emitted, {}), setup.limits(asked)
+    emitted = command.changed(flag_changes(command, asked, settings))
+    again, before = read_settings(emitted, {}), setup.limits(asked)
     seqs, graphs = again.max_num_seqs or before.seqs, emitted.mapping("compilation-config")
     if again.max_num_batched_tokens != asked.max_num_batched_tokens:
-        assert again.max_num_batched_tokens >= seqs * (1 + setup.options.speculative_tokens)
+        assert again.max_num_batched_tokens >= seqs * (1 + setup.fixed_flags.speculative_tokens)
         assert again.max_num_batched_tokens >= (again.max_capture_size or 0)
         assert not command.given("disable-chunked-mm-input") and not command.given("enable-chunked-prefill")
     assert seqs >= int(command.text("max-num-active-seqs") or 1)
     if again.max_model_len not in (None, AUTO):
         assert again.max_model_len >= int(command.text("long-prefill-token-threshold") or 1)
     if again.max_capture_size != asked.max_capture_size:
-        assert again.max_capture_size > setup.options.speculative_tokens
+        assert again.max_capture_size > setup.fixed_flags.speculative_tokens
         old = emitted.values("cudagraph-capture-sizes"), graphs.get("max_cudagraph_capture_size")
         assert not (any(old) and "max_prefill_cudagraph_capture_tokens" in graphs)
         assert not all(old) or int(old[0][-1]) == old[1]
@@ -350,7 +366,7 @@ def assert_vllm_accepts(command, setup, asked, knobs):
 
 
 @pytest.mark.slow
-@settings(max_examples=50)
+@hypothesis_settings(max_examples=50)
 @given(
     st.lists(st.sampled_from(TYPED), max_size=4),
     st.sampled_from(["0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0"]),
@@ -368,32 +384,32 @@ def assert_vllm_accepts(command, setup, asked, knobs):
 )
 def test_any_run_of_failures_ends_within_the_rules(typed, version, card, shape, policy, cycle):
     command, setup, asked = scene(" ".join(typed), version, card, shape)
-    knobs, history = asked, []
+    settings, history = asked, []
     for launch in range(30):
-        history.append(Attempt(knobs, cycle[launch % len(cycle)], card))
+        history.append(Attempt(settings, cycle[launch % len(cycle)], card))
         outcome = choose(setup, asked, policy, history)
-        if isinstance(outcome, DeadEnd):
+        if isinstance(outcome, NoRemedy):
             return
-        knobs = outcome.knobs
-        repeats = sum(attempt.knobs == knobs for attempt in history)
+        settings = outcome.settings
+        repeats = sum(attempt.settings == settings for attempt in history)
         assert repeats == 0 or (repeats == 1 and history[-1].diagnosis.stage is Stage.PROFILING_RACE)
         assert outcome.changes or repeats
-        assert not flag_changes(command, asked, knobs).keys() & policy.locked
-        if knobs.max_model_len not in (asked.max_model_len, AUTO):
+        assert not flag_changes(command, asked, settings).keys() & policy.locked
+        if settings.max_model_len not in (asked.max_model_len, AUTO):
             stated = [a.diagnosis.figures["max_model_len"] for a in history if a.diagnosis.figures.get("max_model_len")]
-            assert knobs.max_model_len >= min(policy.min_len, setup.limits(asked).length or 10**9, *stated)
-            assert asked.max_model_len in (None, AUTO) or knobs.max_model_len <= asked.max_model_len
-        assert knobs.max_num_seqs == asked.max_num_seqs or knobs.max_num_seqs >= policy.min_seqs
+            assert settings.max_model_len >= min(policy.min_len, setup.limits(asked).length or 10**9, *stated)
+            assert asked.max_model_len in (None, AUTO) or settings.max_model_len <= asked.max_model_len
+        assert settings.max_num_seqs == asked.max_num_seqs or settings.max_num_seqs >= policy.min_seqs
         if "more-memory" not in policy.allowed:
-            assert not asked.utilization or knobs.utilization <= asked.utilization
-            assert not asked.kv_cache_bytes or knobs.kv_cache_bytes <= asked.kv_cache_bytes
-        for knob, permission in (
+            assert not asked.utilization or settings.utilization <= asked.utilization
+            assert not asked.kv_cache_bytes or settings.kv_cache_bytes <= asked.kv_cache_bytes
+        for setting, permission in (
             ("kv_cache_dtype", "kv-fp8"),
             ("tensor_parallel", "more-gpus"),
             ("text_only", "text-only"),
         ):
-            assert permission in policy.allowed or knob not in asked.differences(knobs)
-        assert_vllm_accepts(command, setup, asked, knobs)
+            assert permission in policy.allowed or setting not in asked.differences(settings)
+        assert_vllm_accepts(command, setup, asked, settings)
     pytest.fail("the remedies never ran out")
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from safeserve.diagnosis.reader import LogReader
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.exports import FORMATS
 from safeserve.run.invocation import Invocation
@@ -54,9 +54,9 @@ def test_a_profile_made_with_a_key_does_not_start_without_one(rig, given_by):
 
 def written(*words):
     """The printed command as the console shows it, and the profile."""
-    invocation = Invocation(Command.parse(["m", *words], Release()), {}, Knobs())
+    invocation = Invocation(Command.parse(["m", *words], Release()), {}, VllmSettings())
     profile = render(invocation.command, Needs.of(invocation.command, {}), "", {})
-    return invocation, invocation.scrubber(str(invocation.printed(Knobs()))), profile
+    return invocation, invocation.scrubber(str(invocation.printed(VllmSettings()))), profile
 
 
 @pytest.mark.parametrize(

@@ -169,11 +169,11 @@ def test_a_typed_context_that_is_cut_in_any_case_does_not_starve_the_other_serve
 
 
 def rehearsed(*attempts, least_free_bytes=GIB, **policy):
-    """Each attempt is its changes to the typed knobs, and its diagnosis. The last one has held the load."""
+    """Each attempt is its changes to the typed settings, and its diagnosis. The last one has held the load."""
     _, setup, typed = scene("--gpu-memory-utilization 0.92", "0.30.0")
     starts = [Attempt(replace(typed, **changes), found, setup.card) for changes, found in attempts]
     starts[-1] = replace(starts[-1], outcome=Outcome.HELD_LOAD)
-    launched = Launched(starts, Remedy(starts[-1].knobs, ""), least_free_bytes)
+    launched = Launched(starts, Remedy(starts[-1].settings, ""), least_free_bytes)
     return as_rehearsed(replace(setup, is_emulated=True), typed, Policy(**policy), launched)
 
 
@@ -191,10 +191,10 @@ def test_a_rehearsal_is_sure_only_beyond_the_emulators_error():
 def test_a_context_that_a_rehearsal_shortens_allows_for_the_emulators_error(cache_gib, verdict):
     short, longest = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, cache_gib)), int(cache_gib * GIB // 147456)
     found = rehearsed(({}, short), ({"max_model_len": longest}, held_with(cache_gib)))
-    assert found.verdict == verdict and 2000 < longest - found.knobs.max_model_len < 2600  # 300 MiB is 2,133 tokens.
+    assert found.verdict == verdict and 2000 < longest - found.settings.max_model_len < 2600  # 300 MiB is 2,133 tokens.
 
 
 def test_the_allowance_for_the_emulators_error_never_goes_below_the_shortest_context_permitted():
     short, longest = Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 4)), 4 * GIB // 147456
     found = rehearsed(({}, short), ({"max_model_len": longest}, held_with(4)), min_len=longest - 1000)
-    assert (found.verdict, found.knobs.max_model_len) == ("uncertain", longest)
+    assert (found.verdict, found.settings.max_model_len) == ("uncertain", longest)

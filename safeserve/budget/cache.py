@@ -10,8 +10,8 @@ from safeserve.budget.parts import Cache, Kind, Pages, State, Tokens
 from safeserve.budget.setup import Model, Setup
 from safeserve.budget.weights import activation_dtype_bytes
 from safeserve.engine.fixed_flags import FixedFlags
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Release
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.units import ceil_div, round_up
 
 _NO_LIMIT = 2**62
@@ -79,7 +79,7 @@ class CacheLayout:
 class _PageInputs:
     """All that the size of a page depends on, besides the model."""
 
-    options: FixedFlags
+    fixed_flags: FixedFlags
     release: Release
     tensor: int
     dtype: str | None
@@ -91,24 +91,24 @@ def _token_bytes(cache: Tokens, inputs: _PageInputs) -> int:
     dtype = inputs.dtype or ""
     if "fp8" in dtype and cache.packed_fp8_bytes and (inputs.packs_fp8 or dtype == "fp8_ds_mla"):
         return cache.packed_fp8_bytes
-    element = 1 if "8" in dtype else _FP4_BYTES if "fp4" in dtype else activation_dtype_bytes(inputs.options)
+    element = 1 if "8" in dtype else _FP4_BYTES if "fp4" in dtype else activation_dtype_bytes(inputs.fixed_flags)
     return max(1, int(max(1, cache.heads // inputs.tensor) * cache.elements * element) + cache.fixed_bytes)
 
 
 def _state_bytes(state: State, inputs: _PageInputs) -> int:
-    options, tensor = inputs.options, inputs.tensor
-    element = activation_dtype_bytes(options)
-    float32 = state.float32 if options.state_dtype in (None, "auto") else options.state_dtype == "float32"
+    fixed_flags, tensor = inputs.fixed_flags, inputs.tensor
+    element = activation_dtype_bytes(fixed_flags)
+    float32 = state.float32 if fixed_flags.state_dtype in (None, "auto") else fixed_flags.state_dtype == "float32"
     channels = state.channels + max(state.groups, tensor) * state.group_channels
-    convolution = channels * (state.kernel - 1 + options.speculative_tokens) * element
+    convolution = channels * (state.kernel - 1 + fixed_flags.speculative_tokens) * element
     return max(1, (convolution + state.recurrent * (4 if float32 else element)) // tensor)
 
 
-def _caches(model: Model, options: FixedFlags) -> Counter[Cache]:
+def _caches(model: Model, fixed_flags: FixedFlags) -> Counter[Cache]:
     caches = Counter(dict(model.shape.caches))
     if model.draft:
         caches.update(dict(model.draft.shape.caches))
-    elif options.own_draft_layers:
+    elif fixed_flags.own_draft_layers:
         caches.update(dict(model.shape.draft_caches))
     return caches
 
@@ -116,7 +116,7 @@ def _caches(model: Model, options: FixedFlags) -> Counter[Cache]:
 def _block_tokens(caches: Counter[Cache], inputs: _PageInputs) -> int:
     """In a hybrid, blocks grow until a page of attention can hold a state."""
     default = _BLOCK_TOKENS if inputs.release.has(Feature.EXTENSIBLE_CACHE) else _OLD_BLOCK_TOKENS
-    block = inputs.options.block_size or default
+    block = inputs.fixed_flags.block_size or default
     tokens = [cache for cache in caches if isinstance(cache, Tokens)]
     states = [_state_bytes(cache, inputs) for cache in caches if isinstance(cache, State)]
     if not (tokens and states):
@@ -127,31 +127,31 @@ def _block_tokens(caches: Counter[Cache], inputs: _PageInputs) -> int:
 
 def _keeps_everything(cache: Tokens, caches: Counter[Cache], inputs: _PageInputs) -> bool:
     """Without the hybrid cache manager, local layers beside global ones keep the whole context too."""
-    options, release = inputs.options, inputs.release
+    fixed_flags, release = inputs.fixed_flags, inputs.release
     if cache.kind is Kind.CROSS:
         return False
     mixed = any(isinstance(other, Tokens) and other.kind is Kind.FULL for other in caches)
     managed = release.has(Feature.CHUNKED_HYBRID_CACHE if cache.kind is Kind.CHUNKED else Feature.HYBRID_CACHE)
-    return (cache.kind is Kind.SLIDING and not options.sliding_window) or (
-        mixed and not (options.hybrid_cache and managed)
+    return (cache.kind is Kind.SLIDING and not fixed_flags.sliding_window) or (
+        mixed and not (fixed_flags.hybrid_cache and managed)
     )
 
 
 def _states_for_a_request(caches: Counter[Cache], inputs: _PageInputs) -> int:
-    options, release = inputs.options, inputs.release
+    fixed_flags, release = inputs.fixed_flags, inputs.release
     hybrid = any(isinstance(cache, Tokens) for cache in caches)
     by_default = hybrid and release.has(Feature.HYBRID_PREFIX_CACHING)
-    caching = by_default if options.prefix_caching is None else options.prefix_caching
+    caching = by_default if fixed_flags.prefix_caching is None else fixed_flags.prefix_caching
     checkpoint = all(release.has(cache.checkpoint_from) for cache in caches if isinstance(cache, State))
     # Attention's blocks are then longer than a state's, so the state at the end of the last whole one is kept too.
-    held = options.context_parallel > 1 and release.has(Feature.HELD_DECODE_STATE)
-    return 1 + options.speculative_tokens + (1 + checkpoint + held if caching else 0)
+    held = fixed_flags.context_parallel > 1 and release.has(Feature.HELD_DECODE_STATE)
+    return 1 + fixed_flags.speculative_tokens + (1 + checkpoint + held if caching else 0)
 
 
 @lru_cache(maxsize=64)
 def _grouping(model: Model, inputs: _PageInputs) -> tuple[Grouping, int, int]:
     """The groups, the tokens in a block, and the states that a request holds in each group of them."""
-    caches = _caches(model, inputs.options)
+    caches = _caches(model, inputs.fixed_flags)
     block = _block_tokens(caches, inputs)
     layers: Counter[tuple[Bucket, int]] = Counter()
     for cache, count in caches.items():
@@ -171,15 +171,19 @@ def _grouping(model: Model, inputs: _PageInputs) -> tuple[Grouping, int, int]:
 def _batches_in_flight(setup: Setup) -> int:
     if not setup.release.has(Feature.IN_FLIGHT_BATCHES):
         return 1
-    asynchronous = setup.options.async_scheduling
-    return setup.options.pipeline_parallel + (not setup.shape.pooling if asynchronous is None else asynchronous)
+    asynchronous = setup.fixed_flags.async_scheduling
+    return setup.fixed_flags.pipeline_parallel + (not setup.shape.pooling if asynchronous is None else asynchronous)
 
 
-def cache_layout(setup: Setup, knobs: Knobs) -> CacheLayout:
-    model, options, limits = setup.model or Model(setup.shape), setup.options, setup.limits(knobs)
+def cache_layout(setup: Setup, settings: VllmSettings) -> CacheLayout:
+    model, fixed_flags, limits = setup.model or Model(setup.shape), setup.fixed_flags, setup.limits(settings)
     declared = "fp8" if model.shape.fp8_cache and setup.release.has(Feature.DECLARED_CACHE_DTYPE) else None
     inputs = _PageInputs(
-        options, setup.release, knobs.tensor_parallel, knobs.kv_cache_dtype or declared, setup.generation != 10
+        fixed_flags,
+        setup.release,
+        settings.tensor_parallel,
+        settings.kv_cache_dtype or declared,
+        setup.generation != 10,
     )
     grouping, block_tokens, states = _grouping(model, inputs)
     in_flight = _batches_in_flight(setup) * limits.batched_tokens
@@ -195,20 +199,20 @@ def cache_layout(setup: Setup, knobs: Knobs) -> CacheLayout:
         elif bucket.kind is Kind.CHUNKED:
             growing.append((groups, bucket.block_tokens, bucket.window + in_flight))
         else:
-            growing.append((groups, bucket.block_tokens * options.context_parallel, _NO_LIMIT))
+            growing.append((groups, bucket.block_tokens * fixed_flags.context_parallel, _NO_LIMIT))
     layers = model.shape.layers
-    block_bytes = grouping.block_bytes * ceil_div(layers, options.pipeline_parallel) // layers
+    block_bytes = grouping.block_bytes * ceil_div(layers, fixed_flags.pipeline_parallel) // layers
     return CacheLayout(block_tokens, max(1, block_bytes), tuple(growing), state_blocks, fixed, limits.seqs)
 
 
-def most_seqs(setup: Setup, knobs: Knobs, cache_bytes: float) -> int | None:
+def most_seqs(setup: Setup, settings: VllmSettings, cache_bytes: float) -> int | None:
     """The largest --max-num-seqs that passes vLLM's check for Mamba blocks, or None where there is no such check.
 
     A full CUDA graph needs a block for each sequence. An extensible cache is checked before it shrinks, at the size
     that vLLM logs as available.
     """
-    full_graphs = "FULL" in knobs.graph_mode if knobs.graph_mode else setup.options.optimization_level >= 2
-    checked = setup.release.has(Feature.STATE_BLOCK_CHECK) and full_graphs and setup.limits(knobs).capture_size
+    full_graphs = "FULL" in settings.graph_mode if settings.graph_mode else setup.fixed_flags.optimization_level >= 2
+    checked = setup.release.has(Feature.STATE_BLOCK_CHECK) and full_graphs and setup.limits(settings).capture_size
     if not (checked and any(isinstance(cache, State) for cache, _ in setup.shape.caches)):
         return None
-    return max(0, int(cache_bytes // cache_layout(setup, knobs).block_bytes))
+    return max(0, int(cache_bytes // cache_layout(setup, settings).block_bytes))

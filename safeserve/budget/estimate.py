@@ -7,12 +7,12 @@ from typing import NamedTuple
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.setup import Card, Limits, Setup
 from safeserve.budget.weights import activation_dtype_bytes, certain_weight_bytes, weight_bytes
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Release, Sizing
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.units import GIB, MIB, ceil_div
 
 # The CUDA context exists before vLLM takes its snapshot of free memory, so it lies outside the utilization.
-CONTEXT_BYTES = 450 * MIB
+CUDA_CONTEXT_BYTES = 450 * MIB
 # The margin of an extensible cache: its floors, and its share of the transient peak.
 _MARGIN_BYTES, _ROCM_MARGIN_BYTES, _OLD_ROCM_MARGIN_BYTES, _MARGIN_SHARE = GIB, 2 * GIB, 3 * GIB, 0.75
 # The most tokens that one image or video becomes, in models that keep its resolution.
@@ -105,56 +105,56 @@ def _real_logit_copies(setup: Setup) -> float:
     if _sorts_logits(setup):
         return _COPIES_WITH_SORT
     lacks_flashinfer = (setup.card and setup.card.rocm) or _is_before_ampere(setup)
-    is_triton_alone = lacks_flashinfer or not setup.options.flashinfer_sampler
+    is_triton_alone = lacks_flashinfer or not setup.fixed_flags.flashinfer_sampler
     return _COPIES_WITH_TRITON if is_triton_alone and setup.release.has(Feature.NEW_RUNNER) else _COPIES_WITH_FLASHINFER
 
 
-def _prompt_logprob_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+def _prompt_logprob_elements(setup: Setup, settings: VllmSettings, limits: Limits) -> float:
     """An extensible cache is sized after a step with prompt logprobs, whose peak does not follow the sequences."""
-    if setup.sizing(knobs) is not Sizing.EXTENSIBLE or setup.shape.pooling:
+    if setup.sizing(settings) is not Sizing.EXTENSIBLE or setup.shape.pooling:
         return 0
     tokens = min(_LOGPROB_CHUNK_TOKENS, limits.batched_tokens, limits.length or _LOGPROB_CHUNK_TOKENS)
     # Each of several ranks holds its own share of the logits, the gathered ones, and a copy of those in order.
-    copies = 1 if knobs.tensor_parallel == 1 else 2 + 1 / knobs.tensor_parallel
+    copies = 1 if settings.tensor_parallel == 1 else 2 + 1 / settings.tensor_parallel
     return copies * tokens * setup.shape.vocab
 
 
-def _encoder_elements(setup: Setup, knobs: Knobs, limits: Limits) -> float:
-    tower = setup.shape.audio or (None if knobs.text_only else setup.shape.vision)
+def _encoder_elements(setup: Setup, settings: VllmSettings, limits: Limits) -> float:
+    tower = setup.shape.audio or (None if settings.text_only else setup.shape.vision)
     if not tower:
         return 0
-    video = 0 if knobs.max_pixels else min(setup.logged_video_tokens, limits.length or setup.logged_video_tokens)
+    video = 0 if settings.max_pixels else min(setup.logged_video_tokens, limits.length or setup.logged_video_tokens)
     patches = max(limits.batched_tokens, tower.fixed_tokens or _MEDIA_TOKENS, video) * tower.patches_per_token
-    return patches * (tower.mlp_width / knobs.tensor_parallel + 5 * tower.hidden)
+    return patches * (tower.mlp_width / settings.tensor_parallel + 5 * tower.hidden)
 
 
-def _graph_bytes(setup: Setup, knobs: Knobs, limits: Limits, terms: Terms) -> float:
+def _graph_bytes(setup: Setup, settings: VllmSettings, limits: Limits, terms: Terms) -> float:
     each = terms.measured_graph_bytes
-    if setup.sizing(knobs) is not Sizing.EXTENSIBLE:
+    if setup.sizing(settings) is not Sizing.EXTENSIBLE:
         each = terms.hopper_trial_graph_bytes if setup.generation in (9, 10) else terms.trial_graph_bytes
         each *= terms.expert_graph_factor if setup.shape.active_experts else 1
-    size = each * limits.graph_count * setup.shape.mixing_layers / setup.options.pipeline_parallel
-    return size / 2 if knobs.graph_mode in ("PIECEWISE", "FULL_DECODE_ONLY") else size
+    size = each * limits.graph_count * setup.shape.mixing_layers / setup.fixed_flags.pipeline_parallel
+    return size / 2 if settings.graph_mode in ("PIECEWISE", "FULL_DECODE_ONLY") else size
 
 
-def _resident_bytes(setup: Setup, knobs: Knobs, terms: Terms) -> float:
+def _resident_bytes(setup: Setup, settings: VllmSettings, terms: Terms) -> float:
     """What libraries keep, whatever the batch."""
     release = setup.release
     if release.has(Feature.NEW_RUNNER):
         return terms.libraries_bytes + (terms.hopper_bytes if (setup.generation or 0) >= 9 else 0)
-    nvlink = setup.ranks(knobs) > 1 and setup.generation in (9, 10) and release.has(Feature.TRITON_SAMPLER)
+    nvlink = setup.ranks(settings) > 1 and setup.generation in (9, 10) and release.has(Feature.TRITON_SAMPLER)
     return terms.libraries_bytes + (terms.nvlink_bytes if nvlink else 0)
 
 
-def _compile_bytes(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+def _compile_bytes(setup: Setup, settings: VllmSettings, limits: Limits) -> float:
     """With a cold cache, Inductor benchmarks kernels on random copies of their inputs. The embedding is the largest."""
     shape = setup.shape
-    if knobs.eager or setup.cpu or setup.options.optimization_level == 0:
+    if settings.eager or setup.cpu or setup.fixed_flags.optimization_level == 0:
         return 0
     # A multimodal model embeds its tokens outside the compiled graph.
     copies_embedding = setup.release.has(Feature.COMBO_KERNELS) and not shape.vision
-    rows = 2 * limits.batched_tokens + (shape.vocab / knobs.tensor_parallel if copies_embedding else 0)
-    return rows * shape.hidden * activation_dtype_bytes(setup.options)
+    rows = 2 * limits.batched_tokens + (shape.vocab / settings.tensor_parallel if copies_embedding else 0)
+    return rows * shape.hidden * activation_dtype_bytes(setup.fixed_flags)
 
 
 def _may_pin(release: Release) -> bool:
@@ -169,9 +169,9 @@ def _keeps_expert_workspace(setup: Setup) -> bool:
     return release.has(Feature.EXPERT_WORKSPACE) and not (shape.indexed or in_flashinfer)
 
 
-def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
-    shape, limits, release = setup.shape, setup.limits(knobs), setup.release
-    element, tensor, tokens = activation_dtype_bytes(setup.options), knobs.tensor_parallel, limits.batched_tokens
+def overhead(setup: Setup, settings: VllmSettings, terms: Terms = FITTED) -> Overhead:
+    shape, limits, release = setup.shape, setup.limits(settings), setup.release
+    element, tensor, tokens = activation_dtype_bytes(setup.fixed_flags), settings.tensor_parallel, limits.batched_tokens
     # The peak of a layer: gate, up and their product, beside the residual, the input and the output.
     forward = element * tokens * (3 * shape.mlp / tensor + 3 * shape.hidden)
     forward += element * _LATENT_CHUNK_TOKENS * shape.latent_expansion / tensor
@@ -179,19 +179,19 @@ def overhead(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Overhead:
     workspace = 2 * element * tokens * shape.active_experts * max(2 * shape.expert_mlp / tensor, shape.expert_hidden)
     workspace = max(workspace, terms.indexer_bytes if shape.indexed else 0)
     kept = workspace if _keeps_expert_workspace(setup) else 0
-    compile_bytes = _compile_bytes(setup, knobs, limits)
+    compile_bytes = _compile_bytes(setup, settings, limits)
     pinned = terms.pinned_share * compile_bytes if _may_pin(release) else 0
     logits = 0 if shape.pooling else limits.seqs * shape.vocab * 4
     return Overhead(
         forward=forward + workspace - kept,
         sampler=_logit_copies(setup) * logits,
-        encoder=element * _encoder_elements(setup, knobs, limits),
+        encoder=element * _encoder_elements(setup, settings, limits),
         compile=compile_bytes,
         counted_compile=compile_bytes if setup.compile_takes_from_cache else 0,
-        non_torch=_resident_bytes(setup, knobs, terms) + pinned + kept,
-        graphs=_graph_bytes(setup, knobs, limits, terms),
+        non_torch=_resident_bytes(setup, settings, terms) + pinned + kept,
+        graphs=_graph_bytes(setup, settings, limits, terms),
         real_sampler=_real_logit_copies(setup) * logits,
-        prompt_logprobs=element * _prompt_logprob_elements(setup, knobs, limits),
+        prompt_logprobs=element * _prompt_logprob_elements(setup, settings, limits),
     )
 
 
@@ -201,16 +201,18 @@ def margin_bytes(setup: Setup, peak_bytes: float = 0) -> float:
     return max(rocm if setup.card and setup.card.rocm else _MARGIN_BYTES, _MARGIN_SHARE * peak_bytes)
 
 
-def graphs_are_budgeted(setup: Setup, knobs: Knobs) -> bool:
-    if setup.sizing(knobs) is Sizing.EXTENSIBLE:
+def graphs_are_budgeted(setup: Setup, settings: VllmSettings) -> bool:
+    if setup.sizing(settings) is Sizing.EXTENSIBLE:
         return True
-    return setup.release.has(Feature.GRAPH_ESTIMATE) and setup.options.graph_estimate
+    return setup.release.has(Feature.GRAPH_ESTIMATE) and setup.fixed_flags.graph_estimate
 
 
-def allowance(setup: Setup, knobs: Knobs, card: Card, activation: float, context: float = CONTEXT_BYTES) -> float:
+def allowance(
+    setup: Setup, settings: VllmSettings, card: Card, activation: float, context: float = CUDA_CONTEXT_BYTES
+) -> float:
     """The memory that vLLM shares out between the weights, its overhead and the cache."""
-    requested = setup.utilization(knobs) * card.total_bytes
-    if setup.sizing(knobs) is Sizing.EXTENSIBLE:
+    requested = setup.utilization(settings) * card.total_bytes
+    if setup.sizing(settings) is Sizing.EXTENSIBLE:
         return min(requested, card.free_bytes - context - margin_bytes(setup, activation))
     if not setup.release.has(Feature.FREE_MEMORY_CHECK):
         return requested - context - card.neighbour_bytes  # These releases charge all that is in use to themselves.
@@ -226,17 +228,19 @@ class BesideCache(NamedTuple):
     graph_bytes: float
 
     @classmethod
-    def estimated(cls, setup: Setup, knobs: Knobs, costs: Overhead) -> "BesideCache":
+    def estimated(cls, setup: Setup, settings: VllmSettings, costs: Overhead) -> "BesideCache":
         assert setup.model
-        return cls(weight_bytes(setup, knobs, setup.model), costs.non_torch, costs.activation, costs.graphs)
+        return cls(weight_bytes(setup, settings, setup.model), costs.non_torch, costs.activation, costs.graphs)
 
-    def budgeted_overhead(self, setup: Setup, knobs: Knobs) -> float:
-        return self.peak_bytes + self.non_torch_bytes + (self.graph_bytes if graphs_are_budgeted(setup, knobs) else 0)
+    def budgeted_overhead(self, setup: Setup, settings: VllmSettings) -> float:
+        return (
+            self.peak_bytes + self.non_torch_bytes + (self.graph_bytes if graphs_are_budgeted(setup, settings) else 0)
+        )
 
-    def cache_bytes(self, setup: Setup, knobs: Knobs, card: Card) -> float:
+    def cache_bytes(self, setup: Setup, settings: VllmSettings, card: Card) -> float:
         """vLLM's own sum: the cache gets what is left, unless a flag fixes its size."""
-        left = allowance(setup, knobs, card, self.peak_bytes) - self.weights_bytes
-        return fixed_cache_bytes(setup, knobs) or left - self.budgeted_overhead(setup, knobs)
+        left = allowance(setup, settings, card, self.peak_bytes) - self.weights_bytes
+        return fixed_cache_bytes(setup, settings) or left - self.budgeted_overhead(setup, settings)
 
 
 @dataclass(frozen=True)
@@ -266,15 +270,15 @@ def _spread(setup: Setup, costs: Overhead, taken: float, terms: Terms) -> tuple[
     return more, min(taken, max(usual, warm + terms.spread_bytes))
 
 
-def estimate(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Budget | None:
+def estimate(setup: Setup, settings: VllmSettings, terms: Terms = FITTED) -> Budget | None:
     """A first start, with nothing in the compile cache."""
     if not (setup.card and setup.model):
         return None
-    beside = BesideCache.estimated(setup, knobs, costs := overhead(setup, knobs, terms))
-    weights, cache = beside.weights_bytes, beside.cache_bytes(setup, knobs, setup.card)
-    below, above = _spread(setup, costs, beside.budgeted_overhead(setup, knobs), terms)
+    beside = BesideCache.estimated(setup, settings, costs := overhead(setup, settings, terms))
+    weights, cache = beside.weights_bytes, beside.cache_bytes(setup, settings, setup.card)
+    below, above = _spread(setup, costs, beside.budgeted_overhead(setup, settings), terms)
     doubt = weights * (0 if setup.model.stored else _UNMODELLED_DOUBT if setup.shape.unmodelled else _CONFIG_DOUBT)
-    is_fixed = fixed_cache_bytes(setup, knobs)
+    is_fixed = fixed_cache_bytes(setup, settings)
     sizes = (cache, cache, cache) if is_fixed else (cache, cache - below - doubt, cache + above + doubt)
     if not setup.shape.caches:
         sizes = min(0, sizes[0]), min(0, sizes[1]), min(0, sizes[2])
@@ -282,53 +286,53 @@ def estimate(setup: Setup, knobs: Knobs, terms: Terms = FITTED) -> Budget | None
     return Budget(setup.card.total_bytes, *map(int, parts))
 
 
-def shrinkage_bytes(setup: Setup, knobs: Knobs, budget: Budget) -> float:
+def shrinkage_bytes(setup: Setup, settings: VllmSettings, budget: Budget) -> float:
     """How much larger an extensible cache is when vLLM checks it for state blocks than in the end."""
-    if not setup.card or setup.sizing(knobs) is not Sizing.EXTENSIBLE:
+    if not setup.card or setup.sizing(settings) is not Sizing.EXTENSIBLE:
         return 0
-    requested = setup.utilization(knobs) * setup.card.total_bytes
-    return requested - allowance(setup, knobs, setup.card, budget.activation_bytes) + budget.cuda_graph_bytes
+    requested = setup.utilization(settings) * setup.card.total_bytes
+    return requested - allowance(setup, settings, setup.card, budget.activation_bytes) + budget.cuda_graph_bytes
 
 
-def fixed_cache_bytes(setup: Setup, knobs: Knobs) -> int | None:
-    if blocks := setup.options.fixed_blocks:
-        return blocks * cache_layout(setup, knobs).block_bytes
-    return knobs.kv_cache_bytes
+def fixed_cache_bytes(setup: Setup, settings: VllmSettings) -> int | None:
+    if blocks := setup.fixed_flags.fixed_blocks:
+        return blocks * cache_layout(setup, settings).block_bytes
+    return settings.kv_cache_bytes
 
 
-def least_weight_bytes(setup: Setup, knobs: Knobs) -> float:
+def least_weight_bytes(setup: Setup, settings: VllmSettings) -> float:
     """A bound that the weights on any one GPU do not go under; zero when any input to it is a guess."""
-    return certain_weight_bytes(setup, knobs, setup.model) if setup.model and not unmodelled(setup, knobs) else 0
+    return certain_weight_bytes(setup, settings, setup.model) if setup.model and not unmodelled(setup, settings) else 0
 
 
-def most_cache_bytes(setup: Setup, knobs: Knobs, card: Card, *, before_shrinking: bool = False) -> float:
+def most_cache_bytes(setup: Setup, settings: VllmSettings, card: Card, *, before_shrinking: bool = False) -> float:
     """The cache with the least possible overhead. What does not fit in this is certain to fail.
 
     An extensible cache is first planned from the utilization alone, and shrinks to what is free after warm-up.
     """
-    shape, stages = setup.shape, setup.options.pipeline_parallel
+    shape, stages = setup.shape, setup.fixed_flags.pipeline_parallel
     # Whatever the kernels, a layer holds its input and the residual.
-    least = 2 * setup.limits(knobs).batched_tokens * shape.hidden * activation_dtype_bytes(setup.options)
-    requested = setup.utilization(knobs) * card.total_bytes
-    room = requested if before_shrinking else allowance(setup, knobs, card, 0, context=0)
-    room -= least_weight_bytes(setup, knobs) + least
+    least = 2 * setup.limits(settings).batched_tokens * shape.hidden * activation_dtype_bytes(setup.fixed_flags)
+    requested = setup.utilization(settings) * card.total_bytes
+    room = requested if before_shrinking else allowance(setup, settings, card, 0, context=0)
+    room -= least_weight_bytes(setup, settings) + least
     if not shape.caches:
         return max(1, room)  # vLLM does not check that anything is left.
     # The layout is that of the largest pipeline stage, and the tightest card may hold the smallest.
     room *= ceil_div(shape.layers, stages) / max(1, shape.layers // stages)
-    return fixed_cache_bytes(setup, knobs) or room
+    return fixed_cache_bytes(setup, settings) or room
 
 
-def unmodelled(setup: Setup, knobs: Knobs) -> list[str]:
+def unmodelled(setup: Setup, settings: VllmSettings) -> list[str]:
     """What makes the budget a guess."""
-    shape, options = setup.shape, setup.options
-    reasons = [*shape.unmodelled, *options.unmodelled]
-    if knobs.kv_cache_dtype not in _MODELLED_CACHE_DTYPES:
-        reasons.append(f"a {knobs.kv_cache_dtype} cache")
+    shape, fixed_flags = setup.shape, setup.fixed_flags
+    reasons = [*shape.unmodelled, *fixed_flags.unmodelled]
+    if settings.kv_cache_dtype not in _MODELLED_CACHE_DTYPES:
+        reasons.append(f"a {settings.kv_cache_dtype} cache")
     if setup.card and setup.card.mixed:
         reasons.append("cards of different sizes")
-    if options.own_draft_layers and not shape.draft_caches:
+    if fixed_flags.own_draft_layers and not shape.draft_caches:
         reasons.append("speculation with draft layers that the config does not describe")
-    if options.pipeline_parallel > 1 and len(shape.caches) > 1:
+    if fixed_flags.pipeline_parallel > 1 and len(shape.caches) > 1:
         reasons.append("how pipeline stages divide layers of different kinds")
     return reasons

@@ -1,4 +1,4 @@
-"""Everything that is fixed while knobs turn, and the values that vLLM gives to the knobs left unset."""
+"""Everything that is fixed while settings turn, and the values that vLLM gives to the settings left unset."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from safeserve.budget.parts import Weights
 from safeserve.budget.shape import Shape, read_shape
 from safeserve.engine.capture_sizes import default_capture_sizes
 from safeserve.engine.fixed_flags import FixedFlags
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature, Release, Sizing
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.units import GIB
 
 _TYPICAL_CONFIG = {
@@ -92,7 +92,7 @@ class Limits:
 @dataclass(frozen=True)
 class Setup:
     release: Release
-    options: FixedFlags = field(default_factory=FixedFlags)
+    fixed_flags: FixedFlags = field(default_factory=FixedFlags)
     card: Card | None = None
     model: Model | None = None
     # What a log has shown, which overrules what the release and the card suggest.
@@ -117,7 +117,7 @@ class Setup:
             limit = shape.lengths.yarn_limit
         if shape.lengths.proportional_limit and not self.release.has(Feature.PROPORTIONAL_ROPE):
             limit = shape.lengths.proportional_limit
-        if limit and shape.window and not self.options.sliding_window:
+        if limit and shape.window and not self.fixed_flags.sliding_window:
             limit = min(limit, shape.window)
         return limit
 
@@ -133,73 +133,73 @@ class Setup:
     @property
     def compile_takes_from_cache(self) -> bool:
         """Whether vLLM counts a compile's peak as activations, so that a first start gets a smaller KV cache."""
-        return not (self.release.has(Feature.UNCOUNTED_COMPILE) and self.options.aot_compile)
+        return not (self.release.has(Feature.UNCOUNTED_COMPILE) and self.fixed_flags.aot_compile)
 
-    def sizing(self, knobs: Knobs) -> Sizing:
-        if knobs.kv_cache_bytes:
+    def sizing(self, settings: VllmSettings) -> Sizing:
+        if settings.kv_cache_bytes:
             return Sizing.FIXED
-        possible = self.release.has(Feature.EXTENSIBLE_CACHE) and not self.options.fixed_blocks and not self.cpu
+        possible = self.release.has(Feature.EXTENSIBLE_CACHE) and not self.fixed_flags.fixed_blocks and not self.cpu
         possible = possible and bool(self.shape.caches)
-        is_off = self.options.extensible is False or knobs.extensible_cache is False
+        is_off = self.fixed_flags.extensible is False or settings.extensible_cache is False
         return Sizing.EXTENSIBLE if possible and not is_off else Sizing.ESTIMATE
 
-    def ranks(self, knobs: Knobs) -> int:
-        return knobs.tensor_parallel * self.options.pipeline_parallel * self.options.data_parallel
+    def ranks(self, settings: VllmSettings) -> int:
+        return settings.tensor_parallel * self.fixed_flags.pipeline_parallel * self.fixed_flags.data_parallel
 
-    def checks_free_memory(self, knobs: Knobs) -> bool:
-        if self.options.weights_held_elsewhere:
+    def checks_free_memory(self, settings: VllmSettings) -> bool:
+        if self.fixed_flags.weights_held_elsewhere:
             return False  # vLLM first adds those weights to what is free, and their size is not known here.
-        return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(knobs) is not Sizing.EXTENSIBLE
+        return self.release.has(Feature.FREE_MEMORY_CHECK) and self.sizing(settings) is not Sizing.EXTENSIBLE
 
-    def utilization(self, knobs: Knobs) -> float:
-        if knobs.utilization:
-            return knobs.utilization
-        if self.sizing(knobs) is Sizing.EXTENSIBLE:
+    def utilization(self, settings: VllmSettings) -> float:
+        if settings.utilization:
+            return settings.utilization
+        if self.sizing(settings) is Sizing.EXTENSIBLE:
             return _EXTENSIBLE_UTILIZATION
         return _UTILIZATION_WITH_GRAPHS if self.release.has(Feature.GRAPH_ESTIMATE) else _OLD_UTILIZATION
 
-    def limits(self, knobs: Knobs) -> Limits:
-        length = knobs.fixed_length or self.default_length
-        batched, seqs = self._default_batch(knobs)
-        seqs = knobs.max_num_seqs or seqs
-        if length and not knobs.max_num_batched_tokens:
-            whole_prompts = self.options.chunked_prefill is False or not self.shape.caches
+    def limits(self, settings: VllmSettings) -> Limits:
+        length = settings.fixed_length or self.default_length
+        batched, seqs = self._default_batch(settings)
+        seqs = settings.max_num_seqs or seqs
+        if length and not settings.max_num_batched_tokens:
+            whole_prompts = self.fixed_flags.chunked_prefill is False or not self.shape.caches
             batched = min(max(batched, length) if whole_prompts else batched, seqs * length)
-        batched = knobs.max_num_batched_tokens or batched
-        seqs = knobs.max_num_seqs or min(seqs, batched)
-        largest = self._capture_size(knobs, seqs, batched)
+        batched = settings.max_num_batched_tokens or batched
+        seqs = settings.max_num_seqs or min(seqs, batched)
+        largest = self._capture_size(settings, seqs, batched)
         graphs = bisect_right(_CAPTURE_SIZES, largest)
-        if knobs.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
+        if settings.max_capture_size and self.release.has(Feature.SPLIT_CAPTURE_SIZES):
             graphs = round(_GRID_GRAPHS_FACTOR * min(largest, _GRID_FLAT_TOKENS) ** 0.5)
-        step = min(batched, knobs.scheduled_tokens or batched), min(seqs, knobs.active_seqs or seqs)
-        return Limits(self.utilization(knobs), length, seqs, batched, largest, graphs, *step)
+        step = min(batched, settings.scheduled_tokens or batched), min(seqs, settings.active_seqs or seqs)
+        return Limits(self.utilization(settings), length, seqs, batched, largest, graphs, *step)
 
-    def _default_batch(self, knobs: Knobs) -> tuple[int, int]:
+    def _default_batch(self, settings: VllmSettings) -> tuple[int, int]:
         """The batched tokens and sequences of a command that sets neither."""
-        batched, seqs = self._usual_batch(knobs)
-        if self.logged_batched_tokens in _SEQS_FOR_BATCH and not (self.cpu or self.options.throughput_mode):
+        batched, seqs = self._usual_batch(settings)
+        if self.logged_batched_tokens in _SEQS_FOR_BATCH and not (self.cpu or self.fixed_flags.throughput_mode):
             seqs = _SEQS_FOR_BATCH[self.logged_batched_tokens]
         return self.logged_batched_tokens or batched, self.logged_seqs or seqs
 
-    def _usual_batch(self, knobs: Knobs) -> tuple[int, int]:
+    def _usual_batch(self, settings: VllmSettings) -> tuple[int, int]:
         total, name = (self.card.total_bytes, self.card.name.lower()) if self.card else (0, "")
         # vLLM exempts these from its large batch. The features only date the releases that began to.
         exempt = ("a100" in name and self.release.has(Feature.FREE_MEMORY_CHECK)) or (
             "gb10" in name and self.release.has(Feature.EXTENSIBLE_CACHE)
         )
         if self.cpu:
-            batched, seqs = (each * self.ranks(knobs) for each in _CPU_BATCH)
+            batched, seqs = (each * self.ranks(settings) for each in _CPU_BATCH)
         elif total >= _HUGE_CARD_BYTES and self.release.has(Feature.LARGE_BATCH_DEFAULT):
             batched, seqs = _HUGE_BATCH
         else:
             batched, seqs = _LARGE_BATCH if total >= _LARGE_CARD_BYTES and not exempt else _SMALL_BATCH
-        return (2 * batched, 2 * seqs) if self.options.throughput_mode else (batched, seqs)
+        return (2 * batched, 2 * seqs) if self.fixed_flags.throughput_mode else (batched, seqs)
 
-    def _capture_size(self, knobs: Knobs, seqs: int, batched: int) -> int:
-        if knobs.eager or knobs.graph_mode == "NONE" or self.options.optimization_level == 0 or self.cpu:
+    def _capture_size(self, settings: VllmSettings, seqs: int, batched: int) -> int:
+        if settings.eager or settings.graph_mode == "NONE" or self.fixed_flags.optimization_level == 0 or self.cpu:
             return 0
         large = self.generation == 10 and self.release.has(Feature.SPLIT_CAPTURE_SIZES)
         default = max(_BLACKWELL_CAPTURE_TOKENS if large else USUAL_CAPTURE_TOKENS, self.logged_capture_size or 0)
         if self.release.has(Feature.SIZES_FOLLOW_SEQS) and default <= _MOST_SHARED_CAPTURE_TOKENS:
-            default = min(default, 2 * seqs * (1 + self.options.speculative_tokens))
-        return min(knobs.max_capture_size or default, batched)
+            default = min(default, 2 * seqs * (1 + self.fixed_flags.speculative_tokens))
+        return min(settings.max_capture_size or default, batched)

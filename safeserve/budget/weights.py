@@ -6,27 +6,27 @@ from safeserve.budget.parts import PLAIN_BYTES, Component, Weights
 from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import Shape
 from safeserve.engine.fixed_flags import FixedFlags
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.units import GIB, ceil_div, round_up
 
 # The share of computed weights that is certain. The rest allows for matrices that vLLM fuses, drops or repacks.
 _CERTAIN_SHARE = 0.97
 
 
-def activation_dtype_bytes(options: FixedFlags) -> int:
+def activation_dtype_bytes(fixed_flags: FixedFlags) -> int:
     """vLLM runs float32 checkpoints in 16 bits unless told otherwise."""
-    return 4 if options.dtype in ("float", "float32") else PLAIN_BYTES
+    return 4 if fixed_flags.dtype in ("float", "float32") else PLAIN_BYTES
 
 
-def _on_one_rank(weights: Weights, options: FixedFlags, tensor: int) -> dict[Component, float]:
+def _on_one_rank(weights: Weights, fixed_flags: FixedFlags, tensor: int) -> dict[Component, float]:
     sizes = dict.fromkeys(Component, 0.0)
     for share in weights:
         ranks = min(tensor, share.most_ranks)
         # Experts are spread over the data-parallel ranks too, with or without expert parallelism.
         of_experts = share.part in (Component.EXPERTS, Component.EXPERT_LORA)
-        if of_experts and (options.expert_parallel or share.most_ranks > 1):
-            ranks = tensor * options.data_parallel
+        if of_experts and (fixed_flags.expert_parallel or share.most_ranks > 1):
+            ranks = tensor * fixed_flags.data_parallel
         sizes[share.part] += share.size_bytes / ranks
     return sizes
 
@@ -37,60 +37,63 @@ def _expert_padding(setup: Setup, shape: Shape, tensor: int) -> float:
         return 1
     on_hopper = setup.generation == 9
     hidden_step, mlp_step = (1, 64) if on_hopper and setup.release.has(Feature.TRITON_SAMPLER) else (256, 128)
-    ranks = 1 if setup.options.expert_parallel else tensor * setup.options.data_parallel
+    ranks = 1 if setup.fixed_flags.expert_parallel else tensor * setup.fixed_flags.data_parallel
     mlp = ceil_div(shape.expert_mlp, ranks)
     return round_up(shape.expert_hidden, hidden_step) / shape.expert_hidden * round_up(mlp, mlp_step) / mlp
 
 
 @lru_cache(maxsize=64)
 def _fullest_rank(
-    model: Model, options: FixedFlags, tensor: int, text_only: bool, padding: float
+    model: Model, fixed_flags: FixedFlags, tensor: int, text_only: bool, padding: float
 ) -> tuple[float, float]:
     """All its bytes, and those in layers, which can be offloaded."""
-    shape, stages = model.shape, options.pipeline_parallel
-    sizes = _on_one_rank(model.stored or shape.weights, options, tensor)
+    shape, stages = model.shape, fixed_flags.pipeline_parallel
+    sizes = _on_one_rank(model.stored or shape.weights, fixed_flags, tensor)
     stage_share = ceil_div(shape.layers, stages) / shape.layers
     layers = (sizes[Component.LAYERS] + sizes[Component.EXPERTS] * padding) * stage_share
     total = layers + sizes[Component.EMBEDDING] + sizes[Component.COMPUTED]
     total += 0 if stages > 1 else sizes[Component.HEAD]
     total += 0 if text_only else sizes[Component.VISION]
-    total += sizes[Component.DRAFT] if options.own_draft_layers else 0
+    total += sizes[Component.DRAFT] if fixed_flags.own_draft_layers else 0
     total += (
-        (sizes[Component.LORA] + sizes[Component.EXPERT_LORA]) * options.lora_slots * options.lora_rank * stage_share
+        (sizes[Component.LORA] + sizes[Component.EXPERT_LORA])
+        * fixed_flags.lora_slots
+        * fixed_flags.lora_rank
+        * stage_share
     )
     if model.draft:
-        drafted = _on_one_rank(model.draft.stored or model.draft.shape.weights, options, tensor)
+        drafted = _on_one_rank(model.draft.stored or model.draft.shape.weights, fixed_flags, tensor)
         total += sum(
             drafted[part] for part in (Component.EMBEDDING, Component.HEAD, Component.LAYERS, Component.EXPERTS)
         )
-    width = 1 if shape.weight_bits else activation_dtype_bytes(options) / PLAIN_BYTES
+    width = 1 if shape.weight_bits else activation_dtype_bytes(fixed_flags) / PLAIN_BYTES
     return total * width, layers * width
 
 
-def weight_bytes(setup: Setup, knobs: Knobs, model: Model) -> int:
+def weight_bytes(setup: Setup, settings: VllmSettings, model: Model) -> int:
     """On the fullest GPU."""
-    padding = _expert_padding(setup, model.shape, knobs.tensor_parallel)
-    total, layers = _fullest_rank(model, setup.options, knobs.tensor_parallel, knobs.text_only, padding)
-    return int(total - min(layers, (knobs.cpu_offload_gb or 0) * GIB))
+    padding = _expert_padding(setup, model.shape, settings.tensor_parallel)
+    total, layers = _fullest_rank(model, setup.fixed_flags, settings.tensor_parallel, settings.text_only, padding)
+    return int(total - min(layers, (settings.cpu_offload_gb or 0) * GIB))
 
 
 @lru_cache(maxsize=64)
-def _emptiest_rank(model: Model, options: FixedFlags, tensor: int) -> tuple[float, float]:
+def _emptiest_rank(model: Model, fixed_flags: FixedFlags, tensor: int) -> tuple[float, float]:
     """The least bytes in layers, and outside them."""
-    shape, stages = model.shape, options.pipeline_parallel
+    shape, stages = model.shape, fixed_flags.pipeline_parallel
     # A checkpoint may hold parts that vLLM leaves out, and a config may not show all that is quantized.
     sources = (model.stored, shape.weights) if model.stored else (shape.least_weights,)
     bounds = []
-    for sizes in (_on_one_rank(weights, options, tensor) for weights in sources):
+    for sizes in (_on_one_rank(weights, fixed_flags, tensor) for weights in sources):
         layers = (sizes[Component.LAYERS] + sizes[Component.EXPERTS]) * (shape.layers // stages) / shape.layers
         ends = sizes[Component.EMBEDDING] + sizes[Component.HEAD]
         bounds.append((layers, ends if stages == 1 else 0))
     return min(bounds, key=sum)
 
 
-def certain_weight_bytes(setup: Setup, knobs: Knobs, model: Model) -> float:
+def certain_weight_bytes(setup: Setup, settings: VllmSettings, model: Model) -> float:
     """What every GPU holds at least, if the model is as its description says."""
-    layers, ends = _emptiest_rank(model, setup.options, knobs.tensor_parallel)
+    layers, ends = _emptiest_rank(model, setup.fixed_flags, settings.tensor_parallel)
     # vLLM stops offloading after the layer that reaches the limit.
-    offloaded = knobs.cpu_offload_gb * GIB + layers / model.shape.layers if knobs.cpu_offload_gb else 0
+    offloaded = settings.cpu_offload_gb * GIB + layers / model.shape.layers if settings.cpu_offload_gb else 0
     return (max(0, layers - offloaded) + ends) * _CERTAIN_SHARE

@@ -9,7 +9,7 @@ from safeserve.budget.cards import CATALOGUE
 from safeserve.cli.parser import TAKE_VLLM_FLAGS, Parser, build, with_safe_options
 from safeserve.engine.flags import CURRENT
 from safeserve.errors import Exit
-from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.setting_table import PERMISSIONS
 
 # By the name that the help gives to a value.
 _PATHS = dict.fromkeys(("FILE", "LOG", "PROFILE", "MODEL", "COMMAND"), shtab.FILE) | {"DIR": shtab.DIRECTORY}

@@ -10,15 +10,15 @@ from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.diagnosis.copies import oldest_first, unwrapped, without_own_lines
 from safeserve.diagnosis.logged_flags import logged_settings
-from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, LogFact, Phase, Stage
 from safeserve.diagnosis.starts import LogOfStarts
 from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.keywords import keywords
-from safeserve.engine.knobs import AUTO, Knobs, changed_words, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import Scrubber
-from safeserve.errors import Exit, WayOut
+from safeserve.engine.vllm_settings import AUTO, VllmSettings, changed_words, variable_changes
+from safeserve.errors import Exit, Suggestion
 from safeserve.remedies.advice import advise
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import suspect_flag
@@ -49,18 +49,20 @@ class _Advice:
     keywords: Mapping[str, Any]  # the flags as arguments of `LLM(...)`, where the log is from that
 
 
-def _advice(command: Command, setup: Setup, typed: Knobs, found: Diagnosis, knows_settings: bool) -> Iterator[_Advice]:
+def _advice(
+    command: Command, setup: Setup, typed: VllmSettings, found: Diagnosis, knows_settings: bool
+) -> Iterator[_Advice]:
     length = found.figures.get("final_len") or typed.max_model_len if found.stage is Stage.SERVING else None
     served_length = int(length) if length and length != AUTO else None
     attempt = Attempt(typed, found, served_length=served_length)
     for item in advise(Problem.of(setup, typed, Policy(), [attempt]), knows_settings):
-        if isinstance(item, WayOut):
+        if isinstance(item, Suggestion):
             yield _Advice([], item.text, "", {}, {})
             continue
         cost = "; ".join(change.cost for change in item.changes) or "one more start"
-        variables = variable_changes(variable_changes({}, typed), item.knobs)
-        flags = changed_words(command, typed, item.knobs)
-        offline = keywords(Command.parse(flags, command.release)) if Sign.OFFLINE in found.signs else {}
+        variables = variable_changes(variable_changes({}, typed), item.settings)
+        flags = changed_words(command, typed, item.settings)
+        offline = keywords(Command.parse(flags, command.release)) if LogFact.OFFLINE in found.signs else {}
         yield _Advice(flags, item.why, cost, variables, offline)
 
 

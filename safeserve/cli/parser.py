@@ -1,7 +1,8 @@
 """The one parser of safeserve's commands, from which the help and the shells' completion are made too.
 
 argparse sees only the words that are ours. Given vLLM's too, it would drop a `--`, and take `-other` for `-o ther`.
-The `--safe-*` options stay among vLLM's words, because each server of `plan A + B` has its own; `settings` reads them.
+The `--safe-*` options stay among vLLM's words, because each server of `plan A + B` has its own. `safe_options.py` reads
+them.
 """
 
 import argparse
@@ -221,7 +222,7 @@ def build(commands: Iterable[str] = COMMANDS) -> Parser:
 
 def with_safe_options(root: Parser) -> Parser:
     """For the help and completion alone: describing these options takes a slow import."""
-    from safeserve.settings import describe_options
+    from safeserve.safe_options import describe_options
 
     for parser in (root, *(root.commands[name] for name in TAKE_VLLM_FLAGS)):
         group = parser.add_argument_group("safeserve's options", textwrap.fill(_SAFE_OPTIONS, _HELP_WIDTH - 2))
@@ -234,7 +235,7 @@ def with_safe_options(root: Parser) -> Parser:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """`words` begin with a command. The result's `rest` has those for vLLM and `settings`, untouched and in order.
+    """`words` begin with a command. The result's `rest` has those for vLLM and `safe_options`, untouched and in order.
 
     After printing the help or the version, it raises SystemExit.
     """
@@ -250,9 +251,9 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         own, rest = split_options(others, root.commands[name].takes)
         others = [option if value is None else f"{option}={value}" for option, value in own]
     elif name in _READ_THE_STORE:
-        from safeserve.settings import read_settings, safe_words
+        from safeserve.safe_options import read_safe_options, safe_words
 
-        rest, others = safe_words(others), read_settings(others)[1]
+        rest, others = safe_words(others), read_safe_options(others)[1]
     if "--rehearse" in rest:
         raise UsageError("--rehearse goes with `plan`, `tune` or `profile check`; an emulated card cannot serve")
     arguments, unknown = root.parse_known_args([name, *others], argparse.Namespace(rest=rest, job=job))

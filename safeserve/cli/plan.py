@@ -28,7 +28,7 @@ from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.store import Store
 from safeserve.report.style import table
 from safeserve.run.invocation import read_invocation
-from safeserve.settings import Settings, read_settings, safe_words
+from safeserve.safe_options import SafeOptions, read_safe_options, safe_words
 from safeserve.units import size
 
 if TYPE_CHECKING:
@@ -66,33 +66,35 @@ def _list_cards(options: Namespace) -> int:
     return Exit.OK
 
 
-def _release(version: str | None, settings: Settings) -> Release:
+def _release(version: str | None, safe_options: SafeOptions) -> Release:
     if version:
         if not (release := Release.parse(version)).version:
             raise UsageError(f"--vllm-version {version!r}: give a release such as 0.36.0")
         return release
     with suppress(SafeserveError):
-        return find_release(find_vllm(settings.vllm), Store(settings.profile_dir, warn).cache)
+        return find_release(find_vllm(safe_options.vllm), Store(safe_options.profile_dir, warn).cache)
     return Release()
 
 
 def _planned(words: list[str], options: Namespace, cards: Sequence[Card]) -> PlannedServer:
     """On the last of the cards."""
-    settings, rest = read_settings(words)
+    safe_options, rest = read_safe_options(words)
     card = cards[-1] if cards else None
-    invocation = read_invocation(rest, settings, _release(options.vllm_version, settings), warn)
+    invocation = read_invocation(rest, safe_options, _release(options.vllm_version, safe_options), warn)
     if not invocation.command.model:
         raise UsageError(_NO_MODEL)
     machine = Machine.take(invocation.command, invocation.typed, invocation.environ, use_hub=True, card=card)
-    earlier = [] if card or settings.fresh else MeasurementFile(Store(settings.profile_dir, warn), machine).load()
-    plan = make_plan(machine.setup, invocation.typed, settings.policy, earlier)
+    earlier = (
+        [] if card or safe_options.fresh else MeasurementFile(Store(safe_options.profile_dir, warn), machine).load()
+    )
+    plan = make_plan(machine.setup, invocation.typed, safe_options.policy, earlier)
     if not machine.setup.card:
         plan = replace(plan, reason=_NO_GPU, can_rehearsal_tell=False)
-    return PlannedServer(invocation, settings, machine, plan)
+    return PlannedServer(invocation, safe_options, machine, plan)
 
 
 def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Card]) -> PlannedServer:
-    setup, typed, policy = server.machine.setup, server.invocation.typed, server.settings.policy
+    setup, typed, policy = server.machine.setup, server.invocation.typed, server.safe_options.policy
     cards = list(dict.fromkeys(cards))
     if len(cards) > 1:
         able = [card for card in cards if not any(dtype_checks(replace(setup, card=card)))]
@@ -140,7 +142,7 @@ def _share(words: list[str], options: Namespace, cards: Sequence[Card]) -> list[
     used = [card for server in servers if (card := server.machine.setup.card)]
     if len(used) < len(servers):
         raise UsageError(_NO_GPU)
-    tenants = [Tenant(one.machine.setup, one.invocation.typed, one.settings.policy) for one in servers]
+    tenants = [Tenant(one.machine.setup, one.invocation.typed, one.safe_options.policy) for one in servers]
     # Every server's first rank is on the first card, so that one binds.
     plans = plan_together(min(used, key=lambda card: card.free_bytes), tenants)
     return [replace(server, plan=plan) for server, plan in zip(servers, plans, strict=True)]
@@ -162,8 +164,8 @@ def _measure(words: list[str], options: Namespace) -> int:
         if not session.invocation.command.model:
             raise UsageError("name a model first, as in `safeserve plan Qwen/Qwen3-8B --measure`")
         launched = measure(session)
-        plan = as_measured(session.machine.setup, session.typed, session.settings.policy, launched)
-        measured.append(PlannedServer(session.invocation, session.settings, session.machine, plan))
+        plan = as_measured(session.machine.setup, session.typed, session.safe_options.policy, launched)
+        measured.append(PlannedServer(session.invocation, session.safe_options, session.machine, plan))
 
     supervise("measure", words, options.signals, job)
     return _report(measured, options, _MEASURED)
@@ -179,12 +181,12 @@ def _rehearse(words: list[str], options: Namespace) -> int:
         from safeserve.run.rehearsing import rehearse_search
 
         launched = rehearse_search(session)
-        plan = as_rehearsed(session.machine.setup, session.typed, session.settings.policy, launched)
+        plan = as_rehearsed(session.machine.setup, session.typed, session.safe_options.policy, launched)
         missed = [Check("load", "warning", f"not exercised: {load}") for load in launched.not_exercised]
-        return PlannedServer(session.invocation, session.settings, session.machine, plan, checks=missed)
+        return PlannedServer(session.invocation, session.safe_options, session.machine, plan, checks=missed)
 
     try:
-        wanted, installed = estimated.machine.setup.release, _release(None, estimated.settings)
+        wanted, installed = estimated.machine.setup.release, _release(None, estimated.safe_options)
         if installed.version and wanted.number != installed.number:
             raise EmulatorError(f"a rehearsal runs the installed vLLM, which is {installed} and not {wanted}")
         return _report([rehearse(words, options.signals, card, job, needs_all_of_it=False)], options, _REHEARSED)

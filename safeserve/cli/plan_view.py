@@ -10,12 +10,12 @@ from rich.text import Text
 from safeserve.budget.estimate import Budget
 from safeserve.cli.planned_server import PlannedServer
 from safeserve.engine import shell
-from safeserve.engine.knobs import AUTO
 from safeserve.engine.secrets import without_credentials
+from safeserve.engine.vllm_settings import AUTO
 from safeserve.planning.layouts import Layout
 from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check
-from safeserve.remedies.knob_table import FP8_TRADE_OFF
+from safeserve.remedies.setting_table import FP8_TRADE_OFF
 from safeserve.report.style import table
 from safeserve.units import size
 
@@ -81,7 +81,7 @@ def _verdict(server: PlannedServer) -> Iterator[Text]:
     title = "Cannot start" if any(check.level == "error" for check in server.checks) else title
     yield Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason}.")
     yield from (Text(f"  {change}") for change in plan.changes)
-    if plan.knobs.max_model_len == AUTO and plan.served_length:
+    if plan.settings.max_model_len == AUTO and plan.served_length:
         yield Text(f"  With `auto`, expect a context of about {plan.served_length:,} tokens.")
     if plan.can_rehearsal_tell and plan.verdict == "uncertain":
         gpu = "" if server.machine.is_elsewhere else "--measure, or add --gpu NAME "
@@ -89,25 +89,25 @@ def _verdict(server: PlannedServer) -> Iterator[Text]:
 
 
 def _lines(server: PlannedServer) -> Iterator[Text]:
-    plan, machine, knobs = server.plan, server.machine, server.invocation.typed
+    plan, machine, settings = server.plan, server.machine, server.invocation.typed
     setup, model = machine.setup, without_credentials(machine.command.model or "")
-    policy = server.settings.policy
+    policy = server.safe_options.policy
     if better := server.better_layout:
         both = f"the {better.length:,}-token context and {policy.concurrency:,} requests at once"
         yield Text(f"It takes {better.count} x {better.card.name} to keep both {both}:", "bold")
         yield Text(f"  {server.command_for(better)}\n")
     # Whoever typed a context wants to hear first how to keep it, and only then what is left without it.
-    leads_with_ways = plan.ways_out and (plan.served_length or math.inf) < (knobs.fixed_length or 0)
+    leads_with_ways = plan.ways_out and (plan.served_length or math.inf) < (settings.fixed_length or 0)
     if leads_with_ways:
-        yield from _ways_out(server, f"To keep the context of {knobs.fixed_length:,} tokens, it takes one of these:")
+        yield from _ways_out(server, f"To keep the context of {settings.fixed_length:,} tokens, it takes one of these:")
         yield Text(f"\nWithout any of them, it falls to {plan.served_length:,} tokens.\n")
     if card := setup.card:
-        cards = f"{setup.ranks(knobs):,} x {'emulated ' * plan.rehearsed}{card.name} ({size(card.total_bytes)})"
-        yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(knobs).value} sizing\n", "bold")
+        cards = f"{setup.ranks(settings):,} x {'emulated ' * plan.rehearsed}{card.name} ({size(card.total_bytes)})"
+        yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(settings).value} sizing\n", "bold")
     if plan.budget:
         start = "the rehearsal" if plan.rehearsed else "a start on this machine"
         yield from _bar(plan.budget, start if plan.measured else machine.files.source)
-        yield from _capacity(plan, setup.options.data_parallel)
+        yield from _capacity(plan, setup.fixed_flags.data_parallel)
         if policy.concurrency or policy.typical_len:
             typical = policy.workload(setup).length_within(plan.length or 0)
             wanted = f"; {policy.concurrency:,} are wanted" if policy.concurrency else ""
@@ -118,14 +118,14 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
         goals = {"weights": "the weights fit", "cache": "the cache large enough", None: "it fit"}
         yield from _ways_out(server, f"\nWhat would make {goals[plan.short_of]}:")
     mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
-    if plan.longest and setup.shape.caches and server.command and not (plan.knobs.kv_cache_dtype or mentioned):
+    if plan.longest and setup.shape.caches and server.command and not (plan.settings.kv_cache_dtype or mentioned):
         yield Text(f"\nFor more requests, you could add --kv-cache-dtype fp8, which {FP8_TRADE_OFF}.")
     yield from _checks(server.checks)
 
 
 def _layout_row(layout: Layout) -> tuple[str, ...]:
-    options = layout.setup.options
-    sizes = {"TP": layout.knobs.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
+    options = layout.setup.fixed_flags
+    sizes = {"TP": layout.settings.tensor_parallel, "PP": options.pipeline_parallel, "DP": options.data_parallel}
     parallel = " ".join(f"{name}{ranks}" for name, ranks in sizes.items() if ranks > 1) or "none"
     return layout.card.name, str(layout.count), parallel, f"{layout.length:,}", f"{int(layout.typical_concurrency):,}"
 
@@ -150,7 +150,7 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
         yield Text(f"These are the smallest practical cards for each count. --json lists all {len(layouts)} layouts.")
     if server.without_layout:
         yield Text(f"No layout was found for: {', '.join(server.without_layout)}")
-    typical = server.settings.typical_len
+    typical = server.safe_options.typical_len
     length = f"{typical:,} tokens" if typical else "the whole context"
     yield Text(f"\nUsers are requests of {length} that the caches hold. Only memory is judged, not speed.")
     yield from _checks(server.checks)

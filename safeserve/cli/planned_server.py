@@ -8,15 +8,15 @@ from safeserve.budget.estimate import Budget
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.flags import is_missing, likely_meant
-from safeserve.engine.knobs import Knobs, changed_words
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import VllmSettings, changed_words
+from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import bound_typed
 from safeserve.planning.layouts import Layout
 from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.run.invocation import Invocation, Printed
-from safeserve.settings import Settings
+from safeserve.safe_options import SafeOptions
 
 
 def _mistakes(command: Command) -> Iterator[Check]:
@@ -36,7 +36,7 @@ def _mistakes(command: Command) -> Iterator[Check]:
 @dataclass(frozen=True)
 class PlannedServer:
     invocation: Invocation
-    settings: Settings
+    safe_options: SafeOptions
     machine: Machine
     plan: Plan
     # Where it shares the card, it is started with safeserve, which takes turns. These are its `--safe-*` options.
@@ -49,28 +49,30 @@ class PlannedServer:
     checks: Sequence[Check] = ()  # only those of a rehearsal, until `checked` has run the others
 
     @property
-    def knobs(self) -> Knobs:
-        return self.plan.knobs
+    def settings(self) -> VllmSettings:
+        return self.plan.settings
 
     def _unmet_limits(self) -> Sequence[str]:
-        return bound_typed(self.machine.setup, self.invocation.typed, self.settings.policy).unmet
+        return bound_typed(self.machine.setup, self.invocation.typed, self.safe_options.policy).unmet
 
     def _run_checks(self) -> list[Check]:
         invocation, machine = self.invocation, self.machine
         # A launch refuses a typed context above the model's limit before any remedy can shorten it.
-        knobs = replace(self.knobs, max_model_len=invocation.typed.max_model_len)
+        settings = replace(self.settings, max_model_len=invocation.typed.max_model_len)
         checks = [
             *self.checks,
             *command_checks(invocation.command, invocation.environ),
-            *machine.checks(knobs),
+            *machine.checks(settings),
             *(Check("limit", "warning", text) for text in self._unmet_limits()),
             *_mistakes(invocation.command),
         ]
-        typical, length = self.settings.typical_len or 0, machine.setup.limits(invocation.typed).length
+        typical, length = self.safe_options.typical_len or 0, machine.setup.limits(invocation.typed).length
         if length and typical > length:
             message = f"--safe-typical-len {typical} is above the context of {length}"
             checks.append(Check("workload", "error", message, "Raise --max-model-len, if the model allows it."))
-        if (seqs := machine.setup.limits(self.knobs).seqs) < self.settings.policy.workload(machine.setup).requests:
+        if (seqs := machine.setup.limits(self.settings).seqs) < self.safe_options.policy.workload(
+            machine.setup
+        ).requests:
             message = f"only {seqs} requests run at once on each replica, whatever the cache holds"
             checks.append(Check("workload", "warning", message, "Raise --max-num-seqs."))
         if not machine.is_elsewhere:
@@ -102,7 +104,7 @@ class PlannedServer:
 
     @property
     def _own_command(self) -> dict[str, Any]:
-        spelled = self._spelled(self.invocation.printed(self.knobs, safe_words=self.safe_words))
+        spelled = self._spelled(self.invocation.printed(self.settings, safe_words=self.safe_words))
         return dict.fromkeys(spelled) if self.plan.verdict == "does_not_fit" else spelled
 
     @property
@@ -110,7 +112,7 @@ class PlannedServer:
         return cast(str | None, self._own_command["command"])
 
     def _parallel_words(self, layout: Layout) -> list[str]:
-        old, new = self.machine.setup.options, layout.setup.options
+        old, new = self.machine.setup.fixed_flags, layout.setup.fixed_flags
         sizes = {
             "pipeline-parallel-size": (old.pipeline_parallel, new.pipeline_parallel),
             "data-parallel-size": (old.data_parallel, new.data_parallel),
@@ -120,13 +122,13 @@ class PlannedServer:
 
     def flags_for(self, layout: Layout) -> list[str]:
         blank = Command.parse([], self.machine.setup.release)
-        return [*changed_words(blank, self.invocation.typed, layout.knobs), *self._parallel_words(layout)]
+        return [*changed_words(blank, self.invocation.typed, layout.settings), *self._parallel_words(layout)]
 
     def command_for(self, layout: Layout) -> str:
         return self.invocation.scrubber(str(self._printed_for(layout)))
 
     def _printed_for(self, layout: Layout) -> Printed:
-        return self.invocation.printed(layout.knobs, self._parallel_words(layout))
+        return self.invocation.printed(layout.settings, self._parallel_words(layout))
 
     def _layout_as_json(self, layout: Layout) -> dict[str, Any]:
         return {
@@ -143,7 +145,7 @@ class PlannedServer:
         plan, ways_out = self.plan, list(self.plan.ways_out)
         if better := self.better_layout:
             text = f"{better.count} x {better.card.name} keep both the context and the workload"
-            ways_out.insert(0, WayOut(text, tuple(self.flags_for(better))))
+            ways_out.insert(0, Suggestion(text, tuple(self.flags_for(better))))
         options = {} if self.layouts is None else {"options": [self._layout_as_json(one) for one in self.layouts]}
         return {
             "verdict": plan.verdict,

@@ -18,7 +18,7 @@ from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.types import Policy
 from safeserve.report.style import table
 from safeserve.run import messages
-from safeserve.settings import Settings, read_settings
+from safeserve.safe_options import SafeOptions, read_safe_options
 
 
 def _locate(name: str, store: Store) -> Path:
@@ -76,7 +76,7 @@ def _show(profile: Profile, as_json: bool) -> None:
     print_lines([*text.splitlines(), "", *(f"# {' '.join(note.split())}" for note in notes)])
 
 
-def _check(profile: Profile, arguments: Namespace, settings: Settings, store: Store) -> int:
+def _check(profile: Profile, arguments: Namespace, safe_options: SafeOptions, store: Store) -> int:
     if len(arguments.gpus) > 1:
         raise UsageError("a profile is made for one kind of card: give one --gpu")
     if arguments.vram and not arguments.gpus:
@@ -88,7 +88,7 @@ def _check(profile: Profile, arguments: Namespace, settings: Settings, store: St
             raise UsageError("--rehearse runs the installed vLLM: leave out --vllm-version, or see --safe-vllm")
         found = rehearse_profile(profile, target, arguments.rest, store, arguments.signals)
     else:
-        found = check_profile(profile, target, settings, store)
+        found = check_profile(profile, target, safe_options, store)
     problems = found.problems
     for text in (text for text in found.not_checked if not any(text in problem for problem in problems)):
         warn(text)
@@ -138,21 +138,21 @@ def _remove(path: Path, store: Store) -> None:
     print_lines([f"removed {path}"])
 
 
-def _warn_of_limits(settings: Settings) -> None:
-    given = dict(limits_of(settings.policy).items() - limits_of(Policy()).items())
-    for option in sorted([*given, *["--safe-host-reserve"] * (settings.host_reserve is not None)]):
+def _warn_of_limits(safe_options: SafeOptions) -> None:
+    given = dict(limits_of(safe_options.policy).items() - limits_of(Policy()).items())
+    for option in sorted([*given, *["--safe-host-reserve"] * (safe_options.host_reserve is not None)]):
         warn(f"{option} is ignored here: a profile keeps the limits that it was made with. Give it to `tune`")
 
 
 def run(arguments: Namespace) -> int:
-    settings, _ = read_settings(arguments.rest)
-    store = Store(settings.profile_dir, warn)
+    safe_options, _ = read_safe_options(arguments.rest)
+    store = Store(safe_options.profile_dir, warn)
     if arguments.action == "list":
         _list(store, arguments.json)
         return Exit.OK
     path = _locate(arguments.profile, store)
     if arguments.action in ("export", "check"):
-        _warn_of_limits(settings)
+        _warn_of_limits(safe_options)
     if arguments.action == "remove":
         _remove(path, store)
     elif arguments.action == "show":
@@ -160,5 +160,5 @@ def run(arguments: Namespace) -> int:
     elif arguments.action == "export":
         _export(Profile.read(path), arguments)
     else:
-        return _check(Profile.read(path), arguments, settings, store)
+        return _check(Profile.read(path), arguments, safe_options, store)
     return Exit.OK

@@ -12,9 +12,9 @@ from safeserve.cli.rehearse import rehearse
 from safeserve.emulator import EmulatorError
 from safeserve.engine.command import Command
 from safeserve.engine.flags import is_missing, likely_meant
-from safeserve.engine.knobs import Knobs, read_knobs
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE, has_api_key
+from safeserve.engine.vllm_settings import VllmSettings, read_settings
 from safeserve.errors import SafeserveError, UsageError
 from safeserve.planning.checking import Findings, check_memory, check_rehearsal
 from safeserve.preflight.machine import Machine
@@ -24,7 +24,7 @@ from safeserve.profiles.document import USAGE_LINE
 from safeserve.profiles.record import Fingerprint, GpuKind, Record, record_path
 from safeserve.profiles.store import Profile, Store
 from safeserve.remedies.types import Policy
-from safeserve.settings import Settings, read_settings
+from safeserve.safe_options import SafeOptions, read_safe_options
 
 if TYPE_CHECKING:
     from safeserve.run.session import Session
@@ -75,12 +75,12 @@ def _named_release(version: str, recorded: Release) -> Release:
     return recorded if is_meant else release
 
 
-def _release(profile: Profile, target: Target, settings: Settings, store: Store, found: Findings) -> Release:
+def _release(profile: Profile, target: Target, safe_options: SafeOptions, store: Store, found: Findings) -> Release:
     if target.vllm_version is not None:
         recorded = Release.parse(profile.record.fingerprint.vllm_version if profile.record else None)
         return _named_release(target.vllm_version, recorded)
     try:
-        return find_release(find_vllm(settings.vllm), store.cache)
+        return find_release(find_vllm(safe_options.vllm), store.cache)
     except SafeserveError as error:
         if target.is_elsewhere:
             found.not_checked.append(
@@ -112,8 +112,8 @@ def _check_text(profile: Profile, command: Command, found: Findings) -> None:
             found.not_checked.append(f"`{name}` {what}; vLLM {command.release} may have it")
 
 
-def _check_record(record: Record, machine: Machine, knobs: Knobs, target: Target, found: Findings) -> None:
-    now, card = Fingerprint.of(machine, knobs, Policy()), machine.setup.card
+def _check_record(record: Record, machine: Machine, settings: VllmSettings, target: Target, found: Findings) -> None:
+    now, card = Fingerprint.of(machine, settings, Policy()), machine.setup.card
     if target.gpu is not None and card:
         kind = GpuKind(name=card.name, total_bytes=card.total_bytes)
         now = now.model_copy(update={"gpus": [kind] * len(record.fingerprint.gpus)})
@@ -124,30 +124,30 @@ def _check_record(record: Record, machine: Machine, knobs: Knobs, target: Target
     found.problems += record.drift_of_machine(now.where_known(record.fingerprint) if target.is_elsewhere else now)
 
 
-def _machine(profile: Profile, target: Target, release: Release) -> tuple[Machine, Knobs]:
+def _machine(profile: Profile, target: Target, release: Release) -> tuple[Machine, VllmSettings]:
     command, card = Command.parse([], release, profile.config), _card(profile, target)
     environ = {**profile.needs.variables, **os.environ}
-    knobs = read_knobs(command, environ)
-    return Machine.take(command, knobs, environ, use_hub=True, card=card.idle() if card else None), knobs
+    settings = read_settings(command, environ)
+    return Machine.take(command, settings, environ, use_hub=True, card=card.idle() if card else None), settings
 
 
-def check_profile(profile: Profile, target: Target, settings: Settings, store: Store) -> Findings:
+def check_profile(profile: Profile, target: Target, safe_options: SafeOptions, store: Store) -> Findings:
     found, record = Findings(), profile.record
-    machine, knobs = _machine(profile, target, _release(profile, target, settings, store, found))
+    machine, settings = _machine(profile, target, _release(profile, target, safe_options, store, found))
     command, environ = machine.command, machine.environ
     if API_KEY_VARIABLE in profile.needs.secrets and not (target.is_elsewhere or has_api_key(command, environ)):
         found.problems.append(f"it was made with an API key, and {API_KEY_VARIABLE} is not set")
     if record:
-        _check_record(record, machine, knobs, target, found)
+        _check_record(record, machine, settings, target, found)
     _check_text(profile, command, found)
-    for check in machine.checks(knobs, this_machine=not target.is_elsewhere):
+    for check in machine.checks(settings, this_machine=not target.is_elsewhere):
         # The machine that serves may have a folder or a token that this one lacks.
         if check.name == "model" and target.is_elsewhere:
             found.not_checked.append(f"{check.message}; going by the record alone")
         elif check.level == "error":
             found.problems.append(str(check))
     if machine.setup.card:
-        check_memory(machine.setup, knobs, found, has_started=bool(record) and not found.problems)
+        check_memory(machine.setup, settings, found, has_started=bool(record) and not found.problems)
     else:
         found.not_checked.append(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
     return found
@@ -157,7 +157,7 @@ def rehearse_profile(
     profile: Profile, target: Target, words: Sequence[str], store: Store, signals: Signals
 ) -> Findings:
     """It is started as it now is, so neither an edit nor another release or card counts against it."""
-    settings, card = read_settings(words)[0], _card(profile, target)
+    safe_options, card = read_safe_options(words)[0], _card(profile, target)
     assert card
 
     def job(session: "Session") -> Findings:
@@ -171,6 +171,6 @@ def rehearse_profile(
         return rehearse([*words, "--safe-profile", str(profile.path)], signals, card, job)
     except EmulatorError as error:
         found = Findings([f"not checked, since it could not be rehearsed: {error}"], [str(error)])
-    machine, knobs = _machine(profile, target, _release(profile, target, settings, store, Findings()))
-    check_memory(machine.setup, knobs, found, has_started=False)
+    machine, settings = _machine(profile, target, _release(profile, target, safe_options, store, Findings()))
+    check_memory(machine.setup, settings, found, has_started=False)
     return found

@@ -9,7 +9,7 @@ from safeserve.emulator import EmulatorError
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.program import find_vllm
 from safeserve.process.signals import Signals
-from safeserve.settings import read_settings
+from safeserve.safe_options import read_safe_options
 
 if TYPE_CHECKING:
     from safeserve.run.session import Session
@@ -33,7 +33,7 @@ def rehearse(
     needs_all_of_it: bool = True,
 ) -> T:
     """Raises EmulatorError for what cannot be rehearsed, and whatever `supervise` raises."""
-    settings, _ = read_settings(words)
+    safe_options, _ = read_safe_options(words)
     if sys.platform != "linux":
         raise EmulatorError("the emulator runs only on Linux, as vLLM does")
     # These import only on Linux.
@@ -44,7 +44,7 @@ def rehearse(
 
     cards = Cards(card, margin_bytes=margin_bytes)
     try:
-        program = find_vllm(settings.vllm)
+        program = find_vllm(safe_options.vllm)
     except SafeserveError as error:
         raise EmulatorError(str(error)) if error.code == Exit.NO_VLLM else error from None
     environment_of(program)  # Before anything runs a wrapper, even to ask for its version.

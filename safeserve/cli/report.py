@@ -27,7 +27,7 @@ from safeserve.report.history import Run, read_runs, readable_files
 from safeserve.report.request_text import without_request_text
 from safeserve.report.story import describe_history, describe_server
 from safeserve.report.style import Tone, say_now
-from safeserve.settings import Settings, read_settings
+from safeserve.safe_options import SafeOptions, read_safe_options
 from safeserve.units import MIB, counted, shorten, size
 
 _TITLE = "# safeserve report"
@@ -44,10 +44,10 @@ def _section(heading: str, lines: Iterable[str]) -> Iterator[str]:
     yield from ("", f"## {heading}", "", fence, text or "none", fence)
 
 
-def _machine(settings: Settings, store: Store) -> Iterator[str]:
+def _machine(safe_options: SafeOptions, store: Store) -> Iterator[str]:
     yield f"safeserve {__version__}, Python {platform.python_version()}, {platform.platform()}"
     try:
-        release = find_release(find_vllm(settings.vllm), store.cache)
+        release = find_release(find_vllm(safe_options.vllm), store.cache)
         yield f"vLLM {release.version or 'of an unknown release'}"
     except SafeserveError:
         release = Release()
@@ -105,10 +105,10 @@ def _log(path: Path) -> list[str]:
     return [shorten(line, _LONGEST_LINE) for line in lines]
 
 
-def _document(settings: Settings, store: Store, runs: Sequence[Run], logs: Sequence[Path]) -> Iterator[str]:
+def _document(safe_options: SafeOptions, store: Store, runs: Sequence[Run], logs: Sequence[Path]) -> Iterator[str]:
     yield from (_TITLE, "", "Secrets and the text of requests have been removed. Please read it before you share it.")
     yield "An error's message may quote a request, so most show as `[...]`. If yours does not, add it from its log."
-    yield from _section("Machine", _machine(settings, store))
+    yield from _section("Machine", _machine(safe_options, store))
     servers = (line for run in runs if run.is_running for line in (*describe_server(run, now()), ""))
     yield from _section("Running servers", servers)
     yield from _section("Commands, newest first", list(dict.fromkeys(map(_command, reversed(runs))))[:_NEWEST_LOGS])
@@ -122,13 +122,13 @@ def _document(settings: Settings, store: Store, runs: Sequence[Run], logs: Seque
 
 
 def run(arguments: Namespace) -> int:
-    settings, _ = read_settings(arguments.rest)
-    store = Store(settings.profile_dir, warn)
+    safe_options, _ = read_safe_options(arguments.rest)
+    store = Store(safe_options.profile_dir, warn)
     runs = read_runs(store, warn)
     logs = sorted(readable_files(store, LOGS, "*.log", lambda _: None), key=lambda path: path.name)
     if not (runs or logs):
         warn(f"{store.folder} holds no history or log; if your server uses another, name it with --safe-profile-dir")
-    text = Scrubber.of(Command.parse([], Release()), os.environ)("\n".join(_document(settings, store, runs, logs)))
+    text = Scrubber.of(Command.parse([], Release()), os.environ)("\n".join(_document(safe_options, store, runs, logs)))
     if len(home := os.path.expanduser("~").rstrip("/")) > 1:
         text = re.sub(rf"(?<![\w/]){re.escape(home)}(?=/)", "~", text)
     if arguments.output in (None, "-"):

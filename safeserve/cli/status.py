@@ -10,7 +10,7 @@ from safeserve.profiles.store import Store
 from safeserve.report.events import now
 from safeserve.report.history import Run, read_runs
 from safeserve.report.story import describe_history, describe_server
-from safeserve.settings import read_settings
+from safeserve.safe_options import read_safe_options
 
 _FROM_READY = ("requested", "served", "changed", "degraded_because", "profile")
 
@@ -42,7 +42,7 @@ def _history(runs: list[Run]) -> list[dict[str, Any]]:
 
 
 def run(arguments: Namespace) -> int:
-    store = Store(read_settings(arguments.rest)[0].profile_dir, warn)
+    store = Store(read_safe_options(arguments.rest)[0].profile_dir, warn)
     runs = read_runs(store, warn)
     running = [run for run in runs if run.is_running]
     if arguments.json:

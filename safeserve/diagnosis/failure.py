@@ -16,7 +16,7 @@ from safeserve.diagnosis.frames import (
     by_frames,
 )
 from safeserve.diagnosis.sites import site_in
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
 from safeserve.diagnosis.templates import Signature, signs_in
 from safeserve.units import shorten
 
@@ -65,7 +65,7 @@ class Failure:
         return self.signature is None and any(words in self.pieces[0] for words in patterns.WRAPPERS)
 
     @property
-    def is_hearsay(self) -> bool:
+    def may_be_client_text(self) -> bool:
         """Bare text in the log of a running server, which a request could have put there."""
         return self.phase is Phase.SERVING and not self.declared and not self.in_traceback
 
@@ -80,7 +80,7 @@ class Failure:
 
     def stated(self) -> Diagnosis:
         """The figures and signs in the error's own text."""
-        figures, signs = dict[str, float](), set[Sign]()
+        figures, signs = dict[str, float](), set[LogFact]()
         for text in reversed(self._readings()):
             for row in patterns.FIGURES:
                 figures |= row.read(text) or {}
@@ -102,12 +102,14 @@ class Failure:
         found = Diagnosis(stage, {}, evidence, part, cause, fix, self.phase, site)
         return found.completed_by(self.stated()).completed_by(self.before)
 
-    def _pinning(self) -> tuple[Stage, Part, list[str]] | None:
+    def _pinning(self) -> tuple[Stage, FailureDetail, list[str]] | None:
         is_bare_oom = self.signature and self.signature.stage is Stage.UNKNOWN_OOM and not self.signature.part
         from_allocator = "OutOfMemoryError" in self.frames or "tried_bytes" in self.stated().figures
         return by_frames(PINNING_FRAMES, self.frames) if is_bare_oom and not from_allocator else None
 
-    def _place(self, stage: Stage, part: Part, other_frames: dict[str, str]) -> tuple[Stage, Part, list[str]]:
+    def _place(
+        self, stage: Stage, part: FailureDetail, other_frames: dict[str, str]
+    ) -> tuple[Stage, FailureDetail, list[str]]:
         """Frames decide first, then the timeline, then what other processes and wrappers show."""
         if stage is Stage.WARMUP:  # vLLM words the sampler's failure alike in the profile run and in the last warm-up.
             profiling = "profile_run" in self.frames or self.phase is Phase.PROFILING
@@ -127,11 +129,11 @@ class Failure:
         if by_time and self.phase is not Phase.STARTING:
             is_sized = self.before.figures.keys() & {"available_kv_bytes", "kv_tokens"}
             trial = by_time is Stage.GRAPH_CAPTURE and not is_sized
-            return by_time, Part.TRIAL if trial else Part.NONE, []
+            return by_time, FailureDetail.CUDAGRAPH_PROFILING if trial else FailureDetail.NONE, []
         return (
             by_frames(INNER_FRAMES + FRAMES, other_frames)
             or by_frames(FAINT_FRAMES, other_frames | self.frames)
-            or (by_time or Stage.UNKNOWN_OOM, Part.NONE, [])
+            or (by_time or Stage.UNKNOWN_OOM, FailureDetail.NONE, [])
         )
 
 
@@ -143,9 +145,9 @@ def root_cause(failures: list[Failure]) -> Failure | None:
     real = [failure for failure in failures if not failure.is_wrapper]
     for first in real:
         # An exit code of -9 may be vLLM ending its own workers, so it counts only when nothing else explains them.
-        if first.signature and first.signature.part is Part.KILLED:
+        if first.signature and first.signature.part is FailureDetail.KILLED:
             continue
-        if first.is_hearsay and any(failure.declared for failure in real):
+        if first.may_be_client_text and any(failure.declared for failure in real):
             continue
         if first.is_memory or first.declared or (first.signature and first.signature.is_fatal):
             # An error raised while handling another is the same failure; the most telling of them speaks for it.

@@ -11,12 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from safeserve.diagnosis.reader import LogReader
-from safeserve.diagnosis.stages import Diagnosis, Sign
+from safeserve.diagnosis.stages import Diagnosis, LogFact
 from safeserve.engine.command import Command, spell
 from safeserve.engine.fixed_flags import FixedFlags, read_fixed_flags
 from safeserve.engine.flags import resolve
-from safeserve.engine.knobs import Knobs, read_knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings, read_settings
 from safeserve.errors import UsageError
 
 # Older releases print every argument, and these defaults would pass for typed values.
@@ -115,20 +115,22 @@ def logged_words(arguments: str, release: Release) -> list[str]:
     return words
 
 
-def logged_settings(reader: LogReader, found: Diagnosis) -> tuple[Command, Knobs, FixedFlags]:
+def logged_settings(reader: LogReader, found: Diagnosis) -> tuple[Command, VllmSettings, FixedFlags]:
     """What vLLM was started with, as far as the log shows."""
     release = Release.parse(reader.version)
-    if not release.version and Sign.EXTENSIBLE not in found.signs:
+    if not release.version and LogFact.EXTENSIBLE not in found.signs:
         release = _UNSTATED_RELEASE
     command = Command.parse(logged_words(reader.arguments or "", release), release)
     try:
-        knobs, options = read_knobs(command, {}), read_fixed_flags(command, {})
+        settings, options = read_settings(command, {}), read_fixed_flags(command, {})
     except UsageError:
-        command, knobs, options = Command.parse([], release), Knobs(), FixedFlags()
+        command, settings, options = Command.parse([], release), VllmSettings(), FixedFlags()
     if reader.arguments is None:  # The figures of a fragment show some of the settings.
         figures = found.figures
         seqs = figures.get("max_num_seqs") or figures.get("dummy_requests")
         utilization = figures.get("utilization", 0)
-        knobs = Knobs(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
-    knobs = replace(knobs, expandable_segments=Sign.SEGMENTS_FAILED in found.signs)  # No log shows the variables.
-    return command, knobs, options
+        settings = VllmSettings(utilization if 0 < utilization < 1 else None, max_num_seqs=int(seqs) if seqs else None)
+    settings = replace(
+        settings, expandable_segments=LogFact.SEGMENTS_FAILED in found.signs
+    )  # No log shows the variables.
+    return command, settings, options

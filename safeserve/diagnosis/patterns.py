@@ -4,8 +4,8 @@ import re
 
 from safeserve.diagnosis import platforms
 from safeserve.diagnosis.fixes import ACCESS, KERNEL, MORE_RAM
-from safeserve.diagnosis.stages import Part, Phase, Sign, Stage
-from safeserve.diagnosis.templates import Declaration, Marker, Row, Signature
+from safeserve.diagnosis.stages import FailureDetail, LogFact, Phase, Stage
+from safeserve.diagnosis.templates import FatalErrorLine, Marker, Row, Signature
 
 MARKERS = [
     Marker("Using max model len {model_max_len}", releases="0.11-"),
@@ -23,26 +23,26 @@ MARKERS = [
     Marker("'compile_ranges_endpoints': [{} {compile_range_end}]"),
     Marker("'compile_ranges_split_points': [{compile_range_end}]"),
     Marker("'max_cudagraph_capture_size': {max_capture_size}"),
-    Marker("enable_chunked_prefill=False", sign=Sign.NO_CHUNKED_PREFILL),
-    Marker("chunked_prefill_enabled=False", sign=Sign.NO_CHUNKED_PREFILL),
-    Marker("device_config=cpu", sign=Sign.CPU),
-    Marker("quantization=None,", sign=Sign.UNQUANTIZED),
-    Marker(", quantization=", sign=Sign.STATES_QUANTIZATION),
-    Marker("Disabling the extensible KV cache", sign=Sign.NOT_EXTENSIBLE, releases="0.34-"),
+    Marker("enable_chunked_prefill=False", sign=LogFact.NO_CHUNKED_PREFILL),
+    Marker("chunked_prefill_enabled=False", sign=LogFact.NO_CHUNKED_PREFILL),
+    Marker("device_config=cpu", sign=LogFact.CPU),
+    Marker("quantization=None,", sign=LogFact.UNQUANTIZED),
+    Marker(", quantization=", sign=LogFact.STATES_QUANTIZATION),
+    Marker("Disabling the extensible KV cache", sign=LogFact.NOT_EXTENSIBLE, releases="0.34-"),
     Marker("Starting to load model", Phase.LOADING, releases="0.8-0.33"),
     Marker("Loading model from scratch", Phase.LOADING, releases="0.11-"),
-    Marker("Loading drafter model", sign=Sign.DRAFT_MODEL, releases="0.11-0.33"),
+    Marker("Loading drafter model", sign=LogFact.DRAFT_MODEL, releases="0.11-0.33"),
     Marker("checkpoint shards", Phase.LOADING, releases="0.8-"),
     Marker("Loading model weights took {weights_bytes}", Phase.PROFILING),
     Marker("Model loading took {weights_bytes}", Phase.PROFILING, releases="0.8-"),
     Marker("Encoder cache will be initialized with a budget of {encoder_tokens}", Phase.PROFILING, releases="0.8-"),
     Marker("tokens, and profiled with {encoder_items} ...items of the maximum", releases="0.11-0.35"),
     Marker("tokens, and profiled with {mixed_encoder_items} ...items.", releases="0.36-"),
-    Marker("tokens, and profiled with {} video items", sign=Sign.PROFILED_VIDEO),
-    Marker("Compiling a graph for", sign=Sign.COMPILED, releases="0.8-"),
-    Marker("Directly load ...compil", sign=Sign.COMPILE_REUSED, releases="0.8-"),
-    Marker("and initial profiling/warmup run together took", sign=Sign.COMPILED_IN_PROFILE, releases="0.30-"),
-    Marker("Forcing --disable_chunked_mm_input", sign=Sign.WHOLE_MEDIA_ITEMS, releases="0.30-"),
+    Marker("tokens, and profiled with {} video items", sign=LogFact.PROFILED_VIDEO),
+    Marker("Compiling a graph for", sign=LogFact.COMPILED, releases="0.8-"),
+    Marker("Directly load ...compil", sign=LogFact.COMPILE_REUSED, releases="0.8-"),
+    Marker("and initial profiling/warmup run together took", sign=LogFact.COMPILED_IN_PROFILE, releases="0.30-"),
+    Marker("Forcing --disable_chunked_mm_input", sign=LogFact.WHOLE_MEDIA_ITEMS, releases="0.30-"),
     Marker("Dynamo bytecode transform time", Phase.PROFILING, releases="0.8-"),
     Marker("Profiling CUDA graph memory", Phase.CAPTURING, releases="0.21-0.33"),
     Marker("Estimated CUDA graph memory: {estimated_graph_bytes}", releases="0.21-0.33"),
@@ -63,17 +63,17 @@ MARKERS = [
     Marker(
         "The current --gpu-memory-utilization={utilization} is equivalent to "
         "--gpu-memory-utilization={equivalent_utilization} without",
-        sign=Sign.NOT_EXTENSIBLE,
+        sign=LogFact.NOT_EXTENSIBLE,
         releases="0.21-",
     ),
     Marker("increase --gpu-memory-utilization to {restoring_utilization}", releases="0.21-"),
     Marker("Auto-fit max_model_len: reduced from {} to {fitted_len} to fit in", releases="0.15-"),
     Marker("auto reduced max_model_len from {} to {final_len}", releases="0.34-"),
     Marker("Auto-fit max_model_len: using max_model_len={final_len}", releases="0.34-"),
-    Marker("the final length is set after CUDA graph capture", sign=Sign.EXTENSIBLE, releases="0.34-"),
+    Marker("the final length is set after CUDA graph capture", sign=LogFact.EXTENSIBLE, releases="0.34-"),
     Marker("Setting attention block size to {block_tokens} tokens", releases="0.11-"),
-    Marker("blocks: {}, # CPU blocks", Phase.PROFILED, sign=Sign.OLD_ENGINE),
-    Marker("blocks: 0, # CPU blocks", sign=Sign.NO_BLOCKS),
+    Marker("blocks: {}, # CPU blocks", Phase.PROFILED, sign=LogFact.OLD_ENGINE),
+    Marker("blocks: 0, # CPU blocks", sign=LogFact.NO_BLOCKS),
     Marker("KV cache size: {kv_tokens} tokens", Phase.PROFILED, releases="0.8-"),
     Marker("Maximum concurrency for {final_len} tokens per request: {max_concurrency}x", releases="0.8-"),
     Marker("Capturing cudagraphs", Phase.CAPTURING, releases="0.8-0.10"),
@@ -89,7 +89,7 @@ MARKERS = [
     Marker("{activation_bytes} for peak activation", releases="0.11-"),
     Marker("{non_torch_bytes} for non-torch memory", releases="0.11-0.21"),
     Marker("{consumed_bytes} for consumed memory", releases="0.30-"),
-    Marker("Memory after warmup:", Phase.EXTENDING, sign=Sign.EXTENSIBLE, releases="0.34-"),
+    Marker("Memory after warmup:", Phase.EXTENDING, sign=LogFact.EXTENSIBLE, releases="0.34-"),
     Marker("KV cache blocks ({kv_cache_bytes}) fit within the requested", releases="0.34-"),
     Marker("Extended KV cache to {} blocks ({kv_cache_bytes})", Phase.EXTENDING, releases="0.34-"),
     Marker("init engine (profile, create kv cache, warmup model) took", Phase.ENGINE_READY, releases="0.8-"),
@@ -105,7 +105,7 @@ TYPED_LIMITS = [
     Marker("max_num_batched_tokens={max_num_batched_tokens}"),
     Marker("max_num_seqs={max_num_seqs}"),
     Marker("'max_logprobs': {max_logprobs}"),
-    Marker("'disable_chunked_mm_input': True", sign=Sign.WHOLE_MEDIA_ITEMS),
+    Marker("'disable_chunked_mm_input': True", sign=LogFact.WHOLE_MEDIA_ITEMS),
 ]
 
 _DRIVER = "Update the GPU's driver, or install a vLLM that was built for an older CUDA."
@@ -117,33 +117,37 @@ SIGNATURES = [
     Signature("on startup is less than the engine's budget", Stage.FREE_MEMORY, releases="0.35-"),
     Signature("Externally held weights on device", Stage.KV_NONE, releases="0.35-"),
     Signature("Failed to load model - not enough GPU memory", Stage.WEIGHTS, releases="0.15-0.33"),
-    Signature("when warming up sampler with", Stage.WARMUP, Part.SAMPLER, releases="0.8-0.33"),
-    Signature("warming up ...pooler", Stage.WARMUP, Part.SAMPLER, releases="0.11-"),
+    Signature("when warming up sampler with", Stage.WARMUP, FailureDetail.SAMPLER, releases="0.8-0.33"),
+    Signature("warming up ...pooler", Stage.WARMUP, FailureDetail.SAMPLER, releases="0.11-"),
     Signature("No available memory for the cache blocks", Stage.KV_NONE, releases="0.8-"),
     Signature("Cannot auto-fit max_model_len", Stage.KV_NONE, releases="0.15-"),
     Signature("frontend multimodal GPU decoding reserves", Stage.KV_NONE, releases="0.30-"),
-    Signature("The worker already uses {}", Stage.KV_NONE, Part.CPU, releases="0.35-"),
+    Signature("The worker already uses {}", Stage.KV_NONE, FailureDetail.CPU, releases="0.35-"),
     Signature("To serve at least one request with the model", Stage.KV_TOO_SMALL, releases="0.8-"),
     Signature("larger than the available KV cache memory", Stage.KV_TOO_SMALL, releases="0.8-"),
     Signature("larger than the maximum number of tokens that can be", Stage.KV_TOO_SMALL, releases="0.8-0.10"),
     Signature("exceeds available Mamba cache blocks", Stage.STATE_BLOCKS, releases="0.21-"),
     Signature("Error in memory profiling", Stage.PROFILING_RACE, releases="0.8-"),
-    Signature("on kv cache allocation is less than requested memory", Stage.KV_ALLOC, Part.CPU, releases="0.21-"),
-    Signature("GPU driver error {}: out of memory", Stage.KV_ALLOC, Part.DRIVER),
+    Signature(
+        "on kv cache allocation is less than requested memory", Stage.KV_ALLOC, FailureDetail.CPU, releases="0.21-"
+    ),
+    Signature("GPU driver error {}: out of memory", Stage.KV_ALLOC, FailureDetail.DRIVER),
     *platforms.SHM_SIGNATURES,
     *platforms.HOST_SIGNATURES,
     *platforms.HIDDEN_OOMS,
-    Signature("Buffer overflow when allocating memory for", part=Part.WORKSPACE),
-    Signature("Failed to allocate memory for ...in AlignedAllocator", part=Part.WORKSPACE),
-    Signature("Increase the workspace buffer size", part=Part.WORKSPACE),
-    Signature("ut of workspace memory", Stage.NOT_MEMORY, Part.WORKSPACE, is_fatal=True),
-    Signature("UVA is not available", Stage.NOT_MEMORY, Part.UVA, releases="0.14-"),
-    Signature("custom_all_reduce...'invalid argument'", Stage.NOT_MEMORY, Part.ALL_REDUCE, is_fatal=True),
-    Signature("custom_all_reduce...'an illegal memory access", Stage.NOT_MEMORY, Part.ALL_REDUCE, is_fatal=True),
-    Signature("Chunked MM input disabled but", Stage.NOT_MEMORY, Part.BATCH, releases="0.11-"),
-    Signature("must be <= max_num_batched_tokens", Stage.NOT_MEMORY, Part.BATCH),
-    Signature("max_num_batched_tokens ({}) is smaller than max_model_len", Stage.NOT_MEMORY, Part.BATCH),
-    Signature("must be greater than or equal to max_num_seqs", Stage.NOT_MEMORY, Part.BATCH, releases="0.8-"),
+    Signature("Buffer overflow when allocating memory for", part=FailureDetail.WORKSPACE),
+    Signature("Failed to allocate memory for ...in AlignedAllocator", part=FailureDetail.WORKSPACE),
+    Signature("Increase the workspace buffer size", part=FailureDetail.WORKSPACE),
+    Signature("ut of workspace memory", Stage.NOT_MEMORY, FailureDetail.WORKSPACE, is_fatal=True),
+    Signature("UVA is not available", Stage.NOT_MEMORY, FailureDetail.UVA, releases="0.14-"),
+    Signature("custom_all_reduce...'invalid argument'", Stage.NOT_MEMORY, FailureDetail.ALL_REDUCE, is_fatal=True),
+    Signature(
+        "custom_all_reduce...'an illegal memory access", Stage.NOT_MEMORY, FailureDetail.ALL_REDUCE, is_fatal=True
+    ),
+    Signature("Chunked MM input disabled but", Stage.NOT_MEMORY, FailureDetail.BATCH, releases="0.11-"),
+    Signature("must be <= max_num_batched_tokens", Stage.NOT_MEMORY, FailureDetail.BATCH),
+    Signature("max_num_batched_tokens ({}) is smaller than max_model_len", Stage.NOT_MEMORY, FailureDetail.BATCH),
+    Signature("must be greater than or equal to max_num_seqs", Stage.NOT_MEMORY, FailureDetail.BATCH, releases="0.8-"),
     Signature(
         "out of resource: shared memory", Stage.NOT_MEMORY, fix="This limit is on the chip. " + KERNEL, is_fatal=True
     ),
@@ -205,10 +209,10 @@ SIGNATURES = [
     Signature("CUDA driver version is insufficient", Stage.NOT_MEMORY, fix=_DRIVER),
     Signature("Failed to infer device type", Stage.NOT_MEMORY, fix=_NO_GPU, releases="0.11-"),
     Signature("No CUDA GPUs are available", Stage.NOT_MEMORY, fix=_NO_GPU),
-    Signature("error: unrecognized arguments", Stage.NOT_MEMORY, Part.USAGE, "See `vllm serve --help=all`."),
-    Signature("error: argument ", Stage.NOT_MEMORY, Part.USAGE, "See `vllm serve --help=all`."),
-    Signature("error: ambiguous option", Stage.NOT_MEMORY, Part.USAGE, "Spell the flag out."),
-    Signature("error: unknown error", Stage.NOT_MEMORY, Part.UNKNOWN_ERROR),
+    Signature("error: unrecognized arguments", Stage.NOT_MEMORY, FailureDetail.USAGE, "See `vllm serve --help=all`."),
+    Signature("error: argument ", Stage.NOT_MEMORY, FailureDetail.USAGE, "See `vllm serve --help=all`."),
+    Signature("error: ambiguous option", Stage.NOT_MEMORY, FailureDetail.USAGE, "Spell the flag out."),
+    Signature("error: unknown error", Stage.NOT_MEMORY, FailureDetail.UNKNOWN_ERROR),
     Signature("Segmentation fault", Stage.NOT_MEMORY),
     Signature("(core dumped)", Stage.NOT_MEMORY),
     Signature("Watchdog caught collective operation timeout", Stage.NOT_MEMORY),
@@ -258,26 +262,29 @@ FIGURES = [
 ]
 # The wording of a KV shortage tells whether graphs and the margin have been deducted yet.
 HINTS = [
-    Marker("The extensible KV cache already takes all device memory", sign=Sign.EXTENSIBLE, releases="0.34-"),
-    Marker("The KV cache gets what is left after", sign=Sign.EXTENSIBLE, releases="0.34-"),
-    Marker("CUDA graphs take less with fewer", sign=Sign.AFTER_CAPTURE, releases="0.34-"),
-    Marker("CUDA graph capture and warmup left no memory", sign=Sign.AFTER_CAPTURE, releases="0.34-"),
-    Marker("Try increasing `VLLM_CPU_KVCACHE_SPACE`", sign=Sign.CPU),
-    Marker("Try increasing `gpu_memory_utilization`", sign=Sign.NOT_EXTENSIBLE, releases="0.8-"),
+    Marker("The extensible KV cache already takes all device memory", sign=LogFact.EXTENSIBLE, releases="0.34-"),
+    Marker("The KV cache gets what is left after", sign=LogFact.EXTENSIBLE, releases="0.34-"),
+    Marker("CUDA graphs take less with fewer", sign=LogFact.AFTER_CAPTURE, releases="0.34-"),
+    Marker("CUDA graph capture and warmup left no memory", sign=LogFact.AFTER_CAPTURE, releases="0.34-"),
+    Marker("Try increasing `VLLM_CPU_KVCACHE_SPACE`", sign=LogFact.CPU),
+    Marker("Try increasing `gpu_memory_utilization`", sign=LogFact.NOT_EXTENSIBLE, releases="0.8-"),
 ]
 
 _CHILD_HEADING = r"[\w-]{0,40}:$"  # multiprocessing prints `Process NAME:` above an exception that ends a child.
-DECLARATIONS = [
-    Declaration("EngineCore failed to start", releases="0.11-"),
-    Declaration("EngineCore encountered a fatal error", releases="0.8-"),
-    Declaration("EngineCore hit an exception", r":|\.?$"),
-    Declaration("WorkerProc failed to start", releases="0.8-"),
-    Declaration("WorkerProc hit an exception", r":|\.?$", releases="0.8-"),
-    Declaration("Exception in worker", r" \S{1,60} while processing method", releases="0.8-0.10"),
-    Declaration("Error executing method", r" \S{1,80}\. This might cause deadlock", releases="0.8-0.15"),
-    Declaration("Worker proc", r" \S{1,60} died unexpectedly", releases="0.11-"),
-    *(Declaration(f"Process {name}", _CHILD_HEADING) for name in ("EngineCore", "VllmWorker", "Worker_", "WorkerProc")),
-    Declaration("Process SpawnProcess", _CHILD_HEADING, ends_start=False),
+FATAL_ERROR_LINES = [
+    FatalErrorLine("EngineCore failed to start", releases="0.11-"),
+    FatalErrorLine("EngineCore encountered a fatal error", releases="0.8-"),
+    FatalErrorLine("EngineCore hit an exception", r":|\.?$"),
+    FatalErrorLine("WorkerProc failed to start", releases="0.8-"),
+    FatalErrorLine("WorkerProc hit an exception", r":|\.?$", releases="0.8-"),
+    FatalErrorLine("Exception in worker", r" \S{1,60} while processing method", releases="0.8-0.10"),
+    FatalErrorLine("Error executing method", r" \S{1,80}\. This might cause deadlock", releases="0.8-0.15"),
+    FatalErrorLine("Worker proc", r" \S{1,60} died unexpectedly", releases="0.11-"),
+    *(
+        FatalErrorLine(f"Process {name}", _CHILD_HEADING)
+        for name in ("EngineCore", "VllmWorker", "Worker_", "WorkerProc")
+    ),
+    FatalErrorLine("Process SpawnProcess", _CHILD_HEADING, ends_start=False),
 ]
 KERNEL_BUILD = "flashinfer.jit: Building JIT module"
 # vLLM has been asked to stop. The API server may then report its engine as dead.

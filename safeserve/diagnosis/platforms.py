@@ -4,17 +4,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from safeserve.diagnosis.fixes import BY_PART, MORE_RAM, MORE_SHM
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
 from safeserve.diagnosis.templates import Marker, Signature
 from safeserve.units import GIB
 
 
-def _host(part: Part, *templates: str) -> list[Signature]:
+def _host(part: FailureDetail, *templates: str) -> list[Signature]:
     return [Signature(template, Stage.HOST_MEMORY, part, MORE_RAM) for template in templates]
 
 
 SHM_SIGNATURES = [
-    Signature("Pre-faulting the mapping failed with EFAULT", Stage.SHM, Part.KV_OFFLOAD, MORE_SHM, releases="0.35-"),
+    Signature(
+        "Pre-faulting the mapping failed with EFAULT", Stage.SHM, FailureDetail.KV_OFFLOAD, MORE_SHM, releases="0.35-"
+    ),
     Signature("Insufficient space in ...required", Stage.SHM, fix=MORE_SHM, releases="0.30-"),
     *(
         Signature(template, Stage.SHM, fix=MORE_SHM)
@@ -33,11 +35,11 @@ SHM_SIGNATURES = [
     ),
 ]
 HOST_SIGNATURES = [
-    Signature("Too large swap space", Stage.HOST_MEMORY, Part.SWAP, MORE_RAM, releases="0.8-0.15"),
-    *_host(Part.PINNED, "cudaHostAlloc failed: out of memory", "hipHostMalloc failed: out of memory"),
+    Signature("Too large swap space", Stage.HOST_MEMORY, FailureDetail.SWAP, MORE_RAM, releases="0.8-0.15"),
+    *_host(FailureDetail.PINNED, "cudaHostAlloc failed: out of memory", "hipHostMalloc failed: out of memory"),
     # Ninja, GCC, nvcc and Clang, in that order.
     *_host(
-        Part.BUILD,
+        FailureDetail.BUILD,
         "FAILED: [code=137]",
         "Killed signal terminated program",
         "internal compiler error: Killed",
@@ -50,7 +52,7 @@ HOST_SIGNATURES = [
     ),
     # Ray's message is long, and reports often wrap it or keep only a piece, so each of its sentences is here.
     *_host(
-        Part.RAY,
+        FailureDetail.RAY,
         "ray.exceptions.OutOfMemoryError",
         "RayOutOfMemoryError",
         "Task was killed due to",
@@ -67,7 +69,7 @@ HOST_SIGNATURES = [
         "To disable worker killing",
     ),
     *_host(
-        Part.NONE,
+        FailureDetail.NONE,
         "DefaultCPUAllocator: ",
         "Cannot allocate memory",
         "std::bad_alloc",
@@ -81,7 +83,7 @@ HOST_SIGNATURES = [
     ),
     # SIGKILL, as vLLM, shells, Docker, Kubernetes, Python, torchrun and systemd report it.
     *_host(
-        Part.KILLED,
+        FailureDetail.KILLED,
         "died unexpectedly (exit code: -9)",
         "died, exit code: -9",
         "died with exit code -9",
@@ -100,7 +102,7 @@ HOST_SIGNATURES = [
     ),
 ]
 # All that a shell says of a process that got SIGKILL.
-KILLED = Signature("Killed", Stage.HOST_MEMORY, Part.KILLED, MORE_RAM)
+KILLED = Signature("Killed", Stage.HOST_MEMORY, FailureDetail.KILLED, MORE_RAM)
 
 # Running out of GPU memory, in words that do not say so.
 HIDDEN_OOMS = [
@@ -116,7 +118,7 @@ HIDDEN_OOMS = [
 ]
 
 
-def _signs(sign: Sign, *templates: str) -> list[Marker]:
+def _signs(sign: LogFact, *templates: str) -> list[Marker]:
     return [Marker(template, sign=sign) for template in templates]
 
 
@@ -124,12 +126,14 @@ def _signs(sign: Sign, *templates: str) -> list[Marker]:
 RANK_NAMES = ("Worker_TP", "Worker_PP", "Worker_DP", "VllmWorker", "RayWorker", "multiproc_executor.py")
 # These may be on any line, before or after the error.
 CIRCUMSTANCES = [
-    *_signs(Sign.VIRTUALIZED, "as WSL is detected", "microsoft-standard", "dxgkio_", "driver error: device not ready"),
-    *_signs(Sign.UNIFIED, "GB10", "DGX Spark", "sm_121", "/121a/", "cuda capability 12.1", "Jetson", "-tegra"),
-    *_signs(Sign.UNIFIED, "gfx1150", "gfx1151", "Strix Halo", "[NV_ERR_NO_MEMORY]..._memdescAllocInternal"),
+    *_signs(
+        LogFact.VIRTUALIZED, "as WSL is detected", "microsoft-standard", "dxgkio_", "driver error: device not ready"
+    ),
+    *_signs(LogFact.UNIFIED, "GB10", "DGX Spark", "sm_121", "/121a/", "cuda capability 12.1", "Jetson", "-tegra"),
+    *_signs(LogFact.UNIFIED, "gfx1150", "gfx1151", "Strix Halo", "[NV_ERR_NO_MEMORY]..._memdescAllocInternal"),
     # PyTorch calls the driver directly to map expandable segments, and only then words an error in this way.
     *_signs(
-        Sign.SEGMENTS_FAILED,
+        LogFact.SEGMENTS_FAILED,
         "CUDA driver error: device not ready",
         "CUDA driver error: unknown error",
         "CUDA driver error: operation not supported",
@@ -138,36 +142,42 @@ CIRCUMSTANCES = [
         "incompatible with PYTORCH_CUDA_ALLOC_CONF=expandable_segments",
         "Expandable segments are not compatible",
     ),
-    *_signs(Sign.BUILDING, "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"),
-    *_signs(Sign.BUILDING, "(nvcc)", "(ptxas)", "Command '['ninja'"),
-    *_signs(Sign.OFFLOADS_CACHE, "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
-    *_signs(Sign.PREFETCHING, "Prefetching checkpoint files"),
-    *_signs(Sign.AUTOTUNE_STARTED, "Autotuning process starts"),
-    *_signs(Sign.AUTOTUNE_ENDED, "Autotuning process ends"),
-    *_signs(Sign.OFFLINE, "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
+    *_signs(
+        LogFact.BUILDING, "Ninja build failed", "ninja: build stopped", "Error building extension", "cicc", "cc1plus"
+    ),
+    *_signs(LogFact.BUILDING, "(nvcc)", "(ptxas)", "Command '['ninja'"),
+    *_signs(LogFact.OFFLOADS_CACHE, "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
+    *_signs(LogFact.PREFETCHING, "Prefetching checkpoint files"),
+    *_signs(LogFact.AUTOTUNE_STARTED, "Autotuning process starts"),
+    *_signs(LogFact.AUTOTUNE_ENDED, "Autotuning process ends"),
+    *_signs(LogFact.OFFLINE, "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
 ]
 # CUDA's total on a machine with 128 GB of unified memory. No card of its own has a size in this range.
 _UNIFIED_TOTAL_BYTES = (115 * GIB, 125 * GIB)
 
 
-def in_circumstances(found: Diagnosis, shown: Iterable[Sign] = (), **more: float) -> Diagnosis:
+def in_circumstances(found: Diagnosis, shown: Iterable[LogFact] = (), **more: float) -> Diagnosis:
     """The diagnosis with the signs and figures that the rest of the log, or the machine itself, shows."""
     figures, signs, part = {**found.figures, **more}, {*found.signs, *shown}, found.part
     least, most = _UNIFIED_TOTAL_BYTES
     if least < figures.get("total_bytes", 0) < most:
-        signs.add(Sign.UNIFIED)
+        signs.add(LogFact.UNIFIED)
     if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
-        signs.add(Sign.SEVERAL_RANKS)
-    unexplained = found.stage is Stage.HOST_MEMORY and part in (Part.NONE, Part.KILLED)
+        signs.add(LogFact.SEVERAL_RANKS)
+    unexplained = found.stage is Stage.HOST_MEMORY and part in (FailureDetail.NONE, FailureDetail.KILLED)
     # The offloaded cache is allocated after the profile run, and filled with zeros at once.
     sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING
-    if unexplained and Sign.BUILDING in signs:
-        part = Part.BUILD
-    elif Sign.OFFLOADS_CACHE in signs and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
-        part = Part.KV_OFFLOAD
-    elif found.stage is Stage.WEIGHTS and part in (Part.NONE, Part.REPACK) and Sign.DRAFT_MODEL in signs:
-        part = Part.DRAFT
-    elif part is Part.UNKNOWN_ERROR and signs & {Sign.VIRTUALIZED, Sign.SEGMENTS_FAILED}:
-        part = Part.WSL
-        signs.add(Sign.SEGMENTS_FAILED)
+    if unexplained and LogFact.BUILDING in signs:
+        part = FailureDetail.BUILD
+    elif LogFact.OFFLOADS_CACHE in signs and (found.stage is Stage.SHM or (unexplained and sizing_cache)):
+        part = FailureDetail.KV_OFFLOAD
+    elif (
+        found.stage is Stage.WEIGHTS
+        and part in (FailureDetail.NONE, FailureDetail.REPACK)
+        and LogFact.DRAFT_MODEL in signs
+    ):
+        part = FailureDetail.DRAFT
+    elif part is FailureDetail.UNKNOWN_ERROR and signs & {LogFact.VIRTUALIZED, LogFact.SEGMENTS_FAILED}:
+        part = FailureDetail.WSL
+        signs.add(LogFact.SEGMENTS_FAILED)
     return replace(found, figures=figures, signs=frozenset(signs), part=part, fix=BY_PART.get(part, found.fix))

@@ -8,7 +8,7 @@ from safeserve.diagnosis.failure import Failure, recognise, root_cause
 from safeserve.diagnosis.frames import CALL, PINNING_LINE, VLLM_FILE
 from safeserve.diagnosis.lines import Line, is_engines_own, parse
 from safeserve.diagnosis.platforms import in_circumstances
-from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, LogFact, Phase, Stage
 from safeserve.diagnosis.templates import Marker, signs_in
 from safeserve.units import shorten
 
@@ -41,7 +41,7 @@ _COMMON_WORDS = (
 )  # fmt: skip
 _TELLTALES = _COMMON_WORDS + tuple(
     max(row.literals, key=len)
-    for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.DECLARATIONS, *platforms.CIRCUMSTANCES)
+    for row in (*patterns.MARKERS, *patterns.SIGNATURES, *patterns.FATAL_ERROR_LINES, *platforms.CIRCUMSTANCES)
     if not any(word in row.template for word in _COMMON_WORDS)
 )
 _LONGEST_WORDS = {telltale: max(telltale.split(), key=len) for telltale in _TELLTALES}
@@ -80,7 +80,7 @@ class LogReader:
         self._is_stopping = False
         self.phase = Phase.UNKNOWN
         self.figures: dict[str, float] = {}
-        self.signs: set[Sign] = set()  # of the start's progress
+        self.signs: set[LogFact] = set()  # of the start's progress
         self.version: str | None = None
         self.arguments: str | None = None
         self.declaration: str | None = None  # the line in which a process first said that it has given up
@@ -90,7 +90,7 @@ class LogReader:
         self._failures: list[Failure] = []
         self._all_frames: dict[str, str] = {}
         # Unlike the figures and signs above, these count for an error even if they come after it.
-        self._circumstances: set[Sign] = set()
+        self._circumstances: set[LogFact] = set()
         self._last_step: dict[str, float] = {}
         self._empty_cache_line = ""  # the one that logged a cache of nothing, unless the start went on
         self._alert = 0
@@ -125,7 +125,7 @@ class LogReader:
 
     def _root_diagnosis(self) -> Diagnosis:
         failure = root_cause(self._failures)
-        if failure and not failure.signature and Sign.BUILDING in self._circumstances:
+        if failure and not failure.signature and LogFact.BUILDING in self._circumstances:
             # A failed build quotes the compilers' output, where the kill may be far down and without a prefix.
             kills = (one for one in self._failures if one.signature and one.signature.stage is Stage.HOST_MEMORY)
             failure = next(kills, failure)
@@ -162,7 +162,7 @@ class LogReader:
         if not (line.is_routine and self.phase is Phase.SERVING):  # Those may name a request in a client's words.
             self._circumstances |= signs_in(message, platforms.CIRCUMSTANCES)
             if any(name in line.text for name in platforms.RANK_NAMES):
-                self._circumstances.add(Sign.SEVERAL_RANKS)
+                self._circumstances.add(LogFact.SEVERAL_RANKS)
         if len(self._processes) >= _MOST_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process = self._processes.setdefault((stream, line.process), _Process())
@@ -197,7 +197,7 @@ class LogReader:
             self.arguments = arguments[1]
             # `LLM(...)` turns the statistics off by itself, and has no positional model.
             if "'disable_log_stats': True" in message and not ("'model_tag'" in message or line.from_api_server):
-                self._circumstances.add(Sign.OFFLINE)
+                self._circumstances.add(LogFact.OFFLINE)
         for marker in patterns.TYPED_LIMITS if arguments else patterns.MARKERS:
             if (figures := marker.read(message)) is not None:
                 self._read_marker(line, process, marker, figures)
@@ -207,7 +207,7 @@ class LogReader:
         # count may include one smaller item, which fills up the rest.
         if "mixed_encoder_items" in figures:
             figures["encoder_items"] = max(1, figures.pop("mixed_encoder_items") - 1)
-        if (items := figures.pop("encoder_items", 0)) >= 1 and Sign.WHOLE_MEDIA_ITEMS in self.signs:
+        if (items := figures.pop("encoder_items", 0)) >= 1 and LogFact.WHOLE_MEDIA_ITEMS in self.signs:
             self.figures.setdefault("least_batched_tokens", self.figures.get("encoder_tokens", 0) // items)
         if end := figures.pop("compile_range_end", 0):  # A speculator may move it above the batch limit.
             self.figures.setdefault("max_num_batched_tokens", end)
@@ -215,7 +215,7 @@ class LogReader:
             figures["weights_bytes"] = max(figures["weights_bytes"], self.figures.get("weights_bytes", 0))
         self.figures |= figures
         self.signs |= {marker.sign} if marker.sign else set()
-        if figures.get("available_kv_bytes", 1) <= 0 or marker.sign is Sign.NO_BLOCKS:
+        if figures.get("available_kv_bytes", 1) <= 0 or marker.sign is LogFact.NO_BLOCKS:
             self._empty_cache_line = self._empty_cache_line or shorten(line.text)
         elif figures.get("kv_tokens") or marker.phase >= Phase.CAPTURED:  # --num-gpu-blocks-override goes on.
             self._empty_cache_line = ""
@@ -224,7 +224,7 @@ class LogReader:
             self._advance(line.process, process, marker.phase)
 
     def _advance(self, name: str, process: _Process, phase: Phase) -> None:
-        if phase is Phase.PROFILED and Sign.EXTENSIBLE in self.signs and self.phase >= Phase.CAPTURED:
+        if phase is Phase.PROFILED and LogFact.EXTENSIBLE in self.signs and self.phase >= Phase.CAPTURED:
             return  # An extensible cache logs its size last.
         if phase is Phase.PROFILED and self.phase is Phase.CAPTURED:  # That capture was only a trial.
             for figure in ("graph_bytes", "graphs_captured", "graphs_planned"):
@@ -242,7 +242,7 @@ class LogReader:
 
     def _read_error(self, line: Line, process: _Process, stream: str) -> bool:
         message = line.message.strip()
-        declaration = next((row for row in patterns.DECLARATIONS if row.is_made_by(message)), None)
+        declaration = next((row for row in patterns.FATAL_ERROR_LINES if row.is_made_by(message)), None)
         # The API server only ever quotes these words. In a collected log, lines may have been joined.
         declares = declaration is not None and not (
             line.from_api_server and (self._live or self.phase is Phase.SERVING)

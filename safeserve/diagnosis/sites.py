@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
-from safeserve.diagnosis.stages import Diagnosis, Part, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Stage
 from safeserve.units import GIB, MIB
 
 # FlashInfer's workspace, unless a large batch needs more. Nothing else has this size, so it needs no frames.
@@ -23,7 +23,7 @@ _MANY_LOGPROBS = 1000
 _LAST_STRAW_BYTES = 256 * MIB
 
 
-class Follows(str, Enum):
+class ScalesWith(str, Enum):
     """What an allocation grows with."""
 
     NOTHING = "nothing"
@@ -43,50 +43,52 @@ class Follows(str, Enum):
 @dataclass(frozen=True)
 class Site:
     what: str  # completes "the memory was for ..."
-    follows: tuple[Follows, ...] = ()  # the likeliest first
+    scales_with: tuple[ScalesWith, ...] = ()  # the likeliest first
     frames: str = ""  # names of functions and files, separated by spaces
-    steps: tuple[Part | Stage, ...] = ()
+    steps: tuple[FailureDetail | Stage, ...] = ()
     refused_by: str = ""  # the flag that would turn away a request which needs too much here
     is_unbounded: bool = False  # while serving it grows with the request, whatever the limits on a step
 
 
-_TOKENS, _SEQUENCES = (Follows.TOKENS,), (Follows.SEQUENCES,)
+_TOKENS, _SEQUENCES = (ScalesWith.TOKENS,), (ScalesWith.SEQUENCES,)
 SITES = {
-    "trainer": Site("the trainer that shares the GPU with vLLM", steps=(Part.TRAINER,)),
-    "wake": Site("the weights and the KV cache, which waking takes back", steps=(Part.WAKE,)),
-    "lora": Site("the LoRA adapters", (Follows.ADAPTERS,), steps=(Part.LORA,)),
-    "draft": Site("speculative decoding", (Follows.DRAFT_MODEL,), steps=(Part.DRAFT,)),
-    "weights": Site("the model itself", (Follows.WEIGHTS,), steps=(Stage.WEIGHTS,)),
+    "trainer": Site("the trainer that shares the GPU with vLLM", steps=(FailureDetail.TRAINER,)),
+    "wake": Site("the weights and the KV cache, which waking takes back", steps=(FailureDetail.WAKE,)),
+    "lora": Site("the LoRA adapters", (ScalesWith.ADAPTERS,), steps=(FailureDetail.LORA,)),
+    "draft": Site("speculative decoding", (ScalesWith.DRAFT_MODEL,), steps=(FailureDetail.DRAFT,)),
+    "weights": Site("the model itself", (ScalesWith.WEIGHTS,), steps=(Stage.WEIGHTS,)),
     "cache": Site("the KV cache itself", steps=(Stage.KV_ALLOC,)),
     "trial": Site(
         "the trial KV cache with which vLLM measures its graphs",
-        (Follows.TRIAL_BLOCKS, Follows.LARGEST_GRAPH),
-        steps=(Part.TRIAL,),
+        (ScalesWith.TRIAL_BLOCKS, ScalesWith.LARGEST_GRAPH),
+        steps=(FailureDetail.CUDAGRAPH_PROFILING,),
     ),
     "workspace": Site("FlashInfer's workspace", frames="_get_workspace_buffer"),
     "merging": Site("merging an image's embeddings into the prompt", frames="_merge_multimodal_embeddings"),
     "encoder": Site(
         "the media encoder",
-        (Follows.MEDIA,),
+        (ScalesWith.MEDIA,),
         "vit_attn_wrappers.py embed_multimodal get_multimodal_embeddings _process_image_input _process_video_input",
-        (Part.ENCODER,),
+        (FailureDetail.ENCODER,),
         refused_by="--limit-mm-per-prompt",
     ),
-    "capture": Site("CUDA graphs", (Follows.LARGEST_GRAPH, Follows.GRAPHS), steps=(Stage.GRAPH_CAPTURE,)),
+    "capture": Site("CUDA graphs", (ScalesWith.LARGEST_GRAPH, ScalesWith.GRAPHS), steps=(Stage.GRAPH_CAPTURE,)),
     "prompt logprobs": Site(
         "prompt logprobs, 1,024 tokens at a time", frames="prompt_logprob.py compute_prompt_logprobs_with_chunking"
     ),
     "whole prompt logprobs": Site("the prompt logprobs of a whole step", _TOKENS, "_get_prompt_logprobs_dict"),
     "decode indexer": Site(
         "sparse attention's scores for decoding",
-        (Follows.SEQUENCES, Follows.CONTEXT),
+        (ScalesWith.SEQUENCES, ScalesWith.CONTEXT),
         "fp8_paged_mqa_logits fp8_fp4_paged_mqa_logits",
     ),
     "prefill indexer": Site("sparse attention's scores for prompts", _TOKENS, "fp8_mqa_logits fp8_fp4_mqa_logits"),
     "latent context": Site(
         "expanding MLA's cached context, a fixed chunk at a time", frames="_compute_prefill_context"
     ),
-    "dequantized context": Site("unpacking a request's quantized cache", (Follows.CONTEXT,), "_continuation_prefill"),
+    "dequantized context": Site(
+        "unpacking a request's quantized cache", (ScalesWith.CONTEXT,), "_continuation_prefill"
+    ),
     "linear attention": Site(
         "linear attention",
         _TOKENS,
@@ -110,16 +112,22 @@ SITES = {
         _SEQUENCES,
         "apply_top_k_top_p top_k_mask_logits topk_topp_sampler.py rejection_sampler.py rejection_sample sampler.py "
         "penalties.py _dummy_sampler_run logits_sort",
-        (Part.SAMPLER,),
+        (FailureDetail.SAMPLER,),
     ),
-    "compile": Site("the compiler's trial runs", (Follows.COMPILING, Follows.TOKENS), steps=(Part.COMPILE,)),
-    "forward": Site("a layer's activations", _TOKENS, "forward _model_forward", (Part.FORWARD, Part.AUTOTUNE)),
+    "compile": Site(
+        "the compiler's trial runs", (ScalesWith.COMPILING, ScalesWith.TOKENS), steps=(FailureDetail.COMPILE,)
+    ),
+    "forward": Site(
+        "a layer's activations", _TOKENS, "forward _model_forward", (FailureDetail.FORWARD, FailureDetail.AUTOTUNE)
+    ),
 }
 _ALL_LOGPROBS = Site("all the logprobs of every prompt token", _TOKENS, refused_by="--max-logprobs", is_unbounded=True)
 _LARGE_WORKSPACE = Site("FlashInfer's workspace", _TOKENS)
-_VIDEO_ENCODER = Site("encoding the longest video that the context holds", (Follows.CONTEXT, Follows.MEDIA))
+_VIDEO_ENCODER = Site("encoding the longest video that the context holds", (ScalesWith.CONTEXT, ScalesWith.MEDIA))
 # Only attention over all the patches of an image, without a flash kernel, asks for several cards' worth at once.
-_BEYOND_THE_CARD = Site("a buffer larger than the card, as attention over a large image is", (Follows.MEDIA, *_TOKENS))
+_BEYOND_THE_CARD = Site(
+    "a buffer larger than the card, as attention over a large image is", (ScalesWith.MEDIA, *_TOKENS)
+)
 UNKNOWN_SITE = Site("an allocation that the log does not place")
 
 # A pasted fragment often keeps a call but not the line that names its file. `forward` alone is too common a word.
@@ -146,7 +154,7 @@ def site_of(found: Diagnosis) -> Site:
         return _LARGE_WORKSPACE
     if name in ("", "forward") and tried == WORKSPACE_BYTES:
         return SITES["workspace"]
-    if name == "encoder" and found.stage is Stage.PROFILE and Sign.PROFILED_VIDEO in found.signs:
+    if name == "encoder" and found.stage is Stage.PROFILE and LogFact.PROFILED_VIDEO in found.signs:
         return _VIDEO_ENCODER
     if not name and tried > figures.get("total_bytes", tried):
         return _BEYOND_THE_CARD

@@ -57,7 +57,7 @@ WHAT_HAPPENED = {
 }
 
 
-class Part(str, Enum):
+class FailureDetail(str, Enum):
     """Narrows a stage down. The values are stored."""
 
     NONE = ""
@@ -72,7 +72,7 @@ class Part(str, Enum):
     SAMPLER = "sampler"
     AUTOTUNE = "autotune"  # FlashInfer's
     WORKSPACE = "workspace"  # FlashInfer's has a fixed size, and overflowed
-    TRIAL = "trial"  # the capture from which vLLM estimates its graphs
+    CUDAGRAPH_PROFILING = "trial"  # the capture from which vLLM estimates its graphs
     DRIVER = "driver"  # mapping more pages for an extensible cache
     WAKE = "wake"  # waking from sleep mode
     TRAINER = "trainer"  # not vLLM, but a trainer in the same process
@@ -98,7 +98,7 @@ class Part(str, Enum):
     REJECTED = "policy"
 
 
-class Sign(str, Enum):
+class LogFact(str, Enum):
     """Something that a log or the machine shows to be so. In JSON each is a figure of that name, with the value 1."""
 
     # How vLLM ran.
@@ -152,12 +152,12 @@ class Diagnosis:
     # Sizes and counts. Sizes are in bytes for each GPU, and their names end in `_bytes`.
     figures: Mapping[str, float] = field(default_factory=dict)
     evidence: tuple[str, ...] = ()
-    part: Part = Part.NONE
+    part: FailureDetail = FailureDetail.NONE
     cause: str = ""  # the error's own words
     fix: str = ""  # what the user can do, in words
     phase: Phase = Phase.UNKNOWN  # how far the start had come
     site: str = ""  # the row of `sites.SITES` that the innermost frames show
-    signs: frozenset[Sign] = frozenset()
+    signs: frozenset[LogFact] = frozenset()
 
     def completed_by(self, other: "Diagnosis") -> "Diagnosis":
         """With the other's signs, and those of its figures that this one lacks."""
@@ -185,11 +185,11 @@ class Diagnosis:
         known = {
             name: size(value) if name.endswith("_bytes") else f"{value:,.0f}" for name, value in self.figures.items()
         }
-        if self.part is Part.SIGNAL:
+        if self.part is FailureDetail.SIGNAL:
             return "was killed"
-        if self.part is Part.REJECTED and self.stage is Stage.NONE:
+        if self.part is FailureDetail.REJECTED and self.stage is Stage.NONE:
             return "would serve, but gives up more than it must"
-        if self.part is Part.REJECTED:
+        if self.part is FailureDetail.REJECTED:
             return f"came out at {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
@@ -207,19 +207,19 @@ class Diagnosis:
 
 
 _IN_PART = {
-    Part.BUILD: "ran out of host memory (RAM) building a kernel",
-    Part.PINNED: "ran out of host memory (RAM) pinning offloaded weights",
-    Part.BUFFERS: "ran out of host memory (RAM) pinning its buffers",
-    Part.RAY: "ran out of host memory (RAM), and Ray ended a worker",
-    Part.TRAINER: "did not fail itself: the trainer beside it ran out of GPU memory",
-    Part.WAKE: "ran out of memory waking from sleep",
-    Part.REPACK: "ran out of memory repacking quantized weights",
-    Part.LORA: "ran out of memory making its LoRA slots",
-    Part.DRAFT: "ran out of memory loading the draft model",
-    Part.AUTOTUNE: "ran out of memory in FlashInfer's autotuning",
-    Part.WORKSPACE: "overflowed FlashInfer's workspace",
-    Part.UVA: "needs pinned memory, which is turned off",
-    Part.BATCH: "needs a larger batch limit",
+    FailureDetail.BUILD: "ran out of host memory (RAM) building a kernel",
+    FailureDetail.PINNED: "ran out of host memory (RAM) pinning offloaded weights",
+    FailureDetail.BUFFERS: "ran out of host memory (RAM) pinning its buffers",
+    FailureDetail.RAY: "ran out of host memory (RAM), and Ray ended a worker",
+    FailureDetail.TRAINER: "did not fail itself: the trainer beside it ran out of GPU memory",
+    FailureDetail.WAKE: "ran out of memory waking from sleep",
+    FailureDetail.REPACK: "ran out of memory repacking quantized weights",
+    FailureDetail.LORA: "ran out of memory making its LoRA slots",
+    FailureDetail.DRAFT: "ran out of memory loading the draft model",
+    FailureDetail.AUTOTUNE: "ran out of memory in FlashInfer's autotuning",
+    FailureDetail.WORKSPACE: "overflowed FlashInfer's workspace",
+    FailureDetail.UVA: "needs pinned memory, which is turned off",
+    FailureDetail.BATCH: "needs a larger batch limit",
 }
 _DETAILS = {
     Stage.FREE_MEMORY: ("asked for {requested_bytes}, {free_bytes} of {total_bytes} free", "{free_bytes} free"),

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from safeserve.diagnosis.stages import Part, Phase, Sign, Stage
+from safeserve.diagnosis.stages import FailureDetail, LogFact, Phase, Stage
 from safeserve.units import GIB, KIB, MIB
 
 _NUMBER = r"(?<![\d.,])-?\d[\d,]{0,24}(?:\.\d{1,20})?"
@@ -78,15 +78,15 @@ class Row:
 @dataclass(frozen=True)
 class Marker(Row):
     phase: Phase = Phase.UNKNOWN
-    sign: Sign | None = None
+    sign: LogFact | None = None
 
 
-def signs_in(text: str, markers: Iterable[Marker]) -> set[Sign]:
+def signs_in(text: str, markers: Iterable[Marker]) -> set[LogFact]:
     return {marker.sign for marker in markers if marker.sign and marker.read(text) is not None}
 
 
 @dataclass(frozen=True)
-class Declaration(Row):
+class FatalErrorLine(Row):
     """Words with which a process gives up. They must be a whole message, not the beginning of some other."""
 
     rest: str = r"[.:]?$"  # a regular expression for what follows them
@@ -99,6 +99,6 @@ class Declaration(Row):
 @dataclass(frozen=True)
 class Signature(Row):
     stage: Stage = Stage.UNKNOWN_OOM
-    part: Part = Part.NONE
+    part: FailureDetail = FailureDetail.NONE
     fix: str = ""
     is_fatal: bool = False  # although it is not about memory, no process survives it

@@ -49,9 +49,9 @@ def require_rehearsable(command: Command, setup: Setup, files: ModelFiles) -> No
         raise EmulatorError(f"the emulator needs a CUDA build of vLLM, and this one is {command.release.version}")
     if files.problem and files.fix:
         raise EmulatorError(files.problem)
-    if setup.options.ray:
+    if setup.fixed_flags.ray:
         raise EmulatorError("Ray might join a real cluster. To rehearse on one node, leave its backend out")
-    if setup.options.one_of_several_launchers or read_address(command).protocol != "http":
+    if setup.fixed_flags.one_of_several_launchers or read_address(command).protocol != "http":
         raise EmulatorError("a rehearsal needs one node, with an HTTP server")
     if is_gptq and not files.checkpoint.tensors and Path(command.model or "").is_dir():
         raise EmulatorError("vLLM finds GPTQ's quantized layers in the checkpoint's headers, which the folder lacks")

@@ -7,7 +7,7 @@ from typing import Any
 from safeserve.engine import flag_names
 from safeserve.engine.command import Command, read_structure
 from safeserve.engine.flags import CURRENT, human_int
-from safeserve.engine.knobs import AUTO
+from safeserve.engine.vllm_settings import AUTO
 
 # The parser makes an object of --logging-config, which `LLM(...)` does not make of a dictionary.
 _SERVERS_OWN = [*flag_names.SERVERS_OWN.split(), "logging-config"]

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from safeserve.engine.knobs import VARIABLES as KNOB_VARIABLES
 from safeserve.engine.secrets import MASK
+from safeserve.engine.vllm_settings import VARIABLES as SETTING_VARIABLES
 
 _STEERING = re.compile(r"(VLLM|PYTORCH|CUDA|NCCL|HIP|ROCR)_\w+|MAX_JOBS|HF_HUB_OFFLINE")
 # What Kubernetes sets for a Service whose name begins with "vllm", and what an image says of itself.
@@ -12,7 +12,7 @@ _INCIDENTAL = re.compile(
     r".*_(SERVICE_(HOST|PORT.*)|PORT(_\d+_[A-Z_]+)?|VERSION|HOME|USAGE_SOURCE|BUILD_\w+|IMAGE_TAG)"
 )
 # Any other may hold anything, as VLLM_ARGS may hold a whole command line with its key.
-_KNOWN = KNOB_VARIABLES | {
+_KNOWN = SETTING_VARIABLES | {
     "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HF_HUB_OFFLINE",
     "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "NCCL_DEBUG", "NCCL_P2P_DISABLE", "NCCL_CUMEM_ENABLE",
     "VLLM_LOGGING_LEVEL", "VLLM_TARGET_DEVICE", "VLLM_ATTENTION_BACKEND", "VLLM_CPU_KVCACHE_SPACE", "VLLM_USE_V1",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from safeserve.budget.setup import Setup
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.judge import Answer, judge
 from safeserve.planning.launched import Launched, close_call, failed_narrowly
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
@@ -18,19 +18,19 @@ class Findings:
     rehearsed: bool = False
 
 
-def check_memory(setup: Setup, knobs: Knobs, found: Findings, *, has_started: bool) -> None:
+def check_memory(setup: Setup, settings: VllmSettings, found: Findings, *, has_started: bool) -> None:
     """On an empty card: what holds it now may be the very server that runs from this profile.
 
     If it `has_started` as it is on such a card, only a proof counts against it.
     """
     card = setup.card
     assert card
-    judged = judge(replace(setup, card=replace(card, free_bytes=card.total_bytes)), knobs, Policy())
+    judged = judge(replace(setup, card=replace(card, free_bytes=card.total_bytes)), settings, Policy())
     if judged.is_proved and judged.failure:
         found.problems.append(f"it {CERTAIN_FAILURES[judged.failure.stage]}")
     elif judged.answer is Answer.NO and not has_started:
         found.problems.append(judged.reason)
-    elif certain_failure(setup, knobs, Policy()):
+    elif certain_failure(setup, settings, Policy()):
         found.not_checked.append(f"it is checked for an empty card, but {size(card.neighbour_bytes)} is in use now")
     elif not setup.model:
         found.not_checked.append("the model's files could not be read, so its memory is not checked")
@@ -40,7 +40,7 @@ def check_memory(setup: Setup, knobs: Knobs, found: Findings, *, has_started: bo
         found.not_checked.append(judged.reason)
 
 
-def check_rehearsal(setup: Setup, knobs: Knobs, launched: Launched) -> Findings:
+def check_rehearsal(setup: Setup, settings: VllmSettings, launched: Launched) -> Findings:
     """Of a profile that was started once, unchanged."""
     found, (attempt,) = Findings(rehearsed=True), launched.attempts
     if attempt.diagnosis.stage.is_memory:
@@ -52,7 +52,7 @@ def check_rehearsal(setup: Setup, knobs: Knobs, launched: Launched) -> Findings:
             )
     elif not attempt.held_load:
         found.problems.append("it started, but took none of the load, so that is not checked")
-    elif doubt := close_call(setup, knobs, Policy(), launched):
+    elif doubt := close_call(setup, settings, Policy(), launched):
         found.not_checked.append(f"it held, but is uncertain on the real card: {doubt}")
-    found.not_checked += [f"not exercised: {load}" for load in launched.not_exercised]
+    found.not_checked += [f"not exercised: {use}" for use in launched.not_exercised]
     return found

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.planning.judge import judge
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
@@ -14,16 +14,16 @@ from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Policy, Remedy
 
 
 @dataclass(frozen=True)
 class Forecast:
     failure: Attempt | None = None  # what is certain to happen to the command as given
-    outcome: Remedy | DeadEnd | None = None
+    outcome: Remedy | NoRemedy | None = None
 
 
-def forecast(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
+def forecast(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
     """`earlier` holds measured starts of this model on this card and release.
 
     One of them may have been disturbed, so they prove nothing. They only shape a remedy.
@@ -42,7 +42,9 @@ def forecast(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[A
     return Forecast()
 
 
-def auto_if_doubtful(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Remedy | None:
+def auto_if_doubtful(
+    setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt]
+) -> Remedy | None:
     """`auto` serves the model's whole context whenever that fits, so it cannot make a working command worse."""
     length, untried = setup.default_length, Attempt.foreseen(setup, permitted, Diagnosis(Stage.NONE))
     if permitted.max_model_len or not (length and setup.card and setup.model) or unmodelled(setup, permitted):
@@ -51,7 +53,9 @@ def auto_if_doubtful(setup: Setup, permitted: Knobs, policy: Policy, earlier: Se
     judgements = (judge(setup, permitted, policy, starts) for starts in ([(), earlier] if earlier else [()]))
     if not problem.may_use_auto or all(one.surely_longest >= length for one in judgements):
         return None
-    knobs = replace(permitted, max_model_len=AUTO)
+    settings = replace(permitted, max_model_len=AUTO)
     return Remedy(
-        knobs, f"the full context of {length:,} tokens may not fit", describe(problem.costs, permitted, knobs)
+        settings,
+        f"the full context of {length:,} tokens may not fit",
+        describe(problem.calibrated, permitted, settings),
     )

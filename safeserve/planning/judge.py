@@ -15,9 +15,9 @@ from typing import NamedTuple
 from safeserve.budget.cache import most_seqs
 from safeserve.budget.estimate import VARIATION_BYTES, Budget, estimate, fixed_cache_bytes, shrinkage_bytes, unmodelled
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Part, Stage
-from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.remedies.costs import Costs, Step, load_of, longest, request_bytes
+from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, FailureDetail, Stage
+from safeserve.engine.vllm_settings import AUTO, VllmSettings
+from safeserve.remedies.costs import CalibratedEstimate, Step, longest, memory_use, request_bytes
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
@@ -67,10 +67,10 @@ class _Limit(NamedTuple):
         return -self.least_room / (self.most_room - self.least_room)
 
 
-def _caches(costs: Costs, knobs: Knobs) -> list[tuple[float, float]]:
+def _caches(calibrated: CalibratedEstimate, settings: VllmSettings) -> list[tuple[float, float]]:
     """The cache under each explanation of what was logged, and that explanation's share. Smallest first."""
-    each = ((replace(costs, overheads=(one._replace(share=1),)), one.share) for one in costs.overheads)
-    return sorted((predict(alone, knobs).cache_bytes, share) for alone, share in each)
+    each = ((replace(calibrated, overheads=(one._replace(share=1),)), one.share) for one in calibrated.overheads)
+    return sorted((predict(alone, settings).cache_bytes, share) for alone, share in each)
 
 
 def _quantile(caches: Sequence[tuple[float, float]], share: float) -> float:
@@ -78,22 +78,22 @@ def _quantile(caches: Sequence[tuple[float, float]], share: float) -> float:
     return next((cache for (cache, _), total in zip(caches, totals, strict=True) if total >= share), caches[-1][0])
 
 
-def _measured_budget(costs: Costs, knobs: Knobs, earlier: Sequence[Attempt]) -> Budget:
+def _measured_budget(calibrated: CalibratedEstimate, settings: VllmSettings, earlier: Sequence[Attempt]) -> Budget:
     """The figures that a launch with these very settings logged, completed from what the launches taught."""
-    load, caches = load_of(costs, knobs), _caches(costs, knobs)
-    logged = next((one.diagnosis.figures for one in reversed(earlier) if one.knobs == knobs), {})
-    variation = EMULATOR_ERROR_BYTES if costs.setup.is_emulated else VARIATION_BYTES / 2
-    variation = 0 if fixed_cache_bytes(costs.setup, knobs) else variation
+    use, caches = memory_use(calibrated, settings), _caches(calibrated, settings)
+    logged = next((one.diagnosis.figures for one in reversed(earlier) if one.settings == settings), {})
+    variation = EMULATOR_ERROR_BYTES if calibrated.setup.is_emulated else VARIATION_BYTES / 2
+    variation = 0 if fixed_cache_bytes(calibrated.setup, settings) else variation
     parts = (
-        load.weight_bytes,
-        logged.get("activation_bytes", load.set_aside.profile_bytes),
-        logged.get("non_torch_bytes", max(0, load.outside_bytes + load.set_aside.outside_bytes)),
-        logged.get("graph_bytes", costs.graph_scale * load.graph_bytes),
+        use.weight_bytes,
+        logged.get("activation_bytes", use.set_aside.profile_bytes),
+        logged.get("non_torch_bytes", max(0, use.outside_bytes + use.set_aside.outside_bytes)),
+        logged.get("graph_bytes", calibrated.graph_scale * use.graph_bytes),
         _quantile(caches, 1 / 2),
         _quantile(caches, _RANGE_TAIL) - variation,
         _quantile(caches, 1 - _RANGE_TAIL) + variation,
     )
-    return Budget(costs.card.total_bytes, *map(int, parts))
+    return Budget(calibrated.card.total_bytes, *map(int, parts))
 
 
 def _cache_limit(setup: Setup, what: str, budget: Budget, need: int) -> _Limit:
@@ -109,29 +109,31 @@ def _cache_limit(setup: Setup, what: str, budget: Budget, need: int) -> _Limit:
     return _Limit(*rooms, Diagnosis(Stage.KV_TOO_SMALL), words)
 
 
-def _state_limits(setup: Setup, knobs: Knobs, budget: Budget) -> Iterator[_Limit]:
-    seqs, shrinkage = setup.limits(knobs).seqs, shrinkage_bytes(setup, knobs, budget)
+def _state_limits(setup: Setup, settings: VllmSettings, budget: Budget) -> Iterator[_Limit]:
+    seqs, shrinkage = setup.limits(settings).seqs, shrinkage_bytes(setup, settings, budget)
     caches = budget.kv_cache_bytes_low, budget.kv_cache_bytes, budget.kv_cache_bytes_high
-    fewest, likely, most = (most_seqs(setup, knobs, cache + shrinkage) for cache in caches)
+    fewest, likely, most = (most_seqs(setup, settings, cache + shrinkage) for cache in caches)
     if fewest is not None and most is not None:
         words = f"vLLM needs a Mamba state block for each of {seqs} sequences, and has about {likely}"
         yield _Limit(fewest - seqs, most - seqs, Diagnosis(Stage.STATE_BLOCKS), words)
 
 
-def _step_limits(costs: Costs, knobs: Knobs) -> Iterator[_Limit]:
+def _step_limits(calibrated: CalibratedEstimate, settings: VllmSettings) -> Iterator[_Limit]:
     """The steps that come before the cache is sized, or that must fit beside it."""
-    setup, spare = costs.setup, predict(costs, knobs).spare_bytes
-    unfixed = replace(setup, options=replace(setup.options, fixed_blocks=None))
-    if not (own := estimate(unfixed, replace(knobs, kv_cache_bytes=None))):
+    setup, spare = calibrated.setup, predict(calibrated, settings).spare_bytes
+    unfixed = replace(setup, fixed_flags=replace(setup.fixed_flags, fixed_blocks=None))
+    if not (own := estimate(unfixed, replace(settings, kv_cache_bytes=None))):
         return
     # The range of a cache that vLLM sizes by itself is that of everything else on the card.
     below, above = own.kv_cache_bytes - own.kv_cache_bytes_low, own.kv_cache_bytes_high - own.kv_cache_bytes
-    if (room := spare.pop(Step.TRIAL, None)) is not None:
+    if (room := spare.pop(Step.CUDAGRAPH_PROFILING, None)) is not None:
         words = f"the cache with which vLLM tries out its CUDA graphs {_leaves(room)}"
-        yield _Limit(room - below, room + above, Diagnosis(Stage.GRAPH_CAPTURE, part=Part.TRIAL), words)
+        yield _Limit(
+            room - below, room + above, Diagnosis(Stage.GRAPH_CAPTURE, part=FailureDetail.CUDAGRAPH_PROFILING), words
+        )
     room = min(spare.values())
     failure = Diagnosis(Stage.KV_ALLOC if spare[Step.CACHE] < 0 else Stage.WARMUP)
-    if fixed := fixed_cache_bytes(setup, knobs):
+    if fixed := fixed_cache_bytes(setup, settings):
         yield _Limit(room - below, room + above, failure, f"a KV cache of {size(fixed)} {_leaves(room)}")
     else:  # vLLM measures most of what the estimate may have missed, and takes that out of the cache.
         yield _Limit(room, math.inf, failure, f"vLLM's largest step beside the KV cache {_leaves(room)}")
@@ -141,34 +143,34 @@ def _leaves(room: float) -> str:
     return f"leaves about {size(room)} free" if room >= 0 else f"takes about {size(-room)} more than the card has"
 
 
-def judge(setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Judgement:
+def judge(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Judgement:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
-    costs, workload = learn(setup, earlier), policy.workload(setup)
-    budget = _measured_budget(costs, knobs, earlier) if earlier else estimate(setup, knobs)
-    length = costs.setup.limits(knobs).length
+    calibrated, workload = learn(setup, earlier), policy.workload(setup)
+    budget = _measured_budget(calibrated, settings, earlier) if earlier else estimate(setup, settings)
+    length = calibrated.setup.limits(settings).length
     if not (budget and length):
         unknown = "too little is known of the GPU or the model to estimate"
         return Judgement(Answer.MAYBE, unknown, is_guess=True, budget=None)
 
-    load, most = load_of(costs, knobs), setup.length_limit or length
+    use, most = memory_use(calibrated, settings), setup.length_limit or length
     surely, likely = (
-        longest(costs, load, one, most, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
+        longest(calibrated, use, one, most, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
     )
     least = length
-    if knobs.max_model_len == AUTO:
+    if settings.max_model_len == AUTO:
         least = min(policy.least_length, length)
         length = max(least, min(likely, length))
 
     def need(tokens: int) -> int:
-        return int(request_bytes(costs, load, tokens, workload)) if setup.shape.caches else 0
+        return int(request_bytes(calibrated, use, tokens, workload)) if setup.shape.caches else 0
 
     context = f"the shortest context that is allowed, {least:,} tokens," if least < length else "the context"
     cache = _cache_limit(setup, "the workload" if policy.concurrency else context, budget, need(least))
     if least < length and cache.answer is Answer.YES:
         cache = cache._replace(words=f"about {size(budget.kv_cache_bytes)} is left for the cache")
-    limits = [cache, *_state_limits(setup, knobs, budget)]
-    has_started = any(one.knobs == knobs and one.came_up for one in earlier)
-    limits += [] if has_started else _step_limits(costs, knobs)
+    limits = [cache, *_state_limits(setup, settings, budget)]
+    has_started = any(one.settings == settings and one.came_up for one in earlier)
+    limits += [] if has_started else _step_limits(calibrated, settings)
     worst = max(limits, key=lambda limit: (limit.answer, limit.risk))
     close = ", which is too close to call" if worst.answer is Answer.MAYBE else ""
     failure = None if worst.answer is Answer.YES else worst.failure
@@ -176,10 +178,10 @@ def judge(setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt]
         worst.answer, worst.words + close, failure, False, False, budget, length, need(length), likely, surely
     )
 
-    if not has_started and (proved := certain_failure(setup, knobs, policy)):
+    if not has_started and (proved := certain_failure(setup, settings, policy)):
         reason = cache.words if proved.stage in SHORTAGES else f"as given, the command {CERTAIN_FAILURES[proved.stage]}"
         return replace(found, answer=Answer.NO, reason=reason, failure=proved, is_proved=True)
-    if not earlier and (guesses := unmodelled(setup, knobs)):
+    if not earlier and (guesses := unmodelled(setup, settings)):
         reason = f"the estimate does not model {', '.join(guesses)}"
         return replace(found, answer=Answer.MAYBE, reason=reason, is_guess=True)
     return found

@@ -7,12 +7,12 @@ from typing import Literal
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.cards import CARDS_IN_A_NODE
 from safeserve.budget.setup import Card, Setup
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.judge import Answer, judge
 from safeserve.planning.verdict import decide, leanest
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
-from safeserve.remedies.knob_table import MORE_GPUS
+from safeserve.remedies.setting_table import MORE_GPUS
 from safeserve.remedies.types import Policy
 from safeserve.units import GIB
 
@@ -28,10 +28,10 @@ _MOST_SMALL_CARDS, _MOST_DESKTOP_CARDS = 2, 4
 @dataclass(frozen=True)
 class Layout:
     setup: Setup  # with the card, and the pipeline and data-parallel sizes
-    knobs: Knobs
+    settings: VllmSettings
     length: int
     typical_concurrency: float
-    verdict: Literal["fits", "uncertain"]  # for the command with these knobs
+    verdict: Literal["fits", "uncertain"]  # for the command with these settings
     has_cuts: bool  # besides a shorter context, where none was typed
     is_guess: bool
 
@@ -42,7 +42,7 @@ class Layout:
 
     @property
     def count(self) -> int:
-        return self.setup.ranks(self.knobs)
+        return self.setup.ranks(self.settings)
 
     @property
     def is_practical(self) -> bool:
@@ -53,22 +53,22 @@ class Layout:
         return self.count <= CARDS_IN_A_NODE or self.card.total_bytes >= _LARGE_CARD_BYTES
 
 
-def _splits(setup: Setup, typed: Knobs, policy: Policy, count: int) -> Iterator[tuple[Setup, Knobs]]:
+def _splits(setup: Setup, typed: VllmSettings, policy: Policy, count: int) -> Iterator[tuple[Setup, VllmSettings]]:
     """By their tensor, pipeline and data-parallel sizes, simplest first. None is below what was typed."""
-    options = setup.options
-    typed_sizes = (typed.tensor_parallel, options.pipeline_parallel, options.data_parallel)
+    fixed_flags = setup.fixed_flags
+    typed_sizes = (typed.tensor_parallel, fixed_flags.pipeline_parallel, fixed_flags.data_parallel)
     # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
     for tensor in range(min(count, CARDS_IN_A_NODE), typed.tensor_parallel - 1, -1):
         rest = count // tensor if count % tensor == 0 and setup.shape.splits_over(tensor) else 0
-        for data in (size for size in range(rest, options.data_parallel - 1, -1) if rest % size == 0):
+        for data in (size for size in range(rest, fixed_flags.data_parallel - 1, -1) if rest % size == 0):
             sizes = zip(_PARALLEL_FLAGS, typed_sizes, (tensor, rest // data, data), strict=True)
             is_locked = any(policy.locks_flag(flag) and old != new for flag, old, new in sizes)
-            if options.pipeline_parallel <= rest // data <= setup.shape.layers and not is_locked:
-                split = replace(options, pipeline_parallel=rest // data, data_parallel=data)
-                yield replace(setup, options=split), replace(typed, tensor_parallel=tensor)
+            if fixed_flags.pipeline_parallel <= rest // data <= setup.shape.layers and not is_locked:
+                split = replace(fixed_flags, pipeline_parallel=rest // data, data_parallel=data)
+                yield replace(setup, fixed_flags=split), replace(typed, tensor_parallel=tensor)
 
 
-def _may_hold(setup: Setup, permitted: Knobs, policy: Policy, length: int) -> bool:
+def _may_hold(setup: Setup, permitted: VllmSettings, policy: Policy, length: int) -> bool:
     """It spares the search wherever not even the leanest settings might."""
     if judge(setup, permitted, policy).answer is not Answer.NO:
         return True
@@ -77,16 +77,16 @@ def _may_hold(setup: Setup, permitted: Knobs, policy: Policy, length: int) -> bo
     )
 
 
-def _decided(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
+def _decided(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
     """The plan for these very cards, if it keeps a typed context, or else a useful one."""
-    permitted = within_ceilings(setup, typed, policy).knobs
+    permitted = within_ceilings(setup, typed, policy).settings
     if not (wanted := setup.limits(permitted).length):
         return None
     least = wanted if permitted.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
     if not _may_hold(setup, permitted, policy, least):
         return None
     decision = decide(setup, permitted, policy)
-    knobs, shown = decision.knobs, decision.shown
+    settings, shown = decision.settings, decision.shown
     # A guess is uncertain however far it is from fitting, which is no reason to offer it.
     is_far_off = shown.is_guess and shown.budget and shown.budget.kv_cache_bytes_high < shown.need_bytes
     if is_far_off and not permitted.max_model_len and shown.longest >= least:
@@ -94,17 +94,19 @@ def _decided(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
     if decision.verdict == "does_not_fit" or not shown.budget or shown.length < least or is_far_off:
         return None
     typical = policy.workload(setup).length_within(shown.length)
-    held = setup.options.data_parallel * cache_layout(setup, knobs).concurrency(shown.budget.kv_cache_bytes, typical)
-    has_cuts = any(knob != "max_model_len" for knob in permitted.differences(knobs))
+    held = setup.fixed_flags.data_parallel * cache_layout(setup, settings).concurrency(
+        shown.budget.kv_cache_bytes, typical
+    )
+    has_cuts = any(setting != "max_model_len" for setting in permitted.differences(settings))
     verdict: Literal["fits", "uncertain"] = "fits" if shown.answer is Answer.YES else "uncertain"
-    return Layout(setup, knobs, shown.length, round(held, 1), verdict, has_cuts, shown.is_guess)
+    return Layout(setup, settings, shown.length, round(held, 1), verdict, has_cuts, shown.is_guess)
 
 
 def _doubt(one: Layout) -> tuple[bool, bool]:
     return one.verdict != "fits", one.has_cuts
 
 
-def _on_one_kind(setup: Setup, typed: Knobs, policy: Policy) -> Iterator[Layout]:
+def _on_one_kind(setup: Setup, typed: VllmSettings, policy: Policy) -> Iterator[Layout]:
     """The fewest cards that may do, and, if that is a close call or needs cuts, the fewest that surely do without."""
     assert setup.card
     has_offered = False
@@ -120,7 +122,7 @@ def _on_one_kind(setup: Setup, typed: Knobs, policy: Policy) -> Iterator[Layout]
             yield best
 
 
-def layouts(setup: Setup, typed: Knobs, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
+def layouts(setup: Setup, typed: VllmSettings, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
     """Fewest GPUs first; among equals, sure fits before close calls and cuts, and smaller cards before larger."""
     # Each row has its own number of cards, so no remedy adds any.
     policy = replace(policy, allowed=policy.allowed - {MORE_GPUS})
@@ -128,7 +130,7 @@ def layouts(setup: Setup, typed: Knobs, policy: Policy, cards: Iterable[Card]) -
     return sorted(found if setup.model else (), key=lambda one: (one.count, _doubt(one), one.card.total_bytes))
 
 
-def with_more_cards(setup: Setup, typed: Knobs, policy: Policy) -> Layout | None:
+def with_more_cards(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
     """The fewest more of this card that keep both the context and the workload."""
     more = layouts(setup, typed, policy, [setup.card] if setup.card else [])
     return next((one for one in more if one.count > setup.ranks(typed)), None)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from safeserve.budget.estimate import margin_bytes
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.knobs import Knobs
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.verdict import Plan, failing, leanest, make_plan
 from safeserve.remedies.changes import describe
@@ -18,8 +18,8 @@ from safeserve.remedies.footprint import (
     needed_cache_bytes,
     utilization_for,
 )
-from safeserve.remedies.knob_table import MORE_GPUS
 from safeserve.remedies.learn import learn
+from safeserve.remedies.setting_table import MORE_GPUS
 from safeserve.remedies.types import Policy
 from safeserve.units import size
 
@@ -27,21 +27,21 @@ from safeserve.units import size
 @dataclass(frozen=True)
 class Tenant:
     setup: Setup  # with a model
-    typed: Knobs
+    typed: VllmSettings
     policy: Policy
 
     @property
-    def fixed_knobs(self) -> Knobs | None:
+    def fixed_settings(self) -> VllmSettings | None:
         """Its settings, where the user has said how much it takes."""
-        own = within_ceilings(self.setup, self.typed, replace(self.policy, host_reserve_bytes=0)).knobs
+        own = within_ceilings(self.setup, self.typed, replace(self.policy, host_reserve_bytes=0)).settings
         return own if own.utilization or own.kv_cache_bytes else None
 
-    def _fixed_bytes(self, card: Card, knobs: Knobs) -> float:
-        if knobs.kv_cache_bytes:
-            return footprint_bytes(self.setup, knobs, knobs.kv_cache_bytes)
+    def _fixed_bytes(self, card: Card, settings: VllmSettings) -> float:
+        if settings.kv_cache_bytes:
+            return footprint_bytes(self.setup, settings, settings.kv_cache_bytes)
         idle = replace(card, free_bytes=card.total_bytes)
-        outside = 1 - utilization_for(self.setup, knobs, idle, card.total_bytes)
-        return (self.setup.utilization(knobs) + outside) * card.total_bytes
+        outside = 1 - utilization_for(self.setup, settings, idle, card.total_bytes)
+        return (self.setup.utilization(settings) + outside) * card.total_bytes
 
     def wants_bytes(self, card: Card, *, insists: bool = True) -> list[float]:
         """What it takes at each step from its leanest settings to all that it could use, dearest step first.
@@ -61,19 +61,20 @@ class Tenant:
             (self.typed, insisted),
             (self.typed, whole),
         ]
-        if fixed := self.fixed_knobs:
+        if fixed := self.fixed_settings:
             return [self._fixed_bytes(card, fixed)] * (len(steps) + 1)
         rounding = card.total_bytes / UTILIZATION_STEPS
         wants = [
-            footprint_bytes(self.setup, knobs, needed_cache_bytes(self.setup, knobs, length, self.policy)) + rounding
-            for knobs, length in steps
+            footprint_bytes(self.setup, settings, needed_cache_bytes(self.setup, settings, length, self.policy))
+            + rounding
+            for settings, length in steps
         ]
         # More cache lets a model that generates text run more requests at once. A pooling model keeps none.
         return [*wants, 0 if self.setup.shape.pooling else card.total_bytes]
 
     def plan(self, card: Card, share_bytes: float) -> Plan:
         """For a server that must stay within this much."""
-        share = self.fixed_knobs or self.typed
+        share = self.fixed_settings or self.typed
         if not share.utilization:
             share = replace(share, utilization=min(1, utilization_for(self.setup, share, card, share_bytes)))
         locked = self.policy.locked | {"gpu-memory-utilization", "enable-extensible-kv-cache"}
@@ -81,7 +82,7 @@ class Tenant:
         plan = replace(plan, can_rehearsal_tell=False)  # It takes one server.
         if plan.verdict == "does_not_fit":
             return plan
-        changes = describe(learn(self.setup, []), self.typed, plan.knobs)
+        changes = describe(learn(self.setup, []), self.typed, plan.settings)
         worded = (replace(one, cost="its share of the card") if one.knob == "utilization" else one for one in changes)
         return replace(plan, changes=tuple(worded))
 
@@ -98,10 +99,12 @@ def _filled(shares: Sequence[float], wants: Sequence[float], spare_bytes: float)
     return filled
 
 
-def _ways_out(tenant: Tenant, card: Card, left_bytes: float) -> Iterator[WayOut]:
+def _ways_out(tenant: Tenant, card: Card, left_bytes: float) -> Iterator[Suggestion]:
     """With what the others leave of the card, when they take the least that they can."""
-    if tenant.fixed_knobs:
-        yield WayOut("lower its --gpu-memory-utilization, --kv-cache-memory-bytes or --safe-memory, or leave that out")
+    if tenant.fixed_settings:
+        yield Suggestion(
+            "lower its --gpu-memory-utilization, --kv-cache-memory-bytes or --safe-memory, or leave that out"
+        )
     elif left_bytes > 0:
         # Its share is not the user's lock. Nor are more cards for it alone a way out: it could have one to itself.
         ways = tenant.plan(card, left_bytes).ways_out
@@ -118,7 +121,7 @@ def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:
             f"even with every permitted saving, the servers together take about {' + '.join(map(size, shares))}, "
             f"which is {size(shortfall)} more than the card can give"
         )
-        elsewhere = WayOut(f"another card for one of the servers, or one with {size(card.total_bytes + shortfall)}")
+        elsewhere = Suggestion(f"another card for one of the servers, or one with {size(card.total_bytes + shortfall)}")
         return [
             Plan("does_not_fit", reason, one.typed, ways_out=(*_ways_out(one, card, share - shortfall), elsewhere))
             for one, share in zip(tenants, shares, strict=True)

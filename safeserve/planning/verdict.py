@@ -8,15 +8,15 @@ from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.estimate import Budget
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
-from safeserve.engine.knobs import Knobs
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.first_launch import auto_if_doubtful
 from safeserve.planning.judge import Answer, Judgement, judge
-from safeserve.remedies import knob_values
+from safeserve.remedies import setting_values
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import searched
-from safeserve.remedies.costs import load_of
+from safeserve.remedies.costs import memory_use
 from safeserve.remedies.dead_ends import dead_end, more_room
 from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
@@ -37,7 +37,7 @@ _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 class Decision:
     verdict: Verdict
     given: Judgement  # of the command as it was given
-    knobs: Knobs  # of the command to run
+    settings: VllmSettings  # of the command to run
     shown: Judgement  # of that command
 
 
@@ -45,10 +45,10 @@ class Decision:
 class Plan:
     verdict: Verdict
     reason: str
-    knobs: Knobs  # of the command to run
+    settings: VllmSettings  # of the command to run
     changes: tuple[Change, ...] = ()
     served_length: int | None = None  # that command's context. With `auto`, the one to expect
-    ways_out: tuple[WayOut, ...] = ()
+    ways_out: tuple[Suggestion, ...] = ()
     can_rehearsal_tell: bool = False  # what the estimate cannot
     measured: bool = False
     rehearsed: bool = False
@@ -62,7 +62,7 @@ class Plan:
     shortfall_bytes: int | None = None
     short_of: Literal["weights", "cache"] | None = None
 
-    def refused(self, reason: str, ways_out: tuple[WayOut, ...] = ()) -> "Plan":
+    def refused(self, reason: str, ways_out: tuple[Suggestion, ...] = ()) -> "Plan":
         """For a reason that no remedy answers."""
         return replace(self, verdict="does_not_fit", reason=reason, changes=(), served_length=None, ways_out=ways_out)
 
@@ -74,72 +74,76 @@ class Plan:
 
 
 def failing(
-    setup: Setup, permitted: Knobs, policy: Policy, failure: Diagnosis, earlier: Sequence[Attempt] = ()
+    setup: Setup, permitted: VllmSettings, policy: Policy, failure: Diagnosis, earlier: Sequence[Attempt] = ()
 ) -> Problem:
     """The search's problem, had these settings been launched and failed."""
     return Problem.of(setup, permitted, policy, [Attempt.foreseen(setup, permitted, failure)], earlier)
 
 
-def leanest(setup: Setup, permitted: Knobs, policy: Policy, *kept: str) -> Knobs:
-    """With everything given up that may be, except these knobs. It is much quicker than a search."""
+def leanest(setup: Setup, permitted: VllmSettings, policy: Policy, *kept: str) -> VllmSettings:
+    """With everything given up that may be, except these settings. It is much quicker than a search."""
     short = Attempt.foreseen(setup, permitted, Diagnosis(Stage.KV_TOO_SMALL))
     return Search(Problem(learn(setup, []), permitted, policy, [short]).without(*kept)).leanest()
 
 
-def with_sure_context(knobs: Knobs, permitted: Knobs, policy: Policy, found: Judgement) -> Knobs:
+def with_sure_context(
+    settings: VllmSettings, permitted: VllmSettings, policy: Policy, found: Judgement
+) -> VllmSettings:
     """A context that safeserve shortens is made short enough for plain vLLM, which has no second attempt."""
     length = in_whole_blocks(found.surely_longest)
-    is_ours = knobs.fixed_length and knobs.fixed_length != permitted.fixed_length and not found.is_guess
+    is_ours = settings.fixed_length and settings.fixed_length != permitted.fixed_length and not found.is_guess
     is_shorter = policy.least_length <= length and found.surely_longest < found.length
-    return replace(knobs, max_model_len=length) if is_ours and is_shorter else knobs
+    return replace(settings, max_model_len=length) if is_ours and is_shorter else settings
 
 
-def decide(setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Decision:
+def decide(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Decision:
     given = judge(setup, permitted, policy, earlier)
     if given.answer is Answer.YES:
         return Decision("fits", given, permitted, given)
     if given.answer is Answer.MAYBE:
         auto = auto_if_doubtful(setup, permitted, policy, earlier)
-        knobs = auto.knobs if auto else permitted
-        return Decision("uncertain", given, knobs, judge(setup, knobs, policy, earlier) if auto else given)
+        settings = auto.settings if auto else permitted
+        return Decision("uncertain", given, settings, judge(setup, settings, policy, earlier) if auto else given)
     assert given.failure
     problem = failing(setup, permitted, policy, given.failure, earlier)
 
-    def changed_to(knobs: Knobs) -> Decision:
-        knobs = with_sure_context(knobs, permitted, policy, judge(setup, knobs, policy, earlier))
-        shown = judge(setup, knobs, policy, earlier)
-        return Decision(_AFTER_CHANGES[shown.answer], given, knobs, shown)
+    def changed_to(settings: VllmSettings) -> Decision:
+        settings = with_sure_context(settings, permitted, policy, judge(setup, settings, policy, earlier))
+        shown = judge(setup, settings, policy, earlier)
+        return Decision(_AFTER_CHANGES[shown.answer], given, settings, shown)
 
     if not (found := searched(problem)):
         return Decision("does_not_fit", given, permitted, given)
     # The search counts on another attempt if it is wrong, so it may take a long shot. Plain vLLM has only one.
-    cheapest = changed_to(found.knobs)
+    cheapest = changed_to(found.settings)
     if cheapest.verdict == "does_not_fit" and (surer := Search(problem, least_chance=_SURE_CHANCE).best()):
-        found, cheapest = surer, changed_to(surer.knobs)
+        found, cheapest = surer, changed_to(surer.settings)
     # For the same reason a sure command is worth fewer sequences, where they are what is in doubt.
     if cheapest.shown.failure and cheapest.shown.failure.stage not in SHORTAGES and problem.may_change("max_num_seqs"):
-        fewer = (count for count in knob_values.seqs(problem) if count < setup.limits(found.knobs).seqs)
-        others = (changed_to(replace(found.knobs, max_num_seqs=count)) for count in fewer)
+        fewer = (count for count in setting_values.seqs(problem) if count < setup.limits(found.settings).seqs)
+        others = (changed_to(replace(found.settings, max_num_seqs=count)) for count in fewer)
         return next((one for one in others if one.verdict == "fits_with_changes"), cheapest)
     return cheapest
 
 
-def with_figures(plan: Plan, setup: Setup, knobs: Knobs, policy: Policy, earlier: Sequence[Attempt]) -> Plan:
-    found, costs = judge(setup, knobs, policy, earlier), learn(setup, earlier)
+def with_figures(plan: Plan, setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequence[Attempt]) -> Plan:
+    found, calibrated = judge(setup, settings, policy, earlier), learn(setup, earlier)
     if not (budget := found.budget):
         return plan
-    weights_short = budget.weights_bytes - costs.card.free_bytes
+    weights_short = budget.weights_bytes - calibrated.card.free_bytes
     shortfall = weights_short if weights_short > 0 else found.need_bytes - budget.kv_cache_bytes
-    typical, blocks = policy.workload(setup).length_within(found.length), load_of(costs, knobs).blocks
+    typical, blocks = policy.workload(setup).length_within(found.length), memory_use(calibrated, settings).blocks
     lengths = {*(usual for usual in _USUAL_LENGTHS if usual < found.longest), found.longest, typical, found.length}
-    held = {one: blocks.concurrency(budget.kv_cache_bytes / costs.request_scale, one) for one in sorted(lengths - {0})}
+    held = {
+        one: blocks.concurrency(budget.kv_cache_bytes / calibrated.request_scale, one) for one in sorted(lengths - {0})
+    }
     return replace(
         plan,
         measured=bool(earlier),
         budget=budget,
         length=found.length,
         max_concurrency=round(held[found.length], 3),
-        typical_concurrency=round(setup.options.data_parallel * held[typical], 3),
+        typical_concurrency=round(setup.fixed_flags.data_parallel * held[typical], 3),
         longest=found.longest,
         capacity=tuple(held.items()) if found.longest else (),
         shortfall_bytes=shortfall if shortfall > 0 else None,
@@ -147,24 +151,24 @@ def with_figures(plan: Plan, setup: Setup, knobs: Knobs, policy: Policy, earlier
     )
 
 
-def what_keeps_the_context(
-    setup: Setup, permitted: Knobs, policy: Policy, earlier: Sequence[Attempt]
-) -> tuple[WayOut, ...]:
+def options_for_full_context(
+    setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt]
+) -> tuple[Suggestion, ...]:
     whole = replace(policy, locked=policy.locked | {"max-model-len"})
     return tuple(more_room(failing(setup, permitted, whole, Diagnosis(Stage.KV_TOO_SMALL), earlier)))
 
 
-def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
+def make_plan(setup: Setup, typed: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
     """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
     ceiling = within_ceilings(setup, typed, policy)
-    permitted = ceiling.knobs
+    permitted = ceiling.settings
     decision = decide(setup, permitted, policy, earlier)
     given, shown = decision.given, decision.shown
-    plan = with_figures(Plan(decision.verdict, given.reason, decision.knobs), setup, permitted, policy, earlier)
+    plan = with_figures(Plan(decision.verdict, given.reason, decision.settings), setup, permitted, policy, earlier)
     if decision.verdict == "does_not_fit":
         assert given.failure
         end = dead_end(failing(setup, permitted, policy, given.failure, earlier))
-        has_shortfall = given.failure.stage in (*SHORTAGES, Stage.WEIGHTS) and not setup.options.fixed_blocks
+        has_shortfall = given.failure.stage in (*SHORTAGES, Stage.WEIGHTS) and not setup.fixed_flags.fixed_blocks
         plan = plan.refused(
             end.reason if has_shortfall else f"{given.reason}, and nothing permitted helps", end.ways_out
         )
@@ -172,15 +176,15 @@ def make_plan(setup: Setup, typed: Knobs, policy: Policy, earlier: Sequence[Atte
         reasons = [ceiling.why, given.reason]
         if given.answer is Answer.NO and shown.answer is Answer.MAYBE:
             reasons.append(f"after the changes, {shown.reason}")
-        is_as_permitted = decision.knobs == permitted
+        is_as_permitted = decision.settings == permitted
         plan = replace(
             plan,
             reason="; ".join(filter(None, reasons)),
-            changes=ceiling.changes if is_as_permitted else describe(learn(setup, earlier), typed, decision.knobs),
+            changes=ceiling.changes if is_as_permitted else describe(learn(setup, earlier), typed, decision.settings),
             served_length=shown.length or None,
             can_rehearsal_tell=decision.verdict == "uncertain"
             and not (setup.card and (setup.card.rocm or setup.card.unified)),
         )
     if plan.shortfall_bytes and not plan.ways_out:
-        plan = replace(plan, ways_out=what_keeps_the_context(setup, permitted, policy, earlier))
+        plan = replace(plan, ways_out=options_for_full_context(setup, permitted, policy, earlier))
     return plan

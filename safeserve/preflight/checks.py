@@ -9,8 +9,8 @@ from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import Address
 from safeserve.engine.flags import likely_meant
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import NEWEST_KNOWN, Feature, Sizing
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight import host
 from safeserve.preflight.gpus import Gpu
 from safeserve.preflight.model_files import ModelFiles
@@ -38,7 +38,7 @@ class Check:
 
 def _level(setup: Setup, proven: bool = True) -> Literal["warning", "error"]:
     """A flag or variable that is not modelled may change what vLLM loads, from where and onto which GPUs."""
-    return "error" if proven and not setup.options.unmodelled else "warning"
+    return "error" if proven and not setup.fixed_flags.unmodelled else "warning"
 
 
 def _allows_long_context(environ: Mapping[str, str]) -> bool:
@@ -74,7 +74,9 @@ def command_checks(command: Command, environ: Mapping[str, str]) -> Iterator[Che
     yield from (Check("misleading", "warning", text) for text, present in misleading.items() if present)
 
 
-def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping[str, str]) -> Iterator[Check]:
+def model_checks(
+    setup: Setup, settings: VllmSettings, files: ModelFiles, environ: Mapping[str, str]
+) -> Iterator[Check]:
     if files.problem and files.fix:
         yield Check("model", _level(setup), files.problem, files.fix)
     elif not setup.model:
@@ -82,33 +84,35 @@ def model_checks(setup: Setup, knobs: Knobs, files: ModelFiles, environ: Mapping
         yield Check("model", "warning", f"{problem}, so there is no estimate of its memory")
     if not setup.model:
         return
-    shape, guesses = setup.shape, unmodelled(setup, knobs)
+    shape, guesses = setup.shape, unmodelled(setup, settings)
     if guesses:
         yield Check("uncertain", "warning", f"the estimate is uncertain: it does not model {', '.join(guesses)}")
     level = _level(setup, not shape.unmodelled)
-    if shape.heads % knobs.tensor_parallel:
+    if shape.heads % settings.tensor_parallel:
         sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_over(ranks))
-        message = f"{shape.heads} attention heads are not divisible by --tensor-parallel-size {knobs.tensor_parallel}"
+        message = (
+            f"{shape.heads} attention heads are not divisible by --tensor-parallel-size {settings.tensor_parallel}"
+        )
         yield Check("heads", level, message, f"Use one of {sizes}, or --pipeline-parallel-size.")
     limit = setup.length_limit
-    if limit and (knobs.max_model_len or 0) > limit and not _allows_long_context(environ):
+    if limit and (settings.max_model_len or 0) > limit and not _allows_long_context(environ):
         # Releases read RoPE scaling differently, and other files of a pooling or Mistral model may state a limit.
         doubtful = shape.lengths.scaled or shape.pooling or "istral" in str((files.config or {}).get("model_type"))
-        message = f"--max-model-len {knobs.max_model_len} is above the model's own limit of {limit}"
+        message = f"--max-model-len {settings.max_model_len} is above the model's own limit of {limit}"
         yield Check("length", "warning" if doubtful else level, message, f"Use {limit} or less, or leave it out.")
 
 
 def dtype_checks(setup: Setup) -> Iterator[Check]:
     """Left to itself, vLLM falls back to float16 on such a card."""
     card = setup.card
-    if setup.options.dtype == "bfloat16" and card and card.capability and card.capability < _BFLOAT16_CAPABILITY:
+    if setup.fixed_flags.dtype == "bfloat16" and card and card.capability and card.capability < _BFLOAT16_CAPABILITY:
         has, needs = (".".join(map(str, capability)) for capability in (card.capability, _BFLOAT16_CAPABILITY))
         message = f"--dtype bfloat16 needs compute capability {needs}, and the {card.name} has {has}"
         yield Check("dtype", _level(setup), message, "Use --dtype float16, or leave it out.")
 
 
-def gpu_checks(setup: Setup, knobs: Knobs, gpus: Sequence[Gpu]) -> Iterator[Check]:
-    ranks = setup.ranks(knobs)
+def gpu_checks(setup: Setup, settings: VllmSettings, gpus: Sequence[Gpu]) -> Iterator[Check]:
+    ranks = setup.ranks(settings)
     if ranks > len(gpus):
         message = f"the flags need {counted(ranks, 'GPU')}, but only {len(gpus)} can be seen"
         variable = "HIP_VISIBLE_DEVICES" if gpus[0].rocm else "CUDA_VISIBLE_DEVICES"
@@ -124,17 +128,17 @@ def gpu_checks(setup: Setup, knobs: Knobs, gpus: Sequence[Gpu]) -> Iterator[Chec
             yield Check("neighbours", "warning", f"{in_use} of GPU {index} ({gpu.name}) is in use: {holders}", advice)
     # On unified memory, --safe-host-reserve already leaves room for a desktop.
     desktop = setup.card and setup.card.desktop and not setup.card.unified
-    if desktop and setup.sizing(knobs) is Sizing.EXTENSIBLE and not knobs.utilization:
+    if desktop and setup.sizing(settings) is Sizing.EXTENSIBLE and not settings.utilization:
         message = "this vLLM takes nearly all free GPU memory by default, which may starve the desktop"
         yield Check("headroom", "warning", message, "Set --gpu-memory-utilization 0.85.")
 
 
-def whole_card_checks(setup: Setup, knobs: Knobs) -> Iterator[Check]:
+def whole_card_checks(setup: Setup, settings: VllmSettings) -> Iterator[Check]:
     """vLLM fills the card with KV cache even for an embedder or a reranker. An encoder such as BERT has no cache."""
-    card, capped = setup.card, knobs.utilization or knobs.kv_cache_bytes or setup.options.fixed_blocks
+    card, capped = setup.card, settings.utilization or settings.kv_cache_bytes or setup.fixed_flags.fixed_blocks
     if not card or capped or not (setup.shape.pooling and setup.shape.caches):
         return
-    if (budget := estimate(setup, knobs)) and budget.weights_bytes < _SMALL_MODEL_SHARE * card.total_bytes:
+    if (budget := estimate(setup, settings)) and budget.weights_bytes < _SMALL_MODEL_SHARE * card.total_bytes:
         message = f"this small pooling model will fill the {card.name} with a KV cache that it hardly uses"
         yield Check("whole_card", "warning", message, "To leave room for other servers, add --safe-memory needed.")
 
@@ -143,27 +147,27 @@ def port_checks(setup: Setup, address: Address) -> Iterator[Check]:
     if address.protocol == "none" or not host.port_is_taken(address):
         return
     fix = "Stop what holds it, or choose another with --port or --uds."
-    exclusive = setup.release.has(Feature.EXCLUSIVE_PORT) and setup.options.api_servers == 1
+    exclusive = setup.release.has(Feature.EXCLUSIVE_PORT) and setup.fixed_flags.api_servers == 1
     if exclusive or host.port_is_taken(address, shared=True):
         yield Check("port", "error", f"{address} is already in use", fix)
     else:
         yield Check("port", "warning", f"{address} is already in use, and this vLLM will share its requests", fix)
 
 
-def host_checks(setup: Setup, knobs: Knobs, files: ModelFiles) -> Iterator[Check]:
+def host_checks(setup: Setup, settings: VllmSettings, files: ModelFiles) -> Iterator[Check]:
     if files.download:
         folder, needed = files.download
         if (free := host.free_disk_bytes(folder)) is not None and needed > free:
             message = f"the download needs {size(needed)}, and {folder} has {size(free)} free"
             fix = "Free some space, or point HF_HOME or --download-dir elsewhere."
-            yield Check("disk", _level(setup, not setup.options.ray), message, fix)
-    ranks = 1 if setup.options.ray or setup.options.one_of_several_launchers else setup.ranks(knobs)
-    limit, offloaded = host.memory_limit_bytes(), ranks * (knobs.cpu_offload_gb or 0) * GIB
+            yield Check("disk", _level(setup, not setup.fixed_flags.ray), message, fix)
+    ranks = 1 if setup.fixed_flags.ray or setup.fixed_flags.one_of_several_launchers else setup.ranks(settings)
+    limit, offloaded = host.memory_limit_bytes(), ranks * (settings.cpu_offload_gb or 0) * GIB
     if files.weight_bytes:
         offloaded = min(offloaded, files.weight_bytes)
     if (needed_ram := offloaded + ranks * _RAM_PER_RANK) > limit:
         message = f"vLLM needs about {size(needed_ram)} of host RAM, and the machine or its cgroup allows {size(limit)}"
-        least_weights = ranks * least_weight_bytes(setup, replace(knobs, cpu_offload_gb=None))
+        least_weights = ranks * least_weight_bytes(setup, replace(settings, cpu_offload_gb=None))
         level = _level(setup, min(offloaded, least_weights) > limit)
         fix = "Raise the memory limit, or lower --cpu-offload-gb."
         if setup.card and setup.card.unified:

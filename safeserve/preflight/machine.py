@@ -8,7 +8,7 @@ from pathlib import Path
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import draft_model, read_fixed_flags
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight import amd, checks, nvidia
 from safeserve.preflight.checks import Check
 from safeserve.preflight.description import describe_model
@@ -51,20 +51,26 @@ class Machine:
 
     @classmethod
     def take(
-        cls, command: Command, knobs: Knobs, environ: Mapping[str, str], *, use_hub: bool, card: Card | None = None
+        cls,
+        command: Command,
+        settings: VllmSettings,
+        environ: Mapping[str, str],
+        *,
+        use_hub: bool,
+        card: Card | None = None,
     ) -> "Machine":
         """With `card`, plan for as many of it as the flags need instead of reading this machine's."""
         setup = Setup(command.release, read_fixed_flags(command, environ), card)
         machine = cls(command, environ, setup, ModelFiles(), [], is_elsewhere=bool(card))
         machine.read_model(use_hub=use_hub)
-        machine.read_gpus(knobs)
+        machine.read_gpus(settings)
         return machine
 
-    def for_command(self, command: Command, knobs: Knobs) -> "Machine":
+    def for_command(self, command: Command, settings: VllmSettings) -> "Machine":
         """For the same model with other flags."""
-        setup = replace(self.setup, options=read_fixed_flags(command, self.environ))
+        setup = replace(self.setup, fixed_flags=read_fixed_flags(command, self.environ))
         machine = replace(self, command=command, setup=setup)
-        machine.read_gpus(knobs)
+        machine.read_gpus(settings)
         return machine
 
     def read_model(self, *, use_hub: bool) -> None:
@@ -87,37 +93,37 @@ class Machine:
         if not self.is_elsewhere:
             self.read_model(use_hub=False)
 
-    def read_gpus(self, knobs: Knobs) -> None:
+    def read_gpus(self, settings: VllmSettings) -> None:
         if self.is_elsewhere:
             return
-        options = self.setup.options
+        options = self.setup.fixed_flags
         try:
             if options.ray or options.one_of_several_launchers:
                 raise NoGpuInfo("the ranks may be on other nodes, whose GPUs cannot be seen from here")
             self.gpus = visible_gpus(self.command, self.environ, self.root)
-            self.setup = replace(self.setup, card=binding_card(self.gpus, self.setup.ranks(knobs)))
+            self.setup = replace(self.setup, card=binding_card(self.gpus, self.setup.ranks(settings)))
         except NoGpuInfo as error:
             self.gpus, self.setup, self.no_gpus_because = [], replace(self.setup, card=None), str(error)
 
-    def gpus_for(self, knobs: Knobs) -> list[Gpu]:
+    def gpus_for(self, settings: VllmSettings) -> list[Gpu]:
         """Those that the ranks will take."""
-        return self.gpus[: self.setup.ranks(knobs)]
+        return self.gpus[: self.setup.ranks(settings)]
 
-    def holders(self, knobs: Knobs) -> list[Holder]:
-        return [holder for gpu in self.gpus_for(knobs) for holder in gpu.holders or ()]
+    def holders(self, settings: VllmSettings) -> list[Holder]:
+        return [holder for gpu in self.gpus_for(settings) for holder in gpu.holders or ()]
 
-    def held_bytes(self, knobs: Knobs, besides: set[int]) -> int:
+    def held_bytes(self, settings: VllmSettings, besides: set[int]) -> int:
         """By the processes that can be seen from here, besides those with these ids."""
-        return sum(one.used_bytes or 0 for one in self.holders(knobs) if one.pid not in besides and one.visible)
+        return sum(one.used_bytes or 0 for one in self.holders(settings) if one.pid not in besides and one.visible)
 
-    def checks(self, knobs: Knobs, *, this_machine: bool = True) -> Iterator[Check]:
-        yield from checks.model_checks(self.setup, knobs, self.files, self.environ)
+    def checks(self, settings: VllmSettings, *, this_machine: bool = True) -> Iterator[Check]:
+        yield from checks.model_checks(self.setup, settings, self.files, self.environ)
         yield from checks.dtype_checks(self.setup)
-        yield from checks.whole_card_checks(self.setup, knobs)
+        yield from checks.whole_card_checks(self.setup, settings)
         if self.is_elsewhere or not this_machine:
             return
         if self.gpus:
-            yield from checks.gpu_checks(self.setup, knobs, self.gpus)
+            yield from checks.gpu_checks(self.setup, settings, self.gpus)
         else:
             yield Check("gpus", "warning", f"{self.no_gpus_because}, so only vLLM's log can show what fits")
-        yield from checks.host_checks(self.setup, knobs, self.files)
+        yield from checks.host_checks(self.setup, settings, self.files)

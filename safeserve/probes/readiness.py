@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from safeserve.diagnosis.stages import Diagnosis, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, LogFact, Phase, Stage
 from safeserve.preflight.hub import repository_name
 from safeserve.probes.client import Client
 from safeserve.process.server import Abort, Server
@@ -69,9 +69,9 @@ class StartGuard:
     """Ends a start that cannot succeed, rather than wait for it to notice."""
 
     def __init__(
-        self, server: Server, stall_seconds: float, objection: Callable[[Diagnosis], Diagnosis | None]
+        self, server: Server, stall_seconds: float, rejection_check: Callable[[Diagnosis], Diagnosis | None]
     ) -> None:
-        self._server, self._stall_seconds, self._objection = server, stall_seconds, objection
+        self._server, self._stall_seconds, self._rejection_check = server, stall_seconds, rejection_check
         self._declared_at: float | None = None
         self._sampled_at = self._active_at = time.monotonic()
         self._activity = (0.0, 0)
@@ -82,7 +82,7 @@ class StartGuard:
         self._declared_at = (self._declared_at or now) if reader.declaration else None
         if self._declared_at and now - self._declared_at > _LAST_WORDS_SECONDS:
             raise Abort
-        if not reader.has_failures and (found := self._objection(reader.so_far())):
+        if not reader.has_failures and (found := self._rejection_check(reader.so_far())):
             raise Abort(diagnosis=found)
         if now - self._sampled_at >= min(2, self._stall_seconds / 4 or 2):
             self._sample(now)
@@ -174,5 +174,5 @@ def _reported(server: Server) -> Diagnosis:
             if math.isfinite(value := float(labels[label])):
                 figures[name] = value
     extensible = labels.get("enable_extensible_kv_cache")
-    signs = [Sign.EXTENSIBLE if extensible == "True" else Sign.NOT_EXTENSIBLE] if extensible else []
+    signs = [LogFact.EXTENSIBLE if extensible == "True" else LogFact.NOT_EXTENSIBLE] if extensible else []
     return Diagnosis(Stage.NONE, figures, signs=frozenset(signs))

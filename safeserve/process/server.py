@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.platforms import in_circumstances
-from safeserve.diagnosis.stages import Diagnosis, Part, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Stage
 from safeserve.engine.command import DEFAULT_MODEL, Command
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds
 from safeserve.engine.release import Feature
@@ -31,7 +31,7 @@ from safeserve.preflight.program import Program
 from safeserve.process.job import Job
 from safeserve.process.signals import STOPS, SUSPENDS, Signals
 from safeserve.process.tree import Tree
-from safeserve.profiles.last_note import LastNote
+from safeserve.profiles.oom_kill_marker import OomKillMarker
 from safeserve.report.console import Console
 from safeserve.report.events import now
 from safeserve.report.systemd import SOCKET_VARIABLE
@@ -99,7 +99,7 @@ def _on_this_host(found: Diagnosis, launch: Launch) -> Diagnosis:
     """With what the cures need to know, and a log need not show."""
     if found.stage is Stage.HOST_MEMORY:
         return in_circumstances(found, host_limit_bytes=host.memory_limit_bytes())
-    return in_circumstances(found, [Sign.VIRTUALIZED] * (not launch.is_emulated and gpu_is_virtualized()))
+    return in_circumstances(found, [LogFact.VIRTUALIZED] * (not launch.is_emulated and gpu_is_virtualized()))
 
 
 class _OomKills:
@@ -125,7 +125,13 @@ class _OomKills:
 
 class Server:
     def __init__(
-        self, launch: Launch, console: Console, signals: Signals, note: LastNote, live_log: Path | None, job: Job | None
+        self,
+        launch: Launch,
+        console: Console,
+        signals: Signals,
+        note: OomKillMarker,
+        live_log: Path | None,
+        job: Job | None,
     ) -> None:
         self.console, self._signals, self.launch = console, signals, launch
         self._note, self._job = note, job
@@ -284,7 +290,7 @@ class Server:
             return Ended(replace(found, cause=str(abort)), Exit.STALL, noticed, stalled=True)
         # A build reports a killed compiler only when its other jobs have ended, which can take minutes.
         kills = self._oom_kills
-        had_a_kill = kills.any_since_launch() if Sign.BUILDING in found.signs else kills.any_since_all_was_well()
+        had_a_kill = kills.any_since_launch() if LogFact.BUILDING in found.signs else kills.any_since_all_was_well()
         if not found.stage.is_memory and had_a_kill and (status in _KILLED or not found.fix):
             cause = "the kernel's OOM killer ended a process"
             found = Diagnosis(Stage.HOST_MEMORY, cause=cause, fix=fixes.MORE_RAM, phase=found.phase).completed_by(found)
@@ -292,7 +298,7 @@ class Server:
             found = Diagnosis(Stage.SHM, cause="vLLM died of SIGBUS", fix=fixes.MORE_SHM).completed_by(found)
         elif found.stage is Stage.NONE:
             found = replace(found, stage=Stage.NOT_MEMORY, cause=str(abort or "") or self._exit_in_words(status or 0))
-            found = replace(found, part=Part.SIGNAL) if status and status < 0 else found
+            found = replace(found, part=FailureDetail.SIGNAL) if status and status < 0 else found
         return Ended(_on_this_host(found, self.launch), code, noticed)
 
     def _exit_in_words(self, status: int) -> str:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeserve.engine.command import Command, Entry
-from safeserve.engine.knobs import VARIABLES as KNOB_VARIABLES
 from safeserve.engine.secrets import API_KEY_VARIABLE, VARIABLES, has_api_key, secrets_in, without_credentials
+from safeserve.engine.vllm_settings import VARIABLES as SETTING_VARIABLES
 from safeserve.profiles.paths import LocalPaths
 
 # Variables that change what vLLM allocates or accepts, as opposed to where it runs.
 _BEHAVIOUR = re.compile(
     r"PYTORCH_(CUDA_|HIP_)?ALLOC_CONF|VLLM_(USE_\w+|MEMORY_\w+|ROCM_\w+|\w+_BACKEND|ALLOW_LONG_MAX_MODEL_LEN"
-    r"|CPU_KVCACHE_SPACE|PP_LAYER_PARTITION|BATCH_INVARIANT)|" + "|".join(sorted(KNOB_VARIABLES))
+    r"|CPU_KVCACHE_SPACE|PP_LAYER_PARTITION|BATCH_INVARIANT)|" + "|".join(sorted(SETTING_VARIABLES))
 )
 USAGE_LINE = "# Start it with: vllm serve --config THIS_FILE"  # Every profile that safeserve writes has it.
 # YAML allows 1,024 characters in a key that is not marked with "?".

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight.machine import Machine
 from safeserve.profiles.record import Fingerprint, digest
 from safeserve.profiles.saved_file import Saved, SavedFile
@@ -20,24 +20,26 @@ class Measurement(Saved):
     start: StoredAttempt
 
     def digest_of(self, document: dict[str, Any]) -> str:
-        """Of what later releases, which may add knobs, will read the same."""
-        knobs = {name: getattr(self.start.knobs, name) for name in Knobs().differences(self.start.knobs)}
+        """Of what later releases, which may add settings, will read the same."""
+        settings = {
+            name: getattr(self.start.settings, name) for name in VllmSettings().differences(self.start.settings)
+        }
         figures = sorted((name, float(value)) for name, value in self.start.diagnosis.figures.items())
-        return digest(ascii((knobs, figures)))
+        return digest(ascii((settings, figures)))
 
 
 class MeasurementFile:
-    """One for each model, card, release and set of the flags that bear on memory and are not knobs."""
+    """One for each model, card, release and set of the flags that bear on memory and are not settings."""
 
     def __init__(self, store: Store, machine: Machine) -> None:
-        made_for, setup = Fingerprint.of(machine, Knobs(), Policy()), machine.setup
+        made_for, setup = Fingerprint.of(machine, VllmSettings(), Policy()), machine.setup
         card = setup.card and round(setup.card.total_bytes / GIB)
-        unmodelled = [made_for.flags.get(name) for name in (*setup.options.unmodelled, "--hf-overrides")]
+        unmodelled = [made_for.flags.get(name) for name in (*setup.fixed_flags.unmodelled, "--hf-overrides")]
         key = (made_for.model, made_for.model_digest, card, setup.generation, made_for.vllm_version)
-        unmodelled += [name for name in ("aot_compile", "flashinfer_sampler") if not getattr(setup.options, name)]
+        unmodelled += [name for name in ("aot_compile", "flashinfer_sampler") if not getattr(setup.fixed_flags, name)]
         # Without NVML nothing shows whether the next start has the same card, or the same neighbours.
         self._applies = bool(card)
-        self._file = SavedFile(store, Measurement, digest(ascii((key, setup.options, unmodelled)))[:20])
+        self._file = SavedFile(store, Measurement, digest(ascii((key, setup.fixed_flags, unmodelled)))[:20])
 
     def load(self) -> list[Attempt]:
         saved = self._file.load() if self._applies else None

@@ -4,10 +4,12 @@ import json
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from pydantic import Field
+
 from safeserve.budget.setup import Card
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs, flag_changes, read_knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import VllmSettings, flag_changes, read_settings
 from safeserve.profiles.record import Fingerprint, digest
 from safeserve.profiles.saved_file import Saved, SavedFile
 from safeserve.profiles.store import Store, stem_of
@@ -27,8 +29,8 @@ class SavedSearch(Saved):
     fingerprint: Fingerprint
     free_bytes: Count | None
     history: list[StoredAttempt]
-    next_knobs: Knobs | None
-    verdict: str | None  # why nothing can work, when there are no next knobs
+    next_settings: VllmSettings | None = Field(alias="next_knobs")
+    verdict: str | None  # why nothing can work, when there are no next settings
     confirmed: bool = True  # False while the verdict may be the work of a process that came and went unseen
 
     @property
@@ -40,8 +42,10 @@ class SavedSearch(Saved):
 
     def check(self) -> None:
         blank = Command.parse([], Release())
-        for knobs in filter(None, [self.next_knobs, *(attempt.knobs for attempt in self.history)]):
-            read_knobs(blank.changed(flag_changes(blank, Knobs(), knobs)), {})  # Raises on what vLLM would refuse.
+        for settings in filter(None, [self.next_settings, *(attempt.settings for attempt in self.history)]):
+            read_settings(
+                blank.changed(flag_changes(blank, VllmSettings(), settings)), {}
+            )  # Raises on what vLLM would refuse.
 
     def describes(self, fingerprint: Fingerprint, card: Card | None) -> bool:
         if not self.history or self.fingerprint.drift(fingerprint) or (self.free_bytes is None) != (card is None):
@@ -49,7 +53,7 @@ class SavedSearch(Saved):
         if card and abs(card.free_bytes - (self.free_bytes or 0)) > NEIGHBOUR_BYTES // 4:
             return False
         # Without NVML nobody knows whether a neighbour has gone, so no verdict is final.
-        return bool(self.next_knobs or (card and self.age_seconds < HOPELESS_SECONDS))
+        return bool(self.next_settings or (card and self.age_seconds < HOPELESS_SECONDS))
 
 
 class ProgressFile:
@@ -65,7 +69,7 @@ class ProgressFile:
         self,
         card: Card | None,
         history: list[Attempt],
-        next_knobs: Knobs | None,
+        next_settings: VllmSettings | None,
         verdict: str | None,
         confirmed: bool = True,
     ) -> None:
@@ -74,7 +78,7 @@ class ProgressFile:
             fingerprint=self._fingerprint,
             free_bytes=card.free_bytes if card else None,
             history=list(map(StoredAttempt.of, newest)),
-            next_knobs=next_knobs,
+            next_knobs=next_settings,
             verdict=verdict,
             confirmed=confirmed,
         )

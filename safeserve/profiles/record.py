@@ -13,8 +13,8 @@ from safeserve.budget.cards import find_card
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command, Entry
 from safeserve.engine.keywords import parsed_value
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.secrets import MASK, Scrubber, has_api_key, secrets_in, without_credentials
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import UsageError
 from safeserve.files import read_json, require_plain_file
 from safeserve.preflight.machine import Machine, model_name
@@ -62,7 +62,7 @@ class Fingerprint(StoredModel):
     policy: dict[str, str] = Field(description="The --safe-* options that limit remedies")
 
     @classmethod
-    def of(cls, machine: Machine, typed: Knobs, policy: Policy) -> "Fingerprint":
+    def of(cls, machine: Machine, typed: VllmSettings, policy: Policy) -> "Fingerprint":
         command, environ = machine.command, machine.environ
         flags = {}
         for name, entries in command.effective().items():
@@ -136,8 +136,8 @@ def _masked(command: Command, name: str, text: str) -> str:
     return MASK if masked == text or secrets_in(Entry((masked,))) else masked
 
 
-def gpu_kinds(machine: Machine, knobs: Knobs) -> list[GpuKind]:
-    ranks, card = machine.setup.ranks(knobs), machine.setup.card
+def gpu_kinds(machine: Machine, settings: VllmSettings) -> list[GpuKind]:
+    ranks, card = machine.setup.ranks(settings), machine.setup.card
     if machine.is_elsewhere and card:
         return [GpuKind(name=card.name, total_bytes=card.total_bytes)] * ranks
     return [GpuKind(name=gpu.name, total_bytes=gpu.total_bytes) for gpu in machine.gpus[:ranks]]

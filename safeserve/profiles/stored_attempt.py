@@ -3,19 +3,19 @@
 from pydantic import Field
 
 from safeserve.budget.setup import Card
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
-from safeserve.engine.knobs import Knobs
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.profiles.stored_types import StoredModel
 from safeserve.remedies.types import Attempt, Outcome
 
-_SIGNS = {sign.value: sign for sign in Sign}
+_SIGNS = {sign.value: sign for sign in LogFact}
 
 
 class StoredDiagnosis(StoredModel):
     stage: Stage
     figures: dict[str, float] = Field(default_factory=dict)  # and the signs
     evidence: tuple[str, ...] = ()
-    part: Part = Part.NONE
+    part: FailureDetail = FailureDetail.NONE
     cause: str = ""
     fix: str = ""
     phase: Phase = Phase.UNKNOWN
@@ -34,7 +34,7 @@ class StoredDiagnosis(StoredModel):
 
 
 class StoredAttempt(StoredModel):
-    knobs: Knobs
+    settings: VllmSettings = Field(alias="knobs")
     diagnosis: StoredDiagnosis
     card: Card | None = None
     served_length: int | None = None
@@ -58,4 +58,4 @@ class StoredAttempt(StoredModel):
         return Outcome.HELD_LOAD if self.held_load else Outcome.CAME_UP
 
     def read(self) -> Attempt:
-        return Attempt(self.knobs, self.diagnosis.read(), self.card, self._outcome, self.served_length)
+        return Attempt(self.settings, self.diagnosis.read(), self.card, self._outcome, self.served_length)

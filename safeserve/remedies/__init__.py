@@ -3,7 +3,7 @@
     attempts --learn--> costs --predict(settings)--> cache and chance --price--> the cheapest untried settings
 
 `suspects` says what a failure accuses. `learn` corrects the budget's estimate with every figure that vLLM has logged,
-and `predict` plays a start under those costs. `search` tries the values in `knob_table`, and takes the settings that
+and `predict` plays a start under those costs. `search` tries the values in `setting_table`, and takes the settings that
 cost least by `prices`, counting the launches that they are likely to waste. `cures` holds the failures that are not
 about bytes on the GPU, `repeats` those that need no change, and `choose` decides which of the three applies.
 

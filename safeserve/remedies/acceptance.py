@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from safeserve.budget.cache import Workload, cache_layout, in_whole_blocks
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Diagnosis, Part, Stage
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
+from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.remedies.compiling import has_compiled, was_warm
-from safeserve.remedies.costs import load_of, longest
+from safeserve.remedies.costs import longest, memory_use
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.prices import WASTED_LAUNCH
@@ -32,25 +32,29 @@ def with_slack(length: float) -> int:
 def length_when_compiling(setup: Setup, history: Sequence[Attempt], length: int) -> int:
     """How much of the context that the last attempt served would fit in a start that has to compile."""
     last = history[-1]
-    if not was_warm(last) or last.knobs.kv_cache_bytes:
+    if not was_warm(last) or last.settings.kv_cache_bytes:
         return length
-    costs = replace(learn(setup, history), warm=frozenset())
-    if not costs.setup.compile_takes_from_cache:
+    calibrated = replace(learn(setup, history), warm=frozenset())
+    if not calibrated.setup.compile_takes_from_cache:
         return length
-    load = load_of(costs, last.knobs)
-    seen = predict(costs, last.knobs, load)
+    use = memory_use(calibrated, last.settings)
+    seen = predict(calibrated, last.settings, use)
     # What compiling takes is known only roughly.
-    return longest(costs, load, seen.cache_bytes - seen.spread_bytes, length)
+    return longest(calibrated, use, seen.cache_bytes - seen.spread_bytes, length)
 
 
-def _requests_held(setup: Setup, knobs: Knobs, workload: Workload, context: int, full_requests: float) -> float:
+def _requests_held(
+    setup: Setup, settings: VllmSettings, workload: Workload, context: int, full_requests: float
+) -> float:
     """vLLM logs how many requests of the whole context its cache holds."""
-    blocks = cache_layout(setup, knobs)
+    blocks = cache_layout(setup, settings)
     typical = blocks.request_blocks(workload.length_within(context))
     return full_requests * blocks.request_blocks(context) / typical if typical else full_requests
 
 
-def shortfall_in_log(setup: Setup, policy: Policy, permitted: Knobs, knobs: Knobs, seen: Diagnosis) -> Diagnosis | None:
+def shortfall_in_log(
+    setup: Setup, policy: Policy, permitted: VllmSettings, settings: VllmSettings, seen: Diagnosis
+) -> Diagnosis | None:
     """A start that vLLM is content with, but whose context or concurrency is not what was required."""
     figures = seen.figures
     # An extensible cache's first fit is a ceiling, which is enough to tell that it is too short.
@@ -60,9 +64,9 @@ def shortfall_in_log(setup: Setup, policy: Policy, permitted: Knobs, knobs: Knob
     typed = permitted.fixed_length
     floor = min(policy.least_length, typed or figures.get("model_max_len", policy.least_length))
     workload = policy.workload(setup)
-    held = _requests_held(setup, knobs, workload, int(length), figures.get("max_concurrency", workload.requests))
+    held = _requests_held(setup, settings, workload, int(length), figures.get("max_concurrency", workload.requests))
     # The user's own `auto` has no floor unless they set one: plain vLLM would serve whatever fits.
-    guarded = knobs.max_model_len == AUTO and (permitted.max_model_len != AUTO or policy.min_len_is_typed)
+    guarded = settings.max_model_len == AUTO and (permitted.max_model_len != AUTO or policy.min_len_is_typed)
     if guarded and length < floor:
         option = "--safe-min-len" if floor <= policy.min_len else "--safe-typical-len"
         cause = f"a context of {length:,.0f}, below the {floor:,.0f} of {option}"
@@ -73,48 +77,48 @@ def shortfall_in_log(setup: Setup, policy: Policy, permitted: Knobs, knobs: Knob
         cause += f", below the {workload.requests} of --safe-concurrency"
     else:
         return None
-    return replace(seen, stage=Stage.KV_TOO_SMALL, part=Part.REJECTED, cause=cause)
+    return replace(seen, stage=Stage.KV_TOO_SMALL, part=FailureDetail.REJECTED, cause=cause)
 
 
 def setback_price(launch_price: float) -> float:
     return _SETBACK_LAUNCHES * launch_price
 
 
-def better_settings(problem: Problem, working: Attempt, launch_price: float) -> Knobs | None:
+def better_settings(problem: Problem, working: Attempt, launch_price: float) -> VllmSettings | None:
     """Settings that give back enough of what the remedies took to pay for a launch."""
     search = Search(problem, setback_price(launch_price))
     best = search.best()
-    return best.knobs if best and best.score + launch_price < search.price_of(working) else None
+    return best.settings if best and best.score + launch_price < search.price_of(working) else None
 
 
 def second_start_gains(problem: Problem) -> bool:
     """Whether safeserve's own `auto` got a shorter context than it will get now that vLLM has compiled."""
-    last, costs = problem.last, problem.costs
+    last, calibrated = problem.last, problem.calibrated
     length, whole = last.diagnosis.figures.get("final_len"), problem.wanted_length
-    is_ours = last.knobs.max_model_len == AUTO != problem.permitted.max_model_len
-    is_first = sum(attempt.knobs == last.knobs for attempt in problem.history) == 1
+    is_ours = last.settings.max_model_len == AUTO != problem.permitted.max_model_len
+    is_first = sum(attempt.settings == last.settings for attempt in problem.history) == 1
     if not (
         length and length < whole and is_ours and is_first and has_compiled(last) and what_has_changed(problem, last)
     ):
         return False
-    load = load_of(costs, last.knobs)
-    warm_length = longest(costs, load, predict(costs, last.knobs, load).cache_bytes, whole)
+    use = memory_use(calibrated, last.settings)
+    warm_length = longest(calibrated, use, predict(calibrated, last.settings, use).cache_bytes, whole)
     return warm_length >= min(whole, _WORTHWHILE_GAIN * length)
 
 
-def needless_cuts(setup: Setup, permitted: Knobs, policy: Policy, history: Sequence[Attempt]) -> bool:
+def needless_cuts(setup: Setup, permitted: VllmSettings, policy: Policy, history: Sequence[Attempt]) -> bool:
     """Whether the last attempt, whose cache has now been measured, gave up much more than it had to."""
     *earlier, last = history
     figures = last.diagnosis.figures
     shortened = figures.get("final_len", 0) < figures.get("model_max_len", 0)
     cut = [
-        knob
-        for knob in permitted.differences(last.knobs)
-        if knob != "max_model_len" or last.knobs.max_model_len != AUTO or shortened
+        setting
+        for setting in permitted.differences(last.settings)
+        if setting != "max_model_len" or last.settings.max_model_len != AUTO or shortened
     ]
     # A saved profile has been weighed already, and so has a search that once had a working server.
     settled = any(attempt.diagnosis.stage is Stage.NONE or attempt.came_up for attempt in earlier)
-    from_profile = not earlier and last.knobs.max_model_len != AUTO
+    from_profile = not earlier and last.settings.max_model_len != AUTO
     if not cut or settled or from_profile:
         return False
     problem = Problem.of(setup, permitted, policy, history)

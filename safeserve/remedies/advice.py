@@ -9,20 +9,20 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.sites import UNKNOWN_SITE, Follows
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, Part, Sign, Stage
-from safeserve.engine.knobs import Knobs
+from safeserve.diagnosis.sites import UNKNOWN_SITE, ScalesWith
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, FailureDetail, LogFact, Stage
 from safeserve.engine.release import Sizing
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.errors import Suggestion
 from safeserve.remedies.changes import cause
 from safeserve.remedies.choose import remedy
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end, with_permission
 from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
-from safeserve.remedies.knob_table import KNOBS, MORE_MEMORY, PERMISSIONS, ROWS
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.repeats import transient
 from safeserve.remedies.search import Search
+from safeserve.remedies.setting_table import MORE_MEMORY, PERMISSIONS, ROWS, SEARCHED
 from safeserve.remedies.suspects import FLAG_FOR
 from safeserve.remedies.types import Remedy
 from safeserve.units import GIB, size
@@ -32,14 +32,14 @@ _LAUNCH_BY_HAND = 0.5
 _LEAST_CHANCE = 0.6  # A remedy that may well be too small is not worth that launch.
 _MOST_CHANGES = 2  # the suspect and the headroom. More would be guesswork without the model's files.
 # The reader decides for themselves, so what the log accuses is advised without its permission.
-_EXTRAS = frozenset((Follows.MEDIA, Follows.ADAPTERS, Follows.DRAFT_MODEL))
+_EXTRAS = frozenset((ScalesWith.MEDIA, ScalesWith.ADAPTERS, ScalesWith.DRAFT_MODEL))
 # The room to aim for beyond the request that failed. Most cures that people confirmed left about this much.
 _HEADROOM_BYTES = GIB / 2
 _DIRECTIONS = {
-    Follows.COMPILING: "Add --enforce-eager, which decodes more slowly",
-    Follows.DRAFT_MODEL: "Leave out --speculative-config",
-    Follows.MEDIA: "Lower --limit-mm-per-prompt, or send smaller images (--mm-processor-kwargs)",
-    Follows.WEIGHTS: "Raise --tensor-parallel-size if there are more GPUs, or load a checkpoint with fewer bits",
+    ScalesWith.COMPILING: "Add --enforce-eager, which decodes more slowly",
+    ScalesWith.DRAFT_MODEL: "Leave out --speculative-config",
+    ScalesWith.MEDIA: "Lower --limit-mm-per-prompt, or send smaller images (--mm-processor-kwargs)",
+    ScalesWith.WEIGHTS: "Raise --tensor-parallel-size if there are more GPUs, or load a checkpoint with fewer bits",
 }
 _BESIDE_THE_WEIGHTS = (
     "If the command has --speculative-config or --max-loras, leave out the first and lower the second: draft models "
@@ -49,133 +49,154 @@ _BESIDE_THE_WEIGHTS = (
 
 def _shown_by_a_fragment(problem: Problem) -> Problem:
     """The problem in which only the settings may change whose values the log has shown."""
-    knobs, figures = problem.last.knobs, problem.last.diagnosis.figures
-    shown = {name for name in ("utilization", "max_num_seqs") if getattr(knobs, name)}
+    settings, figures = problem.last.settings, problem.last.diagnosis.figures
+    shown = {name for name in ("utilization", "max_num_seqs") if getattr(settings, name)}
     shown |= {"max_num_batched_tokens", "max_model_len"}.intersection(figures)
     if problem.last.diagnosis.stage is Stage.KV_TOO_SMALL:
         shown.add("max_model_len")
     if problem.last.diagnosis.stage is Stage.FREE_MEMORY and "total_bytes" in figures:
         shown.add("utilization")
-    return problem.without(*(knob.name for knob in KNOBS if knob.name not in shown))
+    return problem.without(*(setting.name for setting in SEARCHED if setting.name not in shown))
 
 
 def _alternatives(problem: Problem) -> Iterator[Remedy]:
     """Each is the best that leaves alone what those before it have changed."""
-    extras = problem.accused & _EXTRAS
-    allowed = {knob.permission[0] for knob in KNOBS if knob.permission and extras.intersection(knob.shrinks)}
+    extras = problem.likely_causes & _EXTRAS
+    allowed = {
+        setting.permission[0] for setting in SEARCHED if setting.permission and extras.intersection(setting.shrinks)
+    }
     problem = replace(problem, policy=replace(problem.policy, allowed=frozenset((MORE_MEMORY, *allowed))))
     # They also know whether their neighbours can spare what is free.
-    problem = replace(problem, costs=replace(problem.costs, card=replace(problem.costs.card, dedicated=None)))
+    problem = replace(
+        problem, calibrated=replace(problem.calibrated, card=replace(problem.calibrated.card, dedicated=None))
+    )
     while found := Search(problem, _LAUNCH_BY_HAND, _LEAST_CHANCE).best():
-        if len(changed := problem.last.knobs.differences(found.knobs)) > _MOST_CHANGES:
+        if len(changed := problem.last.settings.differences(found.settings)) > _MOST_CHANGES:
             return
-        yield remedy(problem, found.knobs)
+        yield remedy(problem, found.settings)
         # The context and the headroom are refitted along with most remedies, so each is ruled out only when alone.
-        main = [knob for knob in changed if knob not in ("max_model_len", "utilization")] or changed[-1:]
+        main = [setting for setting in changed if setting not in ("max_model_len", "utilization")] or changed[-1:]
         if main and problem.withdrawn.issuperset(main):
             return
         # After the same launch again, the others are for whoever has no compile cache that lasts.
-        problem = problem.without(*main) if main else replace(problem, costs=replace(problem.costs, warm=frozenset()))
+        problem = (
+            problem.without(*main)
+            if main
+            else replace(problem, calibrated=replace(problem.calibrated, warm=frozenset()))
+        )
 
 
-def _shrinks(problem: Problem, one: Remedy | WayOut, follows: Follows) -> bool:
-    changed = problem.last.knobs.differences(one.knobs) if isinstance(one, Remedy) else ()
-    return any(follows in ROWS[knob].shrinks for knob in changed)
+def _shrinks(problem: Problem, one: Remedy | Suggestion, scales_with: ScalesWith) -> bool:
+    changed = problem.last.settings.differences(one.settings) if isinstance(one, Remedy) else ()
+    return any(scales_with in ROWS[setting].shrinks for setting in changed)
 
 
-def _accused(problem: Problem, numbered: list[Remedy]) -> Iterator[Remedy | WayOut]:
+def _accused(problem: Problem, numbered: list[Remedy]) -> Iterator[Remedy | Suggestion]:
     """For each thing that the failure follows: the first remedy that makes it smaller, or else its flag in words."""
-    for follows in problem.suspect.follows:
-        direction = _DIRECTIONS.get(follows) or f"Lower {FLAG_FOR[follows]}"
-        in_words = WayOut(f"{direction}: {cause(problem)}.")
-        yield next((one for one in numbered if _shrinks(problem, one, follows)), in_words)
+    for scales_with in problem.suspect.scales_with:
+        direction = _DIRECTIONS.get(scales_with) or f"Lower {FLAG_FOR[scales_with]}"
+        in_words = Suggestion(f"{direction}: {cause(problem)}.")
+        yield next((one for one in numbered if _shrinks(problem, one, scales_with)), in_words)
 
 
-def _headroom_in_words(problem: Problem) -> Iterator[WayOut]:
-    knobs, found = problem.last.knobs, problem.last.diagnosis
-    figures, flag = found.figures, "--kv-cache-memory-bytes" if knobs.kv_cache_bytes else "--gpu-memory-utilization"
+def _headroom_in_words(problem: Problem) -> Iterator[Suggestion]:
+    settings, found = problem.last.settings, problem.last.diagnosis
+    figures, flag = found.figures, "--kv-cache-memory-bytes" if settings.kv_cache_bytes else "--gpu-memory-utilization"
     if found.stage in NEEDS_MORE_CACHE:
         short = figures.get("needed_kv_bytes", 0) - figures.get("available_kv_bytes", math.inf)
         lacks = f": the KV cache lacks at least {size(short)}" if short > 0 else ""
-        yield WayOut(f"If the card has room, raise {flag}{lacks}.")
+        yield Suggestion(f"If the card has room, raise {flag}{lacks}.")
     elif found.stage is Stage.FREE_MEMORY:
-        yield WayOut(f"Lower --gpu-memory-utilization, or stop what else is on the card: {cause(problem)}.")
+        yield Suggestion(f"Lower --gpu-memory-utilization, or stop what else is on the card: {cause(problem)}.")
     elif _cache_comes_first(problem):
         room, total = found.refused_bytes + _HEADROOM_BYTES, figures.get("total_bytes")
-        amount = f" by {math.ceil(100 * room / total) / 100} or more" if total and not knobs.kv_cache_bytes else ""
-        yield WayOut(f"Lower {flag}{amount}, to leave room beside the KV cache: {cause(problem)}.")
+        amount = f" by {math.ceil(100 * room / total) / 100} or more" if total and not settings.kv_cache_bytes else ""
+        yield Suggestion(f"Lower {flag}{amount}, to leave room beside the KV cache: {cause(problem)}.")
 
 
 def _cache_comes_first(problem: Problem) -> bool:
     """Whether a smaller cache would have left room for the allocation that failed."""
     found = problem.last.diagnosis
-    is_sized_later = problem.setup.sizing(problem.last.knobs) is Sizing.EXTENSIBLE and found.stage is not Stage.SERVING
+    is_sized_later = (
+        problem.setup.sizing(problem.last.settings) is Sizing.EXTENSIBLE and found.stage is not Stage.SERVING
+    )
     cache = found.figures.get("available_kv_bytes", found.figures.get("total_bytes", math.inf))
     return (
-        found.stage in OVERRUNS and found.part is not Part.TRIAL and not is_sized_later and found.refused_bytes < cache
+        found.stage in OVERRUNS
+        and found.part is not FailureDetail.CUDAGRAPH_PROFILING
+        and not is_sized_later
+        and found.refused_bytes < cache
     )
 
 
-def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
+def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Suggestion]:
     last, found = problem.last, problem.last.diagnosis
     visible = problem if knows_settings else _shown_by_a_fragment(problem)
     numbered = list(_alternatives(visible))
     if knows_settings or not failed_step(last):
         yield from numbered[:1]
-    moves_headroom = any({"utilization", "kv_cache_bytes"} & {*last.knobs.differences(one.knobs)} for one in numbered)
+    moves_headroom = any(
+        {"utilization", "kv_cache_bytes"} & {*last.settings.differences(one.settings)} for one in numbered
+    )
     headroom = [] if moves_headroom else list(_headroom_in_words(problem))
     if found.stage is Stage.KV_NONE:  # No limit that might be lowered is known to free enough.
         yield from headroom
     if not (knows_settings and found.stage is Stage.WEIGHTS and not found.part):
         yield from _accused(problem, numbered)
-    yield from [WayOut(found.fix)] if found.fix else []
+    yield from [Suggestion(found.fix)] if found.fix else []
     yield from numbered + headroom
     if problem.suspect.what == UNKNOWN_SITE.what:
-        yield WayOut(f"Lower --max-num-batched-tokens, and if that does not help, --max-num-seqs: {cause(problem)}.")
+        yield Suggestion(
+            f"Lower --max-num-batched-tokens, and if that does not help, --max-num-seqs: {cause(problem)}."
+        )
     if found.stage is Stage.WEIGHTS and not (knows_settings or found.part):
-        yield WayOut(_BESIDE_THE_WEIGHTS)
+        yield Suggestion(_BESIDE_THE_WEIGHTS)
     # What changes outputs or hardware is worth naming only where it keeps the context that was asked for.
-    limits = [knob.name for knob in KNOBS if knob.shrinks and not knob.permission]
+    limits = [setting.name for setting in SEARCHED if setting.shrinks and not setting.permission]
     whole = (problem if knows_settings else problem.without(*limits)).without(
         "eager", *["max_model_len"] * bool(numbered)
     )
     for permission, candidate in with_permission(whole) if knows_settings or found.stage in SHORTAGES else ():
         if permission != MORE_MEMORY:
-            yield remedy(problem, candidate.knobs, PERMISSIONS[permission])
+            yield remedy(problem, candidate.settings, PERMISSIONS[permission])
     if not numbered and knows_settings:
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
 
 
-def _advice_in_order(problem: Problem, knows_settings: bool) -> Iterator[Remedy | WayOut]:
+def _advice_in_order(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Suggestion]:
     last, found = problem.last, problem.last.diagnosis
     if why := transient(problem):
-        yield Remedy(last.knobs, why)
-    if found.part is Part.RAY:  # The cures are guesses at what took the memory; what ended the worker is certain.
-        yield WayOut(found.fix)
+        yield Remedy(last.settings, why)
+    if (
+        found.part is FailureDetail.RAY
+    ):  # The cures are guesses at what took the memory; what ended the worker is certain.
+        yield Suggestion(found.fix)
     allowed = replace(problem, policy=replace(problem.policy, allowed=frozenset(PERMISSIONS)))
-    yield from (remedy(problem, knobs, why) for knobs, why in cured(allowed))
+    yield from (remedy(problem, settings, why) for settings, why in cured(allowed))
     if problem.suspect.is_unbounded and found.stage is Stage.SERVING:
-        yield WayOut(f"Lower {problem.suspect.refused_by}, to refuse such requests: {cause(problem)}.")
+        yield Suggestion(f"Lower {problem.suspect.refused_by}, to refuse such requests: {cause(problem)}.")
     elif is_about_gpu_bytes(last):
         yield from _for_gpu_bytes(problem, knows_settings)
     elif found.fix:
-        yield WayOut(fix_in_words(problem))
+        yield Suggestion(fix_in_words(problem))
     elif found.stage.is_memory:
         yield from (way for way in dead_end(problem).ways_out if not way.flags)
-    elif Sign.BUILDING in found.signs:
-        yield WayOut(f"If the build's output says Killed or code=137, host RAM ran out. {fixes.BY_PART[Part.BUILD]}")
+    elif LogFact.BUILDING in found.signs:
+        yield Suggestion(
+            f"If the build's output says Killed or code=137, host RAM ran out. {fixes.BY_PART[FailureDetail.BUILD]}"
+        )
 
 
-def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | WayOut]:
+def advise(problem: Problem, knows_settings: bool = True) -> Iterator[Remedy | Suggestion]:
     """`knows_settings` is false for a piece of a log that lacks the line with vLLM's arguments."""
     last, found = problem.last, problem.last.diagnosis
     if found.stage is Stage.NONE:
         return
-    if found.stage in SHORTAGES and not graphs_are_budgeted(problem.setup, last.knobs):
+    if found.stage in SHORTAGES and not graphs_are_budgeted(problem.setup, last.settings):
         # The graphs took nothing from this cache. The loop may still hope that compiling did; advice must be surer.
         problem = problem.without("eager")
-    given: set[Knobs | WayOut] = set()
+    given: set[VllmSettings | Suggestion] = set()
     for item in _advice_in_order(problem, knows_settings):
-        if (key := item.knobs if isinstance(item, Remedy) else item) not in given:
+        if (key := item.settings if isinstance(item, Remedy) else item) not in given:
             given.add(key)
             yield item

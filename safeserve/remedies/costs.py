@@ -10,9 +10,9 @@ from safeserve.budget.cache import ONE_REQUEST, CacheLayout, Workload, cache_lay
 from safeserve.budget.estimate import overhead
 from safeserve.budget.setup import Card, Limits, Model, Setup
 from safeserve.budget.weights import weight_bytes
-from safeserve.diagnosis.sites import Follows
-from safeserve.engine.knobs import Knobs
+from safeserve.diagnosis.sites import ScalesWith
 from safeserve.engine.release import Feature
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.compiling import compile_key
 from safeserve.units import GIB, MIB
 
@@ -23,7 +23,7 @@ _PIXELS_PER_TOKEN, _USUAL_MOST_PIXELS = 32**2, 4096**2
 # Where the model is unknown: a draft model's weights, as a share of its target's.
 _USUAL_DRAFT_SHARE = 0.1
 _USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
-Units = Mapping[Follows, float]  # how much there is of each thing that an unforeseen cost may grow with
+Units = Mapping[ScalesWith, float]  # how much there is of each thing that an unforeseen cost may grow with
 
 
 class Step(str, Enum):
@@ -31,7 +31,7 @@ class Step(str, Enum):
 
     WEIGHTS = "weights"
     PROFILE = "profile"
-    TRIAL = "trial"  # the capture from which some releases estimate the graphs' memory
+    CUDAGRAPH_PROFILING = "trial"  # the capture from which some releases estimate the graphs' memory
     CAPTURE = "capture"
     WARMUP = "warm-up"
     CACHE = "cache"
@@ -40,10 +40,10 @@ class Step(str, Enum):
 
 
 class Guess(NamedTuple):
-    """One explanation of an OOM: the step takes `bytes_each` more than estimated for each unit of `follows`."""
+    """One explanation of an OOM: the step takes `bytes_each` more than estimated for each unit of `scales_with`."""
 
     share: float  # of all the guesses for its step
-    follows: Follows
+    scales_with: ScalesWith
     bytes_each: float
 
 
@@ -53,22 +53,22 @@ class OverheadHypothesis(NamedTuple):
     share: float  # of all the explanations
     compile_scale: float = 1  # zero for a compile cache that was warm without the log saying so
     batch_scale: float = 1
-    step: Step = Step.PROFILE  # which takes `bytes_each` more for each unit of `follows`
-    follows: Follows = Follows.NOTHING
+    step: Step = Step.PROFILE  # which takes `bytes_each` more for each unit of `scales_with`
+    scales_with: ScalesWith = ScalesWith.NOTHING
     bytes_each: float = 0
     outside_bytes: float = 0  # beyond the estimate
 
 
 class Circumstances(NamedTuple):
-    """The fields of `Costs` that differ from one launch to the next."""
+    """The fields of `CalibratedEstimate` that differ from one launch to the next."""
 
     card: Card
     late_bytes: float
-    warm: frozenset[Knobs]
+    warm: frozenset[VllmSettings]
 
 
 @dataclass(frozen=True)
-class Costs:
+class CalibratedEstimate:
     """The corrections to the budget's estimate. Without any, `predict` gives the cache that `plan` shows."""
 
     setup: Setup
@@ -86,11 +86,11 @@ class Costs:
     guesses: Mapping[Step, tuple[Guess, ...]] = field(default_factory=dict)
     passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
     # Cutting these left the allocation at which that step failed as large as it was.
-    acquitted: frozenset[tuple[Step | None, Follows]] = frozenset()
-    warm: frozenset[Knobs] = frozenset()  # the keys that are in vLLM's compile cache
+    ruled_out: frozenset[tuple[Step | None, ScalesWith]] = frozenset()
+    warm: frozenset[VllmSettings] = frozenset()  # the keys that are in vLLM's compile cache
     found_by: tuple[Circumstances, ...] = ()  # each attempt that has been learnt from
 
-    def during(self, number: int) -> "Costs":
+    def during(self, number: int) -> "CalibratedEstimate":
         """With the card and the compile cache as that attempt found them."""
         return replace(self, **self.found_by[number]._asdict())
 
@@ -107,7 +107,7 @@ class SetAside(NamedTuple):
 def set_aside(overheads: Sequence[OverheadHypothesis], batch: float, compiling: float, units: Units) -> SetAside:
     outside = profile = warmup = mean = squares = 0.0
     for one in overheads:
-        usual, more = one.batch_scale * batch, one.bytes_each * units[one.follows]
+        usual, more = one.batch_scale * batch, one.bytes_each * units[one.scales_with]
         in_profile = max(usual + more * (one.step is Step.PROFILE), one.compile_scale * compiling)
         in_warmup = usual + more * (one.step is Step.WARMUP)
         whole = one.outside_bytes + max(in_profile, in_warmup)
@@ -120,7 +120,7 @@ def set_aside(overheads: Sequence[OverheadHypothesis], batch: float, compiling: 
 
 
 @dataclass(frozen=True)
-class Load:
+class GpuMemoryUse:
     """What settings take of a card, whatever their utilization or pinned bytes."""
 
     limits: Limits
@@ -139,71 +139,75 @@ class Load:
     def units_in(self, step: Step) -> Units:
         if step is not Step.SERVING:
             return self.units
-        sequences = self.units[Follows.SEQUENCES] * self.limits.step_seqs / self.limits.seqs
-        return {**self.units, Follows.TOKENS: self.limits.step_tokens, Follows.SEQUENCES: sequences}
+        sequences = self.units[ScalesWith.SEQUENCES] * self.limits.step_seqs / self.limits.seqs
+        return {**self.units, ScalesWith.TOKENS: self.limits.step_tokens, ScalesWith.SEQUENCES: sequences}
 
 
-def _with_extras(setup: Setup, knobs: Knobs) -> Setup:
+def _with_extras(setup: Setup, settings: VllmSettings) -> Setup:
     """The budget reads LoRA and speculation from the command as it was typed, so a remedy's values are put in there."""
-    options, model = setup.options, setup.model
-    slots = min(options.lora_slots, knobs.max_loras or options.lora_slots)
-    drafts = min(options.speculative_tokens, knobs.draft_tokens or options.speculative_tokens)
-    if knobs.speculation is False:
-        options = replace(options, lora_slots=slots, speculative_tokens=0, own_draft_layers=False)
-        return replace(setup, options=options, model=model and replace(model, draft=None))
-    if (slots, drafts) == (options.lora_slots, options.speculative_tokens):
+    fixed_flags, model = setup.fixed_flags, setup.model
+    slots = min(fixed_flags.lora_slots, settings.max_loras or fixed_flags.lora_slots)
+    drafts = min(fixed_flags.speculative_tokens, settings.draft_tokens or fixed_flags.speculative_tokens)
+    if settings.speculation is False:
+        fixed_flags = replace(fixed_flags, lora_slots=slots, speculative_tokens=0, own_draft_layers=False)
+        return replace(setup, fixed_flags=fixed_flags, model=model and replace(model, draft=None))
+    if (slots, drafts) == (fixed_flags.lora_slots, fixed_flags.speculative_tokens):
         return setup
-    return replace(setup, options=replace(options, lora_slots=slots, speculative_tokens=drafts))
+    return replace(setup, fixed_flags=replace(fixed_flags, lora_slots=slots, speculative_tokens=drafts))
 
 
-def _encoder_share(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+def _encoder_share(setup: Setup, settings: VllmSettings, limits: Limits) -> float:
     """What --mm-processor-kwargs leaves of the encoder's peak. It is given a full batch, however small the items."""
-    if not knobs.max_pixels or (setup.shape.vision and setup.shape.vision.fixed_tokens):
+    if not settings.max_pixels or (setup.shape.vision and setup.shape.vision.fixed_tokens):
         return 1
-    return min(1, max(limits.batched_tokens * _PIXELS_PER_TOKEN, knobs.max_pixels) / _USUAL_MOST_PIXELS)
+    return min(1, max(limits.batched_tokens * _PIXELS_PER_TOKEN, settings.max_pixels) / _USUAL_MOST_PIXELS)
 
 
-def load_of(costs: Costs, knobs: Knobs, *, is_warm: bool = False) -> Load:
-    setup = _with_extras(costs.setup, knobs)
-    limits, usual = setup.limits(knobs), overhead(setup, knobs)
-    offloaded = (knobs.cpu_offload_gb or 0) * GIB
-    weights: float = weight_bytes(setup, knobs, setup.model or Model(setup.shape))
-    if knobs.speculation and not setup.model:
+def memory_use(calibrated: CalibratedEstimate, settings: VllmSettings, *, is_warm: bool = False) -> GpuMemoryUse:
+    setup = _with_extras(calibrated.setup, settings)
+    limits, usual = setup.limits(settings), overhead(setup, settings)
+    offloaded = (settings.cpu_offload_gb or 0) * GIB
+    weights: float = weight_bytes(setup, settings, setup.model or Model(setup.shape))
+    if settings.speculation and not setup.model:
         weights *= 1 + _USUAL_DRAFT_SHARE
-    weights = max(0, costs.weight_scale * (weights + offloaded) - offloaded)
-    items = 0 if knobs.text_only else 1 if knobs.media_limit == 1 else _USUAL_MEDIA_ITEMS
+    weights = max(0, calibrated.weight_scale * (weights + offloaded) - offloaded)
+    items = 0 if settings.text_only else 1 if settings.media_limit == 1 else _USUAL_MEDIA_ITEMS
     trial_blocks = min(limits.capture_size, limits.seqs if setup.release.has(Feature.NEW_RUNNER) else math.inf)
     units = {
-        Follows.NOTHING: 1,
-        Follows.WEIGHTS: weights,
-        Follows.TOKENS: limits.batched_tokens,
-        Follows.SEQUENCES: limits.seqs * (1 + setup.options.speculative_tokens),
-        Follows.CONTEXT: limits.length or 1,
-        Follows.GRAPHS: usual.graphs,
-        Follows.LARGEST_GRAPH: limits.capture_size,
-        Follows.TRIAL_BLOCKS: trial_blocks,
-        Follows.COMPILING: not knobs.eager,
-        Follows.MEDIA: items * min(1, (knobs.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
-        Follows.ADAPTERS: setup.options.lora_slots,
-        Follows.DRAFT_MODEL: bool(knobs.speculation) / knobs.tensor_parallel,
+        ScalesWith.NOTHING: 1,
+        ScalesWith.WEIGHTS: weights,
+        ScalesWith.TOKENS: limits.batched_tokens,
+        ScalesWith.SEQUENCES: limits.seqs * (1 + setup.fixed_flags.speculative_tokens),
+        ScalesWith.CONTEXT: limits.length or 1,
+        ScalesWith.GRAPHS: usual.graphs,
+        ScalesWith.LARGEST_GRAPH: limits.capture_size,
+        ScalesWith.TRIAL_BLOCKS: trial_blocks,
+        ScalesWith.COMPILING: not settings.eager,
+        ScalesWith.MEDIA: items * min(1, (settings.max_pixels or math.inf) / _USUAL_MOST_PIXELS),
+        ScalesWith.ADAPTERS: setup.fixed_flags.lora_slots,
+        ScalesWith.DRAFT_MODEL: bool(settings.speculation) / settings.tensor_parallel,
     }
-    encoder = usual.encoder * _encoder_share(setup, knobs, limits)
+    encoder = usual.encoder * _encoder_share(setup, settings, limits)
     batch = max(usual.forward, usual.sampler, encoder)
     token_share, seqs_share = limits.step_tokens / limits.batched_tokens, limits.step_seqs / limits.seqs
     serving = max(usual.forward * token_share, usual.real_sampler * seqs_share, encoder)
-    compiles = usual.compile and not (is_warm or (costs.warm and compile_key(setup, knobs) in costs.warm))
+    compiles = usual.compile and not (is_warm or (calibrated.warm and compile_key(setup, settings) in calibrated.warm))
     compiling = max(usual.compile, _LEAST_COMPILE_BYTES) if compiles else 0
     counted = compiling if setup.compile_takes_from_cache else 0
-    aside = set_aside(costs.overheads, batch, counted, units)
-    blocks = cache_layout(setup, knobs)
+    aside = set_aside(calibrated.overheads, batch, counted, units)
+    blocks = cache_layout(setup, settings)
     peaks = batch, max(batch, usual.real_sampler, usual.prompt_logprobs), serving, compiling, counted
-    return Load(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
+    return GpuMemoryUse(limits, blocks, weights, usual.non_torch, *peaks, usual.graphs, units, aside)
 
 
-def request_bytes(costs: Costs, load: Load, length: int, workload: Workload = ONE_REQUEST) -> float:
+def request_bytes(
+    calibrated: CalibratedEstimate, use: GpuMemoryUse, length: int, workload: Workload = ONE_REQUEST
+) -> float:
     """The cache that a workload needs with this context. vLLM keeps one block back."""
-    return costs.request_scale * (load.blocks.workload_bytes(length, workload) + load.blocks.block_bytes)
+    return calibrated.request_scale * (use.blocks.workload_bytes(length, workload) + use.blocks.block_bytes)
 
 
-def longest(costs: Costs, load: Load, cache_bytes: float, most: int, workload: Workload = ONE_REQUEST) -> int:
-    return load.blocks.longest(cache_bytes / costs.request_scale, most, workload)
+def longest(
+    calibrated: CalibratedEstimate, use: GpuMemoryUse, cache_bytes: float, most: int, workload: Workload = ONE_REQUEST
+) -> int:
+    return use.blocks.longest(cache_bytes / calibrated.request_scale, most, workload)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from safeserve.diagnosis import fixes
-from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, Part, Phase, Sign, Stage
-from safeserve.engine.knobs import AUTO, Knobs, exists_in
-from safeserve.remedies.knob_table import ROWS, permission_of, values_of
-from safeserve.remedies.knob_values import fewest_seqs, is_multimodal, is_unified
+from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, FailureDetail, LogFact, Phase, Stage
+from safeserve.engine.vllm_settings import AUTO, VllmSettings, exists_in
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.setting_table import ROWS, permission_of, values_of
+from safeserve.remedies.setting_values import fewest_seqs, is_multimodal, is_unified
 from safeserve.units import GIB, MIB, round_up
 
 # Less than this, reserved by PyTorch but unallocated, is ordinary.
@@ -30,109 +30,115 @@ _USUAL_UNIFIED_UTILIZATION, _UTILIZATION_STEP, _LEAST_UTILIZATION = 0.87, 0.07, 
 @dataclass(frozen=True)
 class Cure:
     when: str  # for the manual, and for `diagnose`
-    knob: str
-    value: Callable[[Problem, Knobs, Diagnosis], Any]  # given the last launch's knobs and failure
+    setting: str
+    value: Callable[[Problem, VllmSettings, Diagnosis], Any]  # given the last launch's settings and failure
 
 
 def _is_unexplained(found: Diagnosis, first: Phase = Phase.UNKNOWN, last: Phase = Phase.SERVING) -> bool:
     """Host memory ran out between these phases, and nothing shows what took it."""
     return (
         found.stage is Stage.HOST_MEMORY
-        and found.part in (Part.NONE, Part.KILLED, Part.RAY)
+        and found.part in (FailureDetail.NONE, FailureDetail.KILLED, FailureDetail.RAY)
         and first <= found.phase <= last
     )
 
 
-def _segments_on(problem: Problem, knobs: Knobs, found: Diagnosis) -> bool | None:
+def _segments_on(problem: Problem, settings: VllmSettings, found: Diagnosis) -> bool | None:
     setup, figures = problem.setup, found.figures
     # Repacking frees each layer's weights as it makes larger ones, so a small gap there is no accident.
-    least = max(1 if found.part is Part.REPACK else _FRAGMENTED_BYTES, found.refused_bytes)
+    least = max(1 if found.part is FailureDetail.REPACK else _FRAGMENTED_BYTES, found.refused_bytes)
     fragmented = figures.get("reserved_unallocated_bytes", 0) >= least
     # They crash custom all-reduce, and need the driver's virtual memory calls, which WSL2 and vGPU lack.
-    unusable = setup.options.allocator_is_fixed or problem.signs & {Sign.VIRTUALIZED, Sign.SEGMENTS_FAILED}
-    usable = setup.ranks(knobs) == 1 and not (
-        unusable or Sign.SEVERAL_RANKS in problem.signs or found.part is Part.WAKE
+    unusable = setup.fixed_flags.allocator_is_fixed or problem.signs & {LogFact.VIRTUALIZED, LogFact.SEGMENTS_FAILED}
+    usable = setup.ranks(settings) == 1 and not (
+        unusable or LogFact.SEVERAL_RANKS in problem.signs or found.part is FailureDetail.WAKE
     )
     return True if fragmented and usable and found.stage in (Stage.WEIGHTS, Stage.PROFILE, *OVERRUNS) else None
 
 
-def _segments_off(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
-    return False if Sign.SEGMENTS_FAILED in found.signs else None
+def _segments_off(_: Problem, __: VllmSettings, found: Diagnosis) -> bool | None:
+    return False if LogFact.SEGMENTS_FAILED in found.signs else None
 
 
-def _larger_batch(_: Problem, __: Knobs, found: Diagnosis) -> int | None:
+def _larger_batch(_: Problem, __: VllmSettings, found: Diagnosis) -> int | None:
     least = int(found.figures.get("least_batched_tokens", 0))
-    return least if least > 0 and found.part is Part.BATCH else None
+    return least if least > 0 and found.part is FailureDetail.BATCH else None
 
 
-def _larger_workspace(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+def _larger_workspace(_: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
     # The buffer that did not fit is not the only one in the workspace.
-    doubled = 2 * max(knobs.workspace_bytes or _WORKSPACE_BYTES, int(found.figures.get("workspace_size", 0)))
-    overflowed = found.part is Part.WORKSPACE and found.stage.is_memory
+    doubled = 2 * max(settings.workspace_bytes or _WORKSPACE_BYTES, int(found.figures.get("workspace_size", 0)))
+    overflowed = found.part is FailureDetail.WORKSPACE and found.stage.is_memory
     return round_up(doubled, MIB) if overflowed and doubled <= _MOST_WORKSPACE_BYTES else None
 
 
-def _half_the_seqs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
-    seqs = problem.setup.limits(knobs).seqs
+def _half_the_seqs(problem: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
+    seqs = problem.setup.limits(settings).seqs
     half = max(seqs // 2, fewest_seqs(problem))
-    return half if found.part in (Part.WORKSPACE, Part.BUFFERS) and found.stage.is_memory and half < seqs else None
+    return (
+        half
+        if found.part in (FailureDetail.WORKSPACE, FailureDetail.BUFFERS) and found.stage.is_memory and half < seqs
+        else None
+    )
 
 
-def _no_autotune(_: Problem, __: Knobs, found: Diagnosis) -> bool | None:
-    cut_short = Sign.AUTOTUNE_STARTED in found.signs and Sign.AUTOTUNE_ENDED not in found.signs
-    return False if found.part is Part.AUTOTUNE or (cut_short and _is_unexplained(found)) else None
+def _no_autotune(_: Problem, __: VllmSettings, found: Diagnosis) -> bool | None:
+    cut_short = LogFact.AUTOTUNE_STARTED in found.signs and LogFact.AUTOTUNE_ENDED not in found.signs
+    return False if found.part is FailureDetail.AUTOTUNE or (cut_short and _is_unexplained(found)) else None
 
 
-def _fewer_jobs(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+def _fewer_jobs(problem: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
     limit = int(found.figures.get("host_limit_bytes", 0))
     jobs = min(_MOST_JOBS, limit // _RAM_FOR_A_JOB_BYTES) if limit else _JOBS_FOR_UNKNOWN_RAM
-    if found.part is Part.BUILD:
-        return max(1, min(jobs, knobs.build_jobs // 2) if knobs.build_jobs else jobs)
+    if found.part is FailureDetail.BUILD:
+        return max(1, min(jobs, settings.build_jobs // 2) if settings.build_jobs else jobs)
     # Kernels are built on first use, without a word in the log. That is only a guess, so it gets one launch.
     may_be_building = _is_unexplained(found, Phase.PROFILING, Phase.EXTENDING) and not problem.setup.cpu
-    return max(1, jobs) if may_be_building and (not knobs.build_jobs or knobs.build_jobs > _MOST_JOBS) else None
+    return max(1, jobs) if may_be_building and (not settings.build_jobs or settings.build_jobs > _MOST_JOBS) else None
 
 
-def _unpinned(_: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
-    offloading = knobs.cpu_offload_gb and _is_unexplained(found, last=Phase.LOADING)
-    return 1 if found.part is Part.PINNED or offloading else None
+def _unpinned(_: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
+    offloading = settings.cpu_offload_gb and _is_unexplained(found, last=Phase.LOADING)
+    return 1 if found.part is FailureDetail.PINNED or offloading else None
 
 
-def _unmapped(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
+def _unmapped(problem: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
     """To map unpinned weights for the GPU, vLLM pins a copy itself, though without PyTorch's rounding up."""
-    return _unpinned(problem, knobs, found) if knobs.unpinned_offload else None
+    return _unpinned(problem, settings, found) if settings.unpinned_offload else None
 
 
-def _lazy_loading(_: Problem, knobs: Knobs, found: Diagnosis) -> str | None:
-    reads_ahead = knobs.load_strategy in ("eager", "prefetch") or Sign.PREFETCHING in found.signs
+def _lazy_loading(_: Problem, settings: VllmSettings, found: Diagnosis) -> str | None:
+    reads_ahead = settings.load_strategy in ("eager", "prefetch") or LogFact.PREFETCHING in found.signs
     return "lazy" if reads_ahead and _is_unexplained(found, last=Phase.LOADING) else None
 
 
-def _smaller_processor_cache(problem: Problem, knobs: Knobs, found: Diagnosis) -> int | None:
-    now = _PROCESSOR_CACHE_GIB if knobs.processor_cache_gb is None else knobs.processor_cache_gb
+def _smaller_processor_cache(problem: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
+    now = _PROCESSOR_CACHE_GIB if settings.processor_cache_gb is None else settings.processor_cache_gb
     may_be_full = _is_unexplained(found, Phase.ENGINE_READY) or _is_unexplained(found, last=Phase.UNKNOWN)
     smaller = (gib for gib in _SMALLER_PROCESSOR_CACHES_GIB if gib < now)
     return next(smaller, None) if may_be_full and is_multimodal(problem) else None
 
 
-def _less_unified_memory(problem: Problem, knobs: Knobs, found: Diagnosis) -> float | None:
-    lower = round(min(problem.setup.utilization(knobs), _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
+def _less_unified_memory(problem: Problem, settings: VllmSettings, found: Diagnosis) -> float | None:
+    lower = round(min(problem.setup.utilization(settings), _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
     # Until the weights are in, the utilization has taken nothing. Beside a pinned cache it never does.
-    has_effect = not knobs.kv_cache_bytes and found.phase not in (Phase.STARTING, Phase.LOADING)
+    has_effect = not settings.kv_cache_bytes and found.phase not in (Phase.STARTING, Phase.LOADING)
     host_is_short = is_unified(problem) and _is_unexplained(found)
     return lower if host_is_short and has_effect and lower >= _LEAST_UTILIZATION else None
 
 
-def _leanest_on_unified_memory(knob: str) -> Cure:
-    def value(problem: Problem, _: Knobs, found: Diagnosis) -> Any:
-        values = values_of(ROWS[knob], problem) if is_unified(problem) and _is_unexplained(found) else []
+def _leanest_on_unified_memory(setting: str) -> Cure:
+    def value(problem: Problem, _: VllmSettings, found: Diagnosis) -> Any:
+        values = values_of(ROWS[setting], problem) if is_unified(problem) and _is_unexplained(found) else []
         return values[-1] if values else None
 
-    return Cure(f"unified memory ran out with a multimodal model, and `{permission_of(knob)}` is allowed", knob, value)
+    return Cure(
+        f"unified memory ran out with a multimodal model, and `{permission_of(setting)}` is allowed", setting, value
+    )
 
 
-def _wsl_pinned_memory(_: Problem, __: Knobs, found: Diagnosis) -> int | None:
-    return 1 if found.part is Part.UVA else None
+def _wsl_pinned_memory(_: Problem, __: VllmSettings, found: Diagnosis) -> int | None:
+    return 1 if found.part is FailureDetail.UVA else None
 
 
 CURES = (
@@ -162,18 +168,18 @@ CURES = (
 )
 
 
-def cured(problem: Problem) -> Iterator[tuple[Knobs, str]]:
-    """The last launch's knobs under each cure that applies and has not been tried, with the reason."""
-    knobs, found = problem.last.knobs, problem.last.diagnosis
+def cured(problem: Problem) -> Iterator[tuple[VllmSettings, str]]:
+    """The last launch's settings under each cure that applies and has not been tried, with the reason."""
+    settings, found = problem.last.settings, problem.last.diagnosis
     # A restart keeps the context that clients were given.
-    length = problem.promised_length if knobs.max_model_len == AUTO else None
+    length = problem.promised_length if settings.max_model_len == AUTO else None
     for cure in CURES:
-        name = cure.knob
-        value = cure.value(problem, knobs, found) if problem.may_change(name) else None
-        if value not in (None, getattr(knobs, name)) and exists_in(problem.setup.release, name):
-            changed = replace(knobs, max_model_len=length or knobs.max_model_len, **{name: value})
+        name = cure.setting
+        value = cure.value(problem, settings, found) if problem.may_change(name) else None
+        if value not in (None, getattr(settings, name)) and exists_in(problem.setup.release, name):
+            changed = replace(settings, max_model_len=length or settings.max_model_len, **{name: value})
             changed = changed.with_utilization(value) if name == "utilization" else changed
-            if all(changed != attempt.knobs for attempt in problem.history):
+            if all(changed != attempt.settings for attempt in problem.history):
                 yield changed, cure.when
 
 

@@ -6,20 +6,20 @@ from dataclasses import replace
 
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
-from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
+from safeserve.diagnosis.stages import SHORTAGES, FailureDetail, LogFact, Stage
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import Knobs, changed_words
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import VllmSettings, changed_words
+from safeserve.errors import Suggestion
 from safeserve.remedies.changes import describe
-from safeserve.remedies.costs import load_of, longest, request_bytes
+from safeserve.remedies.costs import longest, memory_use, request_bytes
 from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, limit_margin_bytes, needed_cache_bytes
-from safeserve.remedies.knob_table import KNOBS, MORE_GPUS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.predict import predict
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.types import ALL_FLAGS, DeadEnd, MemoryLimit
+from safeserve.remedies.setting_table import MORE_GPUS, MORE_MEMORY, PERMISSIONS, SEARCHED, permission_of
+from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, NoRemedy
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.
@@ -34,20 +34,23 @@ _MOST_LIGHTER_SHARE = 0.7
 
 
 def _shortfall(problem: Problem) -> str:
-    costs, found = problem.costs, problem.last.diagnosis
-    load, free = load_of(costs, problem.last.knobs), costs.card.free_bytes
-    weights = load.weight_bytes if problem.setup.model or problem.logged("weights_bytes") else 0
+    calibrated, found = problem.calibrated, problem.last.diagnosis
+    use, free = memory_use(calibrated, problem.last.settings), calibrated.card.free_bytes
+    weights = use.weight_bytes if problem.setup.model or problem.logged("weights_bytes") else 0
     if problem.setup.card and weights > free:
         return f"the weights need {size(weights)} on each GPU and {size(free)} is free: {size(weights - free)} short"
     if found.stage is Stage.WEIGHTS:
         amount = f" (at least {size(found.refused_bytes)} short)" if found.refused_bytes else ""
         return f"the weights do not fit{amount}, and no context, batch or utilization setting makes them smaller"
-    if found.stage is Stage.FREE_MEMORY and found.part is Part.CONTEXT:
+    if found.stage is Stage.FREE_MEMORY and found.part is FailureDetail.CONTEXT:
         return "the card has no room even for a CUDA context"
     if found.stage not in SHORTAGES:
         return "every remedy for this stage has been tried, is locked or cannot be enough"
     length, workload, leanest = problem.least_length, problem.workload, Search(problem).leanest()
-    short = request_bytes(costs, load_of(costs, leanest), length, workload) - predict(costs, leanest).cache_bytes
+    short = (
+        request_bytes(calibrated, memory_use(calibrated, leanest), length, workload)
+        - predict(calibrated, leanest).cache_bytes
+    )
     several = f"{workload.requests} requests of {workload.length_within(length):,} tokens"
     wanted = several if workload.requests > 1 else f"{length:,} tokens"
     return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
@@ -57,33 +60,33 @@ def _likely(problem: Problem) -> bool:
     return Search(problem).best_chance() >= LIKELY
 
 
-def _flags(problem: Problem, knobs: Knobs) -> tuple[str, ...]:
-    return tuple(changed_words(Command.parse([], problem.setup.release), problem.permitted, knobs))
+def _flags(problem: Problem, settings: VllmSettings) -> tuple[str, ...]:
+    return tuple(changed_words(Command.parse([], problem.setup.release), problem.permitted, settings))
 
 
-def _with_lighter_checkpoint(problem: Problem) -> Iterator[WayOut]:
-    setup, costs, knobs = problem.setup, problem.costs, problem.last.knobs
+def _with_lighter_checkpoint(problem: Problem) -> Iterator[Suggestion]:
+    setup, calibrated, settings = problem.setup, problem.calibrated, problem.last.settings
     if not setup.model:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
-            is_quantized = Sign.STATES_QUANTIZATION in problem.signs and Sign.UNQUANTIZED not in problem.signs
-            yield WayOut("a smaller model" if is_quantized else "a quantized checkpoint (FP8, AWQ or GPTQ)")
+            is_quantized = LogFact.STATES_QUANTIZATION in problem.signs and LogFact.UNQUANTIZED not in problem.signs
+            yield Suggestion("a smaller model" if is_quantized else "a quantized checkpoint (FP8, AWQ or GPTQ)")
         return
     for name, bits in _CHECKPOINTS.items():
         lighter = Model(replace(setup.shape, weight_bits=bits))
-        weights = weight_bytes(setup, knobs, lighter)
-        if weights < _MOST_LIGHTER_SHARE * weight_bytes(setup, knobs, setup.model):
-            lighter_costs = replace(costs, setup=replace(setup, model=lighter), weight_scale=1)
-            if _likely(replace(problem, costs=lighter_costs)):
-                yield WayOut(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
+        weights = weight_bytes(setup, settings, lighter)
+        if weights < _MOST_LIGHTER_SHARE * weight_bytes(setup, settings, setup.model):
+            lighter_costs = replace(calibrated, setup=replace(setup, model=lighter), weight_scale=1)
+            if _likely(replace(problem, calibrated=lighter_costs)):
+                yield Suggestion(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
 
 
-def _uses(problem: Problem, knobs: Knobs, permission: str) -> bool:
+def _uses(problem: Problem, settings: VllmSettings, permission: str) -> bool:
     if permission == SHORTER_CONTEXT:
-        return bool(problem.promised_length and (knobs.fixed_length or math.inf) < problem.promised_length)
+        return bool(problem.promised_length and (settings.fixed_length or math.inf) < problem.promised_length)
     if permission != MORE_MEMORY:
-        return any(permission_of(knob) == permission for knob in problem.first.differences(knobs))
-    larger_cache = (knobs.kv_cache_bytes or 0) > (problem.first.kv_cache_bytes or 0)
-    return larger_cache or (knobs.utilization or 0) > highest_utilization(problem, knobs)
+        return any(permission_of(setting) == permission for setting in problem.first.differences(settings))
+    larger_cache = (settings.kv_cache_bytes or 0) > (problem.first.kv_cache_bytes or 0)
+    return larger_cache or (settings.utilization or 0) > highest_utilization(problem, settings)
 
 
 def _best_with(problem: Problem, permission: str) -> Candidate | None:
@@ -92,13 +95,13 @@ def _best_with(problem: Problem, permission: str) -> Candidate | None:
         problem.promised_length if permission == SHORTER_CONTEXT else _uses(problem, search.leanest(), permission)
     )
     best = search.best() if may_help and search.best_chance() >= LIKELY else None
-    return best if best and _uses(problem, best.knobs, permission) else None
+    return best if best and _uses(problem, best.settings, permission) else None
 
 
 def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
-    card = replace(problem.costs.card, usable_count=_MOST_GPUS)
-    on_another_machine, found = replace(problem, costs=replace(problem.costs, card=card)), []
+    card = replace(problem.calibrated.card, usable_count=_MOST_GPUS)
+    on_another_machine, found = replace(problem, calibrated=replace(problem.calibrated, card=card)), []
     for permission in (permission for permission in PERMISSIONS if permission not in problem.policy.allowed):
         best = _best_with(problem, permission)
         if not best and permission == MORE_GPUS:
@@ -107,88 +110,92 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     return sorted(found, key=lambda pair: pair[1].score)
 
 
-def more_room(problem: Problem) -> Iterator[WayOut]:
+def more_room(problem: Problem) -> Iterator[Suggestion]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
     problem = replace(problem, policy=replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH)))
     # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
-    limits = [knob.name for knob in KNOBS if knob.shrinks and not knob.permission and knob.name != "max_model_len"]
+    limits = [
+        setting.name
+        for setting in SEARCHED
+        if setting.shrinks and not setting.permission and setting.name != "max_model_len"
+    ]
     alone = dict(with_permission(problem.without(*limits)))
     for permission, with_limits in with_permission(problem):
         found = alone.get(permission, with_limits)
-        text = f"{PERMISSIONS[permission]}: {_cost_of(problem, found.knobs, permission)}"
-        if _lacks_gpus(problem, found.knobs):
-            text += f", but this machine has only {problem.costs.card.usable_count} with that much free"
-        yield WayOut(f"{text} (--safe-allow {permission})", _flags(problem, found.knobs))
+        text = f"{PERMISSIONS[permission]}: {_cost_of(problem, found.settings, permission)}"
+        if _lacks_gpus(problem, found.settings):
+            text += f", but this machine has only {problem.calibrated.card.usable_count} with that much free"
+        yield Suggestion(f"{text} (--safe-allow {permission})", _flags(problem, found.settings))
 
 
-def _permits(permission: str, knob: str) -> bool:
-    return knob == "max_model_len" if permission == SHORTER_CONTEXT else permission_of(knob) == permission
+def _permits(permission: str, setting: str) -> bool:
+    return setting == "max_model_len" if permission == SHORTER_CONTEXT else permission_of(setting) == permission
 
 
-def _cost_of(problem: Problem, knobs: Knobs, permission: str) -> str:
-    changes = describe(problem.costs, problem.permitted, knobs)
+def _cost_of(problem: Problem, settings: VllmSettings, permission: str) -> str:
+    changes = describe(problem.calibrated, problem.permitted, settings)
     return "; ".join(change.cost for change in changes if _permits(permission, change.knob))
 
 
-def _lacks_gpus(problem: Problem, knobs: Knobs) -> bool:
-    card, ranks = problem.costs.card, problem.setup.ranks(knobs)
+def _lacks_gpus(problem: Problem, settings: VllmSettings) -> bool:
+    card, ranks = problem.calibrated.card, problem.setup.ranks(settings)
     return card.measured and ranks > max(card.usable_count, problem.setup.ranks(problem.first))
 
 
 def _limit_that_holds(problem: Problem, length: int) -> str | None:
     """A size for --safe-memory, where one that was given is all that stands in the way of this context."""
-    setup, policy, knobs = problem.setup, problem.policy, problem.permitted
+    setup, policy, settings = problem.setup, problem.policy, problem.permitted
     if not (setup.card and setup.model and (policy.memory.size_bytes or policy.memory.share)):
         return None
-    cache = needed_cache_bytes(setup, knobs, length, policy)
-    taken = footprint_bytes(setup, replace(knobs, kv_cache_bytes=None), cache) + limit_margin_bytes(setup, knobs)
+    cache = needed_cache_bytes(setup, settings, length, policy)
+    taken = footprint_bytes(setup, replace(settings, kv_cache_bytes=None), cache) + limit_margin_bytes(setup, settings)
     gib, now = math.ceil(taken / GIB), policy.memory.bytes_of(setup.card)
     return f"{gib}GiB" if now < gib * GIB <= setup.card.free_bytes - host_reserve_bytes(setup.card, policy) else None
 
 
-def what_keeps_the_context(problem: Problem) -> Iterator[WayOut]:
+def options_for_full_context(problem: Problem) -> Iterator[Suggestion]:
     """For a context that had to be cut: the permissions, or the preference, under which all of it would fit."""
     whole = problem.without("max_model_len")
     if limit := _limit_that_holds(problem, problem.wanted_length):
-        yield WayOut(f"--safe-memory {limit}")
+        yield Suggestion(f"--safe-memory {limit}")
     if (
         not (problem.length_is_typed or problem.policy.prefer)
         and (best := Search(whole).best())
         and best.chance >= LIKELY
     ):
-        changes = describe(problem.costs, problem.permitted, best.knobs)
-        costs = "; ".join(change.cost for change in changes) or "a second start"
-        yield WayOut(f"--safe-prefer context: {costs}", _flags(problem, best.knobs))
+        changes = describe(problem.calibrated, problem.permitted, best.settings)
+        calibrated = "; ".join(change.cost for change in changes) or "a second start"
+        yield Suggestion(f"--safe-prefer context: {calibrated}", _flags(problem, best.settings))
     for permission, found in with_permission(whole.without("eager")):
-        if not _lacks_gpus(problem, found.knobs):
-            cost = _cost_of(problem, found.knobs, permission)
-            yield WayOut(f"--safe-allow {permission}: {cost}", _flags(problem, found.knobs))
+        if not _lacks_gpus(problem, found.settings):
+            cost = _cost_of(problem, found.settings, permission)
+            yield Suggestion(f"--safe-allow {permission}: {cost}", _flags(problem, found.settings))
 
 
-def _relaxations(problem: Problem) -> Iterator[WayOut]:
+def _relaxations(problem: Problem) -> Iterator[Suggestion]:
     """What the user has ruled out, where giving that up would be enough."""
-    costs, policy, card = problem.costs, problem.policy, problem.costs.card
-    others = card.neighbour_bytes + costs.late_bytes
-    idle = replace(costs, card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
+    calibrated, policy, card = problem.calibrated, problem.policy, problem.calibrated.card
+    others = card.neighbour_bytes + calibrated.late_bytes
+    idle = replace(calibrated, card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
     if others > NEIGHBOUR_BYTES and (
-        problem.last.diagnosis.part is Part.CONTEXT or _likely(replace(problem, costs=idle))
+        problem.last.diagnosis.part is FailureDetail.CONTEXT or _likely(replace(problem, calibrated=idle))
     ):
-        yield WayOut(f"free the {size(others)} that other processes hold on the GPU")
+        yield Suggestion(f"free the {size(others)} that other processes hold on the GPU")
     if problem.last.diagnosis.stage in SHORTAGES:
-        knobs = problem.last.knobs
-        cache = predict(costs, knobs).cache_bytes
-        length = longest(costs, load_of(costs, knobs), cache, problem.least_length, problem.workload)
+        settings = problem.last.settings
+        cache = predict(calibrated, settings).cache_bytes
+        length = longest(calibrated, memory_use(calibrated, settings), cache, problem.least_length, problem.workload)
         if policy.memory != MemoryLimit():
             limit = _limit_that_holds(problem, problem.least_length)
-            yield WayOut(f"raise --safe-memory from {policy.memory.text}{f' to {limit}' if limit else ''}")
+            yield Suggestion(f"raise --safe-memory from {policy.memory.text}{f' to {limit}' if limit else ''}")
         if card.unified and policy.host_reserve_bytes:
-            yield WayOut(f"lower --safe-host-reserve from {size(policy.host_reserve_bytes)}")
+            yield Suggestion(f"lower --safe-host-reserve from {size(policy.host_reserve_bytes)}")
         if policy.concurrency and not policy.typical_len:
-            yield WayOut("give --safe-typical-len, if most requests are shorter than the context")
+            yield Suggestion("give --safe-typical-len, if most requests are shorter than the context")
         elif (policy.typical_len or 1) <= length < problem.least_length:
-            yield WayOut(
-                f"accept a context of {length:,} tokens", _flags(problem, replace(knobs, max_model_len=length))
+            yield Suggestion(
+                f"accept a context of {length:,} tokens", _flags(problem, replace(settings, max_model_len=length))
             )
     locks = ", ".join(flag if flag == ALL_FLAGS else f"--{flag}" for flag in sorted(policy.locked))
     looser = {
@@ -199,8 +206,8 @@ def _relaxations(problem: Problem) -> Iterator[WayOut]:
     for text, other in looser.items():
         best = Search(replace(problem, policy=other)).best() if other != policy else None
         if best and best.chance >= LIKELY:
-            yield WayOut(text, _flags(problem, best.knobs) if other.locked != policy.locked else ())
+            yield Suggestion(text, _flags(problem, best.settings) if other.locked != policy.locked else ())
 
 
-def dead_end(problem: Problem) -> DeadEnd:
-    return DeadEnd(_shortfall(problem), (*_relaxations(problem), *more_room(problem)))
+def dead_end(problem: Problem) -> NoRemedy:
+    return NoRemedy(_shortfall(problem), (*_relaxations(problem), *more_room(problem)))

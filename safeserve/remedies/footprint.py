@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import (
-    CONTEXT_BYTES,
+    CUDA_CONTEXT_BYTES,
     VARIATION_BYTES,
     BesideCache,
     estimate,
@@ -15,8 +15,8 @@ from safeserve.budget.estimate import (
 )
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.types import Policy
 from safeserve.units import MIB
 
@@ -42,55 +42,55 @@ def host_reserve_bytes(card: Card | None, policy: Policy) -> float:
     return HOST_RESERVE_SHARE * card.total_bytes if policy.host_reserve_bytes is None else policy.host_reserve_bytes
 
 
-def needed_cache_bytes(setup: Setup, knobs: Knobs, length: int | None, policy: Policy) -> int:
+def needed_cache_bytes(setup: Setup, settings: VllmSettings, length: int | None, policy: Policy) -> int:
     if not (setup.model and length):
         return _PROBING_CACHE_BYTES
-    blocks = cache_layout(setup, knobs)
+    blocks = cache_layout(setup, settings)
     needed = NEED_SLACK * (blocks.workload_bytes(length, policy.workload(setup)) + blocks.block_bytes)
     return max(1, math.ceil(needed / MIB)) * MIB
 
 
-def limit_margin_bytes(setup: Setup, knobs: Knobs) -> float:
+def limit_margin_bytes(setup: Setup, settings: VllmSettings) -> float:
     """How far below a limit a server must aim, for its processes to stay within that under load."""
-    costs = overhead(setup, knobs)
+    costs = overhead(setup, settings)
     uncounted = _UNCOUNTED_BEFORE_HOPPER_BYTES if (setup.generation or math.inf) < 9 else _UNCOUNTED_BYTES
-    uncounted += _NCCL_BYTES if setup.ranks(knobs) > 1 else 0
+    uncounted += _NCCL_BYTES if setup.ranks(settings) > 1 else 0
     profiled = max(costs.forward, costs.sampler, costs.encoder, costs.prompt_logprobs)
     # PyTorch keeps the blocks that a growing batch has outgrown. vLLM's margin is for those, and small peaks need less.
     under_load = max(profiled + min(profiled, margin_bytes(setup, profiled)), costs.real_sampler)
-    return uncounted - CONTEXT_BYTES + under_load - profiled + _NON_TORCH_GROWTH_BYTES
+    return uncounted - CUDA_CONTEXT_BYTES + under_load - profiled + _NON_TORCH_GROWTH_BYTES
 
 
-def least_beside_cache(setup: Setup, knobs: Knobs) -> float:
+def least_beside_cache(setup: Setup, settings: VllmSettings) -> float:
     assert setup.model
-    return CONTEXT_BYTES + weight_bytes(setup, knobs, setup.model)
+    return CUDA_CONTEXT_BYTES + weight_bytes(setup, settings, setup.model)
 
 
-def usual_beside_cache(setup: Setup, knobs: Knobs) -> float:
-    return CONTEXT_BYTES + sum(BesideCache.estimated(setup, knobs, overhead(setup, knobs)))
+def usual_beside_cache(setup: Setup, settings: VllmSettings) -> float:
+    return CUDA_CONTEXT_BYTES + sum(BesideCache.estimated(setup, settings, overhead(setup, settings)))
 
 
-def most_beside_cache(setup: Setup, knobs: Knobs) -> float:
-    budget = estimate(setup, knobs)
+def most_beside_cache(setup: Setup, settings: VllmSettings) -> float:
+    budget = estimate(setup, settings)
     doubt = max(VARIATION_BYTES / 2, budget.kv_cache_bytes - budget.kv_cache_bytes_low if budget else 0)
-    return usual_beside_cache(setup, knobs) + doubt
+    return usual_beside_cache(setup, settings) + doubt
 
 
-def footprint_bytes(setup: Setup, knobs: Knobs, cache_bytes: float) -> float:
+def footprint_bytes(setup: Setup, settings: VllmSettings, cache_bytes: float) -> float:
     """All that a server with this cache takes of each card, on a start that takes more than most."""
-    return most_beside_cache(setup, knobs) + cache_bytes
+    return most_beside_cache(setup, settings) + cache_bytes
 
 
-def cache_beside_reserve_bytes(setup: Setup, knobs: Knobs, policy: Policy) -> float:
+def cache_beside_reserve_bytes(setup: Setup, settings: VllmSettings, policy: Policy) -> float:
     """The largest pinned cache that leaves the host its reserve."""
     if not (setup.card and setup.model and (reserve := host_reserve_bytes(setup.card, policy))):
         return math.inf
-    return setup.card.free_bytes - reserve - usual_beside_cache(setup, replace(knobs, kv_cache_bytes=None))
+    return setup.card.free_bytes - reserve - usual_beside_cache(setup, replace(settings, kv_cache_bytes=None))
 
 
-def utilization_for(setup: Setup, knobs: Knobs, card: Card, taken_bytes: float) -> float:
+def utilization_for(setup: Setup, settings: VllmSettings, card: Card, taken_bytes: float) -> float:
     """The utilization at which the whole process takes this much."""
-    inside = taken_bytes - (0 if graphs_are_budgeted(setup, knobs) else overhead(setup, knobs).graphs)
+    inside = taken_bytes - (0 if graphs_are_budgeted(setup, settings) else overhead(setup, settings).graphs)
     # Before its check of free memory came, vLLM charged itself all that was in use on the card.
-    inside += -CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
+    inside += -CUDA_CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
     return max(NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)

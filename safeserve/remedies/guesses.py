@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from safeserve.diagnosis.sites import Follows
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Part, Stage
-from safeserve.remedies.costs import Costs, Guess, Step, Units, load_of
+from safeserve.diagnosis.sites import ScalesWith
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, FailureDetail, Stage
+from safeserve.remedies.costs import CalibratedEstimate, Guess, Step, Units, memory_use
 from safeserve.remedies.predict import predict
 from safeserve.remedies.suspects import FEWEST_TOKENS, is_same_allocation, suspect_of
 from safeserve.remedies.types import Attempt
@@ -28,16 +28,19 @@ _STEPS = {
 }
 _BEFORE_SIZING = (Step.WEIGHTS, Step.PROFILE)
 # What else a step's excess may follow, since the allocation that fails can be a bystander.
-_IN_A_BATCH, _IN_GRAPHS = (Follows.TOKENS, Follows.SEQUENCES, Follows.CONTEXT), (Follows.LARGEST_GRAPH, Follows.GRAPHS)
+_IN_A_BATCH, _IN_GRAPHS = (
+    (ScalesWith.TOKENS, ScalesWith.SEQUENCES, ScalesWith.CONTEXT),
+    (ScalesWith.LARGEST_GRAPH, ScalesWith.GRAPHS),
+)
 _POSSIBLE = {
-    Step.WEIGHTS: (Follows.WEIGHTS,),
-    Step.PROFILE: (*_IN_A_BATCH, Follows.COMPILING),
-    Step.TRIAL: _IN_GRAPHS,
+    Step.WEIGHTS: (ScalesWith.WEIGHTS,),
+    Step.PROFILE: (*_IN_A_BATCH, ScalesWith.COMPILING),
+    Step.CUDAGRAPH_PROFILING: _IN_GRAPHS,
     Step.CAPTURE: _IN_GRAPHS,
     Step.WARMUP: _IN_A_BATCH,
     Step.CACHE: (),
     Step.SERVING: _IN_A_BATCH,
-    Step.UNKNOWN: (*_IN_A_BATCH, Follows.LARGEST_GRAPH, Follows.COMPILING),
+    Step.UNKNOWN: (*_IN_A_BATCH, ScalesWith.LARGEST_GRAPH, ScalesWith.COMPILING),
 }
 # The odds of the likeliest suspect, of a further one, of an excess that follows nothing, and of anything else.
 _FIRST_ODDS, _FURTHER_ODDS, _CONSTANT_ODDS, _OTHER_ODDS = 20, 8, 2, 0.3
@@ -62,7 +65,7 @@ class _StepRun(NamedTuple):
     spare_bytes: float  # beyond the estimate
 
     def excess_bytes(self, guess: Guess) -> float:
-        return guess.bytes_each * self.units[guess.follows]
+        return guess.bytes_each * self.units[guess.scales_with]
 
     @property
     def least_excess_bytes(self) -> float:
@@ -72,9 +75,9 @@ class _StepRun(NamedTuple):
 
 def failed_step(attempt: Attempt) -> Step | None:
     found = attempt.diagnosis
-    if found.part is Part.WORKSPACE:  # It has a fixed size, so the card may well have had room.
+    if found.part is FailureDetail.WORKSPACE:  # It has a fixed size, so the card may well have had room.
         return None
-    return Step.TRIAL if found.part is Part.TRIAL else _STEPS.get(found.stage)
+    return Step.CUDAGRAPH_PROFILING if found.part is FailureDetail.CUDAGRAPH_PROFILING else _STEPS.get(found.stage)
 
 
 def is_about_gpu_bytes(attempt: Attempt) -> bool:
@@ -82,8 +85,8 @@ def is_about_gpu_bytes(attempt: Attempt) -> bool:
     if attempt.stalled:
         return False
     if found.stage is Stage.FREE_MEMORY:
-        return found.part is not Part.CONTEXT  # No flag makes the CUDA context smaller.
-    if found.part is Part.TRAINER:
+        return found.part is not FailureDetail.CONTEXT  # No flag makes the CUDA context smaller.
+    if found.part is FailureDetail.TRAINER:
         return False
     return bool(failed_step(attempt)) or found.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
 
@@ -102,58 +105,65 @@ def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
 def _as_it_ran(attempt: Attempt, units: Units) -> Units:
     """While serving, a step is seldom full. The engine's dump says how large the last one was."""
     tokens = attempt.diagnosis.figures.get("step_tokens", 0)
-    units = {**units, Follows.CONTEXT: attempt.served_length} if attempt.served_length else units
-    return {**units, Follows.TOKENS: tokens} if FEWEST_TOKENS < tokens < units[Follows.TOKENS] else units
+    units = {**units, ScalesWith.CONTEXT: attempt.served_length} if attempt.served_length else units
+    return {**units, ScalesWith.TOKENS: tokens} if FEWEST_TOKENS < tokens < units[ScalesWith.TOKENS] else units
 
 
-def _first_guesses(costs: Costs, step: Step, failure: _StepRun) -> list[Guess]:
-    accused = suspect_of(costs.setup, failure.attempt).follows
-    odds = dict.fromkeys(_POSSIBLE[step], _OTHER_ODDS) | {Follows.NOTHING: _CONSTANT_ODDS}
-    odds |= dict.fromkeys(accused, _FURTHER_ODDS) | dict.fromkeys(accused[:1], _FIRST_ODDS)
+def _first_guesses(calibrated: CalibratedEstimate, step: Step, failure: _StepRun) -> list[Guess]:
+    likely_causes = suspect_of(calibrated.setup, failure.attempt).scales_with
+    odds = dict.fromkeys(_POSSIBLE[step], _OTHER_ODDS) | {ScalesWith.NOTHING: _CONSTANT_ODDS}
+    odds |= dict.fromkeys(likely_causes, _FURTHER_ODDS) | dict.fromkeys(likely_causes[:1], _FIRST_ODDS)
     least, tried = failure.least_excess_bytes, failure.attempt.diagnosis.figures.get("tried_bytes", 0)
     unit = max(_LEAST_SHORTFALL_UNIT_BYTES, _ROOM_SHARE * failure.spare_bytes, tried)
     guesses = [
-        Guess(odds[follows] * size_odds, follows, (least + multiple * unit) / failure.units[follows])
-        for follows in odds
-        if failure.units[follows] and (step, follows) not in costs.acquitted
+        Guess(odds[scales_with] * size_odds, scales_with, (least + multiple * unit) / failure.units[scales_with])
+        for scales_with in odds
+        if failure.units[scales_with] and (step, scales_with) not in calibrated.ruled_out
         for multiple, size_odds in _SHORTFALLS.items()
     ]
     as_estimated = sum(guess.share for guess in guesses) * _AS_ESTIMATED_SHARE / (1 - _AS_ESTIMATED_SHARE)
-    return guesses if least else [*guesses, Guess(as_estimated, Follows.NOTHING, 0)]
+    return guesses if least else [*guesses, Guess(as_estimated, ScalesWith.NOTHING, 0)]
 
 
-def _cut_in_vain(earlier: Sequence[_StepRun], failure: _StepRun) -> set[Follows]:
+def _cut_in_vain(earlier: Sequence[_StepRun], failure: _StepRun) -> set[ScalesWith]:
     """What has been cut since the very same allocation failed before. That allocation cannot follow it."""
     same = [run for run in earlier if is_same_allocation(run.attempt, failure.attempt)]
-    return {follows for run in same for follows in _IN_A_BATCH if failure.units[follows] < run.units[follows]}
+    return {
+        scales_with
+        for run in same
+        for scales_with in _IN_A_BATCH
+        if failure.units[scales_with] < run.units[scales_with]
+    }
 
 
-def with_guesses(costs: Costs, history: Sequence[Attempt], step: Step) -> Costs:
+def with_guesses(calibrated: CalibratedEstimate, history: Sequence[Attempt], step: Step) -> CalibratedEstimate:
     """Keeps the guesses under which the step fails where it failed, and passes where it has passed since."""
     guesses: list[Guess] = []
     failures: list[_StepRun] = []
-    passed_with = dict(costs.passed_with)
+    passed_with = dict(calibrated.passed_with)
     for number, attempt in enumerate(history):
-        then = replace(costs.during(number), guesses={**costs.guesses, step: ()})
-        load = load_of(then, attempt.knobs)
-        spares = predict(then, attempt.knobs, load).spare_bytes
+        then = replace(calibrated.during(number), guesses={**calibrated.guesses, step: ()})
+        use = memory_use(then, attempt.settings)
+        spares = predict(then, attempt.settings, use).spare_bytes
         if step not in spares:
             continue
-        run = _StepRun(attempt, _as_it_ran(attempt, load.units_in(step)), spares[step])
+        run = _StepRun(attempt, _as_it_ran(attempt, use.units_in(step)), spares[step])
         if failed_step(attempt) is step:
-            costs = replace(costs, acquitted=costs.acquitted | {(step, one) for one in _cut_in_vain(failures, run)})
+            calibrated = replace(
+                calibrated, ruled_out=calibrated.ruled_out | {(step, one) for one in _cut_in_vain(failures, run)}
+            )
             failures.append(run)
             left = [one for one in guesses if run.excess_bytes(one) >= run.least_excess_bytes]
             # If none is left, the excess is larger than any guess was, which is no reason to give up.
-            guesses = [one for one in left if (step, one.follows) not in costs.acquitted] or _first_guesses(
-                costs, step, run
+            guesses = [one for one in left if (step, one.scales_with) not in calibrated.ruled_out] or _first_guesses(
+                calibrated, step, run
             )
         elif step in _passed(attempt, list(spares)):
             passed_with[step] = min(run.spare_bytes, passed_with.get(step, run.spare_bytes))
             # If none is left, the failure had a passing cause and is forgotten.
             guesses = [one for one in guesses if run.excess_bytes(one) <= run.spare_bytes]
     if not guesses:
-        return replace(costs, passed_with=passed_with)
+        return replace(calibrated, passed_with=passed_with)
     total = sum(guess.share for guess in guesses)
     kept = tuple(guess._replace(share=guess.share / total) for guess in guesses)
-    return replace(costs, guesses={**costs.guesses, step: kept})
+    return replace(calibrated, guesses={**calibrated.guesses, step: kept})

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import SHORTAGES, Part, Sign, Stage
-from safeserve.engine.knobs import Knobs
+from safeserve.diagnosis.stages import SHORTAGES, FailureDetail, LogFact, Stage
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.compiling import compile_key, was_warm
-from safeserve.remedies.costs import Circumstances, Costs, Step, load_of
+from safeserve.remedies.costs import CalibratedEstimate, Circumstances, Step, memory_use
 from safeserve.remedies.guesses import with_guesses
 from safeserve.remedies.neighbours import free_at_startup, free_memory, with_free
 from safeserve.remedies.overheads import explain_overhead, implied_cache_bytes
@@ -31,38 +31,38 @@ _ROUNDING_BYTES = 0.02 * GIB
 _OFFLINE_LARGE_TOKENS, _OFFLINE_SMALL_SEQS = 16384, 256
 
 
-def informed(setup: Setup, history: Sequence[Attempt]) -> Setup:
+def with_logged_defaults(setup: Setup, history: Sequence[Attempt]) -> Setup:
     """The setup with the sizing mode and the defaults that the logs have shown."""
     for attempt in history:
-        figures, signs, knobs = attempt.diagnosis.figures, attempt.diagnosis.signs, attempt.knobs
+        figures, signs, settings = attempt.diagnosis.figures, attempt.diagnosis.signs, attempt.settings
         failed_check = attempt.diagnosis.stage is Stage.FREE_MEMORY and "requested_bytes" in figures
-        is_by_choice = knobs.kv_cache_bytes or knobs.extensible_cache is False
-        if (failed_check or Sign.NOT_EXTENSIBLE in signs) and Sign.EXTENSIBLE not in signs and not is_by_choice:
-            setup = replace(setup, options=replace(setup.options, extensible=False))
+        is_by_choice = settings.kv_cache_bytes or settings.extensible_cache is False
+        if (failed_check or LogFact.NOT_EXTENSIBLE in signs) and LogFact.EXTENSIBLE not in signs and not is_by_choice:
+            setup = replace(setup, fixed_flags=replace(setup.fixed_flags, extensible=False))
         # The engine before V1 reads prompts whole, unless it logs a batch limit for their chunks.
-        whole_prompts = Sign.OLD_ENGINE in signs and "max_num_batched_tokens" not in figures
-        if Sign.NO_CHUNKED_PREFILL in signs or (whole_prompts and not setup.options.chunked_prefill):
-            setup = replace(setup, options=replace(setup.options, chunked_prefill=False))
-        if Sign.COMPILED_IN_PROFILE in signs:
-            setup = replace(setup, options=replace(setup.options, aot_compile=False))
-        if Sign.CPU in signs or attempt.diagnosis.part is Part.CPU:
+        whole_prompts = LogFact.OLD_ENGINE in signs and "max_num_batched_tokens" not in figures
+        if LogFact.NO_CHUNKED_PREFILL in signs or (whole_prompts and not setup.fixed_flags.chunked_prefill):
+            setup = replace(setup, fixed_flags=replace(setup.fixed_flags, chunked_prefill=False))
+        if LogFact.COMPILED_IN_PROFILE in signs:
+            setup = replace(setup, fixed_flags=replace(setup.fixed_flags, aot_compile=False))
+        if LogFact.CPU in signs or attempt.diagnosis.part is FailureDetail.CPU:
             setup = replace(setup, cpu=True, card=None)
         length = figures.get("model_max_len", figures.get("max_model_len"))
-        length = length or (None if knobs.max_model_len else figures.get("final_len"))
-        if length and not knobs.fixed_length:
+        length = length or (None if settings.max_model_len else figures.get("final_len"))
+        if length and not settings.fixed_length:
             setup = replace(setup, logged_length=int(length))
-        default_batch = not (knobs.max_num_batched_tokens or knobs.max_num_seqs)
+        default_batch = not (settings.max_num_batched_tokens or settings.max_num_seqs)
         if default_batch and figures.get("max_num_batched_tokens"):
             setup = replace(setup, logged_batched_tokens=int(figures["max_num_batched_tokens"]))
-        if Sign.OFFLINE in signs and 0 < figures.get("max_num_batched_tokens", 0) < _OFFLINE_LARGE_TOKENS:
+        if LogFact.OFFLINE in signs and 0 < figures.get("max_num_batched_tokens", 0) < _OFFLINE_LARGE_TOKENS:
             setup = replace(setup, logged_seqs=_OFFLINE_SMALL_SEQS)
         if default_batch and figures.get("max_num_seqs"):
             setup = replace(setup, logged_seqs=int(figures["max_num_seqs"]))
-        if not knobs.max_capture_size and figures.get("max_capture_size"):
+        if not settings.max_capture_size and figures.get("max_capture_size"):
             setup = replace(setup, logged_capture_size=int(figures["max_capture_size"]))
         # The encoder's budget is the batch limit, unless one item is larger.
-        video = int(figures.get("encoder_tokens", 0)) if Sign.PROFILED_VIDEO in signs else 0
-        if video > max(setup.logged_video_tokens, setup.limits(knobs).batched_tokens):
+        video = int(figures.get("encoder_tokens", 0)) if LogFact.PROFILED_VIDEO in signs else 0
+        if video > max(setup.logged_video_tokens, setup.limits(settings).batched_tokens):
             setup = replace(setup, logged_video_tokens=video)
     return setup
 
@@ -79,44 +79,54 @@ def _card(setup: Setup, history: Sequence[Attempt]) -> Card | None:
     return setup.card
 
 
-def _assumed_card(costs: Costs, history: Sequence[Attempt]) -> Card:
+def _assumed_card(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> Card:
     """One of the size that gives the cache, or the free memory, that was logged."""
-    total = max(USUAL_CARD_BYTES, load_of(costs, history[0].knobs).weight_bytes / USUAL_WEIGHT_SHARE if history else 0)
+    total = max(
+        USUAL_CARD_BYTES,
+        memory_use(calibrated, history[0].settings).weight_bytes / USUAL_WEIGHT_SHARE if history else 0,
+    )
     for attempt in history:
         total = free_at_startup(attempt) or total
-        implied = implied_cache_bytes(costs, attempt) if costs.setup.model else None
+        implied = implied_cache_bytes(calibrated, attempt) if calibrated.setup.model else None
         available = attempt.diagnosis.figures.get("available_kv_bytes", implied)
-        if available is not None and not attempt.knobs.kv_cache_bytes:
-            missing = available - predict(costs, attempt.knobs).ceiling_bytes
-            total = max(GIB, costs.card.total_bytes + missing / costs.setup.utilization(attempt.knobs))
+        if available is not None and not attempt.settings.kv_cache_bytes:
+            missing = available - predict(calibrated, attempt.settings).ceiling_bytes
+            total = max(GIB, calibrated.card.total_bytes + missing / calibrated.setup.utilization(attempt.settings))
     return Card("", int(total), int(total), measured=False)
 
 
-def _weights(costs: Costs, history: Sequence[Attempt]) -> Costs:
+def _weights(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> CalibratedEstimate:
     attempt, logged = next(_logged(history, "weights_bytes"), (history[0], None))
-    if logged is None and costs.setup.model:
-        return costs
+    if logged is None and calibrated.setup.model:
+        return calibrated
     if logged is None:
         # LoRA slots and a draft model come after the model's own weights, which therefore fitted.
-        too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in (Part.LORA, Part.DRAFT)
+        too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in (
+            FailureDetail.LORA,
+            FailureDetail.DRAFT,
+        )
         share = 1 if too_large else USUAL_WEIGHT_SHARE
-        logged = share * costs.card.total_bytes * costs.setup.utilization(attempt.knobs)
-    offloaded = (attempt.knobs.cpu_offload_gb or 0) * GIB
-    scale = (logged + offloaded) / max(1, load_of(costs, attempt.knobs).weight_bytes + offloaded)
-    return replace(costs, weight_scale=scale)
+        logged = share * calibrated.card.total_bytes * calibrated.setup.utilization(attempt.settings)
+    offloaded = (attempt.settings.cpu_offload_gb or 0) * GIB
+    scale = (logged + offloaded) / max(1, memory_use(calibrated, attempt.settings).weight_bytes + offloaded)
+    return replace(calibrated, weight_scale=scale)
 
 
-def _graphs(costs: Costs, history: Sequence[Attempt]) -> Costs:
+def _graphs(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> CalibratedEstimate:
     for attempt in history:
-        figures, estimated = attempt.diagnosis.figures, load_of(costs, attempt.knobs).graph_bytes
+        figures, estimated = attempt.diagnosis.figures, memory_use(calibrated, attempt.settings).graph_bytes
         set_aside = figures.get("estimated_graph_bytes", 0)
         if not set_aside and "equivalent_utilization" in figures:
-            set_aside = (figures.get("utilization", 0) - figures["equivalent_utilization"]) * costs.card.total_bytes
+            set_aside = (
+                figures.get("utilization", 0) - figures["equivalent_utilization"]
+            ) * calibrated.card.total_bytes
         if estimated and set_aside > 0:
-            costs = replace(costs, graph_estimate_scale=set_aside / estimated, graph_scale=set_aside / estimated)
+            calibrated = replace(
+                calibrated, graph_estimate_scale=set_aside / estimated, graph_scale=set_aside / estimated
+            )
         if estimated and figures.get("graph_bytes", 0) > 0:
-            costs = replace(costs, graph_scale=figures["graph_bytes"] / estimated)
-    return costs
+            calibrated = replace(calibrated, graph_scale=figures["graph_bytes"] / estimated)
+    return calibrated
 
 
 def _stated_need(figures: Mapping[str, float]) -> tuple[float, float] | None:
@@ -132,55 +142,57 @@ def _stated_need(figures: Mapping[str, float]) -> tuple[float, float] | None:
     return next(((length, needed) for length, needed in pairs if length >= 1 and needed > 0), None)
 
 
-def _requests(costs: Costs, history: Sequence[Attempt]) -> Costs:
-    for attempt in reversed(history) if costs.setup.shape.caches else ():
+def _requests(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> CalibratedEstimate:
+    for attempt in reversed(history) if calibrated.setup.shape.caches else ():
         if stated := _stated_need(attempt.diagnosis.figures):
-            load = load_of(costs, attempt.knobs)
-            expected = load.blocks.request_bytes(int(stated[0]))
-            agrees = costs.setup.model and abs(expected - stated[1]) <= _ROUNDING_BYTES + load.blocks.block_bytes
-            return costs if agrees else replace(costs, request_scale=stated[1] / expected)
-    if costs.setup.model or any(attempt.diagnosis.stage in SHORTAGES for attempt in history):
-        return costs
-    load = load_of(costs, history[0].knobs)
-    needed = USUAL_CONTEXT_SHARE * max(GIB, predict(costs, history[0].knobs).cache_bytes)
-    return replace(costs, request_scale=needed / load.blocks.request_bytes(load.limits.length or USUAL_LENGTH))
+            use = memory_use(calibrated, attempt.settings)
+            expected = use.blocks.request_bytes(int(stated[0]))
+            agrees = calibrated.setup.model and abs(expected - stated[1]) <= _ROUNDING_BYTES + use.blocks.block_bytes
+            return calibrated if agrees else replace(calibrated, request_scale=stated[1] / expected)
+    if calibrated.setup.model or any(attempt.diagnosis.stage in SHORTAGES for attempt in history):
+        return calibrated
+    use = memory_use(calibrated, history[0].settings)
+    needed = USUAL_CONTEXT_SHARE * max(GIB, predict(calibrated, history[0].settings).cache_bytes)
+    return replace(calibrated, request_scale=needed / use.blocks.request_bytes(use.limits.length or USUAL_LENGTH))
 
 
-def _state_blocks(costs: Costs, history: Sequence[Attempt]) -> Costs:
+def _state_blocks(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> CalibratedEstimate:
     for attempt in history:
         if attempt.diagnosis.stage is Stage.STATE_BLOCKS and not attempt.predicted:
-            blocks = attempt.diagnosis.figures.get("state_blocks", costs.setup.limits(attempt.knobs).seqs / 2)
-            costs = replace(costs, state_bytes=max(1, predict(costs, attempt.knobs).ceiling_bytes) / max(1, blocks))
-    return costs
+            blocks = attempt.diagnosis.figures.get("state_blocks", calibrated.setup.limits(attempt.settings).seqs / 2)
+            calibrated = replace(
+                calibrated, state_bytes=max(1, predict(calibrated, attempt.settings).ceiling_bytes) / max(1, blocks)
+            )
+    return calibrated
 
 
-def _reused(setup: Setup, attempts: Sequence[Attempt]) -> frozenset[Knobs]:
-    return frozenset(compile_key(setup, attempt.knobs) for attempt in attempts if was_warm(attempt))
+def _reused(setup: Setup, attempts: Sequence[Attempt]) -> frozenset[VllmSettings]:
+    return frozenset(compile_key(setup, attempt.settings) for attempt in attempts if was_warm(attempt))
 
 
-def learn(setup: Setup, history: Sequence[Attempt]) -> Costs:
+def learn(setup: Setup, history: Sequence[Attempt]) -> CalibratedEstimate:
     """`setup.card` is the card as NVML shows it now."""
-    setup = informed(setup, history)
+    setup = with_logged_defaults(setup, history)
     setup = replace(setup, card=_card(setup, history))
     card = setup.card or Card("", USUAL_CARD_BYTES, USUAL_CARD_BYTES, measured=False)
-    costs = Costs(setup, card, _ESTIMATED_SPREAD_BYTES)
+    calibrated = CalibratedEstimate(setup, card, _ESTIMATED_SPREAD_BYTES)
     if not history:
-        return costs
-    costs = _weights(costs, history)
-    card = setup.card or _assumed_card(costs, history)
-    if not (setup.card and setup.model) or unmodelled(setup, history[0].knobs):
-        costs = replace(costs, spread_bytes=_GUESSED_SPREAD_SHARE * card.total_bytes)
+        return calibrated
+    calibrated = _weights(calibrated, history)
+    card = setup.card or _assumed_card(calibrated, history)
+    if not (setup.card and setup.model) or unmodelled(setup, history[0].settings):
+        calibrated = replace(calibrated, spread_bytes=_GUESSED_SPREAD_SHARE * card.total_bytes)
     *during, now = free_memory(setup, card, history)
     found_by = tuple(
         Circumstances(with_free(card, free), free.late_bytes, _reused(setup, [attempt]))
         for attempt, free in zip(history, during, strict=True)
     )
-    costs = replace(costs, card=with_free(card, now), late_bytes=now.late_bytes, found_by=found_by)
-    costs = replace(costs, warm=_reused(setup, history))
-    costs = _requests(_graphs(costs, history), history)
+    calibrated = replace(calibrated, card=with_free(card, now), late_bytes=now.late_bytes, found_by=found_by)
+    calibrated = replace(calibrated, warm=_reused(setup, history))
+    calibrated = _requests(_graphs(calibrated, history), history)
     # Each step's room depends on what the steps before it take, and on the cache where that comes first.
     for step in Step:
-        if step is Step.TRIAL:
-            costs = explain_overhead(costs, history)
-        costs = with_guesses(costs, history, step)
-    return _state_blocks(explain_overhead(costs, history) if costs.guesses else costs, history)
+        if step is Step.CUDAGRAPH_PROFILING:
+            calibrated = explain_overhead(calibrated, history)
+        calibrated = with_guesses(calibrated, history, step)
+    return _state_blocks(explain_overhead(calibrated, history) if calibrated.guesses else calibrated, history)

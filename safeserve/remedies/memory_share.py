@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
 from safeserve.diagnosis.stages import OVERRUNS, Stage
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Sizing
-from safeserve.remedies.costs import Load, Step, request_bytes
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.remedies.costs import GpuMemoryUse, Step, request_bytes
 from safeserve.remedies.footprint import NEED_SLACK, UTILIZATION_STEPS, cache_beside_reserve_bytes
-from safeserve.remedies.knob_table import MORE_MEMORY
-from safeserve.remedies.knob_values import is_extensible, is_unified
 from safeserve.remedies.neighbours import free_at_startup
 from safeserve.remedies.predict import Prediction, predict
 from safeserve.remedies.problem import Problem
+from safeserve.remedies.setting_table import MORE_MEMORY
+from safeserve.remedies.setting_values import is_extensible, is_unified
 from safeserve.remedies.types import MemoryLimit
 from safeserve.units import GIB, MIB
 
@@ -46,44 +46,46 @@ def _has_ceiling(problem: Problem) -> bool:
     return is_unified(problem) or problem.policy.memory != MemoryLimit()
 
 
-def highest_utilization(problem: Problem, knobs: Knobs) -> float:
-    setup, card = problem.setup, problem.costs.card
-    first = setup.utilization(replace(knobs, utilization=problem.first.utilization))
+def highest_utilization(problem: Problem, settings: VllmSettings) -> float:
+    setup, card = problem.setup, problem.calibrated.card
+    first = setup.utilization(replace(settings, utilization=problem.first.utilization))
     granted = MORE_MEMORY in problem.policy.allowed
     # An extensible cache takes all that is free, so leaving it takes nothing from a neighbour.
     takes_the_card = card.dedicated or is_extensible(problem)
     may_rise = (takes_the_card and not problem.first.utilization) or (granted and card.dedicated is not False)
     ceilings = [
-        max(first, HIGHEST_UTILIZATION) if may_rise and not (_has_ceiling(problem) or knobs.kv_cache_bytes) else first
+        max(first, HIGHEST_UTILIZATION)
+        if may_rise and not (_has_ceiling(problem) or settings.kv_cache_bytes)
+        else first
     ]
-    ceilings += [setup.utilization(one.knobs) for one in problem.history if one.diagnosis.stage in OVERRUNS]
-    if setup.checks_free_memory(knobs):
-        free = card.free_bytes - problem.costs.late_bytes - CONTEXT_BYTES
+    ceilings += [setup.utilization(one.settings) for one in problem.history if one.diagnosis.stage in OVERRUNS]
+    if setup.checks_free_memory(settings):
+        free = card.free_bytes - problem.calibrated.late_bytes - CUDA_CONTEXT_BYTES
         logged = any(free_at_startup(attempt) for attempt in problem.history)
         margin = _LOGGED_MARGIN_BYTES if logged else _GUESSED_MARGIN_BYTES
-        margin = _WIDE_MARGIN_BYTES if knobs.kv_cache_bytes or card.desktop else margin
+        margin = _WIDE_MARGIN_BYTES if settings.kv_cache_bytes or card.desktop else margin
         passes = first * card.total_bytes <= free - (0 if logged else _LOGGED_MARGIN_BYTES)
         ceilings.append(max(first if passes else 0, (free - margin) / card.total_bytes))
     return min(ceilings)
 
 
-def _usual_share(problem: Problem, knobs: Knobs, highest: float) -> Knobs | None:
+def _usual_share(problem: Problem, settings: VllmSettings, highest: float) -> VllmSettings | None:
     """The first launch's utilization, unless that much is no longer free."""
-    setup, card = problem.setup, problem.costs.card
-    first = setup.utilization(knobs)
+    setup, card = problem.setup, problem.calibrated.card
+    first = setup.utilization(settings)
     if highest < first and problem.may_change("utilization"):
         lower = _rounded_down(highest) or _rounded_down(highest, UTILIZATION_STEPS)
-        return knobs.with_utilization(lower) if lower > 0 else None
-    exceeds_free = first * card.total_bytes > card.free_bytes - CONTEXT_BYTES
-    return None if exceeds_free and setup.checks_free_memory(knobs) else knobs
+        return settings.with_utilization(lower) if lower > 0 else None
+    exceeds_free = first * card.total_bytes > card.free_bytes - CUDA_CONTEXT_BYTES
+    return None if exceeds_free and setup.checks_free_memory(settings) else settings
 
 
-def _larger_share(problem: Problem, usual: Knobs, short_bytes: float, highest: float) -> Knobs | None:
+def _larger_share(problem: Problem, usual: VllmSettings, short_bytes: float, highest: float) -> VllmSettings | None:
     """As much more as the cache lacks, where that is permitted."""
     if usual.kv_cache_bytes or short_bytes <= 0 or not problem.may_change("utilization"):
         return None
     now = problem.setup.utilization(usual)
-    enough = min(1, now + short_bytes / problem.costs.card.total_bytes)
+    enough = min(1, now + short_bytes / problem.calibrated.card.total_bytes)
     higher = min(math.ceil(enough * _USUAL_STEPS) / _USUAL_STEPS, _rounded_down(highest, UTILIZATION_STEPS))
     return usual.with_utilization(higher) if higher > now else None
 
@@ -92,30 +94,32 @@ def sure_cache_bytes(seen: Prediction) -> float:
     return seen.cache_bytes - _CONTEXT_MARGIN * seen.spread_bytes
 
 
-def memory_shares(problem: Problem, knobs: Knobs, load: Load, warm: Load | None = None) -> Iterator[Knobs]:
-    """`knobs` has the first launch's utilization and pinned bytes. `warm` is its load once it has compiled."""
-    costs, highest = problem.costs, highest_utilization(problem, knobs)
-    if not (usual := _usual_share(problem, knobs, highest)):
+def kv_cache_size_candidates(
+    problem: Problem, settings: VllmSettings, use: GpuMemoryUse, warm: GpuMemoryUse | None = None
+) -> Iterator[VllmSettings]:
+    """`settings` has the first launch's utilization and pinned bytes. `warm` is its load once it has compiled."""
+    calibrated, highest = problem.calibrated, highest_utilization(problem, settings)
+    if not (usual := _usual_share(problem, settings, highest)):
         return
-    context = request_bytes(costs, load, load.limits.length or problem.wanted_length, problem.workload)
-    resizable = problem.may_change("kv_cache_bytes" if knobs.kv_cache_bytes else "utilization")
+    context = request_bytes(calibrated, use, use.limits.length or problem.wanted_length, problem.workload)
+    resizable = problem.may_change("kv_cache_bytes" if settings.kv_cache_bytes else "utilization")
     may_grow = problem.policy.memory.is_needed or (MORE_MEMORY in problem.policy.allowed and not _has_ceiling(problem))
-    if resizable and may_grow and knobs.kv_cache_bytes and knobs.kv_cache_bytes < context:
-        most = cache_beside_reserve_bytes(problem.setup, knobs, problem.policy)
+    if resizable and may_grow and settings.kv_cache_bytes and settings.kv_cache_bytes < context:
+        most = cache_beside_reserve_bytes(problem.setup, settings, problem.policy)
         grown = int(min(math.ceil(NEED_SLACK * context / MIB), most / MIB)) * MIB
-        usual = replace(usual, kv_cache_bytes=max(knobs.kv_cache_bytes, grown))
-    seen = predict(costs, usual, load)
+        usual = replace(usual, kv_cache_bytes=max(settings.kv_cache_bytes, grown))
+    seen = predict(calibrated, usual, use)
     sure_bytes = sure_cache_bytes(seen)
     short = math.inf if problem.last.diagnosis.stage is Stage.STATE_BLOCKS else context - sure_bytes
     if larger := _larger_share(problem, usual, short, highest):
         yield larger
     yield usual
-    if problem.setup.options.fixed_blocks or not resizable:
+    if problem.setup.fixed_flags.fixed_blocks or not resizable:
         return
-    later = predict(costs, usual, warm) if warm and load.compile_bytes else seen
+    later = predict(calibrated, usual, warm) if warm and use.compile_bytes else seen
     overrun = max(0, -later.spare_bytes[Step.SERVING])
     cuts = [(overrun + gib * GIB, _USUAL_STEPS) for gib in _HEADROOMS_GIB]
-    least_context = request_bytes(costs, load, problem.least_length, problem.workload)
+    least_context = request_bytes(calibrated, use, problem.least_length, problem.workload)
     spares = (sure_bytes - context, sure_cache_bytes(later) - context, sure_bytes - least_context)
     cuts += [(spare - MIB, UTILIZATION_STEPS) for spare in spares]
     cuts = [(cut, steps) for cut, steps in cuts if 0 < cut < later.cache_bytes]
@@ -125,7 +129,7 @@ def memory_shares(problem: Problem, knobs: Knobs, load: Load, warm: Load | None 
         yield from (replace(usual, kv_cache_bytes=size) for size in sorted(sizes, reverse=True))
         return
     # An extensible cache stops short of its utilization, which does nothing until it is the tighter limit.
-    total, is_extensible_now = costs.card.total_bytes, problem.setup.sizing(usual) is Sizing.EXTENSIBLE
+    total, is_extensible_now = calibrated.card.total_bytes, problem.setup.sizing(usual) is Sizing.EXTENSIBLE
     now = seen.allowance_bytes / total if is_extensible_now else problem.setup.utilization(usual)
     lower = {_rounded_down(now - cut / total, steps) for cut, steps in cuts}
     yield from (usual.with_utilization(one) for one in sorted(lower, reverse=True) if one > 0)

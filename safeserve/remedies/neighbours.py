@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES, overhead
+from safeserve.budget.estimate import CUDA_CONTEXT_BYTES, overhead
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import Part, Stage
+from safeserve.diagnosis.stages import FailureDetail, Stage
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -37,7 +37,7 @@ def free_in_log(attempt: Attempt) -> float | None:
 def free_at_startup(attempt: Attempt) -> float | None:
     figures = attempt.diagnosis.figures
     free = figures.get("free_bytes" if "requested_bytes" in figures else "startup_free_bytes")
-    return None if free is None else free + CONTEXT_BYTES
+    return None if free is None else free + CUDA_CONTEXT_BYTES
 
 
 def free_memory(setup: Setup, card: Card, history: Sequence[Attempt]) -> Iterator[FreeMemory]:
@@ -58,14 +58,14 @@ def free_memory(setup: Setup, card: Card, history: Sequence[Attempt]) -> Iterato
 
 def _during(attempt: Attempt, setup: Setup, card: Card, at_start: float, least: float) -> tuple[float, float]:
     stage, logged = attempt.diagnosis.stage, free_in_log(attempt)
-    requested = setup.utilization(attempt.knobs) * card.total_bytes + CONTEXT_BYTES
+    requested = setup.utilization(attempt.settings) * card.total_bytes + CUDA_CONTEXT_BYTES
     if (startup := free_at_startup(attempt)) is not None:
         at_start = startup
     elif stage is Stage.FREE_MEMORY and not attempt.predicted:
         at_start = min(at_start, requested - _BLIND_SHARE * card.total_bytes)
     elif logged is not None and not card.measured and stage is not Stage.SERVING:
         # Nothing shows when the neighbour came. It may have been there all along, unless vLLM's check rules that out.
-        at_start = min(at_start, max(logged, requested if setup.checks_free_memory(attempt.knobs) else 0))
+        at_start = min(at_start, max(logged, requested if setup.checks_free_memory(attempt.settings) else 0))
     return at_start, min(least, at_start, at_start if logged is None else logged)
 
 
@@ -75,18 +75,20 @@ def with_free(card: Card, free: FreeMemory) -> Card:
 
 
 def _amounts_held(setup: Setup, attempt: Attempt) -> Iterator[float]:
-    figures, ranks = attempt.diagnosis.figures, setup.ranks(attempt.knobs)
+    figures, ranks = attempt.diagnosis.figures, setup.ranks(attempt.settings)
     if attempt.card:
         yield attempt.card.neighbour_bytes
     total = figures.get("total_bytes") or (attempt.card.total_bytes if attempt.card else None)
     # Several ranks' communication buffers exist before vLLM looks, and would pass for a neighbour.
     if total and (free := free_in_log(attempt)) is not None and total - free > NEIGHBOUR_BYTES * min(2, ranks):
         yield total - free
-    if attempt.diagnosis.part is Part.DRIVER:  # Only a neighbour's growth makes the cache's last extension fail.
+    if (
+        attempt.diagnosis.part is FailureDetail.DRIVER
+    ):  # Only a neighbour's growth makes the cache's last extension fail.
         yield (attempt.card.neighbour_bytes if attempt.card else 0) + 2 * NEIGHBOUR_BYTES
     beside_weights = figures.get("consumed_bytes", 0) - figures.get("weights_bytes", float("inf"))
     non_torch = figures.get("non_torch_bytes", beside_weights)
-    if ranks == 1 and non_torch > overhead(setup, attempt.knobs).non_torch + _MOST_NON_TORCH_EXCESS_BYTES:
+    if ranks == 1 and non_torch > overhead(setup, attempt.settings).non_torch + _MOST_NON_TORCH_EXCESS_BYTES:
         yield non_torch
 
 

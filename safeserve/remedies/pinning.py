@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.setup import Setup
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
-from safeserve.remedies.costs import load_of, longest, request_bytes
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.remedies.costs import longest, memory_use, request_bytes
 from safeserve.remedies.footprint import NOMINAL_UTILIZATION
 from safeserve.remedies.learn import learn
 from safeserve.remedies.types import Attempt, Policy
@@ -22,11 +22,11 @@ _BLIND_UTILIZATION = 0.1  # for a card of unknown size
 
 def pin(
     setup: Setup, policy: Policy, history: Sequence[Attempt], cache: int | None, length: int | None, keep_length: bool
-) -> tuple[Knobs, dict[str, str]]:
-    """`history` ends with the attempt that held. Returns the pinned knobs, and why each has its value."""
-    costs, knobs = learn(setup, history), history[-1].knobs
-    setup, workload = costs.setup, policy.workload(costs.setup)
-    limits, load = setup.limits(knobs), load_of(costs, knobs)
+) -> tuple[VllmSettings, dict[str, str]]:
+    """`history` ends with the attempt that held. Returns the pinned settings, and why each has its value."""
+    calibrated, settings = learn(setup, history), history[-1].settings
+    setup, workload = calibrated.setup, policy.workload(calibrated.setup)
+    limits, use = setup.limits(settings), memory_use(calibrated, settings)
     values: dict[str, tuple[float | None, str]] = {
         "max_model_len": (length, "the context that was served"),
         "utilization": (limits.utilization, "as in the run that was stressed"),
@@ -34,35 +34,35 @@ def pin(
         "max_num_batched_tokens": (limits.batched_tokens, "vLLM's default differs between cards"),
         "max_capture_size": (limits.capture_size or None, "the largest batch that has a CUDA graph"),
     }
-    if setup.options.chunked_prefill is False:
+    if setup.fixed_flags.chunked_prefill is False:
         del values["max_num_batched_tokens"]  # It follows the context.
-    if setup.is_emulated and not knobs.utilization:
+    if setup.is_emulated and not settings.utilization:
         del values["utilization"]  # vLLM's default depends on how it sizes the cache, which is left to it.
-    if knobs.max_capture_size:
+    if settings.max_capture_size:
         del values["max_capture_size"]  # It stays as it is spelled.
-    pinnable = setup.release.has(Feature.KV_CACHE_BYTES) and not setup.options.fixed_blocks
+    pinnable = setup.release.has(Feature.KV_CACHE_BYTES) and not setup.fixed_flags.fixed_blocks
     if cache and length and pinnable and not policy.locks("kv_cache_bytes"):
-        pinned = knobs.kv_cache_bytes or (cache - min(int(_SLACK_SHARE * cache), _MOST_SLACK_BYTES)) // MIB * MIB
-        fits = longest(costs, load, pinned, length, workload)
-        if fits < length and not knobs.kv_cache_bytes:
+        pinned = settings.kv_cache_bytes or (cache - min(int(_SLACK_SHARE * cache), _MOST_SLACK_BYTES)) // MIB * MIB
+        fits = longest(calibrated, use, pinned, length, workload)
+        if fits < length and not settings.kv_cache_bytes:
             if keep_length or policy.locks("max_model_len") or fits < policy.least_length:
                 # The log rounds the cache to 0.01 GiB, so what the context needs may be a little above it.
-                pinned = math.ceil(request_bytes(costs, load, length, workload) / MIB) * MIB
+                pinned = math.ceil(request_bytes(calibrated, use, length, workload) / MIB) * MIB
             else:
                 values["max_model_len"] = (in_whole_blocks(fits), "the longest that the pinned cache holds")
         slack = size(max(0, cache - pinned))
         why = (
             "as it was given"
-            if knobs.kv_cache_bytes
+            if settings.kv_cache_bytes
             else f"the {size(cache)} that really existed, less {slack} of slack"
         )
         values["kv_cache_bytes"] = (pinned, why)
         # vLLM still checks that this share is free, though it no longer sizes anything.
-        share = (load.weight_bytes + pinned) / costs.card.total_bytes if setup.card else _BLIND_UTILIZATION
+        share = (use.weight_bytes + pinned) / calibrated.card.total_bytes if setup.card else _BLIND_UTILIZATION
         utilization = max(NOMINAL_UTILIZATION, math.floor(min(share, limits.utilization) * 100) / 100)
         values["utilization"] = (utilization, "only for vLLM's check of free memory at startup; it sizes nothing")
-    usable = {knob: (value, why) for knob, (value, why) in values.items() if value and not policy.locks(knob)}
+    usable = {setting: (value, why) for setting, (value, why) in values.items() if value and not policy.locks(setting)}
     if length and "max_model_len" not in usable:  # Writing out a locked default changes nothing.
         usable["max_model_len"] = (length, "the context that was served")
-    changes = {knob: value for knob, (value, _) in usable.items()}
-    return replace(knobs, **changes), {knob: why for knob, (_, why) in usable.items()}  # type: ignore[arg-type]
+    changes = {setting: value for setting, (value, _) in usable.items()}
+    return replace(settings, **changes), {setting: why for setting, (_, why) in usable.items()}  # type: ignore[arg-type]

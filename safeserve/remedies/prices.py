@@ -14,7 +14,7 @@ from statistics import fmean
 from safeserve.budget.parts import State
 from safeserve.budget.setup import USUAL_CAPTURE_TOKENS, Limits, Setup
 from safeserve.budget.step_time import decode_step_seconds
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 
 
 class SpeedClass(Enum):
@@ -109,44 +109,48 @@ def prompt_slowdown(kind: SpeedClass, limits: Limits) -> float:
     return _slowdown(_SPEED_BY_TOKENS[kind], limits.step_tokens)
 
 
-def _slowdown_without_graphs(setup: Setup, kind: SpeedClass, knobs: Knobs) -> float:
-    if not (step := decode_step_seconds(setup, knobs)):
+def _slowdown_without_graphs(setup: Setup, kind: SpeedClass, settings: VllmSettings) -> float:
+    if not (step := decode_step_seconds(setup, settings)):
         return -math.log2(_USUAL_SPEED_WITHOUT_GRAPHS[kind])
     speeds = (step / (max(1, setup.shape.mixing_layers) * seconds) for seconds in _LAUNCH_SECONDS[kind])
     return -fmean(math.log2(min(_MOST_SPEED_WITHOUT_GRAPHS, speed)) for speed in speeds)
 
 
-def graph_slowdown(setup: Setup, kind: SpeedClass, knobs: Knobs, limits: Limits) -> float:
+def graph_slowdown(setup: Setup, kind: SpeedClass, settings: VllmSettings, limits: Limits) -> float:
     if not limits.capture_size:
-        return _slowdown_without_graphs(setup, kind, knobs)
+        return _slowdown_without_graphs(setup, kind, settings)
     if not graphs_cover_decoding(setup, limits):
-        return _UNCOVERED_SHARE * _slowdown_without_graphs(setup, kind, knobs)
-    if knobs.graph_mode != "PIECEWISE":
+        return _UNCOVERED_SHARE * _slowdown_without_graphs(setup, kind, settings)
+    if settings.graph_mode != "PIECEWISE":
         return 0
-    return min(-math.log2(_SPEED_PIECEWISE[kind]), _UNCOVERED_SHARE * _slowdown_without_graphs(setup, kind, knobs))
+    return min(-math.log2(_SPEED_PIECEWISE[kind]), _UNCOVERED_SHARE * _slowdown_without_graphs(setup, kind, settings))
 
 
 def graphs_cover_decoding(setup: Setup, limits: Limits) -> bool:
     """Whether every batch that can run has a graph, up to the size at which vLLM itself stops making them."""
-    return limits.capture_size >= min(limits.step_seqs * (1 + setup.options.speculative_tokens), USUAL_CAPTURE_TOKENS)
+    return limits.capture_size >= min(
+        limits.step_seqs * (1 + setup.fixed_flags.speculative_tokens), USUAL_CAPTURE_TOKENS
+    )
 
 
-def settings_price(setup: Setup, knobs: Knobs, limits: Limits) -> float:
+def settings_price(setup: Setup, settings: VllmSettings, limits: Limits) -> float:
     """Of all but the cache and the context. Only the difference between two settings means anything."""
     kind = speed_class_of(setup)
-    price = prompt_slowdown(kind, limits) + graph_slowdown(setup, kind, knobs, limits)
+    price = prompt_slowdown(kind, limits) + graph_slowdown(setup, kind, settings, limits)
     price += _SHORT_REQUEST_SHARE * _slowdown(_SPEED_BY_REQUESTS[kind], limits.step_seqs)
     price += _BELOW_THE_TOKEN_FLOOR * (limits.step_tokens < _TOKEN_FLOORS[kind])
     price += _DECODING_WITHOUT_GRAPHS * (not graphs_cover_decoding(setup, limits))
     price -= _LIMIT_HALVING * math.log2(limits.step_tokens * limits.step_seqs * (limits.capture_size or 1))
-    if knobs.cpu_offload_gb:
-        price += _OFFLOAD * (1 + knobs.cpu_offload_gb / _OFFLOAD_DOUBLING_GIB)
-    if knobs.max_pixels:
-        price += _SMALLER_IMAGES + _PIXEL_HALVING * math.log2(_LARGEST_SMALLER_PIXELS / knobs.max_pixels)
-    price += _TEXT_ONLY * knobs.text_only + _GPU_DOUBLING * math.log2(knobs.tensor_parallel)
-    price += _FP8_CACHE * bool(knobs.kv_cache_dtype) + _NO_SPECULATION * (knobs.speculation is False)
-    price += _FEWER_EXTRAS * ((knobs.media_limit == 1) - math.log2((knobs.max_loras or 1) * (knobs.draft_tokens or 1)))
-    return price + _NO_EXTENSIBLE_CACHE * (knobs.extensible_cache is False)
+    if settings.cpu_offload_gb:
+        price += _OFFLOAD * (1 + settings.cpu_offload_gb / _OFFLOAD_DOUBLING_GIB)
+    if settings.max_pixels:
+        price += _SMALLER_IMAGES + _PIXEL_HALVING * math.log2(_LARGEST_SMALLER_PIXELS / settings.max_pixels)
+    price += _TEXT_ONLY * settings.text_only + _GPU_DOUBLING * math.log2(settings.tensor_parallel)
+    price += _FP8_CACHE * bool(settings.kv_cache_dtype) + _NO_SPECULATION * (settings.speculation is False)
+    price += _FEWER_EXTRAS * (
+        (settings.media_limit == 1) - math.log2((settings.max_loras or 1) * (settings.draft_tokens or 1))
+    )
+    return price + _NO_EXTENSIBLE_CACHE * (settings.extensible_cache is False)
 
 
 def capacity_price(setup: Setup, limits: Limits, cache_requests: float) -> float:

@@ -7,18 +7,18 @@ from itertools import pairwise
 
 from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Limits, Setup
-from safeserve.diagnosis.sites import Follows, Site
-from safeserve.diagnosis.stages import Sign
-from safeserve.engine.knobs import Knobs
+from safeserve.diagnosis.sites import ScalesWith, Site
+from safeserve.diagnosis.stages import LogFact
 from safeserve.engine.release import Feature
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.compiling import warm_keys
-from safeserve.remedies.costs import Costs
+from safeserve.remedies.costs import CalibratedEstimate
 from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
 from safeserve.remedies.learn import USUAL_LENGTH, learn
 from safeserve.remedies.suspects import suspect_of
 from safeserve.remedies.types import Attempt, Policy
 
-AUTO_LENGTH = "auto"  # among the withdrawn knobs, when vLLM rejected only that value of --max-model-len
+AUTO_LENGTH = "auto"  # among the withdrawn settings, when vLLM rejected only that value of --max-model-len
 SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length
 # `vllm preload` files its weights under these. With other values, vLLM loads a second copy beside them.
 _IN_THE_WEIGHTS_KEY = ("tensor_parallel", "kv_cache_dtype", "text_only")
@@ -26,38 +26,45 @@ _IN_THE_WEIGHTS_KEY = ("tensor_parallel", "kv_cache_dtype", "text_only")
 
 @dataclass(frozen=True)
 class Problem:
-    costs: Costs
-    permitted: Knobs  # what was typed, within --safe-memory and the host's reserve
+    calibrated: CalibratedEstimate
+    permitted: VllmSettings  # what was typed, within --safe-memory and the host's reserve
     policy: Policy
     history: Sequence[Attempt]
-    withdrawn: frozenset[str] = frozenset()  # knobs whose change vLLM did not accept
+    withdrawn: frozenset[str] = frozenset()  # settings whose change vLLM did not accept
 
     @classmethod
     def of(
-        cls, setup: Setup, permitted: Knobs, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
+        cls,
+        setup: Setup,
+        permitted: VllmSettings,
+        policy: Policy,
+        history: Sequence[Attempt],
+        earlier: Sequence[Attempt] = (),
     ) -> "Problem":
         """`earlier` holds starts of other runs. They teach costs, but what they compiled may be gone."""
-        costs = learn(setup, [*earlier, *history])
-        return cls(replace(costs, warm=warm_keys(costs.setup, history)), permitted, policy, history)
+        calibrated = learn(setup, [*earlier, *history])
+        return cls(replace(calibrated, warm=warm_keys(calibrated.setup, history)), permitted, policy, history)
 
     @property
     def setup(self) -> Setup:
-        return self.costs.setup
+        return self.calibrated.setup
 
     @property
     def last(self) -> Attempt:
         return self.history[-1]
 
     @cached_property
-    def first(self) -> Knobs:
+    def first(self) -> VllmSettings:
         """No remedy goes above the first launch's settings: a saved profile's cuts had their reasons.
 
         They count as mended by the fixed cures since, which a search must not undo.
         """
-        first = self.history[0].knobs
+        first = self.history[0].settings
         for before, after in pairwise(self.history):
             if not is_about_gpu_bytes(before):
-                cures = {knob: getattr(after.knobs, knob) for knob in before.knobs.differences(after.knobs)}
+                cures = {
+                    setting: getattr(after.settings, setting) for setting in before.settings.differences(after.settings)
+                }
                 first = replace(first, **cures)
         return first
 
@@ -74,25 +81,29 @@ class Problem:
         return suspect_of(self.setup, self.last)
 
     @cached_property
-    def accused(self) -> frozenset[Follows]:
+    def likely_causes(self) -> frozenset[ScalesWith]:
         """What some failure points to, unless a cut has since shown it to make no difference."""
-        named = {(failed_step(one), follows) for one in self.history for follows in suspect_of(self.setup, one).follows}
-        return frozenset(follows for _, follows in named - self.costs.acquitted)
+        named = {
+            (failed_step(one), scales_with)
+            for one in self.history
+            for scales_with in suspect_of(self.setup, one).scales_with
+        }
+        return frozenset(scales_with for _, scales_with in named - self.calibrated.ruled_out)
 
-    def may_change(self, knob: str) -> bool:
-        needs_other_weights = self.setup.options.weights_held_elsewhere and knob in _IN_THE_WEIGHTS_KEY
-        return not (self.policy.locks(knob) or knob in self.withdrawn or needs_other_weights)
+    def may_change(self, setting: str) -> bool:
+        needs_other_weights = self.setup.fixed_flags.weights_held_elsewhere and setting in _IN_THE_WEIGHTS_KEY
+        return not (self.policy.locks(setting) or setting in self.withdrawn or needs_other_weights)
 
-    def without(self, *knobs: str) -> "Problem":
+    def without(self, *settings: str) -> "Problem":
         """The same problem, where these may not change either."""
-        return replace(self, withdrawn=self.withdrawn.union(knobs))
+        return replace(self, withdrawn=self.withdrawn.union(settings))
 
     def logged(self, figure: str) -> float:
         """The highest value that any attempt logged, or zero."""
         return max(attempt.diagnosis.figures.get(figure, 0) for attempt in self.history)
 
     @cached_property
-    def signs(self) -> frozenset[Sign]:
+    def signs(self) -> frozenset[LogFact]:
         """Of all the attempts."""
         return frozenset(sign for attempt in self.history for sign in attempt.diagnosis.signs)
 
@@ -121,10 +132,10 @@ class Problem:
     def may_use_auto(self) -> bool:
         usable = self.setup.release.has(Feature.AUTO_LENGTH) and AUTO_LENGTH not in self.withdrawn
         # Without chunked prefill the batch must hold the whole length, which `auto` decides too late.
-        whole_prompts = self.setup.options.chunked_prefill is False
+        whole_prompts = self.setup.fixed_flags.chunked_prefill is False
         return usable and self.may_shorten and not (self.policy.concurrency or whole_prompts or self.promised_length)
 
     @cached_property
     def least_length(self) -> int:
-        floor = max(self.policy.least_length, self.setup.options.least_length)
+        floor = max(self.policy.least_length, self.setup.fixed_flags.least_length)
         return min(floor, self.wanted_length) if self.may_shorten else self.wanted_length

@@ -4,7 +4,7 @@ from safeserve.budget.cache import cache_layout, most_seqs
 from safeserve.budget.estimate import least_weight_bytes, most_cache_bytes, unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.remedies.types import Policy
 
 CERTAIN_FAILURES = {
@@ -17,27 +17,29 @@ CERTAIN_FAILURES = {
 }
 
 
-def certain_failure(setup: Setup, knobs: Knobs, policy: Policy, length: int | None = None) -> Diagnosis | None:
+def certain_failure(
+    setup: Setup, settings: VllmSettings, policy: Policy, length: int | None = None
+) -> Diagnosis | None:
     """How these settings fail even with the least possible overhead."""
-    card, limits = setup.card, setup.limits(knobs)
+    card, limits = setup.card, setup.limits(settings)
     if not card:
         return None
-    weights, requested = least_weight_bytes(setup, knobs), limits.utilization * card.total_bytes
+    weights, requested = least_weight_bytes(setup, settings), limits.utilization * card.total_bytes
     if weights > card.free_bytes:
         return Diagnosis(Stage.WEIGHTS, {"tried_bytes": weights, "free_bytes": card.free_bytes})
-    if setup.checks_free_memory(knobs) and requested > card.free_bytes:
+    if setup.checks_free_memory(settings) and requested > card.free_bytes:
         return Diagnosis(Stage.FREE_MEMORY)
-    if not weights or unmodelled(setup, knobs):
+    if not weights or unmodelled(setup, settings):
         return None
-    cache = most_cache_bytes(setup, knobs, card)
-    if knobs.kv_cache_bytes and weights + cache > card.free_bytes:
+    cache = most_cache_bytes(setup, settings, card)
+    if settings.kv_cache_bytes and weights + cache > card.free_bytes:
         return Diagnosis(Stage.KV_ALLOC, {"tried_bytes": cache, "free_bytes": card.free_bytes - weights})
-    length = length or (1 if knobs.max_model_len == AUTO else limits.length)
+    length = length or (1 if settings.max_model_len == AUTO else limits.length)
     if cache <= 0:
         return Diagnosis(Stage.KV_NONE)
-    if length and cache_layout(setup, knobs).workload_bytes(length, policy.workload(setup)) > cache:
+    if length and cache_layout(setup, settings).workload_bytes(length, policy.workload(setup)) > cache:
         return Diagnosis(Stage.KV_TOO_SMALL)
-    blocks = most_seqs(setup, knobs, most_cache_bytes(setup, knobs, card, before_shrinking=True))
+    blocks = most_seqs(setup, settings, most_cache_bytes(setup, settings, card, before_shrinking=True))
     if blocks is not None and limits.seqs > blocks:
         return Diagnosis(Stage.STATE_BLOCKS)
     return None

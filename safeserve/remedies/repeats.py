@@ -1,6 +1,6 @@
 """When a launch is worth repeating with the very same settings."""
 
-from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
 from safeserve.remedies.compiling import compile_key, has_compiled
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
@@ -13,9 +13,9 @@ _SAME = "the same settings again"
 def what_has_changed(problem: Problem, attempt: Attempt) -> str | None:
     """Why its settings would now get another cache. The search weighs them once more, like any others."""
     then, now = attempt.card, problem.setup.card
-    if attempt.predicted or attempt.knobs.kv_cache_bytes:
+    if attempt.predicted or attempt.settings.kv_cache_bytes:
         return None
-    is_warm_now = has_compiled(attempt) and compile_key(problem.setup, attempt.knobs) in problem.costs.warm
+    is_warm_now = has_compiled(attempt) and compile_key(problem.setup, attempt.settings) in problem.calibrated.warm
     if (
         is_warm_now
         and problem.setup.compile_takes_from_cache
@@ -31,12 +31,12 @@ def what_has_changed(problem: Problem, attempt: Attempt) -> str | None:
 def transient(problem: Problem) -> str | None:
     """Why the last launch gets one more try, whatever the estimates say."""
     last, now = problem.last, problem.setup.card
-    if sum(attempt.knobs == last.knobs for attempt in problem.history) > 1:
+    if sum(attempt.settings == last.settings for attempt in problem.history) > 1:
         return None
     if last.diagnosis.stage is Stage.PROFILING_RACE:
         return f"{_SAME}, now that memory is steady"
     if last.card and now and now.measured and last.diagnosis.stage in (Stage.FREE_MEMORY, Stage.WEIGHTS):
-        enough = now.free_bytes - CONTEXT_BYTES >= last.diagnosis.figures.get("requested_bytes", 0)
+        enough = now.free_bytes - CUDA_CONTEXT_BYTES >= last.diagnosis.figures.get("requested_bytes", 0)
         if enough and now.free_bytes > last.card.free_bytes + NEIGHBOUR_BYTES:
             return f"{_SAME}, since another process has released its memory"
     return None

@@ -6,22 +6,22 @@ from dataclasses import replace
 from safeserve.budget.estimate import estimate, graphs_are_budgeted, overhead
 from safeserve.budget.setup import Setup
 from safeserve.budget.weights import activation_dtype_bytes
-from safeserve.diagnosis.sites import SITES, UNKNOWN_SITE, Follows, Site, site_of
+from safeserve.diagnosis.sites import SITES, UNKNOWN_SITE, ScalesWith, Site, site_of
 from safeserve.diagnosis.stages import SHORTAGES, Stage
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB, round_up
 
 FLAG_FOR = {
-    Follows.TOKENS: "--max-num-batched-tokens",
-    Follows.SEQUENCES: "--max-num-seqs",
-    Follows.TRIAL_BLOCKS: "--max-num-seqs",
-    Follows.CONTEXT: "--max-model-len",
-    Follows.GRAPHS: "--max-cudagraph-capture-size",
-    Follows.LARGEST_GRAPH: "--max-cudagraph-capture-size",
-    Follows.COMPILING: "--enforce-eager",
-    Follows.MEDIA: "--limit-mm-per-prompt",
-    Follows.ADAPTERS: "--max-loras",
-    Follows.DRAFT_MODEL: "--speculative-config",
+    ScalesWith.TOKENS: "--max-num-batched-tokens",
+    ScalesWith.SEQUENCES: "--max-num-seqs",
+    ScalesWith.TRIAL_BLOCKS: "--max-num-seqs",
+    ScalesWith.CONTEXT: "--max-model-len",
+    ScalesWith.GRAPHS: "--max-cudagraph-capture-size",
+    ScalesWith.LARGEST_GRAPH: "--max-cudagraph-capture-size",
+    ScalesWith.COMPILING: "--enforce-eager",
+    ScalesWith.MEDIA: "--limit-mm-per-prompt",
+    ScalesWith.ADAPTERS: "--max-loras",
+    ScalesWith.DRAFT_MODEL: "--speculative-config",
 }
 # No remedy sets a limit below these, so a step that was no larger says nothing against its limit.
 FEWEST_TOKENS, FEWEST_REQUESTS = 256, 8
@@ -33,20 +33,20 @@ _ALLOCATOR_STEP_BYTES, _PRINTED_ERROR_BYTES = 2 * MIB, GIB / 200
 _LEAST_TELLING_BYTES = 64 * MIB
 # A peak is accused of a short cache if it takes more than this share of what the cache got, and of the largest peak.
 _CROWDING_SHARE = 0.5
-_STATES = Site("a block of state for each sequence", (Follows.SEQUENCES,))
+_STATES = Site("a block of state for each sequence", (ScalesWith.SEQUENCES,))
 _NO_SITE = Site("")
 
 
 def _known_sizes(setup: Setup, attempt: Attempt) -> Iterator[tuple[float, Site]]:
     """The buffers of a full step, as vLLM runs them while it starts."""
-    shape, limits, element = setup.shape, setup.limits(attempt.knobs), activation_dtype_bytes(setup.options)
-    for rows in (limits.seqs, limits.seqs * (1 + setup.options.speculative_tokens)):
+    shape, limits, element = setup.shape, setup.limits(attempt.settings), activation_dtype_bytes(setup.fixed_flags)
+    for rows in (limits.seqs, limits.seqs * (1 + setup.fixed_flags.speculative_tokens)):
         yield from ((rows * shape.vocab * each, SITES["sampler"]) for each in _LOGIT_BYTES)
-    ranks = attempt.knobs.tensor_parallel
+    ranks = attempt.settings.tensor_parallel
     for width in (shape.hidden, shape.mlp / ranks, 2 * shape.mlp / ranks):
         yield limits.batched_tokens * width * element, SITES["forward"]
-    if not attempt.knobs.eager:
-        copy = Site("the compiler's copy of the embedding", (Follows.COMPILING,))
+    if not attempt.settings.eager:
+        copy = Site("the compiler's copy of the embedding", (ScalesWith.COMPILING,))
         yield shape.vocab / ranks * shape.hidden * element, copy
 
 
@@ -62,15 +62,19 @@ def _by_size(setup: Setup, attempt: Attempt) -> Site | None:
 
 
 def _short_cache(setup: Setup, attempt: Attempt) -> Site:
-    costs, budget = overhead(setup, attempt.knobs), estimate(setup, attempt.knobs) if attempt.predicted else None
+    costs, budget = overhead(setup, attempt.settings), estimate(setup, attempt.settings) if attempt.predicted else None
     cache = budget.kv_cache_bytes if budget else attempt.diagnosis.figures.get("available_kv_bytes", 0)
-    graphs = costs.graphs if graphs_are_budgeted(setup, attempt.knobs) else 0
-    peaks = {Follows.TOKENS: costs.forward, Follows.SEQUENCES: costs.sampler, Follows.GRAPHS: graphs}
-    largest_first = sorted(peaks, key=lambda follows: -peaks[follows])
-    crowding = [follows for follows in largest_first if peaks[follows] > _CROWDING_SHARE * max(cache, *peaks.values())]
+    graphs = costs.graphs if graphs_are_budgeted(setup, attempt.settings) else 0
+    peaks = {ScalesWith.TOKENS: costs.forward, ScalesWith.SEQUENCES: costs.sampler, ScalesWith.GRAPHS: graphs}
+    largest_first = sorted(peaks, key=lambda scales_with: -peaks[scales_with])
+    crowding = [
+        scales_with
+        for scales_with in largest_first
+        if peaks[scales_with] > _CROWDING_SHARE * max(cache, *peaks.values())
+    ]
     if attempt.diagnosis.stage is Stage.KV_NONE:
         return Site("vLLM's largest step", tuple(crowding))
-    return Site("the KV cache of one request", (Follows.CONTEXT, *crowding))
+    return Site("the KV cache of one request", (ScalesWith.CONTEXT, *crowding))
 
 
 def suspect_of(setup: Setup, attempt: Attempt) -> Site:
@@ -86,14 +90,16 @@ def suspect_of(setup: Setup, attempt: Attempt) -> Site:
     if site in (UNKNOWN_SITE, SITES["forward"], SITES["compile"]):
         site = _by_size(setup, attempt) or site
     was_small = {
-        Follows.TOKENS: 0 < found.figures.get("step_tokens", 0) <= FEWEST_TOKENS,
-        Follows.SEQUENCES: 0 < found.figures.get("step_requests", 0) <= FEWEST_REQUESTS,
+        ScalesWith.TOKENS: 0 < found.figures.get("step_tokens", 0) <= FEWEST_TOKENS,
+        ScalesWith.SEQUENCES: 0 < found.figures.get("step_requests", 0) <= FEWEST_REQUESTS,
     }
-    return replace(site, follows=tuple(follows for follows in site.follows if not was_small.get(follows)))
+    return replace(
+        site, scales_with=tuple(scales_with for scales_with in site.scales_with if not was_small.get(scales_with))
+    )
 
 
 def suspect_flag(setup: Setup, attempt: Attempt) -> str | None:
-    return next((FLAG_FOR.get(follows) for follows in suspect_of(setup, attempt).follows), None)
+    return next((FLAG_FOR.get(scales_with) for scales_with in suspect_of(setup, attempt).scales_with), None)
 
 
 def is_same_allocation(one: Attempt, other: Attempt) -> bool:

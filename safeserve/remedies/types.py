@@ -7,8 +7,8 @@ from enum import Enum, auto
 from safeserve.budget.cache import Workload
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis
-from safeserve.engine.knobs import FLAGS, Knobs
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import FLAGS, VllmSettings
+from safeserve.errors import Suggestion
 from safeserve.units import ceil_div, parse_size
 
 ALL_FLAGS = "all"  # as a value of --safe-lock
@@ -62,10 +62,10 @@ class Policy:
         return max(self.min_len, self.typical_len or 0)
 
     def workload(self, setup: Setup) -> Workload:
-        return Workload(ceil_div(self.concurrency or 1, setup.options.data_parallel), self.typical_len)
+        return Workload(ceil_div(self.concurrency or 1, setup.fixed_flags.data_parallel), self.typical_len)
 
-    def locks(self, knob: str) -> bool:
-        return self.locks_flag(*FLAGS[knob] or (knob,))
+    def locks(self, setting: str) -> bool:
+        return self.locks_flag(*FLAGS[setting] or (setting,))
 
     def locks_flag(self, *flags: str) -> bool:
         return not self.locked.isdisjoint((ALL_FLAGS, *flags))
@@ -86,15 +86,15 @@ class Outcome(Enum):
 class Attempt:
     """One launch, and what became of it."""
 
-    knobs: Knobs
+    settings: VllmSettings
     diagnosis: Diagnosis
     card: Card | None = None  # as NVML showed it just before the launch
     outcome: Outcome = Outcome.FAILED
     served_length: int | None = None  # the context that clients were given, if any were
 
     @classmethod
-    def foreseen(cls, setup: Setup, knobs: Knobs, diagnosis: Diagnosis) -> "Attempt":
-        return cls(knobs, diagnosis, setup.card, Outcome.PREDICTED)
+    def foreseen(cls, setup: Setup, settings: VllmSettings, diagnosis: Diagnosis) -> "Attempt":
+        return cls(settings, diagnosis, setup.card, Outcome.PREDICTED)
 
     @property
     def predicted(self) -> bool:
@@ -115,7 +115,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Change:
-    knob: str
+    knob: str  # the field of `VllmSettings`, under its key in JSON
     flag: str
     old: str
     new: str
@@ -130,15 +130,15 @@ class Change:
 
 @dataclass(frozen=True)
 class Remedy:
-    knobs: Knobs
+    settings: VllmSettings
     why: str
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
     withdraws: bool = False  # it takes back a change that vLLM did not accept
     chance: float = 1  # that it works, as far as the search can tell
-    ways_out: tuple[WayOut, ...] = ()  # for a restart that changes nothing, and so may fail again: what would help
+    ways_out: tuple[Suggestion, ...] = ()  # for a restart that changes nothing, and so may fail again: what would help
 
 
 @dataclass(frozen=True)
-class DeadEnd:
+class NoRemedy:
     reason: str
-    ways_out: tuple[WayOut, ...] = ()
+    ways_out: tuple[Suggestion, ...] = ()

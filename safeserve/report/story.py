@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from safeserve.engine.knobs import SPELLINGS, label_of
+from safeserve.engine.vllm_settings import SPELLINGS, label_of
 from safeserve.report.events import (
     AttemptEvent,
     DiagnosisEvent,
@@ -52,8 +52,10 @@ def _value(value: object) -> str:
 def _settings(ready: ReadyEvent) -> Iterator[str]:
     requested = ready.requested
     served = ready.served | {"kv_cache_bytes": requested.get("kv_cache_bytes")}  # Its size is a result, whoever set it.
-    shown = [knob for knob in SPELLINGS if knob in _ALWAYS_SHOWN or requested.get(knob) != served.get(knob)]
-    rows = [(label_of(knob), _value(requested.get(knob)), _value(served.get(knob))) for knob in shown]
+    shown = [
+        setting for setting in SPELLINGS if setting in _ALWAYS_SHOWN or requested.get(setting) != served.get(setting)
+    ]
+    rows = [(label_of(setting), _value(requested.get(setting)), _value(served.get(setting))) for setting in shown]
     yield from table([("SETTING", "ASKED FOR", "GOT"), *rows])
 
 

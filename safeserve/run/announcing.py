@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from safeserve.engine.knobs import AUTO, Knobs, label_of
 from safeserve.engine.secrets import API_KEY_VARIABLE
+from safeserve.engine.vllm_settings import AUTO, VllmSettings, label_of
 from safeserve.errors import fault_in_words
 from safeserve.profiles.store import Profile
 from safeserve.remedies.changes import describe, in_effect
-from safeserve.remedies.dead_ends import what_keeps_the_context
+from safeserve.remedies.dead_ends import options_for_full_context
 from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
 from safeserve.report.events import ReadyEvent, now
@@ -41,42 +41,44 @@ def endpoint_of(session: Session, running: Running) -> Endpoint | None:
     )
 
 
-def _save(session: Session, running: Running, knobs: Knobs, reused: Profile | None, *, cuts_a_pin: bool) -> Path | None:
+def _save(
+    session: Session, running: Running, settings: VllmSettings, reused: Profile | None, *, cuts_a_pin: bool
+) -> Path | None:
     saving.save_measurement(session, running)
     had_incident = any(map(saved_profiles.is_incident, running.history))
     if not reused and (cuts_a_pin or (had_incident and session.invocation.named_profile)):
         session.console.say(_NOT_SAVED)
         return None
-    needed = session.invocation.needs(session.invocation.command, knobs).secrets
+    needed = session.invocation.needs(session.invocation.command, settings).secrets
     if reused and (missing := set(needed) - set(reused.needs.secrets)):
         # It was saved before the server had that secret. A pinned one is replaced only if it would open a server.
         reused = reused if reused.stressed and API_KEY_VARIABLE not in missing else None
-    return reused.path if reused else saving.save_profile(session, running, knobs)
+    return reused.path if reused else saving.save_profile(session, running, settings)
 
 
-def _summary(session: Session, running: Running, requested: Knobs, actual: Knobs) -> list[str]:
+def _summary(session: Session, running: Running, requested: VllmSettings, actual: VllmSettings) -> list[str]:
     # A value that vLLM itself chose, such as the context of a model that we could not read, was not given up.
-    ours = users_choice(session).differences(running.knobs)
+    ours = users_choice(session).differences(running.settings)
     changes = describe(learn(running.setup, running.attempts), requested, actual)
     given_up = [change for change in changes if change.knob in ours]
     return list(summary(endpoint_of(session, running), given_up, running.server.transcript.live_file))
 
 
 def _what_keeps_the_context(session: Session, running: Running) -> list[str]:
-    problem = Problem.of(running.setup, session.permitted, session.settings.policy, running.attempts)
-    ways = list(islice(what_keeps_the_context(problem), _MOST_WAYS))
+    problem = Problem.of(running.setup, session.permitted, session.safe_options.policy, running.attempts)
+    ways = list(islice(options_for_full_context(problem), _MOST_WAYS))
     return [f"  all {problem.wanted_length:,} tokens would fit with {way.text}" for way in ways]
 
 
 def _announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
     console, invocation, address = session.console, session.invocation, running.server.address
-    got, setup, knobs = saving.served(running), running.setup, saving.resolved(running, session.settings.min_len)
+    got, setup, settings = saving.served(running), running.setup, saving.resolved(running, session.safe_options.min_len)
     requested = replace(invocation.typed, max_model_len=(wanted := setup.limits(invocation.typed).length))
-    actual = replace(running.knobs, max_model_len=got.max_model_len)
+    actual = replace(running.settings, max_model_len=got.max_model_len)
 
     where = "is up" if address.protocol == "none" else f"is serving on {address}"
     console.say(f"attempt {running.number} {where}{messages.capacity(got)}", Tone.GOOD)
-    if running.knobs.max_model_len == AUTO and wanted and (got.max_model_len or wanted) < wanted:
+    if running.settings.max_model_len == AUTO and wanted and (got.max_model_len or wanted) < wanted:
         console.say(
             f"  --max-model-len {wanted} -> {got.max_model_len}   the most that fits; longer requests are rejected"
         )
@@ -84,20 +86,22 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
     if downtime is not None:
         console.say(f"the server is back at {local_time(now())}, after {duration(downtime)} of downtime", Tone.GOOD)
 
-    changed = saving.chosen(intent.knobs, running, actual)
+    changed = saving.chosen(intent.settings, running, actual)
     reasons = [f"safeserve chose {', '.join(map(label_of, changed))}"] if changed else []
     if changed and intent.is_pinned:
         console.warn(f"these are no longer the pinned settings, and were not tested under load: {reasons[0]}")
     reasons += filter(None, [intent.untested_because])
     path, lines = None, []
     try:
-        path = _save(session, running, knobs, reused, cuts_a_pin=bool(changed) and intent.is_proved_here)
+        path = _save(session, running, settings, reused, cuts_a_pin=bool(changed) and intent.is_proved_here)
         lines = _summary(session, running, requested, actual)
         if "max_model_len" in changed and not reused:
             lines += _what_keeps_the_context(session, running)
     except Exception as error:  # The rest can still be said.
         console.warn(f"the server is up, but its profile could not be made, because of {fault_in_words(error)}")
-    lines.append(f"the same without safeserve: {invocation.printed(knobs)}")  # Scripts wait for it, so it comes last.
+    lines.append(
+        f"the same without safeserve: {invocation.printed(settings)}"
+    )  # Scripts wait for it, so it comes last.
     ready = ReadyEvent(
         text="\n".join(lines),
         attempt=running.number,
@@ -121,7 +125,7 @@ def announce(session: Session, running: Running, intent: Intent, reused: Profile
         session.console.warn(
             f"the server is up, but what it got could not be worked out, because of {fault_in_words(error)}"
         )
-        plain = f"the same without safeserve: {session.invocation.printed(running.knobs)}"  # Scripts wait for it.
+        plain = f"the same without safeserve: {session.invocation.printed(running.settings)}"  # Scripts wait for it.
         ready = ReadyEvent(
             text=plain, attempt=running.number, address=str(running.server.address), degraded=False,
             degraded_because=[], changed=[], requested={}, served={}, profile=None, downtime_seconds=None,

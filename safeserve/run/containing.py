@@ -18,7 +18,7 @@ def contained(command: Command, *, has_real_weights: bool) -> tuple[Command, lis
 def why_not_with_dummy_weights(command: Command, setup: Setup, *, is_isolated: bool) -> str | None:
     """Where leaving a flag out would change the answer, or cannot be done."""
     kept, left_out = contained(command, has_real_weights=False)
-    needed = [name for name in left_out if f"--{name}" in setup.options.unmodelled]
+    needed = [name for name in left_out if f"--{name}" in setup.fixed_flags.unmodelled]
     for name in needed + reaching_flags(kept):
         return f"--{name} might pass what dummy weights compute on to real servers; leave it out"
     for entry in command.entries if command.release.newer_than_known and not is_isolated else ():

@@ -14,8 +14,8 @@ from safeserve.emulator.build import build_emulator
 from safeserve.emulator.machine import Cards, EmulatedMachine, emulate
 from safeserve.engine.command import Command, Value
 from safeserve.engine.fixed_flags import TLS_FLAGS
-from safeserve.engine.knobs import Knobs
 from safeserve.engine.release import Feature
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight.machine import model_name
 from safeserve.preflight.program import Program
 from safeserve.process.server import Launch, launch_of
@@ -61,7 +61,7 @@ class Rehearsal:
             self._flags["language-model-only"] = self.leaves_out_media = True
 
     def _own_flags(self, command: Command, ranks: int) -> dict[str, Value]:
-        """These are added to a launch alone. They never join the knobs, from which profiles and commands are made."""
+        """These are for one launch alone. They never join the settings, from which profiles and commands are made."""
         instead: dict[str, Value] = {
             **dict.fromkeys(TLS_FLAGS, ""),  # A certificate is seldom at hand where a rehearsal runs.
             "device-ids": ",".join(map(str, range(ranks))),
@@ -88,10 +88,10 @@ class Rehearsal:
             "HF_HUB_OFFLINE": "1",
         }
 
-    def launch(self, command: Command, environ: Mapping[str, str], knobs: Knobs) -> Launch:
+    def launch(self, command: Command, environ: Mapping[str, str], settings: VllmSettings) -> Launch:
         """Raises EmulatorError."""
         self.close()
-        ranks = self._setup.ranks(knobs)
+        ranks = self._setup.ranks(settings)
         cards, most_ram = replace(self.card, count=ranks), limits.ram_limit_bytes(ranks)
         compilations = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
         guarded = emulate(cards, limits.environment_of(self._program), self._cache, most_ram)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile
 from safeserve.remedies.types import Policy
@@ -14,8 +14,8 @@ from safeserve.run.start import Start, cuts_a_pin
 
 @dataclass(frozen=True)
 class Intent:
-    knobs: Knobs
-    is_pinned: bool = False  # `tune` proved these knobs
+    settings: VllmSettings
+    is_pinned: bool = False  # `tune` proved these settings
     untested_because: str | None = None  # why what `tune` proved says nothing of this server
 
     @property
@@ -23,7 +23,7 @@ class Intent:
         return self.is_pinned and not self.untested_because
 
 
-def _of_named(session: Session, profile: Profile, typed: Knobs) -> Intent:
+def _of_named(session: Session, profile: Profile, typed: VllmSettings) -> Intent:
     """The profile's settings are among those asked for."""
     if not (profile.record and profile.record.verified == "stressed"):
         return Intent(typed)
@@ -39,9 +39,9 @@ def _is_for_this_server(session: Session, profile: Profile, record: Record) -> b
     return has_same_port or record.fingerprint.has_flags_of(session.fingerprint)
 
 
-def _of_saved(session: Session, typed: Knobs) -> Intent:
+def _of_saved(session: Session, typed: VllmSettings) -> Intent:
     for profile in saved_profiles.usable(session):
-        if profile.stressed and (pinned := saved_profiles.knobs_of(session, profile)):
+        if profile.stressed and (pinned := saved_profiles.settings_in(session, profile)):
             return Intent(pinned, is_pinned=True)
     dropped = [
         (saved_profiles.drift(session, profile.record) or ["it has been edited"], profile.path)
@@ -54,12 +54,12 @@ def _of_saved(session: Session, typed: Knobs) -> Intent:
     return Intent(typed, untested_because=f"the pinned profile {path} is not used: {'; '.join(drift)}")
 
 
-def users_choice(session: Session) -> Knobs:
+def users_choice(session: Session) -> VllmSettings:
     """The share that --safe-memory leaves is part of it, unless that cuts what was pinned.
 
     The host's reserve on unified memory is safeserve's choice.
     """
-    if session.settings.memory == Policy.memory:
+    if session.safe_options.memory == Policy.memory:
         return session.typed
     return session.typed if cuts_a_pin(session) else session.permitted
 
@@ -67,10 +67,10 @@ def users_choice(session: Session) -> Knobs:
 def intent_of(session: Session, start: Start) -> Intent:
     typed = users_choice(session)
     if start.is_tuned:
-        return Intent(start.knobs, is_pinned=True)
+        return Intent(start.settings, is_pinned=True)
     if start.profile and start.profile.stressed:
         return _of_saved(session, typed)
-    if session.settings.pinned_under:
+    if session.safe_options.pinned_under:
         return Intent(typed, is_pinned=True)
     if profile := session.invocation.named_profile:
         return _of_named(session, profile, typed)

@@ -8,7 +8,6 @@ from pathlib import Path
 from safeserve.engine import shell
 from safeserve.engine.command import Command, Value, config_path, config_words, split_entries
 from safeserve.engine.fixed_flags import TLS_FLAGS, Address, read_address
-from safeserve.engine.knobs import FLAGS, Knobs, flag_changes, read_knobs, variable_changes
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import (
     API_KEY_VARIABLE,
@@ -19,6 +18,7 @@ from safeserve.engine.secrets import (
     secrets_in,
     without_credentials,
 )
+from safeserve.engine.vllm_settings import FLAGS, VllmSettings, flag_changes, read_settings, variable_changes
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
 from safeserve.preflight.host import reserved_port
@@ -26,7 +26,7 @@ from safeserve.preflight.hub import has_hub_token
 from safeserve.preflight.program import Program
 from safeserve.profiles.document import Needs
 from safeserve.profiles.store import Profile
-from safeserve.settings import Settings
+from safeserve.safe_options import SafeOptions
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Printed:
 class Invocation:
     command: Command
     environ: Mapping[str, str]
-    typed: Knobs
+    typed: VllmSettings
     named_files: frozenset[Path] = frozenset()
     profile: Profile | None = None  # the one given with --safe-profile
     named_profile: Profile | None = None  # that one, or else a --config file that has a record
@@ -76,20 +76,20 @@ class Invocation:
         flags |= {} if "port" in typed and self.address.port else {"port": str(reserved_port())}
         return replace(self, own_address=flags)
 
-    def command_for(self, knobs: Knobs, extra: Mapping[str, Value] | None = None) -> Command:
-        return self.command.changed({**flag_changes(self.command, self.typed, knobs), **(extra or {})})
+    def command_for(self, settings: VllmSettings, extra: Mapping[str, Value] | None = None) -> Command:
+        return self.command.changed({**flag_changes(self.command, self.typed, settings), **(extra or {})})
 
-    def environ_for(self, knobs: Knobs) -> dict[str, str]:
-        return {**self.environ, **variable_changes(self.environ, knobs)}
+    def environ_for(self, settings: VllmSettings) -> dict[str, str]:
+        return {**self.environ, **variable_changes(self.environ, settings)}
 
-    def needs(self, command: Command, knobs: Knobs) -> Needs:
-        return Needs.of(command, self.environ_for(knobs), self.demands_key, has_hub_token(self.environ))
+    def needs(self, command: Command, settings: VllmSettings) -> Needs:
+        return Needs.of(command, self.environ_for(settings), self.demands_key, has_hub_token(self.environ))
 
     def printed(
-        self, knobs: Knobs, extra_words: Sequence[str] = (), safe_words: Sequence[str] | None = None
+        self, settings: VllmSettings, extra_words: Sequence[str] = (), safe_words: Sequence[str] | None = None
     ) -> Printed:
         """The equivalent plain command. With `safe_words`, it is a safeserve command that has those options."""
-        command = self.command_for(knobs)
+        command = self.command_for(settings)
         command = command.changed({e.name: list(e.values) for e in split_entries(extra_words, command.release)})
         variables = {name: self.environ[name] for name in (self.profile.needs.variables if self.profile else ())}
         withheld = dict.fromkeys(entry.name for entry in command.typed if entry.flag and secrets_in(entry))
@@ -103,14 +103,14 @@ class Invocation:
         lacks = [f"--{flag}" for flag in withheld if flag not in VARIABLES]
         lacks += ["the model's credentials"] if words != kept.words else []
         argv = ["vllm" if safe_words is None else "safeserve", "serve", *words, *(safe_words or ())]
-        return Printed(argv, variables | variable_changes(self.environ, knobs), secrets, lacks)
+        return Printed(argv, variables | variable_changes(self.environ, settings), secrets, lacks)
 
     def without_choices_in(self, profile: Profile) -> "Invocation":
         """With the values that a profile was asked for in place of those that safeserve chose. The context stays."""
         command, record = self.command, profile.record
         if not record or profile.edited or any(map(secrets_in, command.from_file)):
             return self  # The file's flags would have to move to the command line, where a secret may not go.
-        flags = {flag for knob in record.changed if knob != "max_model_len" for flag in FLAGS.get(knob, ())}
+        flags = {flag for setting in record.changed if setting != "max_model_len" for flag in FLAGS.get(setting, ())}
         chosen = {
             one.words for one in split_entries(config_words(profile.config), command.release) if one.name in flags
         }
@@ -124,7 +124,7 @@ class Invocation:
         command = command.changed(
             {f: switches.get(text, text) for f, text in recorded.items() if text and MASK not in text}
         )
-        return replace(self, command=command, typed=read_knobs(command, self.environ))
+        return replace(self, command=command, typed=read_settings(command, self.environ))
 
     @property
     def scrubber(self) -> Scrubber:
@@ -153,7 +153,7 @@ def _under_own_config(profile: Profile, command: Command) -> Command:
 
 def read_invocation(
     words: Sequence[str],
-    settings: Settings,
+    safe_options: SafeOptions,
     release: Release,
     warn: Callable[[str], None],
     program: Program | None = None,
@@ -161,7 +161,7 @@ def read_invocation(
     """Without a `program` no real server will be launched, so no API key is needed."""
     named = config_path(words)
     own = _read_profile(named, warn) if named else None
-    profile = _read_profile(settings.profile, warn) if settings.profile else None
+    profile = _read_profile(safe_options.profile, warn) if safe_options.profile else None
     command = Command.parse(words, release, own.config if own else None)
     if profile and own:
         command = _under_own_config(profile, command)
@@ -187,7 +187,7 @@ def read_invocation(
     return Invocation(
         command,
         environ,
-        read_knobs(command, environ),
+        read_settings(command, environ),
         protected,
         profile,
         named_profile=profile or (own if own and own.record else None),

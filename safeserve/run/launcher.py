@@ -7,27 +7,27 @@ from pathlib import Path
 
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
-from safeserve.engine.knobs import Knobs, changed_words
 from safeserve.engine.release import Release
-from safeserve.errors import Exit, SafeserveError, WayOut, fault_in_words
+from safeserve.engine.vllm_settings import VllmSettings, changed_words
+from safeserve.errors import Exit, SafeserveError, Suggestion, fault_in_words
 from safeserve.preflight.program import remember_version
 from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
 from safeserve.process.job import JobEnded
 from safeserve.process.server import Abort, Ended, Launch, Server
-from safeserve.profiles.last_note import LastNote
+from safeserve.profiles.oom_kill_marker import OomKillMarker
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
 from safeserve.remedies.guesses import is_about_gpu_bytes
-from safeserve.remedies.learn import informed
+from safeserve.remedies.learn import with_logged_defaults
 from safeserve.remedies.neighbours import log_accounts_for_the_card
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, DeadEnd, Outcome, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Remedy
 from safeserve.report.events import AttemptEvent, DiagnosisEvent
 from safeserve.report.progress import ProgressDisplay
 from safeserve.report.style import Tone
 from safeserve.run import messages
-from safeserve.run.loop import Failed, GaveUp, Objection
+from safeserve.run.loop import Failed, GaveUp, RejectionCheck
 from safeserve.run.session import Session
 from safeserve.run.waiting import wait_for_our_memory, wait_while_memory_is_released
 from safeserve.units import duration, local_time
@@ -45,7 +45,7 @@ class Running:
 
     server: Server
     number: int
-    knobs: Knobs
+    settings: VllmSettings
     history: Sequence[Attempt]  # the attempts before it
     machine_setup: Setup  # as it was just before the launch
     host_watch: HostWatch
@@ -61,7 +61,7 @@ class Running:
     @property
     def attempt(self) -> Attempt:
         outcome = Outcome.HELD_LOAD if self.stress and self.stress.exercised else Outcome.CAME_UP
-        return Attempt(self.knobs, self.ready.seen, self.card, outcome)
+        return Attempt(self.settings, self.ready.seen, self.card, outcome)
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -70,7 +70,9 @@ class Running:
     @property
     def setup(self) -> Setup:
         setup = self.machine_setup
-        return self.server.console.despite_faults(lambda: informed(setup, self.attempts), setup, _NOTHING_LEARNT)
+        return self.server.console.despite_faults(
+            lambda: with_logged_defaults(setup, self.attempts), setup, _NOTHING_LEARNT
+        )
 
 
 class ProcessLauncher:
@@ -81,14 +83,14 @@ class ProcessLauncher:
         session: Session,
         *,
         launches_so_far: int = 0,
-        launch_for: Callable[[Knobs], Launch] | None = None,
+        launch_for: Callable[[VllmSettings], Launch] | None = None,
         prove: Callable[[Running], None] | None = None,
         progress: ProgressFile | None = None,
         smoke: bool = True,
     ) -> None:
         self._session, self._console, self.launches = session, session.console, launches_so_far
         self._launch_for, self._prove, self._progress = launch_for or session.launch_for, prove, progress
-        self._smoke = smoke and (session.settings.verify != "none" or bool(prove))
+        self._smoke = smoke and (session.safe_options.verify != "none" or bool(prove))
         earlier = progress.load(session.machine.setup.card) if progress else None
         self._failed_before = bool(earlier and earlier.verdict)
         self._running: Running | None = None
@@ -123,27 +125,32 @@ class ProcessLauncher:
                 self.save_log()
             self._session.turn.give_up()
 
-    def launch(self, knobs: Knobs, history: Sequence[Attempt], objection: Objection = lambda *_: None) -> Attempt:
-        session, settings = self._session, self._session.settings
+    def launch(
+        self, settings: VllmSettings, history: Sequence[Attempt], rejection_check: RejectionCheck = lambda *_: None
+    ) -> Attempt:
+        session, safe_options = self._session, self._session.safe_options
         if session.job:
             session.job.raise_if_ended()
-        session.take_turn(knobs)
+        session.take_turn(settings)
         self.launches += 1
-        changed = messages.settings_of(knobs, session.typed)
+        changed = messages.settings_of(settings, session.typed)
         self._console.tell(AttemptEvent(attempt=self.launches, settings=changed))
         session.log.begin(self.launches)
-        note, live_log = LastNote(session.store, session.fingerprint), self._divert_output() if settings.quiet else None
-        server = Server(self._launch_for(knobs), self._console, session.signals, note, live_log, session.job)
+        note, live_log = (
+            OomKillMarker(session.store, session.fingerprint),
+            self._divert_output() if safe_options.quiet else None,
+        )
+        server = Server(self._launch_for(settings), self._console, session.signals, note, live_log, session.job)
         card = self.setup.card
-        watch = HostWatch(server, bool(card and card.unified and settings.host_reserve != 0))
-        running = self._running = Running(server, self.launches, knobs, list(history), self.setup, watch)
+        watch = HostWatch(server, bool(card and card.unified and safe_options.host_reserve != 0))
+        running = self._running = Running(server, self.launches, settings, list(history), self.setup, watch)
 
-        has_cuts_to_weigh = knobs != session.permitted
+        has_cuts_to_weigh = settings != session.permitted
 
-        def objection_to(seen: Diagnosis, engine_is_ready: bool) -> Diagnosis | None:
-            start = Attempt(knobs, seen, running.card, Outcome.CAME_UP)
+        def why_rejected(seen: Diagnosis, engine_is_ready: bool) -> Diagnosis | None:
+            start = Attempt(settings, seen, running.card, Outcome.CAME_UP)
             return self._console.despite_faults(
-                lambda: objection(start, engine_is_ready), None, "this start is kept as it is"
+                lambda: rejection_check(start, engine_is_ready), None, "this start is kept as it is"
             )
 
         def while_starting(seen: Diagnosis) -> Diagnosis | None:
@@ -153,7 +160,7 @@ class ProcessLauncher:
             if takes_that_moment := engine_is_ready and has_cuts_to_weigh:
                 has_cuts_to_weigh = False
                 server.freeze()
-            if found := objection_to(seen, engine_is_ready):
+            if found := why_rejected(seen, engine_is_ready):
                 server.freeze()
             elif takes_that_moment:
                 server.thaw()
@@ -161,14 +168,14 @@ class ProcessLauncher:
 
         def start(server: Server) -> Ready:
             ready = wait_until_ready(server, smoke=self._smoke)
-            if found := objection_to(ready.seen, True):
+            if found := why_rejected(ready.seen, True):
                 raise Abort(diagnosis=found)
             return ready
 
         try:
             release = running.machine_setup.release
             with ProgressDisplay(self._console, self.launches, lambda: server.transcript.position, release) as progress:
-                guard = StartGuard(server, settings.stall_timeout, while_starting)
+                guard = StartGuard(server, safe_options.stall_timeout, while_starting)
                 running.ready = server.run(start, guard, watch.while_starting)
                 running.came_up = True
                 self._learn_from(running)
@@ -224,11 +231,11 @@ class ProcessLauncher:
 
     def _clear_away(self) -> None:
         running, self._running = self.running, None
-        wait_for_our_memory(self._session.machine, running.knobs, running.card, running.server.tree.members.ever)
+        wait_for_our_memory(self._session.machine, running.settings, running.card, running.server.tree.members.ever)
 
     def _report_failure(self, ended: Ended, found: Diagnosis, served_seconds: float | None) -> None:
         running, text = self.running, ""
-        attempt = Attempt(running.knobs, found)
+        attempt = Attempt(running.settings, found)
         if served_seconds is None:
             self.save_log()
         else:
@@ -265,46 +272,46 @@ class ProcessLauncher:
         if self._session.rehearsal:
             self._session.rehearsal.require_the_cards_own_failure(found, running.server.transcript.text())
         if found.stage in (Stage.FREE_MEMORY, Stage.PROFILING_RACE):
-            wait_while_memory_is_released(self._session.machine, running.knobs)
+            wait_while_memory_is_released(self._session.machine, running.settings)
         outcome = Outcome.STALLED if ended.stalled else Outcome.WENT_DOWN if running.came_up else Outcome.FAILED
-        attempt = Attempt(running.knobs, found, running.card, outcome, served_length)
+        attempt = Attempt(running.settings, found, running.card, outcome, served_length)
         return Failed(attempt, ended.exit_code, served_seconds)
 
     def without_a_choice(self, failure: Failed, error: Exception) -> Remedy:
         found, fault = failure.attempt.diagnosis, fault_in_words(error)
         if failure.served_seconds is not None and found.stage.is_memory:
-            return Remedy(failure.attempt.knobs, f"the same settings again, because of {fault}")
+            return Remedy(failure.attempt.settings, f"the same settings again, because of {fault}")
         message = f"attempt {self.launches} {found.summary()}\nno remedy could be chosen, because of {fault}"
         raise SafeserveError(message, Exit.MEMORY if found.stage.is_memory else failure.exit_code)
 
     def retrying(self, history: Sequence[Attempt], remedy: Remedy) -> None:
         if self._progress:
-            self._progress.save(self.setup.card, list(history), remedy.knobs, None)
+            self._progress.save(self.setup.card, list(history), remedy.settings, None)
         messages.say_remedy(self._console, f"attempt {self.launches} {history[-1].diagnosis.summary()}", remedy)
 
     def _verdict(self, end: GaveUp) -> SafeserveError:
         session, last, card = self._session, end.failure.attempt, self.setup.card
         found, code = last.diagnosis, Exit.MEMORY.value
         heading = f"attempt {self.launches} {found.summary()}"
-        ways_out = end.outcome.ways_out if isinstance(end.outcome, DeadEnd) else ()
+        ways_out = end.outcome.ways_out if isinstance(end.outcome, NoRemedy) else ()
         if last.stalled:
             lines = [f"attempt {self.launches} stalled: {found.cause}", "To wait longer, see --safe-stall-timeout."]
             code = Exit.STALL
         elif isinstance(end.outcome, Remedy) and end.outcome.ways_out:
-            instead = DeadEnd(end.because, ways_out := end.outcome.ways_out)
+            instead = NoRemedy(end.because, ways_out := end.outcome.ways_out)
             lines = [
                 heading,
                 "giving up:",
-                *messages.dead_end(session.machine, session.invocation, instead, last.knobs),
+                *messages.dead_end(session.machine, session.invocation, instead, last.settings),
             ]
         elif isinstance(end.outcome, Remedy):
-            command = session.invocation.printed(end.outcome.knobs)
+            command = session.invocation.printed(end.outcome.settings)
             lines = [heading, f"giving up: {end.because}. The next thing to try:", f"  {command}"]
-            flags = changed_words(session.invocation.command, session.typed, end.outcome.knobs)
-            ways_out = (WayOut(f"the next thing to try: {command}", tuple(flags)),)
+            flags = changed_words(session.invocation.command, session.typed, end.outcome.settings)
+            ways_out = (Suggestion(f"the next thing to try: {command}", tuple(flags)),)
             code = code if any(attempt.diagnosis.stage.is_memory for attempt in end.history) else Exit.FAILED
             if self._progress and not session.ranks_must_agree:
-                self._progress.save(card, list(end.history), end.outcome.knobs, None)
+                self._progress.save(card, list(end.history), end.outcome.settings, None)
         elif found.stage in (Stage.NOT_MEMORY, Stage.HOST_MEMORY, Stage.SHM):
             lines = [f"{heading}, so it is not retried:", f"  {found.cause}", *(way.text for way in ways_out)]
             code = code if found.stage.is_memory else end.failure.exit_code

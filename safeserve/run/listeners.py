@@ -21,17 +21,17 @@ from safeserve.report.history import History, seconds_already_down
 from safeserve.report.listening import EventsFile
 from safeserve.report.systemd import SOCKET_VARIABLE, Systemd
 from safeserve.run.invocation import Invocation
-from safeserve.settings import MetricsTarget, Settings, options_given
+from safeserve.safe_options import MetricsTarget, SafeOptions, options_given
 from safeserve.units import duration
 
 
-def open_files(console: Console, settings: Settings) -> None:
+def open_files(console: Console, safe_options: SafeOptions) -> None:
     """These come first, so that they also hear of a command that is refused."""
-    console.termination_log.path = settings.termination_log or console.termination_log.path
+    console.termination_log.path = safe_options.termination_log or console.termination_log.path
     try:
-        console.listeners += [EventsFile(settings.events, console.stderr)] if settings.events else []
+        console.listeners += [EventsFile(safe_options.events, console.stderr)] if safe_options.events else []
     except OSError as error:
-        console.warn(f"cannot write events to {settings.events}: {reason(error)}")
+        console.warn(f"cannot write events to {safe_options.events}: {reason(error)}")
 
 
 def open_archives(console: Console, store: Store, invocation: Invocation, job: str, words: Sequence[str]) -> AttemptLog:

@@ -1,6 +1,6 @@
 """Putting the heaviest load that its settings admit on a server that is up on a private port."""
 
-from safeserve.engine.knobs import number
+from safeserve.engine.vllm_settings import number
 from safeserve.probes.stress import Bounds, Stress
 from safeserve.run import messages, saving
 from safeserve.run.launcher import Running
@@ -13,11 +13,11 @@ _DEFAULT_LOGPROBS, _MOST_LOGPROBS = 20, 100  # vLLM's default limit, and the mos
 
 
 def stress(session: Session, running: Running) -> None:
-    setup, got, knobs, command = running.setup, saving.served(running), running.knobs, session.invocation.command
-    limits, settings = setup.limits(knobs), session.settings
+    setup, got, settings, command = running.setup, saving.served(running), running.settings, session.invocation.command
+    limits, safe_options = setup.limits(settings), session.safe_options
     session.console.say(f"attempt {running.number} is up on a private port{messages.capacity(got)}")
-    length = got.max_model_len or settings.min_len
-    is_text_only = knobs.text_only or (session.rehearsal and session.rehearsal.leaves_out_media)
+    length = got.max_model_len or safe_options.min_len
+    is_text_only = settings.text_only or (session.rehearsal and session.rehearsal.leaves_out_media)
     sees = (setup.shape.vision or "encoder_tokens" in running.ready.seen.figures) and not is_text_only
     logprobs = number(command, "max-logprobs", int, -1)
     bounds = Bounds(
@@ -27,13 +27,13 @@ def stress(session: Session, running: Running) -> None:
         cache_tokens=int(got.max_concurrency * length) if got.max_concurrency else got.kv_cache_tokens,
         vocab=min(setup.shape.vocab, _USUAL_VOCABULARY) if setup.model else _SMALLEST_VOCABULARY,
         logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),
-        images=(knobs.media_limit or 1) if sees else 0,
-        prompt_logprobs=settings.stress_prompt_logprobs,
+        images=(settings.media_limit or 1) if sees else 0,
+        prompt_logprobs=safe_options.stress_prompt_logprobs,
         # The cache is allocated whole at the start, and on an emulated card nothing is written to it.
         fills_cache=not session.rehearsal,
     )
     report = running.server.run(
-        Stress(running.ready, bounds, settings.stress_seconds), running.host_watch.while_starting
+        Stress(running.ready, bounds, safe_options.stress_seconds), running.host_watch.while_starting
     )
     # An emulated card's speed means nothing.
     running.stress = report.model_copy(update={"tokens_per_second": 0}) if session.rehearsal else report

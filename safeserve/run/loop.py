@@ -7,12 +7,12 @@ from typing import NoReturn, Protocol
 from tenacity import retry, retry_if_exception_type
 
 from safeserve.budget.setup import Setup
-from safeserve.diagnosis.stages import Diagnosis, Part, Stage
-from safeserve.engine.knobs import Knobs
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Intended
 from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
-from safeserve.remedies.types import Attempt, DeadEnd, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Policy, Remedy
 
 # A server that has run for this long earns its restarts back.
 HEALTHY_SECONDS = 3600
@@ -20,7 +20,7 @@ HEALTHY_SECONDS = 3600
 _SPARE_LAUNCHES = 2
 
 # Given a start that has not failed, and whether its engine is ready: why it should be ended all the same.
-Objection = Callable[[Attempt, bool], Diagnosis | None]
+RejectionCheck = Callable[[Attempt, bool], Diagnosis | None]
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Failed(Intended):
 class GaveUp(Intended):
     failure: Failed
     history: Sequence[Attempt]
-    outcome: Remedy | DeadEnd
+    outcome: Remedy | NoRemedy
     because: str = ""  # why a remedy that exists is not applied
 
 
@@ -49,7 +49,7 @@ class Launcher(Protocol):
     def pause_seconds(self) -> float:
         """Between a failure and the next launch."""
 
-    def launch(self, knobs: Knobs, history: Sequence[Attempt], objection: Objection) -> Attempt:
+    def launch(self, settings: VllmSettings, history: Sequence[Attempt], rejection_check: RejectionCheck) -> Attempt:
         """Returns once a server has been proved. Raises Failed."""
 
     def retrying(self, history: Sequence[Attempt], remedy: Remedy) -> None:
@@ -64,9 +64,9 @@ class Loop:
     """Holds the history of one run, across restarts too, so that nothing learnt is lost."""
 
     launcher: Launcher
-    permitted: Knobs
+    permitted: VllmSettings
     policy: Policy
-    knobs: Knobs  # for the next launch
+    settings: VllmSettings  # for the next launch
     history: list[Attempt] = field(default_factory=list)
     ranks_must_agree: bool = False
 
@@ -81,13 +81,13 @@ class Loop:
         def launch() -> Attempt:
             self._launches_left, self._has_weighed_cuts = self._launches_left - 1, False
             try:
-                started = self.launcher.launch(self.knobs, self.history, self._objection)
+                started = self.launcher.launch(self.settings, self.history, self._rejection_check)
                 return serve() if serve else started
             except Failed as failure:
                 self.history.append(failure.attempt)
                 remedy = self._remedy_for(failure, attempts, restarts)
                 self.launcher.retrying(self.history, remedy)
-                self.knobs = remedy.knobs
+                self.settings = remedy.settings
                 raise
 
         self._launches_left = attempts
@@ -102,7 +102,7 @@ class Loop:
             remedy = choose(self.launcher.setup, self.permitted, self.policy, self.history)
         except Exception as error:
             remedy = self.launcher.without_a_choice(failure, error)
-        if isinstance(remedy, DeadEnd):
+        if isinstance(remedy, NoRemedy):
             raise GaveUp(failure, self.history, remedy)
         if self.ranks_must_agree:
             because = "every node must use the same settings, so none is changed on this one alone"
@@ -114,10 +114,10 @@ class Loop:
             return remedy
         raise GaveUp(failure, self.history, remedy, because)
 
-    def _objection(self, start: Attempt, engine_is_ready: bool) -> Diagnosis | None:
+    def _rejection_check(self, start: Attempt, engine_is_ready: bool) -> Diagnosis | None:
         if self.ranks_must_agree:
             return None
-        if short := shortfall_in_log(self.launcher.setup, self.policy, self.permitted, start.knobs, start.diagnosis):
+        if short := shortfall_in_log(self.launcher.setup, self.policy, self.permitted, start.settings, start.diagnosis):
             return short
         measured = engine_is_ready and "max_concurrency" in start.diagnosis.figures
         if not measured or self._has_weighed_cuts or self._launches_left < _SPARE_LAUNCHES:
@@ -126,4 +126,4 @@ class Loop:
         history = [*self.history, start]
         if not needless_cuts(self.launcher.setup, self.permitted, self.policy, history):
             return None
-        return replace(start.diagnosis, stage=Stage.NONE, part=Part.REJECTED)
+        return replace(start.diagnosis, stage=Stage.NONE, part=FailureDetail.REJECTED)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from safeserve.emulator.weightless import dummy_weights, has_tokenizer
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import AUTO, Knobs
+from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.errors import UsageError
 from safeserve.planning.launched import Launched
 from safeserve.process.server import Launch
@@ -25,15 +25,15 @@ def search(session: Session, launcher: ProcessLauncher) -> tuple[Launched, Runni
     permitted = session.permitted
     with launcher.supervising():
         try:
-            Loop(launcher, permitted, session.settings.policy, permitted).run(session.settings.attempts)
+            Loop(launcher, permitted, session.safe_options.policy, permitted).run(session.safe_options.attempts)
         except GaveUp as end:
             if not is_about_gpu_bytes(end.failure.attempt):
                 raise
             return Launched(end.history, end.outcome), None
         running = launcher.stop()
-    has_our_auto = running.knobs.max_model_len == AUTO != permitted.max_model_len
-    knobs = saving.resolved(running, session.settings.min_len) if has_our_auto else running.knobs
-    return Launched(running.attempts, Remedy(knobs, "")), running
+    has_our_auto = running.settings.max_model_len == AUTO != permitted.max_model_len
+    settings = saving.resolved(running, session.safe_options.min_len) if has_our_auto else running.settings
+    return Launched(running.attempts, Remedy(settings, "")), running
 
 
 def measure(session: Session) -> Launched:
@@ -48,8 +48,8 @@ def measure(session: Session) -> Launched:
     if folder.is_dir() and not has_tokenizer(folder):
         flags["skip-tokenizer-init"] = True
 
-    def launch_for(knobs: Knobs) -> Launch:
-        return session.private_launch(session.invocation.command_for(knobs, flags), knobs, has_dummy_weights=True)
+    def launch_for(settings: VllmSettings) -> Launch:
+        return session.private_launch(session.invocation.command_for(settings, flags), settings, has_dummy_weights=True)
 
     session.console.say("measuring: starting vLLM with dummy weights, on a private port")
     session.machine.read_model(use_hub=True)
@@ -57,6 +57,6 @@ def measure(session: Session) -> Launched:
     if running:
         saving.save_measurement(session, running)
         if not saved_profiles.usable(session):
-            knobs = saving.resolved(running, session.settings.min_len)
-            saving.save_profile(session, running, knobs, " with dummy weights")
+            settings = saving.resolved(running, session.safe_options.min_len)
+            saving.save_profile(session, running, settings, " with dummy weights")
     return launched

@@ -16,9 +16,9 @@ def excess_bytes(session: Session, running: Running) -> float:
 
     PyTorch keeps the memory that it has once needed, so after a load this is about its peak.
     """
-    if session.rehearsal or not (limit := session.settings.memory.bytes_of(running.card)):
+    if session.rehearsal or not (limit := session.safe_options.memory.bytes_of(running.card)):
         return 0
-    (now := replace(session.machine)).read_gpus(running.knobs)  # The session keeps the GPUs as they were before.
+    (now := replace(session.machine)).read_gpus(running.settings)  # The session keeps the GPUs as they were before.
     ours = {process.pid for process in running.server.tree.members.alive()}
     held = (sum(one.used_bytes or 0 for one in gpu.holders or () if one.pid in ours) for gpu in now.gpus)
     return max(0, max(held, default=0) - limit)
@@ -26,7 +26,7 @@ def excess_bytes(session: Session, running: Running) -> float:
 
 def warn_of_excess(session: Session, excess: float) -> None:
     if excess:
-        limit = f"--safe-memory {session.settings.memory.text}"
+        limit = f"--safe-memory {session.safe_options.memory.text}"
         session.console.warn(f"the server has taken {size(excess)} more than {limit}; give a limit that much lower")
 
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from safeserve.budget.setup import Setup
-from safeserve.engine.knobs import AUTO, Knobs
-from safeserve.errors import WayOut
+from safeserve.engine.vllm_settings import AUTO, VllmSettings
+from safeserve.errors import Suggestion
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.other_servers import advice_to_cap
 from safeserve.profiles.record import Record, Served
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
 from safeserve.remedies.proof import CERTAIN_FAILURES
-from safeserve.remedies.types import Attempt, DeadEnd, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 from safeserve.report.console import Console
 from safeserve.report.events import ChangeInEvent, RemedyEvent
 from safeserve.run.invocation import Invocation
@@ -25,8 +25,11 @@ def predicted(attempt: Attempt, subject: str) -> str:
     return f"{subject} {CERTAIN_FAILURES[attempt.diagnosis.stage]}"
 
 
-def settings_of(knobs: Knobs, unlike: Knobs) -> dict[str, Any]:
-    return {knob: "auto" if (value := getattr(knobs, knob)) == AUTO else value for knob in unlike.differences(knobs)}
+def settings_of(settings: VllmSettings, unlike: VllmSettings) -> dict[str, Any]:
+    return {
+        setting: "auto" if (value := getattr(settings, setting)) == AUTO else value
+        for setting in unlike.differences(settings)
+    }
 
 
 def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
@@ -38,8 +41,10 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     console.tell(RemedyEvent(text="\n".join(lines), why=heading or remedy.why, changes=changes))
 
 
-def say_differences(console: Console, setup: Setup, before: Knobs, knobs: Knobs, history: Sequence[Attempt]) -> None:
-    for change in describe(learn(setup, history), before, knobs):
+def say_differences(
+    console: Console, setup: Setup, before: VllmSettings, settings: VllmSettings, history: Sequence[Attempt]
+) -> None:
+    for change in describe(learn(setup, history), before, settings):
         console.say(f"  {change}")
 
 
@@ -48,11 +53,11 @@ def say_when_cuts_lapse(console: Console, record: Record) -> None:
         console.say("\n".join(f"  {line}" for line in (*record.cut_conditions.in_words(), UNDO)))
 
 
-def ways_out(machine: Machine, end: DeadEnd, permitted: Knobs) -> tuple[WayOut, ...]:
-    return (*map(WayOut, advice_to_cap(machine.gpus_for(permitted))), *end.ways_out)
+def ways_out(machine: Machine, end: NoRemedy, permitted: VllmSettings) -> tuple[Suggestion, ...]:
+    return (*map(Suggestion, advice_to_cap(machine.gpus_for(permitted))), *end.ways_out)
 
 
-def dead_end(machine: Machine, invocation: Invocation, end: DeadEnd, permitted: Knobs) -> Iterator[str]:
+def dead_end(machine: Machine, invocation: Invocation, end: NoRemedy, permitted: VllmSettings) -> Iterator[str]:
     """Its commands start from what is `permitted`, so that they stay within --safe-memory."""
     yield f"  {end.reason}"
     for gpu in machine.gpus_for(permitted):

@@ -11,7 +11,7 @@ from safeserve.emulator.machine import Cards
 from safeserve.files import reason
 from safeserve.planning.launched import Launched
 from safeserve.remedies.guesses import is_about_gpu_bytes
-from safeserve.remedies.types import DeadEnd, Remedy
+from safeserve.remedies.types import NoRemedy, Remedy
 from safeserve.run.containing import why_not_with_dummy_weights
 from safeserve.run.emulated_launches import Rehearsal
 from safeserve.run.launcher import ProcessLauncher, Running
@@ -30,8 +30,8 @@ _NOT_ISOLATED = (
 
 
 def _announce(session: Session, rehearsal: Rehearsal) -> None:
-    setup, knobs, console, card = session.machine.setup, session.typed, session.console, rehearsal.card.kind
-    layers, ranks = 0 if knobs.eager else setup.shape.layers, setup.ranks(knobs)
+    setup, settings, console, card = session.machine.setup, session.typed, session.console, rehearsal.card.kind
+    layers, ranks = 0 if settings.eager else setup.shape.layers, setup.ranks(settings)
     minutes = max(1, round(ranks * (_LAUNCH_SECONDS + _SECONDS_FOR_A_LAYER * layers) / 60))
     console.say(
         f"rehearsing vLLM {setup.release} with dummy weights, "
@@ -90,7 +90,7 @@ def rehearse_unchanged(session: Session) -> Launched:
         try:
             launcher.launch(session.typed, [])
         except Failed as failure:
-            end = GaveUp(failure, [failure.attempt], DeadEnd(""))
+            end = GaveUp(failure, [failure.attempt], NoRemedy(""))
             if not is_about_gpu_bytes(failure.attempt):
                 raise end from None
             return Launched(end.history, end.outcome)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Phase, Stage
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import AUTO, Knobs, read_knobs
+from safeserve.engine.vllm_settings import AUTO, VllmSettings, read_settings
 from safeserve.errors import UsageError
 from safeserve.planning.ceilings import Origin
 from safeserve.profiles.conditions import Conditions, Surroundings
 from safeserve.profiles.record import Record, limits_of, meaning
 from safeserve.profiles.store import Profile
-from safeserve.remedies.learn import informed
+from safeserve.remedies.learn import with_logged_defaults
 from safeserve.remedies.neighbours import held_by_others
 from safeserve.remedies.types import Attempt, Policy
 from safeserve.run.session import Session
@@ -34,7 +34,7 @@ def conditions_of(setup: Setup, attempts: Sequence[Attempt], then: Surroundings,
     limits = [int(found.figures.get("host_limit_bytes", then.host_limit_bytes)) for found in short_of_ram]
     shares_ram = bool(short_of_ram or (setup.card and setup.card.unified))
     return Conditions(
-        neighbour_bytes=held_by_others(informed(setup, attempts), attempts),
+        neighbour_bytes=held_by_others(with_logged_defaults(setup, attempts), attempts),
         host_used_bytes=then.host_used_bytes if is_cut and shares_ram else 0,
         host_limit_bytes=max(limits, default=0),
         incident=then.time if any(map(is_incident, attempts)) else None,
@@ -48,7 +48,7 @@ def drift(session: Session, record: Record) -> list[str]:
 
 def usable(session: Session) -> list[Profile]:
     """Those that were made for this command on this machine and still apply. The one to start from comes first."""
-    if not session.uses_store or session.settings.pinned_under:
+    if not session.uses_store or session.safe_options.pinned_under:
         return []
     store, fingerprint = session.store, session.fingerprint
     # A file is named by the command as it was spelled. Without one, another spelling of the same values will do.
@@ -79,41 +79,43 @@ def named_record_made_here(session: Session) -> Record | None:
 
 def adopt_recorded_options(session: Session) -> None:
     """A named profile is tuned again for the workload and the limits that it was made for, unless they are given."""
-    named, settings = session.invocation.named_profile, session.settings
+    named, safe_options = session.invocation.named_profile, session.safe_options
     if not (named and named.record):
         return
     defaults, recorded = limits_of(Policy()), named.record.fingerprint.policy
     options = {name: text for name, text in recorded.items() if text != defaults.get(name, text)}
-    if options := {name: text for name, text in options.items() if not settings.was_given(name)}:
-        session.settings = settings.with_options(options, f"the record of {named.path}")
+    if options := {name: text for name, text in options.items() if not safe_options.was_given(name)}:
+        session.safe_options = safe_options.with_options(options, f"the record of {named.path}")
         kept = " ".join(f"{name} {text}" for name, text in options.items())
         session.console.say(f"keeping what {named.path} was made for: {kept}")
 
 
 def origin_of_typed(session: Session) -> Origin:
     """A named or exported profile is among what was typed, but safeserve may have chosen its sizes."""
-    settings, named = session.settings, session.invocation.named_profile
-    if settings.pinned_under:  # An export names the reserve unless the user's own size went first.
-        return Origin(sized_by_user=settings.host_reserve is None, has_run=settings.pinned_under == settings.memory)
+    safe_options, named = session.safe_options, session.invocation.named_profile
+    if safe_options.pinned_under:  # An export names the reserve unless the user's own size went first.
+        return Origin(
+            sized_by_user=safe_options.host_reserve is None, has_run=safe_options.pinned_under == safe_options.memory
+        )
     if not (named and named.record) or named.edited:
         return Origin.of_typed(session.typed)
     made_for, typed_now = named.record.fingerprint, {entry.name for entry in session.invocation.command.typed}
-    has_same_limit = meaning("--safe-memory", made_for.policy.get("--safe-memory", "all")) == settings.memory
+    has_same_limit = meaning("--safe-memory", made_for.policy.get("--safe-memory", "all")) == safe_options.memory
     return Origin(
         sized_by_user=any(flag in typed_now or f"--{flag}" in made_for.flags for flag in _SIZING_FLAGS),
         has_run=has_same_limit and bool(named_record_made_here(session)),
     )
 
 
-def knobs_of(session: Session, profile: Profile) -> Knobs | None:
+def settings_in(session: Session, profile: Profile) -> VllmSettings | None:
     """Only what safeserve chose is taken from the file, so secrets and addresses stay as they are typed now."""
     assert profile.record
     try:
-        saved = read_knobs(Command.parse([], session.machine.setup.release, profile.config), profile.needs.variables)
+        saved = read_settings(Command.parse([], session.machine.setup.release, profile.config), profile.needs.variables)
     except UsageError as error:
         session.store.ignore(profile.path, f"{profile.path}: {error}")
         return None
-    chosen = [knob for knob in session.typed.differences(saved) if knob in profile.record.changed]
+    chosen = [setting for setting in session.typed.differences(saved) if setting in profile.record.changed]
     if profile.record.compiled_for_auto and not profile.edited:  # The number would make vLLM compile again.
         saved = replace(saved, max_model_len=AUTO)
-    return replace(session.permitted, **{knob: getattr(saved, knob) for knob in chosen})
+    return replace(session.permitted, **{setting: getattr(saved, setting) for setting in chosen})

@@ -12,10 +12,10 @@ from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import AUTO, FLAGS, Knobs
 from safeserve.engine.release import Sizing
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.variables import engine_variables
+from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings
 from safeserve.files import DESCRIPTOR_PATH
 from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, render
@@ -37,13 +37,13 @@ _NEEDS_WARM_CACHE = "this context fits once vLLM has compiled: keep its compile 
 
 
 def served(running: Running) -> Served:
-    figures, setup, knobs = running.ready.seen.figures, running.setup, running.knobs
-    sizes = [knobs.kv_cache_bytes, figures.get("kv_cache_bytes")]
-    if setup.sizing(knobs) is not Sizing.EXTENSIBLE:  # There, "available" is only a ceiling.
+    figures, setup, settings = running.ready.seen.figures, running.setup, running.settings
+    sizes = [settings.kv_cache_bytes, figures.get("kv_cache_bytes")]
+    if setup.sizing(settings) is not Sizing.EXTENSIBLE:  # There, "available" is only a ceiling.
         sizes.append(figures.get("available_kv_bytes"))
-    if not any(sizes) and setup.model and not unmodelled(setup, knobs):
-        sizes.append(figures.get("kv_blocks", 0) * cache_layout(setup, knobs).block_bytes)
-    length = figures.get("final_len") or (None if knobs.max_model_len == AUTO else setup.limits(knobs).length)
+    if not any(sizes) and setup.model and not unmodelled(setup, settings):
+        sizes.append(figures.get("kv_blocks", 0) * cache_layout(setup, settings).block_bytes)
+    length = figures.get("final_len") or (None if settings.max_model_len == AUTO else setup.limits(settings).length)
     return Served(
         max_model_len=int(length) if length else None,
         max_concurrency=figures.get("max_concurrency"),
@@ -52,30 +52,30 @@ def served(running: Running) -> Served:
     )
 
 
-def resolved(running: Running, min_len: int) -> Knobs:
-    """The knobs with a number for the context."""
-    length, knobs = served(running).max_model_len, running.knobs
+def resolved(running: Running, min_len: int) -> VllmSettings:
+    """The settings with a number for the context."""
+    length, settings = served(running).max_model_len, running.settings
     full = running.setup.default_length
-    if length and knobs.max_model_len == AUTO and length != full:
+    if length and settings.max_model_len == AUTO and length != full:
         # vLLM has compiled for the whole context, so it will compile again for this one.
         length = max(with_slack(length_when_compiling(running.setup, running.attempts, length)), min(length, min_len))
-    return replace(knobs, max_model_len=length) if length and knobs.max_model_len in (None, AUTO) else knobs
+    return replace(settings, max_model_len=length) if length and settings.max_model_len in (None, AUTO) else settings
 
 
-def chosen(before: Knobs, running: Running, knobs: Knobs) -> list[str]:
-    """The knobs that safeserve decided, as opposed to defaults that were merely written out."""
+def chosen(before: VllmSettings, running: Running, settings: VllmSettings) -> list[str]:
+    """The settings that safeserve decided, as opposed to defaults that were merely written out."""
     whole = before.max_model_len == AUTO or (
-        not before.max_model_len and knobs.max_model_len == running.setup.default_length
+        not before.max_model_len and settings.max_model_len == running.setup.default_length
     )
-    return [knob for knob in before.differences(knobs) if not (knob == "max_model_len" and whole)]
+    return [setting for setting in before.differences(settings) if not (setting == "max_model_len" and whole)]
 
 
-def reasons(before: Knobs, running: Running, knobs: Knobs) -> dict[str, str]:
+def reasons(before: VllmSettings, running: Running, settings: VllmSettings) -> dict[str, str]:
     """A comment for each flag that differs from what was asked."""
     attempts = running.attempts
     comments = {}
-    for change in describe(learn(running.setup, attempts), before, knobs):
-        changed_after = [a for a, b in pairwise(attempts) if change.knob in a.knobs.differences(b.knobs)]
+    for change in describe(learn(running.setup, attempts), before, settings):
+        changed_after = [a for a, b in pairwise(attempts) if change.knob in a.settings.differences(b.settings)]
         cause = ""
         if last := next((a for a in reversed(changed_after) if a.diagnosis.stage.is_memory), None):
             cause = ", but " + (
@@ -87,9 +87,9 @@ def reasons(before: Knobs, running: Running, knobs: Knobs) -> dict[str, str]:
 
 
 def profile_text(
-    invocation: Invocation, command: Command, knobs: Knobs, heading: str, comments: Mapping[str, str]
+    invocation: Invocation, command: Command, settings: VllmSettings, heading: str, comments: Mapping[str, str]
 ) -> str:
-    return render(command, invocation.needs(command, knobs), heading, comments)
+    return render(command, invocation.needs(command, settings), heading, comments)
 
 
 def _platform(setup: Setup) -> str | None:
@@ -109,7 +109,7 @@ def _conditions(session: Session, running: Running, earlier: Record | None, *, i
 
 def _reserve_in_force(session: Session) -> int | None:
     card = session.machine.setup.card
-    reserve = int(host_reserve_bytes(card, session.settings.policy))
+    reserve = int(host_reserve_bytes(card, session.safe_options.policy))
     is_overruled = reserve and saved_profiles.origin_of_typed(session).sized_by_user
     return reserve if card and card.unified and not is_overruled else None
 
@@ -126,10 +126,10 @@ def record_of(
     session.machine.read_downloaded_model()
     needs = Needs.read(text)
     set_variables = [variable.partition("=")[0] for variable in engine_variables(session.invocation.environ)]
-    is_ours = running.knobs.max_model_len == AUTO and "max_model_len" in changed
+    is_ours = running.settings.max_model_len == AUTO and "max_model_len" in changed
     attempts = [
         AttemptRecord(
-            settings=messages.settings_of(attempt.knobs, session.typed),
+            settings=messages.settings_of(attempt.settings, session.typed),
             stage=attempt.diagnosis.stage.value,
             summary=attempt.diagnosis.summary(),
         )
@@ -164,22 +164,22 @@ def record_of(
     )
 
 
-def save_profile(session: Session, running: Running, knobs: Knobs, how: str = "") -> Path | None:
+def save_profile(session: Session, running: Running, settings: VllmSettings, how: str = "") -> Path | None:
     console = session.console
     heading = (
         f"Written by safeserve: these settings booted vLLM {running.setup.release}{how}. They were not stress-tested."
     )
-    comments, length = reasons(session.typed, running, knobs), knobs.fixed_length
+    comments, length = reasons(session.typed, running, settings), settings.fixed_length
     needs_warm_cache = length and length_when_compiling(running.setup, running.attempts, length) < length
     if needs_warm_cache:
         comments["max-model-len"] = "; ".join(filter(None, [comments.get("max-model-len"), _NEEDS_WARM_CACHE]))
-    text = profile_text(session.invocation, session.invocation.command_for(knobs), knobs, heading, comments)
+    text = profile_text(session.invocation, session.invocation.command_for(settings), settings, heading, comments)
     earlier = next((one.record for one in saved_profiles.usable(session) if not one.stressed), None)
-    record = record_of(session, running, text, chosen(session.permitted, running, knobs), earlier)
+    record = record_of(session, running, text, chosen(session.permitted, running, settings), earlier)
     if path := session.store.save(text, record, session.invocation.named_files):
         console.say(f"saved the profile to {path}")
-        if knobs.max_model_len != record.served.max_model_len and record.served.max_model_len:
-            console.say(f"  its context is {knobs.max_model_len:,}, since the cache varies between starts")
+        if settings.max_model_len != record.served.max_model_len and record.served.max_model_len:
+            console.say(f"  its context is {settings.max_model_len:,}, since the cache varies between starts")
         if needs_warm_cache:
             console.say(f"  {_NEEDS_WARM_CACHE}")
         if record.cut_conditions != Conditions():
@@ -191,10 +191,10 @@ def save_profile(session: Session, running: Running, knobs: Knobs, how: str = ""
 
 def save_measurement(session: Session, running: Running) -> None:
     """Not with pinned bytes, where vLLM measures nothing, nor beside a neighbour, which its figures may include."""
-    if running.knobs.kv_cache_bytes or held_by_others(running.setup, running.attempts):
+    if running.settings.kv_cache_bytes or held_by_others(running.setup, running.attempts):
         return
-    (now := replace(session.machine)).read_gpus(running.knobs)  # The session keeps the card as it was before.
-    have_arrived = now.held_bytes(running.knobs, besides=running.server.tree.members.ever) > NEIGHBOUR_BYTES
+    (now := replace(session.machine)).read_gpus(running.settings)  # The session keeps the card as it was before.
+    have_arrived = now.held_bytes(running.settings, besides=running.server.tree.members.ever) > NEIGHBOUR_BYTES
     if served(running).kv_cache_bytes and not have_arrived:
         MeasurementFile(session.store, session.machine).save(running.attempt)
 

@@ -23,7 +23,7 @@ _TUNE_AGAIN = "The server counts as degraded until you run `safeserve tune` agai
 
 
 def _must_tune_first(session: Session) -> bool:
-    if session.settings.verify != "stress":
+    if session.safe_options.verify != "stress":
         return False
     saved_profiles.adopt_recorded_options(session)
     permit(session)
@@ -42,9 +42,9 @@ def _start(session: Session) -> Start:
 def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: None) -> None:
     """Ends with Stopped or SafeserveError, or with JobEnded if the session has a job."""
     start, console = _start(session), session.console
-    settings = session.settings
+    safe_options = session.safe_options
     intent = console.despite_faults(
-        lambda: intent_of(session, start), Intent(start.knobs), "no pinned profile is checked"
+        lambda: intent_of(session, start), Intent(start.settings), "no pinned profile is checked"
     )
     if intent.untested_because:
         console.warn(f"{intent.untested_because}. {_TUNE_AGAIN}")
@@ -54,13 +54,13 @@ def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: No
 
     def serve_until_failure() -> NoReturn:
         running = launcher.running
-        named = saved_profiles.named_as_it_was_saved(session) if running.knobs == session.typed else None
-        announce(session, running, intent, (start.profile if running.knobs == start.knobs else None) or named)
+        named = saved_profiles.named_as_it_was_saved(session) if running.settings == session.typed else None
+        announce(session, running, intent, (start.profile if running.settings == start.settings else None) or named)
         launcher.save_log()
         when_ready(running)
         since = time.monotonic()
         try:
-            health = HealthWatch(running.server, is_monitored=bool(settings.metrics))
+            health = HealthWatch(running.server, is_monitored=bool(safe_options.metrics))
             guards = running.host_watch.while_serving, LimitWatch(session, running)
             running.server.run(health, *guards, tick=_TICK_SECONDS)
         except Ended as ended:
@@ -69,6 +69,8 @@ def serve(session: Session, when_ready: Callable[[Running], None] = lambda _: No
             )
             raise launcher.failed(ended, length, time.monotonic() - since) from None
 
-    loop = Loop(launcher, session.permitted, settings.policy, start.knobs, start.history, session.ranks_must_agree)
+    loop = Loop(
+        launcher, session.permitted, safe_options.policy, start.settings, start.history, session.ranks_must_agree
+    )
     with launcher.supervising():
-        loop.run(settings.attempts, serve_until_failure, settings.restarts)
+        loop.run(safe_options.attempts, serve_until_failure, safe_options.restarts)

@@ -11,8 +11,8 @@ from safeserve.budget.setup import Setup
 from safeserve.engine import shell
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.knobs import FLAGS, Knobs, label_of
 from safeserve.engine.secrets import VARIABLES
+from safeserve.engine.vllm_settings import FLAGS, VllmSettings, label_of
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
 from safeserve.preflight.config_file import parse_config
@@ -42,17 +42,17 @@ _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this serve
 
 
 def _larger_limits(session: Session, setup: Setup, held: Running, history: list[Attempt]) -> Remedy | None:
-    problem = Problem.of(setup, session.permitted, session.settings.policy, history)
+    problem = Problem.of(setup, session.permitted, session.safe_options.policy, history)
     bolder = better_settings(problem, held.attempt, _SPARE_LAUNCH_PRICE)
-    return Remedy(bolder, "", describe(problem.costs, held.knobs, bolder)) if bolder else None
+    return Remedy(bolder, "", describe(problem.calibrated, held.settings, bolder)) if bolder else None
 
 
 def _search_under_load(session: Session, start: Start) -> tuple[Running, list[Attempt], int]:
     """The best start that held, every attempt, and the number of launches."""
-    permitted, policy, attempts = session.permitted, session.settings.policy, session.settings.attempts
+    permitted, policy, attempts = session.permitted, session.safe_options.policy, session.safe_options.attempts
     launcher = ProcessLauncher(session, launch_for=session.private_launch_for, prove=partial(stress, session))
     with launcher.supervising():
-        Loop(launcher, permitted, policy, start.knobs, start.history).run(attempts)
+        Loop(launcher, permitted, policy, start.settings, start.history).run(attempts)
         history = (held := launcher.stop()).attempts
         # One launch is kept back for the proof. A server that is not wanted at once can afford the others.
         while launcher.launches < attempts - 1 and held.history:
@@ -61,7 +61,7 @@ def _search_under_load(session: Session, start: Start) -> tuple[Running, list[At
                 break
             messages.say_remedy(session.console, "that held; trying to win some capacity back", remedy)
             try:
-                launcher.launch(remedy.knobs, history)
+                launcher.launch(remedy.settings, history)
                 history = (held := launcher.stop()).attempts
             except Failed as failure:
                 history = [*history, failure.attempt]
@@ -75,32 +75,32 @@ class _Proof:
 
     def __init__(self, session: Session, held: Running, folder: Path) -> None:
         self._session, self._held, self._candidate = session, held, folder / "candidate.yaml"
-        got, settings = saving.served(held), session.settings
+        got, safe_options = saving.served(held), session.safe_options
         cache, length = got.kv_cache_bytes, got.max_model_len
         cache = cache and max(1, cache - math.ceil(held.excess_bytes))
         whole = length == held.setup.limits(session.typed).length
         if session.rehearsal:  # vLLM will measure the real card, which is better than the emulator's figure for it.
-            cache, length = None, saving.resolved(held, settings.min_len).max_model_len
+            cache, length = None, saving.resolved(held, safe_options.min_len).max_model_len
         self.pinned, self._pinned_because = pin(
-            held.machine_setup, settings.policy, held.attempts, cache, length, whole
+            held.machine_setup, safe_options.policy, held.attempts, cache, length, whole
         )
         self.text = ""
 
-    def launch(self, knobs: Knobs) -> Launch:
+    def launch(self, settings: VllmSettings) -> Launch:
         invocation, held, commit = self._session.invocation, self._held, self._session.machine.files.commit
-        comments = {flag: why for knob, why in self._pinned_because.items() for flag in FLAGS[knob]}
-        cut = invocation.typed.differences(held.knobs) + self.pinned.differences(knobs)
-        remedied = {flag for knob in cut for flag in FLAGS[knob]}
-        remedied -= {"gpu-memory-utilization"} if knobs.kv_cache_bytes else set()
-        reasons = saving.reasons(invocation.typed, held, knobs)
+        comments = {flag: why for setting, why in self._pinned_because.items() for flag in FLAGS[setting]}
+        cut = invocation.typed.differences(held.settings) + self.pinned.differences(settings)
+        remedied = {flag for setting in cut for flag in FLAGS[setting]}
+        remedied -= {"gpu-memory-utilization"} if settings.kv_cache_bytes else set()
+        reasons = saving.reasons(invocation.typed, held, settings)
         comments |= {flag: why for flag, why in reasons.items() if flag in remedied}
         comments["revision"] = "the commit that was tested"
-        command = invocation.command_for(knobs, {"revision": commit} if commit else None)
-        self.text = saving.profile_text(invocation, command, knobs, self._heading, comments)
+        command = invocation.command_for(settings, {"revision": commit} if commit else None)
+        self.text = saving.profile_text(invocation, command, settings, self._heading, comments)
         config = parse_config(self._write_candidate(command), self._candidate.name)
         secrets = {variable: value for flag, variable in VARIABLES.items() if (value := command.text(flag))}
         plain = Command.parse(["--config", str(self._candidate)], command.release, config)
-        return self._session.private_launch(plain, knobs, secrets)
+        return self._session.private_launch(plain, settings, secrets)
 
     @property
     def _heading(self) -> str:
@@ -124,7 +124,7 @@ class _Proof:
 def _tune_in(session: Session, start: Start, folder: Path) -> tuple[Running, str]:
     """The launch that proved the pinned file, and that file's text."""
     held, history, launches = _search_under_load(session, start)
-    proof, settings = _Proof(session, held, folder), session.settings
+    proof, safe_options = _Proof(session, held, folder), session.safe_options
     session.machine.read_downloaded_model()
     session.console.say("pinning, and proving the pinned file with plain `vllm serve --config`")
     launcher = ProcessLauncher(
@@ -132,17 +132,17 @@ def _tune_in(session: Session, start: Start, folder: Path) -> tuple[Running, str
     )
     with launcher.supervising():
         # From here on the pinned values are the intent that remedies defend.
-        Loop(launcher, proof.pinned, settings.policy, proof.pinned).run(max(2, settings.attempts - launches))
+        Loop(launcher, proof.pinned, safe_options.policy, proof.pinned).run(max(2, safe_options.attempts - launches))
         proved = launcher.stop()
     return replace(proved, history=[*history, *proved.history]), proof.text
 
 
-def _summary(typed: Knobs, proof: Running, record: Record) -> Iterator[str]:
+def _summary(typed: VllmSettings, proof: Running, record: Record) -> Iterator[str]:
     yield "summary"
     for count, attempt in enumerate(record.attempts, 1):
         settings = ", ".join(f"{label_of(name)} {value}" for name, value in attempt.settings.items()) or "as asked"
         yield f"  attempt {count} ({settings}): {attempt.summary}"
-    if changes := describe(learn(proof.machine_setup, proof.attempts), typed, proof.knobs):
+    if changes := describe(learn(proof.machine_setup, proof.attempts), typed, proof.settings):
         yield "  asked -> got:"
         yield from (f"    {change.flag} {change.old} -> {change.new}" for change in changes)
     yield f"  capacity{messages.capacity(record.served)}"
@@ -181,7 +181,7 @@ def tune(session: Session, output: Path | None) -> Start:
             proof, text = _tune_in(session, start, Path(folder))
     except OSError as error:
         raise SafeserveError(f"cannot write the file to be proved: {reason(error)}") from None
-    record = saving.record_of(session, proof, text, invocation.typed.differences(proof.knobs))
+    record = saving.record_of(session, proof, text, invocation.typed.differences(proof.settings))
     console.say("\n".join(_summary(invocation.typed, proof, record)))
     if not (proof.stress and proof.stress.exercised):
         console.warn("the server took none of the load, so the profile is only known to boot")
@@ -206,4 +206,4 @@ def tune(session: Session, output: Path | None) -> Start:
         console.say(f"the pinned profile, which could not be saved:\n{text}")
     console.tell(TunedEvent(profile=str(saved) if saved else None, served=record.served.model_dump()))
     profile = Profile(path, text, {}, record) if path else None
-    return Start(proof.knobs, [], profile, is_tuned=True)
+    return Start(proof.settings, [], profile, is_tuned=True)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from safeserve.budget.estimate import CONTEXT_BYTES
+from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
 from safeserve.budget.setup import Card
 from safeserve.engine.fixed_flags import Address
-from safeserve.engine.knobs import Knobs
+from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.preflight import host
 from safeserve.preflight.machine import Machine
@@ -16,7 +16,7 @@ from safeserve.remedies.footprint import footprint_bytes
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.types import Policy
 from safeserve.report.console import Console
-from safeserve.settings import Settings
+from safeserve.safe_options import SafeOptions
 from safeserve.units import duration, size
 
 _POLL_SECONDS = 0.25
@@ -27,7 +27,11 @@ _RELEASE_PAUSE_SECONDS = 0.4
 
 
 def _wait(
-    machine: Machine, knobs: Knobs, has_room: Callable[[Card], bool], most_seconds: float, patience_seconds: float
+    machine: Machine,
+    settings: VllmSettings,
+    has_room: Callable[[Card], bool],
+    most_seconds: float,
+    patience_seconds: float,
 ) -> bool:
     """Until the card has room, the time is up, or no memory has come back for `patience_seconds`."""
     began = rose_at = time.monotonic()
@@ -39,39 +43,39 @@ def _wait(
         if (left := min(began + most_seconds, rose_at + patience_seconds) - now) <= 0:
             return False
         time.sleep(min(left, _POLL_SECONDS))
-        machine.read_gpus(knobs)
+        machine.read_gpus(settings)
     return True
 
 
-def wait_for_our_memory(machine: Machine, knobs: Knobs, before: Card | None, our_pids: set[int]) -> None:
+def wait_for_our_memory(machine: Machine, settings: VllmSettings, before: Card | None, our_pids: set[int]) -> None:
     """Until the card is as free as before a launch, or the next one would fail for the last one's sake."""
     if not before:
         return
-    known = {holder.pid for holder in machine.holders(knobs)} | our_pids
+    known = {holder.pid for holder in machine.holders(settings)} | our_pids
 
     def has_returned(card: Card) -> bool:
-        return card.free_bytes + machine.held_bytes(knobs, besides=known) >= before.free_bytes - NEIGHBOUR_BYTES // 4
+        return card.free_bytes + machine.held_bytes(settings, besides=known) >= before.free_bytes - NEIGHBOUR_BYTES // 4
 
-    machine.read_gpus(knobs)
-    _wait(machine, knobs, has_returned, math.inf, _RETURN_SECONDS)
+    machine.read_gpus(settings)
+    _wait(machine, settings, has_returned, math.inf, _RETURN_SECONDS)
 
 
-def wait_while_memory_is_released(machine: Machine, knobs: Knobs) -> None:
+def wait_while_memory_is_released(machine: Machine, settings: VllmSettings) -> None:
     """A server that was stopped a moment ago takes a few seconds to let go of the card."""
-    _wait(machine, knobs, lambda card: card.dedicated is not False, _RETURN_SECONDS, _RELEASE_PAUSE_SECONDS)
+    _wait(machine, settings, lambda card: card.dedicated is not False, _RETURN_SECONDS, _RELEASE_PAUSE_SECONDS)
 
 
-def _is_in_the_way(machine: Machine, typed: Knobs, policy: Policy) -> bool:
+def _is_in_the_way(machine: Machine, typed: VllmSettings, policy: Policy) -> bool:
     """Whether other processes hold memory that this start would take. A desktop is not going to leave."""
     setup, card = machine.setup, machine.setup.card
     holders = machine.holders(typed)
     if not card or (all(holder.graphics for holder in holders) and (holders or card.unified)):
         return False
     idle = replace(setup, card=replace(card, free_bytes=card.total_bytes))
-    knobs = within_ceilings(idle, typed, policy).knobs
-    wanted = setup.utilization(knobs) * card.total_bytes + CONTEXT_BYTES
-    if knobs.kv_cache_bytes and setup.model:
-        wanted = max(wanted, footprint_bytes(setup, knobs, knobs.kv_cache_bytes))
+    settings = within_ceilings(idle, typed, policy).settings
+    wanted = setup.utilization(settings) * card.total_bytes + CUDA_CONTEXT_BYTES
+    if settings.kv_cache_bytes and setup.model:
+        wanted = max(wanted, footprint_bytes(setup, settings, settings.kv_cache_bytes))
     return card.free_bytes < min(wanted, card.total_bytes - NEIGHBOUR_BYTES)
 
 
@@ -79,9 +83,14 @@ class WaitForOthers:
     """For --safe-wait-for-gpu: until no other process holds the memory or the port that this start would take."""
 
     def __init__(
-        self, machine: Machine, typed: Knobs, settings: Settings, address: Address | None, console: Console
+        self,
+        machine: Machine,
+        typed: VllmSettings,
+        safe_options: SafeOptions,
+        address: Address | None,
+        console: Console,
     ) -> None:
-        self._machine, self._typed, self._settings, self._console = machine, typed, settings, console
+        self._machine, self._typed, self._safe_options, self._console = machine, typed, safe_options, console
         self._address = address if address and address.protocol != "none" else None
         self._began = time.monotonic()
         if not machine.setup.card:
@@ -89,7 +98,7 @@ class WaitForOthers:
 
     def obstacle(self) -> str | None:
         self._machine.read_gpus(self._typed)
-        if (card := self._machine.setup.card) and _is_in_the_way(self._machine, self._typed, self._settings.policy):
+        if (card := self._machine.setup.card) and _is_in_the_way(self._machine, self._typed, self._safe_options.policy):
             return f"{size(card.neighbour_bytes)} of the GPU"
         return str(self._address) if self._address and host.port_is_taken(self._address) else None
 
@@ -97,7 +106,7 @@ class WaitForOthers:
         """False once the time is up."""
         if not (held := self.obstacle()):
             return True
-        deadline = self._began + self._settings.wait_for_gpu
+        deadline = self._began + self._safe_options.wait_for_gpu
         left = duration(max(0, deadline - time.monotonic()))
         self._console.say(f"other processes hold {held}; waiting up to {left} for them to release it")
         while held and time.monotonic() < deadline:

@@ -45,7 +45,7 @@ def every_start(case, flags, launch):
     Batched tokens and capture sizes are at their floors, since more of either can only take memory.
     """
     most_seqs, limits = case.start().seqs, [case.wanted_length]
-    if any(follows == "context" for _, follows, _ in case.world.overruns) and not case.locks_length:
+    if any(scales_with == "context" for _, scales_with, _ in case.world.overruns) and not case.locks_length:
         limits += [length for halvings in range(1, 8) if (length := limits[0] >> halvings) > LEAST_LENGTH]
         limits.append(LEAST_LENGTH)
     for seqs, limit in product(reversed(SEQUENCE_LIMITS), limits):

@@ -15,12 +15,12 @@ from safeserve.budget.shape import read_shape
 from safeserve.diagnosis.reader import LogReader
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
-from safeserve.engine.knobs import flag_changes, read_knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import flag_changes, read_settings
 from safeserve.planning.first_launch import forecast
-from safeserve.remedies.types import Attempt, DeadEnd, Outcome
+from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 from safeserve.run.loop import Failed, GaveUp, Loop
-from safeserve.settings import read_settings
+from safeserve.safe_options import read_safe_options
 from tests.rigs.harness import ROOT, Rig, wait_for
 from tests.rigs.nvml import StubGpu
 from tests.rigs.standin import arguments, narration
@@ -87,16 +87,16 @@ class LedgerLauncher:
         free = int((world.gib - world.neighbour_gib) * GIB)
         card = Card("GPU", world.gib * GIB, free, not world.neighbour_gib, usable_count=world.count)
         self.setup = Setup(command.release, read_fixed_flags(command, {}), card if case.nvml else None, model)
-        self.asked = read_knobs(command, {})
+        self.asked = read_settings(command, {})
 
     def attempt(self, lines=(), **fields):
         reader = LogReader()
         reader.feed("\n".join([*self.lines, *lines]).replace("\r", "\n"))
-        return Attempt(self.knobs, reader.diagnosis(), self.setup.card, **fields)
+        return Attempt(self.settings, reader.diagnosis(), self.setup.card, **fields)
 
-    def launch(self, knobs, history, objection):
-        words = self.command.changed(flag_changes(self.command, self.asked, knobs)).words
-        self.knobs = knobs
+    def launch(self, settings, history, rejection_check):
+        words = self.command.changed(flag_changes(self.command, self.asked, settings)).words
+        self.settings = settings
         self.launches.append(arguments.flags_of(arguments.parse(words, self.case.world)))
         self.trace(f"launch {len(self.launches)}: {' '.join(words[1:])}")
         start = self.start = self.case.last_start(self.launches)
@@ -104,8 +104,8 @@ class LedgerLauncher:
             self.lines = [narration.too_few_gpus(self.case.world, start.flags)]
             raise Failed(self.attempt())
         self.lines = list(narration.progress(start))
-        if objected := objection(self.attempt(), not start.failure):
-            raise Failed(Attempt(knobs, objected, self.setup.card))
+        if objected := rejection_check(self.attempt(), not start.failure):
+            raise Failed(Attempt(settings, objected, self.setup.card))
         if failure := start.failure or start.step_failure(len("Hello")):
             raise Failed(self.attempt(narration.failure_lines(start, failure)))
         return self.attempt()
@@ -131,16 +131,16 @@ def with_shorter_restarts(case):
 
 def in_process(case, trace=lambda _: None, also_allows=""):
     allows = ",".join(filter(None, [case.allows, also_allows]))
-    settings, words = read_settings(replace(case, allows=allows).words)
+    safe_options, words = read_safe_options(replace(case, allows=allows).words)
     launcher = LedgerLauncher(case, Command.parse(["model", *words], Release.parse(case.world.version)), trace)
-    first = forecast(launcher.setup, launcher.asked, settings.policy)
-    if isinstance(first.outcome, DeadEnd):
+    first = forecast(launcher.setup, launcher.asked, safe_options.policy)
+    if isinstance(first.outcome, NoRemedy):
         trace(f"refused: {first.outcome.reason}")
         return Result(0)
-    knobs = first.outcome.knobs if first.outcome else launcher.asked
-    loop = Loop(launcher, launcher.asked, settings.policy, knobs, [first.failure] if first.failure else [])
+    settings = first.outcome.settings if first.outcome else launcher.asked
+    loop = Loop(launcher, launcher.asked, safe_options.policy, settings, [first.failure] if first.failure else [])
     try:
-        loop.run(settings.attempts, launcher.serve, settings.restarts)
+        loop.run(safe_options.attempts, launcher.serve, safe_options.restarts)
     except GaveUp as end:
         trace(f"  {end.failure.attempt.diagnosis.summary()}; gave up: {end.because or end.outcome.reason}")
         return Result(len(launcher.launches), None, max(attempt.served_length or 0 for attempt in end.history))

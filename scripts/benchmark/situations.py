@@ -109,9 +109,9 @@ def _add_fault(case, fault, rng):
         world.graph_estimate_ratio = rng.uniform(0.1, 0.5)
     else:
         units = {"tokens": usual.batched, "sequences": usual.seqs, "context": usual.first_length, "nothing": 1}
-        follows = rng.choices(list(units), (4, 3, 1.5, 1.5))[0]
-        share = rng.uniform(0.04, 0.16) if follows == "nothing" else rng.uniform(0.06, 0.4)
-        world.overruns.append([fault, follows, share * world.gib * GIB / units[follows]])
+        scales_with = rng.choices(list(units), (4, 3, 1.5, 1.5))[0]
+        share = rng.uniform(0.04, 0.16) if scales_with == "nothing" else rng.uniform(0.06, 0.4)
+        world.overruns.append([fault, scales_with, share * world.gib * GIB / units[scales_with]])
 
 
 def situation(seed):

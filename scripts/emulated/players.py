@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from safeserve.diagnosis.reader import LogReader
-from safeserve.engine.knobs import read_knobs
+from safeserve.engine.vllm_settings import read_settings
 from safeserve.units import GIB
 from tests.rigs import official
 from tests.rigs.harness import ROOT, Rig, http, wait_for
@@ -85,7 +85,7 @@ def _responses(situation, words, recording):
     """Changes, of which the script makes the first that changes anything. It is given safeserve's diagnosis."""
     found, card = diagnose(recording), official.cards(situation.card).kind
     stage, figures = found.stage.value, found.figures
-    now = read_knobs(situation.command(words), {})
+    now = read_settings(situation.command(words), {})
     tokens, sequences = situation.batch_limits(words)
     tokens = max(256, tokens // 4)
     sequences = min(tokens, max(8, sequences // 4))

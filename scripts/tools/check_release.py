@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from safeserve.diagnosis import patterns
 from safeserve.diagnosis.frames import FRAMES
-from safeserve.diagnosis.stages import Part
+from safeserve.diagnosis.stages import FailureDetail
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import AUTO, Knobs, flag_changes
 from safeserve.engine.release import Feature, Release
+from safeserve.engine.vllm_settings import AUTO, VllmSettings, flag_changes
 from scripts.emulated.agreement import estimates_agree
 from tests.rigs import official
 from tests.rigs.harness import ROOT
@@ -96,11 +96,11 @@ def applies(row, release):
 
 def emitted(release):
     """Every flag and compilation key that a remedy or a pinned profile can give this release."""
-    knobs = Knobs(0.5, None, 4096, 8, 256, 8, None, True, "fp8", 1.0, 2, True, 1)
-    knobs = replace(knobs, kv_cache_bytes=1 if release.has(Feature.KV_CACHE_BYTES) else None)
-    knobs = replace(knobs, graph_mode="PIECEWISE" if release.has(Feature.GRAPH_MODES) else None)
-    knobs = replace(knobs, max_model_len=AUTO) if release.has(Feature.AUTO_LENGTH) else knobs
-    return flag_changes(Command.parse(["model"], release), Knobs(), knobs)
+    settings = VllmSettings(0.5, None, 4096, 8, 256, 8, None, True, "fp8", 1.0, 2, True, 1)
+    settings = replace(settings, kv_cache_bytes=1 if release.has(Feature.KV_CACHE_BYTES) else None)
+    settings = replace(settings, graph_mode="PIECEWISE" if release.has(Feature.GRAPH_MODES) else None)
+    settings = replace(settings, max_model_len=AUTO) if release.has(Feature.AUTO_LENGTH) else settings
+    return flag_changes(Command.parse(["model"], release), VllmSettings(), settings)
 
 
 def problems(version):
@@ -110,16 +110,19 @@ def problems(version):
     def source_of(prefix):
         return "\n".join(source for name, source in files.items() if name.startswith(prefix))
 
-    tables = patterns.MARKERS + patterns.SIGNATURES + patterns.FIGURES + patterns.HINTS + patterns.DECLARATIONS
+    tables = patterns.MARKERS + patterns.SIGNATURES + patterns.FIGURES + patterns.HINTS + patterns.FATAL_ERROR_LINES
     rows = [row for row in tables if applies(row, release)]
     for row in rows:
         missing = [words for words in row.literals if len(words) > 3 and words not in text]
         yield f"no message holds {missing[0]!r}" if missing else None
     for frames in FRAMES:
-        newer = frames.part in (Part.TRIAL, Part.DRIVER) or (
+        newer = frames.part in (FailureDetail.CUDAGRAPH_PROFILING, FailureDetail.DRIVER) or (
             "kernel_warmup" in frames.needs[0] and release.number < (0, 11)
         )
-        if not newer and frames.part not in (Part.COMPILE, Part.PINNED):  # Those frames are PyTorch's.
+        if not newer and frames.part not in (
+            FailureDetail.COMPILE,
+            FailureDetail.PINNED,
+        ):  # Those frames are PyTorch's.
             unknown = [names for names in frames.needs if not names & functions]
             yield f"no function is one of {sorted(unknown[0])}" if unknown else None
     arguments, config, flags = source_of("engine/arg_utils"), source_of("config"), emitted(release)

@@ -34,21 +34,21 @@ def source_of(row):
 class Start:
     source: str
     setup: object
-    knobs: object
+    settings: object
     cache_bytes: float  # as logged
     parts: dict  # those fields of the budget that the log gives too
     warm: bool  # It had a compile cache. The estimate is for a first start, and only its range must cover this.
 
     def error(self, terms):
-        return estimate(self.setup, self.knobs, terms).kv_cache_bytes - self.cache_bytes
+        return estimate(self.setup, self.settings, terms).kv_cache_bytes - self.cache_bytes
 
     def loss(self, terms):
-        budget = vars(estimate(self.setup, self.knobs, terms))
+        budget = vars(estimate(self.setup, self.settings, terms))
         logged = self.parts | {"kv_cache_bytes": self.cache_bytes}
         return sum(_huber((budget[name] - size) / GIB) for name, size in logged.items())
 
     def bounds(self, terms):
-        budget = estimate(self.setup, self.knobs, terms)
+        budget = estimate(self.setup, self.settings, terms)
         return budget.kv_cache_bytes_low, budget.kv_cache_bytes_high
 
     def is_inside(self, terms):

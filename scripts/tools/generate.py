@@ -6,14 +6,14 @@ import re
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.sites import SITES
 from safeserve.diagnosis.stages import WHAT_HAPPENED, Diagnosis, Stage
-from safeserve.engine.knobs import label_of
+from safeserve.engine.vllm_settings import label_of
 from safeserve.profiles.record import Record
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
-from safeserve.remedies.knob_table import PERMISSIONS, ROWS
+from safeserve.remedies.setting_table import PERMISSIONS, ROWS
 from safeserve.remedies.suspects import FLAG_FOR
 from safeserve.remedies.types import Attempt, Policy
-from safeserve.settings import describe_options
+from safeserve.safe_options import describe_options
 from tests.rigs.harness import ROOT
 from tests.rigs.runnable_models import CONFIGS
 from tests.rigs.scenes import COMPILED, GIB, IDLE, MIB, scene, short_cache
@@ -61,7 +61,9 @@ def worked_decisions():
 
 def sites():
     for site in SITES.values():
-        flags = dict.fromkeys(f"`{FLAG_FOR[follows]}`" for follows in site.follows if follows in FLAG_FOR)
+        flags = dict.fromkeys(
+            f"`{FLAG_FOR[scales_with]}`" for scales_with in site.scales_with if scales_with in FLAG_FOR
+        )
         if site.frames or flags:
             yield site.what[0].upper() + site.what[1:], ", ".join(flags) or "Nothing: it needs headroom"
 
@@ -69,7 +71,7 @@ def sites():
 def sections():
     stages = [(f"`{stage.value}`", WHAT_HAPPENED[stage]) for stage in Stage]
     costs = {name: row.cost_when_raised or row.cost.format(new="N", slower="") for name, row in ROWS.items()}
-    cures = [(cure.when, f"`{label_of(cure.knob)}`", costs[cure.knob]) for cure in CURES]
+    cures = [(cure.when, f"`{label_of(cure.setting)}`", costs[cure.setting]) for cure in CURES]
     options = [(f"`{spelling}`", default, meaning) for spelling, default, meaning in describe_options()]
     return {
         "docs/stages.md": {

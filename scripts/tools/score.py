@@ -14,8 +14,8 @@ from safeserve.budget.cards import KnownCard, find_card
 from safeserve.budget.estimate import FITTED, estimate, overhead
 from safeserve.cli.main import main as safeserve
 from safeserve.engine.command import Command
-from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import read_settings
 from safeserve.preflight.machine import Machine
 from scripts.tools.fit_overhead import Start, fit, left_out, source_of
 from tests.rigs.harness import ROOT
@@ -66,16 +66,16 @@ def real_start(folder, row):
     command = Command.parse(words, Release.parse(row["vllm_version"]))
     known = find_card(row["gpu"]) if row["gpu"] else KnownCard("GPU", 0)
     card = known._replace(total_bytes=int((row["gpu_total_gib"] or 48) * GIB)).idle()
-    knobs, seen = read_knobs(command, {}), row["observed"]
-    setup = Machine.take(command, knobs, {}, use_hub=False, card=card).setup
+    settings, seen = read_settings(command, {}), row["observed"]
+    setup = Machine.take(command, settings, {}, use_hub=False, card=card).setup
     graphs = seen.get("cudagraph_gib" if "final_kv_gib" in seen else "cudagraph_estimate_gib")
     non_torch = seen.get("non_torch_gib")
     if "consumed_gib" in seen:
-        non_torch = seen["consumed_gib"] - estimate(setup, knobs).weights_bytes / GIB
+        non_torch = seen["consumed_gib"] - estimate(setup, settings).weights_bytes / GIB
     parts = {name: gib * GIB for name, gib in (("cuda_graph_bytes", graphs), ("non_torch_bytes", non_torch)) if gib}
-    warm = seen.get("activation_gib", math.inf) * GIB < 0.75 * overhead(setup, knobs).compile
+    warm = seen.get("activation_gib", math.inf) * GIB < 0.75 * overhead(setup, settings).compile
     cache_gib = seen.get("final_kv_gib", seen.get("available_kv_gib", 0))
-    return Start(source_of(row), setup, knobs, cache_gib * GIB, parts, warm)
+    return Start(source_of(row), setup, settings, cache_gib * GIB, parts, warm)
 
 
 def score_caches(label, scored):
@@ -92,10 +92,10 @@ def score_budgets(folder):
     for row in rows(folder / "rows.jsonl"):
         start, seen = real_start(folder, row), row["observed"]
         if "weights_gib" in seen:
-            weights.append(abs(estimate(start.setup, start.knobs).weights_bytes / GIB / seen["weights_gib"] - 1))
+            weights.append(abs(estimate(start.setup, start.settings).weights_bytes / GIB / seen["weights_gib"] - 1))
         if "max_concurrency" in seen:
-            held = cache_layout(start.setup, start.knobs).concurrency(
-                start.cache_bytes, start.setup.limits(start.knobs).length
+            held = cache_layout(start.setup, start.settings).concurrency(
+                start.cache_bytes, start.setup.limits(start.settings).length
             )
             concurrency.append(abs(held / seen["max_concurrency"] - 1))
         if row["budget_usable"]:

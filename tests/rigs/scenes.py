@@ -2,14 +2,14 @@
 
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
-from safeserve.diagnosis.stages import Part, Sign
+from safeserve.diagnosis.stages import FailureDetail, LogFact
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_fixed_flags
-from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
+from safeserve.engine.vllm_settings import read_settings
 from safeserve.profiles.stored_attempt import StoredDiagnosis
 from safeserve.remedies.choose import choose
-from safeserve.remedies.types import Attempt, DeadEnd, Policy
+from safeserve.remedies.types import Attempt, NoRemedy, Policy
 
 from .models import SHAPES
 
@@ -19,7 +19,7 @@ OOM = {"tried_bytes": 200 * MIB, "free_bytes": 50 * MIB, "total_bytes": 24 * GIB
 CAPTURE = OOM | {"available_kv_bytes": 6.4 * GIB, "graphs_captured": 50, "graphs_planned": 51}
 
 
-COMPILED = frozenset([Sign.COMPILED])
+COMPILED = frozenset([LogFact.COMPILED])
 
 
 def short_cache(length, gib):
@@ -35,10 +35,12 @@ def diagnosis(stage, figures, **fields):
 def scene(line, version, card=IDLE, shape=SHAPES["qwen3-8b"]):
     command = Command.parse(["m", *line.split()], Release.parse(version))
     model = Model(read_shape(shape)) if shape else None
-    return command, Setup(command.release, read_fixed_flags(command, {}), card, model), read_knobs(command, {})
+    return command, Setup(command.release, read_fixed_flags(command, {}), card, model), read_settings(command, {})
 
 
-def remedy(line, version, stage, figures, part=Part.NONE, card=IDLE, served=None, shape=SHAPES["qwen3-8b"], **policy):
+def remedy(
+    line, version, stage, figures, part=FailureDetail.NONE, card=IDLE, served=None, shape=SHAPES["qwen3-8b"], **policy
+):
     _, setup, asked = scene(line, version, card, shape)
     policy = {name: frozenset(value.split()) if isinstance(value, str) else value for name, value in policy.items()}
     outcome = choose(
@@ -47,4 +49,4 @@ def remedy(line, version, stage, figures, part=Part.NONE, card=IDLE, served=None
         Policy(**policy),
         [Attempt(asked, diagnosis(stage, figures, part=part), card, served_length=served)],
     )
-    return outcome if isinstance(outcome, DeadEnd) else {change.knob: change.new for change in outcome.changes}
+    return outcome if isinstance(outcome, NoRemedy) else {change.knob: change.new for change in outcome.changes}

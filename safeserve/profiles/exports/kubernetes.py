@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Feature
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.values import number
+from safeserve.engine.vllm_settings import read_settings
 from safeserve.profiles.exports.containers import HUB_CACHE, MODELSCOPE_CACHE, STORE, Container
 from safeserve.profiles.exports.service import Service
 from safeserve.profiles.exports.text import literal, yaml_file
@@ -37,26 +37,26 @@ def _weights_gib(service: Service) -> float:
 
 def _memory_gib(service: Service) -> int:
     """Host RAM. It is only requested: a limit would have the whole container killed during a kernel build."""
-    command, knobs, record = service.command, read_knobs(service.command, {}), service.profile.record
-    each = _WORKER_GIB + (knobs.cpu_offload_gb or 0)
+    command, settings, record = service.command, read_settings(service.command, {}), service.profile.record
+    each = _WORKER_GIB + (settings.cpu_offload_gb or 0)
     if service.platform == "cpu":
-        cache_bytes = knobs.kv_cache_bytes or (record.served.kv_cache_bytes if record else None)
+        cache_bytes = settings.kv_cache_bytes or (record.served.kv_cache_bytes if record else None)
         each += _weights_gib(service) + (cache_bytes / GIB if cache_bytes else _CPU_CACHE_GIB)
     offloaded_cache = number(command, "kv-offloading-size", float, 0, 10**6) or 0
     return math.ceil(_SERVER_GIB + service.local_ranks * each + offloaded_cache)
 
 
 def _volume_gib(service: Service) -> int:
-    ranks = read_knobs(service.command, {}).tensor_parallel
+    ranks = read_settings(service.command, {}).tensor_parallel
     ranks *= number(service.command, "pipeline-parallel-size", int) or 1
-    weights = (_weights_gib(service) + (read_knobs(service.command, {}).cpu_offload_gb or 0)) * ranks
+    weights = (_weights_gib(service) + (read_settings(service.command, {}).cpu_offload_gb or 0)) * ranks
     return max(_LEAST_VOLUME_GIB, math.ceil(_REVISIONS * weights)) if _weights_gib(service) > 0 else _USUAL_VOLUME_GIB
 
 
 def _is_fitted_to_its_card(service: Service) -> bool:
     """Settings that were pinned or cut for one card may fail on another, or waste it."""
     record = service.profile.record
-    return bool(record and service.card and (record.changed or read_knobs(service.command, {}).kv_cache_bytes))
+    return bool(record and service.card and (record.changed or read_settings(service.command, {}).kv_cache_bytes))
 
 
 def _node_selector(service: Service) -> dict[str, str]:

@@ -8,8 +8,8 @@ from safeserve.budget.setup import Card
 from safeserve.engine import shell
 from safeserve.engine.command import Command, config_words
 from safeserve.engine.keywords import keywords, servers_own_flags
-from safeserve.engine.knobs import read_knobs
 from safeserve.engine.secrets import VARIABLES
+from safeserve.engine.vllm_settings import read_settings
 from safeserve.preflight.machine import Machine
 from safeserve.profiles.document import settings_of
 from safeserve.profiles.exports.service import Service
@@ -27,11 +27,11 @@ def _servers_batch(service: Service) -> int | None:
     command, kind = _command(service), service.card
     if command.given(_BATCH) or not kind:
         return None
-    knobs, card = read_knobs(command, {}), Card(kind.name, kind.total_bytes, kind.total_bytes)
-    setup = Machine.take(command, knobs, os.environ, use_hub=False, card=card).setup
+    settings, card = read_settings(command, {}), Card(kind.name, kind.total_bytes, kind.total_bytes)
+    setup = Machine.take(command, settings, os.environ, use_hub=False, card=card).setup
     # For the others vLLM raises its default, to hold a whole prompt or a whole image.
     is_plain = setup.model and not (setup.shape.vision or setup.shape.audio or setup.shape.pooling)
-    return setup.limits(knobs).batched_tokens if is_plain else None
+    return setup.limits(settings).batched_tokens if is_plain else None
 
 
 def kwargs(service: Service) -> str:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from safeserve.engine.command import Command, config_words
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds, read_fixed_flags
-from safeserve.engine.knobs import read_knobs
 from safeserve.engine.release import Release
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.values import number
+from safeserve.engine.vllm_settings import read_settings
 from safeserve.errors import UsageError
 from safeserve.profiles.document import Needs, settings_of
 from safeserve.profiles.record import GpuKind, limits_of
@@ -209,7 +209,7 @@ class Service:
             return number(self.command, flag, int, 0) or 1
 
         command, fixed = self.command, read_fixed_flags(self.command, {})
-        replica = read_knobs(command, {}).tensor_parallel * fixed.pipeline_parallel
+        replica = read_settings(command, {}).tensor_parallel * fixed.pipeline_parallel
         replica *= count("prefill-context-parallel-size")
         local_replicas = number(command, "data-parallel-size-local", int, 0)
         if local_replicas != 0 and count("nnodes") > 1:

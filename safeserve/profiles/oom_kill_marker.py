@@ -18,7 +18,7 @@ import psutil
 
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.platforms import in_circumstances
-from safeserve.diagnosis.stages import Diagnosis, Part, Phase, Sign, Stage
+from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
 from safeserve.locks import lock
 from safeserve.preflight import host
 from safeserve.profiles.record import Fingerprint, digest
@@ -69,7 +69,7 @@ def _is_building(processes: Iterable[psutil.Process]) -> bool:
     return False
 
 
-class LastNote:
+class OomKillMarker:
     def __init__(self, store: Store, fingerprint: Fingerprint) -> None:
         # Replicas may share a store. A container that is restarted keeps its host name.
         self._file = SavedFile(store, _Note, f"{stem_of(fingerprint)}-{digest(socket.gethostname())[-12:]}")
@@ -116,5 +116,7 @@ class LastNote:
         if not note or note.boot_id != _boot_id() or not note.is_near_limit:
             return None
         cause = f"{size(note.held_bytes)} of the container's {size(note.limit_bytes)} were in use"
-        found = Diagnosis(Stage.HOST_MEMORY, part=Part.KILLED, cause=cause, fix=fixes.MORE_RAM, phase=note.phase)
-        return in_circumstances(found, [Sign.BUILDING] * note.building, host_limit_bytes=note.limit_bytes)
+        found = Diagnosis(
+            Stage.HOST_MEMORY, part=FailureDetail.KILLED, cause=cause, fix=fixes.MORE_RAM, phase=note.phase
+        )
+        return in_circumstances(found, [LogFact.BUILDING] * note.building, host_limit_bytes=note.limit_bytes)

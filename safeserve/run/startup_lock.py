@@ -16,7 +16,7 @@ _LONGEST_NAME = 200
 _RESTARTING = ", after a failure"  # It ends a holder's name.
 
 
-class Turn:
+class GpuStartupLock:
     def __init__(self, folder: Path, name: str, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._folder, self._name, self._say, self._warn = folder, name[: _LONGEST_NAME // 2], say, warn
         self._held: dict[str, FileIO] = {}

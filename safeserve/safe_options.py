@@ -14,7 +14,7 @@ from safeserve.engine.release import Release
 from safeserve.errors import UsageError
 from safeserve.options import SAFE_PREFIX, Takes, split_options
 from safeserve.remedies.footprint import HOST_RESERVE_SHARE
-from safeserve.remedies.knob_table import PERMISSIONS
+from safeserve.remedies.setting_table import PERMISSIONS
 from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.units import parse_size
 
@@ -35,7 +35,7 @@ def _option(default: Any, value: str, meaning: str, shown: str = "", **limits: A
     return Field(default, description=meaning, json_schema_extra={"value": value, "shown": shown}, **limits)
 
 
-class Settings(BaseSettings):
+class SafeOptions(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix=_VARIABLE_PREFIX, env_ignore_empty=True, frozen=True, allow_inf_nan=False
     )
@@ -146,7 +146,7 @@ class Settings(BaseSettings):
     def was_given(self, option: str) -> bool:
         return _field_of(option) in self.model_fields_set
 
-    def with_options(self, options: Mapping[str, str], source: str) -> "Settings":
+    def with_options(self, options: Mapping[str, str], source: str) -> "SafeOptions":
         """Raises UsageError, which names their `source`."""
         read = _validated(
             {_field_of(name): text for name, text in options.items()}, lambda one: f"{source}: {flag_of(one)}"
@@ -188,7 +188,7 @@ def variable_of(field: str) -> str:
 
 
 def mistyped_variables(names: Iterable[str]) -> Iterator[str]:
-    known = list(map(variable_of, Settings.model_fields))
+    known = list(map(variable_of, SafeOptions.model_fields))
     for name in names:
         if name.startswith(_VARIABLE_PREFIX) and name not in known:
             for near in get_close_matches(name, known, n=1, cutoff=0.9):
@@ -198,7 +198,7 @@ def mistyped_variables(names: Iterable[str]) -> Iterator[str]:
 def describe_options() -> list[tuple[str, str, str]]:
     """Each option's spelling, default and meaning, for the help and the manual."""
     rows = []
-    for name, field in Settings.model_fields.items():
+    for name, field in SafeOptions.model_fields.items():
         assert isinstance(field.json_schema_extra, dict)
         value, shown = field.json_schema_extra["value"], field.json_schema_extra["shown"]
         rows.append((f"{flag_of(name)} {value}".strip(), str(shown or field.default or ""), field.description or ""))
@@ -212,8 +212,8 @@ def _field_of(option: str) -> str:
 def _takes(option: str) -> Takes | None:
     if not option.startswith(SAFE_PREFIX):
         return None
-    if not (field := Settings.model_fields.get(_field_of(option))):
-        known = list(map(flag_of, Settings.model_fields))
+    if not (field := SafeOptions.model_fields.get(_field_of(option))):
+        known = list(map(flag_of, SafeOptions.model_fields))
         raise UsageError(f"unknown option {option}{_suggest(option, known) or '; see safeserve --help'}")
     return Takes.NOTHING if field.annotation is bool else _LISTS.get(option, Takes.VALUE)
 
@@ -234,7 +234,7 @@ def safe_words(words: Sequence[str]) -> list[str]:
 
 def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]:
     """safeserve's own options and variables, for the history. --safe-vllm is left out, since it may hold any secret."""
-    names = [name for name in Settings.model_fields if name != "vllm"]
+    names = [name for name in SafeOptions.model_fields if name != "vllm"]
     variables = [f"{key}={environ[key]}" for name in names if environ.get(key := variable_of(name))]
     return [
         *variables,
@@ -242,15 +242,15 @@ def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]
     ]
 
 
-def read_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
+def read_safe_options(words: Sequence[str]) -> tuple[SafeOptions, list[str]]:
     """Take safeserve's own options out of a command line; the rest is vLLM's."""
     typed, rest = _take_options(words)
     return _validated(typed, lambda name: flag_of(name) if name in typed else variable_of(name)), rest
 
 
-def _validated(values: Mapping[str, Any], source_of: Callable[[str], str]) -> Settings:
+def _validated(values: Mapping[str, Any], source_of: Callable[[str], str]) -> SafeOptions:
     try:
-        return Settings(**values)
+        return SafeOptions(**values)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].removeprefix("Value error, ")

@@ -28,7 +28,7 @@ Changes = dict[str, Value]
 
 @dataclass(frozen=True)
 class Spelling:
-    flags: tuple[str, ...] = ()  # Locking any of them locks the knob.
+    flags: tuple[str, ...] = ()  # Locking any of them locks the setting.
     variable: str = ""
     read: Callable[[Command], Any] | None = None  # for flags
     write: Callable[[Command, Changes, Any], None] | None = None  # where that is more than the first flag and a value
@@ -37,21 +37,21 @@ class Spelling:
     recompiles: bool = True  # vLLM files its compilations under this setting
 
 
-def _knob(default: Any, *flags: str, **spelling: Any) -> Any:
+def _setting(default: Any, *flags: str, **spelling: Any) -> Any:
     return field(default=default, metadata={"spelling": Spelling(flags, **spelling)})
 
 
 def _number(flag: str, kind: Callable[[str], Any], *limits: float, default: int | None = None, **spelling: Any) -> Any:
-    return _knob(default, flag, read=lambda command: number(command, flag, kind, *limits) or default, **spelling)
+    return _setting(default, flag, read=lambda command: number(command, flag, kind, *limits) or default, **spelling)
 
 
 def _switch(flag: str) -> Any:
-    return _knob(False, flag, read=lambda command: bool(command.switch(flag)))
+    return _setting(False, flag, read=lambda command: bool(command.switch(flag)))
 
 
 def _variable(name: str, needs: Feature | None = None, **spelling: Any) -> Any:
     """One that holds a whole number."""
-    return _knob(None, variable=name, needs=needs, **spelling)
+    return _setting(None, variable=name, needs=needs, **spelling)
 
 
 def _mapping(command: Command, changes: Changes, flag: str) -> dict[str, Any]:
@@ -166,7 +166,7 @@ def _write_processor_cache(command: Command, changes: Changes, gib: float) -> No
 
 
 @dataclass(frozen=True)
-class Knobs:
+class VllmSettings:
     """None leaves a setting to vLLM. Saved progress holds these fields, so they are only ever added to."""
 
     utilization: float | None = _number("gpu-memory-utilization", float, math.ulp(0), 1, recompiles=False)
@@ -174,7 +174,7 @@ class Knobs:
     max_model_len: int | None = _number("max-model-len", length_or_auto)
     max_num_seqs: int | None = _number("max-num-seqs", int)
     max_num_batched_tokens: int | None = _number("max-num-batched-tokens", human_int)
-    max_capture_size: int | None = _knob(
+    max_capture_size: int | None = _setting(
         None,
         "compilation-config",
         *SIZE_FLAGS,
@@ -182,25 +182,25 @@ class Knobs:
         write=_write_capture_size,
         detail="largest capture size",
     )
-    graph_mode: str | None = _knob(
+    graph_mode: str | None = _setting(
         None, "compilation-config", read=_read_graph_mode, write=_write_graph_mode, detail="cudagraph_mode"
     )
     eager: bool = _switch("enforce-eager")
-    kv_cache_dtype: str | None = _knob(None, "kv-cache-dtype", read=_read_cache_dtype)
+    kv_cache_dtype: str | None = _setting(None, "kv-cache-dtype", read=_read_cache_dtype)
     cpu_offload_gb: float | None = _number("cpu-offload-gb", float, 0, _MOST_GIB)
     tensor_parallel: int = _number("tensor-parallel-size", int, default=1)
-    text_only: bool = _knob(
+    text_only: bool = _setting(
         False, "language-model-only", "limit-mm-per-prompt", read=_read_text_only, write=_write_text_only
     )
-    media_limit: int | None = _knob(None, "limit-mm-per-prompt", read=_read_media_limit, write=_write_media_limit)
-    expandable_segments: bool = _knob(
+    media_limit: int | None = _setting(None, "limit-mm-per-prompt", read=_read_media_limit, write=_write_media_limit)
+    expandable_segments: bool = _setting(
         False, variable=ALLOCATOR_VARIABLE, detail="expandable_segments", recompiles=False
     )
-    max_pixels: int | None = _knob(
+    max_pixels: int | None = _setting(
         None, "mm-processor-kwargs", "media-io-kwargs", read=_read_pixels, write=_write_pixels, detail="max_pixels"
     )
     max_loras: int | None = _number("max-loras", int, 0, write=_write_loras)
-    draft_tokens: int | None = _knob(
+    draft_tokens: int | None = _setting(
         None,
         "speculative-config",
         "spec-tokens",
@@ -208,16 +208,16 @@ class Knobs:
         write=_write_draft_tokens,
         detail="num_speculative_tokens",
     )
-    speculation: bool | None = _knob(None, "speculative-config", read=_read_speculation, write=_write_speculation)
+    speculation: bool | None = _setting(None, "speculative-config", read=_read_speculation, write=_write_speculation)
     build_jobs: int | None = _variable("MAX_JOBS", recompiles=False)
-    processor_cache_gb: float | None = _knob(
+    processor_cache_gb: float | None = _setting(
         None,
         "mm-processor-cache-gb",
         read=lambda command: number(command, "mm-processor-cache-gb", float, 0, _MOST_GIB),
         write=_write_processor_cache,
         needs=Feature.MEDIA_OPTIONS,
     )
-    load_strategy: str | None = _knob(
+    load_strategy: str | None = _setting(
         None,
         "safetensors-load-strategy",
         read=lambda command: command.text("safetensors-load-strategy"),
@@ -228,7 +228,7 @@ class Knobs:
     unmapped_offload: int | None = _variable("VLLM_WEIGHT_OFFLOADING_DISABLE_UVA", Feature.UNPINNED_OFFLOAD)
     wsl_pinned_memory: int | None = _variable("VLLM_WSL2_ENABLE_PIN_MEMORY", Feature.WSL_PINNED_MEMORY)
     workspace_bytes: int | None = _variable("VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE", Feature.WORKSPACE_SIZE)
-    autotune: bool | None = _knob(
+    autotune: bool | None = _setting(
         None,
         "enable-flashinfer-autotune",
         "kernel-config",
@@ -241,7 +241,7 @@ class Knobs:
         "max-num-scheduled-tokens", human_int, needs=Feature.SCHEDULED_TOKENS, recompiles=False
     )
     active_seqs: int | None = _number("max-num-active-seqs", int, needs=Feature.ACTIVE_SEQS, recompiles=False)
-    extensible_cache: bool | None = _knob(
+    extensible_cache: bool | None = _setting(
         None,
         "enable-extensible-kv-cache",
         read=lambda command: command.switch("enable-extensible-kv-cache"),
@@ -254,28 +254,28 @@ class Knobs:
         """--max-model-len, where it is a number of tokens."""
         return None if self.max_model_len == AUTO else self.max_model_len
 
-    def with_utilization(self, utilization: float | None) -> "Knobs":
+    def with_utilization(self, utilization: float | None) -> "VllmSettings":
         """A startup plan is filed without its utilization, so vLLM would go on using the old one's cache size."""
         return replace(self, utilization=utilization, startup_plan=self.startup_plan and 0)
 
-    def differences(self, other: "Knobs") -> list[str]:
+    def differences(self, other: "VllmSettings") -> list[str]:
         theirs = vars(other)
         return [name for name, value in vars(self).items() if value != theirs[name]]
 
 
-SPELLINGS: dict[str, Spelling] = {knob.name: knob.metadata["spelling"] for knob in fields(Knobs)}
-FLAGS = {knob: spelling.flags for knob, spelling in SPELLINGS.items()}
+SPELLINGS: dict[str, Spelling] = {setting.name: setting.metadata["spelling"] for setting in fields(VllmSettings)}
+FLAGS = {setting: spelling.flags for setting, spelling in SPELLINGS.items()}
 VARIABLES = frozenset(spelling.variable for spelling in SPELLINGS.values() if spelling.variable)
 
 
-def exists_in(release: Release, knob: str) -> bool:
+def exists_in(release: Release, setting: str) -> bool:
     """A release that is not known is taken to have it."""
-    needs = SPELLINGS[knob].needs
+    needs = SPELLINGS[setting].needs
     return not (needs and release.version) or release.has(needs)
 
 
-def label_of(knob: str) -> str:
-    spelling = SPELLINGS[knob]
+def label_of(setting: str) -> str:
+    spelling = SPELLINGS[setting]
     return f"{spelling.variable or '--' + spelling.flags[0]} {spelling.detail}".strip()
 
 
@@ -292,12 +292,12 @@ def _allocator_changes(environ: Mapping[str, str], expandable: bool) -> Iterator
         yield name, ",".join([*others, f"expandable_segments:{expandable}"])
 
 
-def read_knobs(command: Command, environ: Mapping[str, str]) -> Knobs:
+def read_settings(command: Command, environ: Mapping[str, str]) -> VllmSettings:
     values: dict[str, Any] = {
-        knob: how.read(command) if how.read else _read_variable(how.variable, environ)
-        for knob, how in SPELLINGS.items()
+        setting: how.read(command) if how.read else _read_variable(how.variable, environ)
+        for setting, how in SPELLINGS.items()
     }
-    return Knobs(**values)
+    return VllmSettings(**values)
 
 
 def _is_edit(command: Command, flag: str, new: dict[str, Any]) -> bool:
@@ -306,11 +306,11 @@ def _is_edit(command: Command, flag: str, new: dict[str, Any]) -> bool:
     return new != command.mapping(flag) and not any(map(secrets_in, in_file))
 
 
-def flag_changes(command: Command, before: Knobs, knobs: Knobs) -> Changes:
-    """The flags that turn `command`, which means `before`, into one that means `knobs`."""
+def flag_changes(command: Command, before: VllmSettings, settings: VllmSettings) -> Changes:
+    """The flags that turn `command`, which means `before`, into one that means `settings`."""
     changes: Changes = {}
-    for knob in before.differences(knobs):
-        spelling, value = SPELLINGS[knob], getattr(knobs, knob)
+    for setting in before.differences(settings):
+        spelling, value = SPELLINGS[setting], getattr(settings, setting)
         if value is not None and spelling.write:
             spelling.write(command, changes, value)
         elif value is not None and spelling.flags:
@@ -320,14 +320,14 @@ def flag_changes(command: Command, before: Knobs, knobs: Knobs) -> Changes:
     return {flag: new for flag, new in changes.items() if not isinstance(new, dict) or _is_edit(command, flag, new)}
 
 
-def changed_words(command: Command, before: Knobs, knobs: Knobs) -> list[str]:
-    return [word for name, value in flag_changes(command, before, knobs).items() for word in spell(name, value)]
+def changed_words(command: Command, before: VllmSettings, settings: VllmSettings) -> list[str]:
+    return [word for name, value in flag_changes(command, before, settings).items() for word in spell(name, value)]
 
 
-def variable_changes(environ: Mapping[str, str], knobs: Knobs) -> dict[str, str]:
+def variable_changes(environ: Mapping[str, str], settings: VllmSettings) -> dict[str, str]:
     changes: dict[str, str] = {}
-    for knob, spelling in SPELLINGS.items():
-        name, value = spelling.variable, getattr(knobs, knob)
+    for setting, spelling in SPELLINGS.items():
+        name, value = spelling.variable, getattr(settings, setting)
         if name and value is not None and value != _read_variable(name, environ):
             changes.update(_allocator_changes(environ, value) if name == ALLOCATOR_VARIABLE else {name: str(value)})
     return changes

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from safeserve.budget.footprint import HOST_RESERVE_SHARE
+from safeserve.budget.policy import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.engine.flags import CURRENT, human_int, resolve
 from safeserve.engine.release import Release
 from safeserve.errors import UsageError
 from safeserve.options import SAFE_PREFIX, Takes, split_options
-from safeserve.remedies.footprint import HOST_RESERVE_SHARE
 from safeserve.remedies.setting_table import PERMISSIONS
-from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.units import parse_size
 
 _LISTS = {"--safe-lock": Takes.FLAGS, "--safe-allow": Takes.NAMES}  # Given twice, these add up.

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from safeserve.budget.policy import Policy
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.release import Release
@@ -15,7 +16,7 @@ from safeserve.preflight import host
 from safeserve.remedies.choose import choose
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.setting_values import draft_tokens
-from safeserve.remedies.types import Attempt, NoRemedy, Policy
+from safeserve.remedies.types import Attempt, NoRemedy
 
 from .rigs.harness import wait_for
 from .rigs.runnable_models import CONFIGS

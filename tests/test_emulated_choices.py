@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from safeserve.budget.cards import find_card
+from safeserve.budget.policy import Policy
 from safeserve.diagnosis.reader import LogReader
 from safeserve.diagnosis.stages import Stage
 from safeserve.remedies.choose import choose
-from safeserve.remedies.types import Attempt, Outcome, Policy
+from safeserve.remedies.types import Attempt, Outcome
 from scripts.emulated.fixtures import FOLDER
 from scripts.emulated.situations import FOR_TUNING
 

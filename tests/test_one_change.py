@@ -6,21 +6,22 @@ import pytest
 
 from safeserve.budget.cards import find_card
 from safeserve.budget.estimate import estimate
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.planning.first_launch import forecast
+from safeserve.planning.pinning import pin
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
 from safeserve.remedies.costs import Step
 from safeserve.remedies.learn import learn
-from safeserve.remedies.pinning import pin
 from safeserve.remedies.predict import predict
 from safeserve.remedies.prices import settings_price
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Policy
+from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 
 from .rigs.models import SHAPES
 from .rigs.runnable_models import CONFIGS

@@ -7,17 +7,18 @@ from hypothesis import strategies as st
 
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import estimate
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings, flag_changes, read_settings
-from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
+from safeserve.planning.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.setting_table import PERMISSIONS, ROWS, SEARCHED
-from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Policy
+from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 from safeserve.safe_options import read_safe_options
 from scripts.benchmark import product, rivals, scoring
 from scripts.benchmark.situations import Situation, situation

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from safeserve.budget.policy import Policy
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.planning.judge import Answer, judge
 from safeserve.planning.launched import Launched, as_rehearsed
 from safeserve.planning.verdict import make_plan
-from safeserve.remedies.types import Attempt, Outcome, Policy, Remedy
+from safeserve.remedies.types import Attempt, Outcome, Remedy
 
 from .rigs.scenes import GIB, scene, short_cache
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.cli.log_file import read_log
 from safeserve.cli.plain import print_json, print_lines, warn
@@ -22,7 +23,7 @@ from safeserve.errors import Exit, Suggestion
 from safeserve.remedies.advice import advise
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import suspect_flag
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 from safeserve.report.style import table
 from safeserve.units import GIB, MIB, size
 

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from safeserve.budget.policy import Policy
 from safeserve.cli.plain import print_json, print_lines, warn
 from safeserve.cli.profile_check import Target, check_profile, rehearse_profile
 from safeserve.cli.rehearse import the_one_card
@@ -15,7 +16,6 @@ from safeserve.profiles.exports.offline import kwargs_caveats
 from safeserve.profiles.exports.service import Service
 from safeserve.profiles.record import limits_of
 from safeserve.profiles.store import Profile, Store
-from safeserve.remedies.types import Policy
 from safeserve.report.style import table
 from safeserve.run import messages
 from safeserve.safe_options import SafeOptions, read_safe_options

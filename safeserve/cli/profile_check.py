@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from packaging.version import Version
 
 from safeserve.budget.cards import KnownCard, find_card, sized_card
+from safeserve.budget.policy import Policy
 from safeserve.cli.rehearse import rehearse
 from safeserve.emulator import EmulatorError
 from safeserve.engine.command import Command
@@ -23,7 +24,6 @@ from safeserve.process.signals import Signals
 from safeserve.profiles.document import USAGE_LINE
 from safeserve.profiles.record import Fingerprint, GpuKind, Record, record_path
 from safeserve.profiles.store import Profile, Store
-from safeserve.remedies.types import Policy
 from safeserve.safe_options import SafeOptions, read_safe_options
 
 if TYPE_CHECKING:

@@ -6,11 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from safeserve.budget.estimate import fixed_cache_bytes
-from safeserve.budget.setup import Setup
-from safeserve.engine.release import Feature
-from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.remedies.changes import describe
-from safeserve.remedies.footprint import (
+from safeserve.budget.footprint import (
     NOMINAL_UTILIZATION,
     footprint_bytes,
     host_reserve_bytes,
@@ -21,8 +17,13 @@ from safeserve.remedies.footprint import (
     usual_beside_cache,
     utilization_for,
 )
+from safeserve.budget.policy import Policy
+from safeserve.budget.setup import Setup
+from safeserve.engine.release import Feature
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
-from safeserve.remedies.types import Policy, Remedy
+from safeserve.remedies.types import Remedy
 from safeserve.units import MIB, size
 
 _TOO_LITTLE_KNOWN = "the GPU or the model could not be read. A share such as 25% works even so, without a pinned cache"

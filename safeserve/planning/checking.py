@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.judge import Answer, judge
 from safeserve.planning.launched import Launched, close_call, failed_narrowly
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
-from safeserve.remedies.types import Policy
 from safeserve.units import size
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from safeserve.budget.estimate import unmodelled
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
@@ -14,7 +15,7 @@ from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Attempt, NoRemedy, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from safeserve.budget.cache import most_seqs
 from safeserve.budget.estimate import VARIATION_BYTES, Budget, estimate, fixed_cache_bytes, shrinkage_bytes, unmodelled
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
@@ -21,7 +22,7 @@ from safeserve.remedies.costs import CalibratedEstimate, Step, longest, memory_u
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 from safeserve.units import MIB, size
 
 # How much more cache the emulator has given than a real card, at the most, on starts that it was not fitted to.

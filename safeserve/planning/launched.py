@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from safeserve.budget.estimate import estimate, unmodelled
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS
 from safeserve.engine.vllm_settings import VllmSettings
@@ -12,7 +13,7 @@ from safeserve.planning.verdict import Plan, options_for_full_context, with_figu
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
 from safeserve.remedies.predict import predict
-from safeserve.remedies.types import Attempt, NoRemedy, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 from safeserve.units import size
 
 _WITHIN_THE_ERROR = f"which is within the emulator's error of {size(EMULATOR_ERROR_BYTES)}"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.cards import CARDS_IN_A_NODE
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.ceilings import within_ceilings
@@ -13,7 +14,6 @@ from safeserve.planning.judge import Answer, judge
 from safeserve.planning.verdict import decide, leanest
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
 from safeserve.remedies.setting_table import MORE_GPUS
-from safeserve.remedies.types import Policy
 from safeserve.units import GIB
 
 _COUNTS = (1, 2, 4, 8, 16)

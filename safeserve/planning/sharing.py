@@ -4,6 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from safeserve.budget.estimate import margin_bytes
+from safeserve.budget.footprint import (
+    UTILIZATION_STEPS,
+    footprint_bytes,
+    host_reserve_bytes,
+    needed_cache_bytes,
+    utilization_for,
+)
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.vllm_settings import VllmSettings
@@ -11,16 +19,8 @@ from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.verdict import Plan, failing, leanest, make_plan
 from safeserve.remedies.changes import describe
-from safeserve.remedies.footprint import (
-    UTILIZATION_STEPS,
-    footprint_bytes,
-    host_reserve_bytes,
-    needed_cache_bytes,
-    utilization_for,
-)
 from safeserve.remedies.learn import learn
 from safeserve.remedies.setting_table import MORE_GPUS
-from safeserve.remedies.types import Policy
 from safeserve.units import size
 
 

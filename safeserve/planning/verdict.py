@@ -6,6 +6,7 @@ from typing import Literal
 
 from safeserve.budget.cache import in_whole_blocks
 from safeserve.budget.estimate import Budget
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
 from safeserve.engine.vllm_settings import VllmSettings
@@ -21,7 +22,7 @@ from safeserve.remedies.dead_ends import dead_end, more_room
 from safeserve.remedies.learn import learn
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Attempt, Change, Policy
+from safeserve.remedies.types import Attempt, Change
 
 Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
 _AFTER_CHANGES: dict[Answer, Verdict] = {

@@ -2,13 +2,14 @@
 
 from typing import Any, ClassVar
 
+from safeserve.budget.policy import Policy
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.preflight.machine import Machine
 from safeserve.profiles.record import Fingerprint, digest
 from safeserve.profiles.saved_file import Saved, SavedFile
 from safeserve.profiles.store import Store
 from safeserve.profiles.stored_attempt import StoredAttempt
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 from safeserve.units import GIB
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from safeserve.budget.cards import find_card
+from safeserve.budget.policy import MemoryLimit, Policy
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.command import Command, Entry
 from safeserve.engine.keywords import parsed_value
@@ -21,7 +22,6 @@ from safeserve.preflight.machine import Machine, model_name
 from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, holds_secret
 from safeserve.profiles.stored_types import Count, StoredModel, Time, first_problem, moment
-from safeserve.remedies.types import MemoryLimit, Policy
 from safeserve.units import GIB, MIB
 
 FORMAT = 1

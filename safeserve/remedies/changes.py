@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from safeserve.budget.setup import Setup
+from safeserve.budget.speed import DENSE, EXPERTS, SpeedClass, graph_slowdown, prompt_slowdown, speed_class_of
 from safeserve.diagnosis.sites import UNKNOWN_SITE
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
 from safeserve.engine.release import Sizing
@@ -13,7 +14,6 @@ from safeserve.engine.vllm_settings import AUTO, VllmSettings, label_of
 from safeserve.remedies.costs import CalibratedEstimate, memory_use
 from safeserve.remedies.guesses import failed_step
 from safeserve.remedies.predict import predict
-from safeserve.remedies.prices import DENSE, EXPERTS, SpeedClass, graph_slowdown, prompt_slowdown, speed_class_of
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.repeats import what_has_changed
 from safeserve.remedies.setting_table import ROWS

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from safeserve.budget.policy import ALL_FLAGS, Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import FailureDetail, LogFact, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings, changed_words
 from safeserve.errors import Suggestion
-from safeserve.remedies.acceptance import second_start_gains, setback_price
+from safeserve.planning.acceptance import second_start_gains, setback_price
 from safeserve.remedies.changes import cause, describe, reason_for
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
@@ -20,7 +21,7 @@ from safeserve.remedies.problem import AUTO_LENGTH, Problem
 from safeserve.remedies.repeats import restart_as_before, transient
 from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.setting_table import ROWS
-from safeserve.remedies.types import ALL_FLAGS, Attempt, NoRemedy, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 
 # By then the figures do not explain the failure, and further launches would only creep.
 _MOST_FAILURES_OF_A_STAGE = 8

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from safeserve.budget.footprint import footprint_bytes, host_reserve_bytes, limit_margin_bytes, needed_cache_bytes
+from safeserve.budget.policy import ALL_FLAGS, MemoryLimit
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.stages import SHORTAGES, FailureDetail, LogFact, Stage
@@ -12,14 +14,13 @@ from safeserve.engine.vllm_settings import VllmSettings, changed_words
 from safeserve.errors import Suggestion
 from safeserve.remedies.changes import describe
 from safeserve.remedies.costs import longest, memory_use, request_bytes
-from safeserve.remedies.footprint import footprint_bytes, host_reserve_bytes, limit_margin_bytes, needed_cache_bytes
 from safeserve.remedies.memory_share import highest_utilization
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.predict import predict
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.remedies.search import Candidate, Search
 from safeserve.remedies.setting_table import MORE_GPUS, MORE_MEMORY, PERMISSIONS, SEARCHED, permission_of
-from safeserve.remedies.types import ALL_FLAGS, MemoryLimit, NoRemedy
+from safeserve.remedies.types import NoRemedy
 from safeserve.units import GIB, size
 
 # A way out that is less likely to work than this is not named.

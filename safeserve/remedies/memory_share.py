@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
+from safeserve.budget.footprint import NEED_SLACK, UTILIZATION_STEPS, cache_beside_reserve_bytes
+from safeserve.budget.policy import MemoryLimit
 from safeserve.diagnosis.stages import OVERRUNS, Stage
 from safeserve.engine.release import Sizing
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.costs import GpuMemoryUse, Step, request_bytes
-from safeserve.remedies.footprint import NEED_SLACK, UTILIZATION_STEPS, cache_beside_reserve_bytes
 from safeserve.remedies.neighbours import free_at_startup
 from safeserve.remedies.predict import Prediction, predict
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.setting_table import MORE_MEMORY
 from safeserve.remedies.setting_values import is_extensible, is_unified
-from safeserve.remedies.types import MemoryLimit
 from safeserve.units import GIB, MIB
 
 # An untyped utilization may rise to this on a card that nothing else uses.

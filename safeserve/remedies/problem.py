@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from safeserve.budget.cache import Workload
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Limits, Setup
 from safeserve.diagnosis.sites import ScalesWith, Site
 from safeserve.diagnosis.stages import LogFact
@@ -16,7 +17,7 @@ from safeserve.remedies.costs import CalibratedEstimate
 from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
 from safeserve.remedies.learn import USUAL_LENGTH, learn
 from safeserve.remedies.suspects import suspect_of
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 
 AUTO_LENGTH = "auto"  # among the withdrawn settings, when vLLM rejected only that value of --max-model-len
 SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length

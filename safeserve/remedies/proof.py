@@ -2,10 +2,10 @@
 
 from safeserve.budget.cache import cache_layout, most_seqs
 from safeserve.budget.estimate import least_weight_bytes, most_cache_bytes, unmodelled
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
-from safeserve.remedies.types import Policy
 
 CERTAIN_FAILURES = {
     Stage.FREE_MEMORY: "asks for more GPU memory than is free",

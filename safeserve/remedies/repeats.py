@@ -1,11 +1,12 @@
 """When a launch is worth repeating with the very same settings."""
 
 from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
+from safeserve.budget.policy import ALL_FLAGS
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
 from safeserve.remedies.compiling import compile_key, has_compiled
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.types import ALL_FLAGS, Attempt
+from safeserve.remedies.types import Attempt
 
 _SAME = "the same settings again"
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 
 from safeserve.budget.setup import Limits
+from safeserve.budget.speed import graphs_cover_decoding
 from safeserve.diagnosis.sites import ScalesWith
 from safeserve.diagnosis.stages import FailureDetail, LogFact, Stage
 from safeserve.engine.release import Sizing
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.remedies.costs import memory_use
-from safeserve.remedies.prices import graphs_cover_decoding
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.suspects import FEWEST_TOKENS
 from safeserve.units import GIB

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from safeserve.budget.policy import Policy
 from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile
-from safeserve.remedies.types import Policy
 from safeserve.run import saved_profiles
 from safeserve.run.session import Session
 from safeserve.run.start import Start, cuts_a_pin

@@ -6,13 +6,14 @@ from typing import NoReturn, Protocol
 
 from tenacity import retry, retry_if_exception_type
 
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Intended
-from safeserve.remedies.acceptance import needless_cuts, shortfall_in_log
+from safeserve.planning.acceptance import needless_cuts, shortfall_in_log
 from safeserve.remedies.choose import choose
-from safeserve.remedies.types import Attempt, NoRemedy, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 
 # A server that has run for this long earns its restarts back.
 HEALTHY_SECONDS = 3600

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Phase, Stage
 from safeserve.engine.command import Command
@@ -14,7 +15,7 @@ from safeserve.profiles.record import Record, limits_of, meaning
 from safeserve.profiles.store import Profile
 from safeserve.remedies.learn import with_logged_defaults
 from safeserve.remedies.neighbours import held_by_others
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 from safeserve.run.session import Session
 
 # Typed beside a named profile, these leave its memory as it was.

@@ -10,6 +10,7 @@ from pathlib import Path
 from safeserve import __version__
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.estimate import unmodelled
+from safeserve.budget.footprint import host_reserve_bytes
 from safeserve.budget.setup import Setup
 from safeserve.engine.command import Command
 from safeserve.engine.release import Sizing
@@ -17,14 +18,13 @@ from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.variables import engine_variables
 from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings
 from safeserve.files import DESCRIPTOR_PATH
+from safeserve.planning.acceptance import length_when_compiling, with_slack
 from safeserve.profiles.conditions import Conditions
 from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
-from safeserve.remedies.acceptance import length_when_compiling, with_slack
 from safeserve.remedies.changes import describe
 from safeserve.remedies.compiling import has_compiled, was_warm
-from safeserve.remedies.footprint import host_reserve_bytes
 from safeserve.remedies.learn import learn
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES, held_by_others
 from safeserve.run import messages, saved_profiles

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from safeserve.budget.policy import Policy
 from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Exit, SafeserveError
@@ -13,7 +14,7 @@ from safeserve.profiles.progress import HOPELESS_SECONDS, ProgressFile
 from safeserve.profiles.store import Profile
 from safeserve.remedies.choose import choose
 from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.types import Attempt, NoRemedy, Policy, Remedy
+from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 from safeserve.report.events import KilledEvent
 from safeserve.run import messages, saved_profiles
 from safeserve.run.session import Session

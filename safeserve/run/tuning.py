@@ -15,16 +15,16 @@ from safeserve.engine.secrets import VARIABLES
 from safeserve.engine.vllm_settings import FLAGS, VllmSettings, label_of
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.files import reason
+from safeserve.planning.acceptance import better_settings
+from safeserve.planning.pinning import pin
 from safeserve.preflight.config_file import parse_config
 from safeserve.process.descriptors import file_in_memory
 from safeserve.process.server import Launch
 from safeserve.profiles.document import Needs, settings_of, yaml_lines
 from safeserve.profiles.record import Record
 from safeserve.profiles.store import Profile, keep_backup, write_profile
-from safeserve.remedies.acceptance import better_settings
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
-from safeserve.remedies.pinning import pin
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.types import Attempt, Remedy
 from safeserve.report.events import TunedEvent

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
+from safeserve.budget.footprint import footprint_bytes
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card
 from safeserve.engine.fixed_flags import Address
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.preflight import host
 from safeserve.preflight.machine import Machine
-from safeserve.remedies.footprint import footprint_bytes
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
-from safeserve.remedies.types import Policy
 from safeserve.report.console import Console
 from safeserve.safe_options import SafeOptions
 from safeserve.units import duration, size

@@ -3,6 +3,7 @@
 import json
 import re
 
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.sites import SITES
 from safeserve.diagnosis.stages import WHAT_HAPPENED, Diagnosis, Stage
@@ -12,7 +13,7 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
 from safeserve.remedies.setting_table import PERMISSIONS, ROWS
 from safeserve.remedies.suspects import FLAG_FOR
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 from safeserve.safe_options import describe_options
 from tests.rigs.harness import ROOT
 from tests.rigs.runnable_models import CONFIGS

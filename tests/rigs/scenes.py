@@ -1,5 +1,6 @@
 """Failures as the search receives them, for tests of single decisions."""
 
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
 from safeserve.diagnosis.stages import FailureDetail, LogFact
@@ -9,7 +10,7 @@ from safeserve.engine.release import Release
 from safeserve.engine.vllm_settings import read_settings
 from safeserve.profiles.stored_attempt import StoredDiagnosis
 from safeserve.remedies.choose import choose
-from safeserve.remedies.types import Attempt, NoRemedy, Policy
+from safeserve.remedies.types import Attempt, NoRemedy
 
 from .models import SHAPES
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from safeserve.budget.policy import Policy
 from safeserve.engine.command import Command, config_words
 from safeserve.engine.fixed_flags import Address, read_address, read_drain_seconds, read_fixed_flags
 from safeserve.engine.release import Release
@@ -14,7 +15,6 @@ from safeserve.errors import UsageError
 from safeserve.profiles.document import Needs, settings_of
 from safeserve.profiles.record import GpuKind, limits_of
 from safeserve.profiles.store import Profile
-from safeserve.remedies.types import Policy
 from safeserve.units import MIB
 
 DEFAULT_NAME = "vllm"

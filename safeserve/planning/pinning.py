@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from safeserve.budget.cache import in_whole_blocks
+from safeserve.budget.footprint import NOMINAL_UTILIZATION
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.engine.release import Feature
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.costs import longest, memory_use, request_bytes
-from safeserve.remedies.footprint import NOMINAL_UTILIZATION
 from safeserve.remedies.learn import learn
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 from safeserve.units import MIB, size
 
 # Of the cache that existed. A pinned cache is taken before graph capture and without vLLM's own margin.

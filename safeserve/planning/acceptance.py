@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from safeserve.budget.cache import Workload, cache_layout, in_whole_blocks
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
@@ -15,7 +16,7 @@ from safeserve.remedies.prices import WASTED_LAUNCH
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.repeats import what_has_changed
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Attempt, Policy
+from safeserve.remedies.types import Attempt
 
 # A context that was fitted fills the cache to the last block, and the next start's cache may be a little smaller.
 _CONTEXT_SLACK = 0.03

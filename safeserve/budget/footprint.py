@@ -13,11 +13,11 @@ from safeserve.budget.estimate import (
     margin_bytes,
     overhead,
 )
+from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.budget.weights import weight_bytes
 from safeserve.engine.release import Feature
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.remedies.types import Policy
 from safeserve.units import MIB
 
 # vLLM checks that its utilization is free even beside pinned bytes, where it sizes nothing. This much always is.

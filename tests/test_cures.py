@@ -15,7 +15,7 @@ from safeserve.engine.vllm_settings import VllmSettings, changed_words, flag_cha
 from safeserve.preflight import host
 from safeserve.remedies.choose import choose
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.setting_values import draft_tokens
+from safeserve.remedies.setting_table import draft_tokens
 from safeserve.remedies.types import Attempt, NoRemedy
 
 from .rigs.harness import wait_for
@@ -224,7 +224,7 @@ def test_expandable_segments_of_our_own_are_withdrawn_where_they_fail():
         ),
     ]
     outcome = choose(setup, asked, Policy(), history)
-    assert outcome.withdraws and not outcome.settings.expandable_segments
+    assert "withdrawn" in outcome.why and not outcome.settings.expandable_segments
     assert "expandable_segments" not in remedy("", "0.30.0", Stage.WARMUP, fragmented | {"virtualized": 1})
 
 

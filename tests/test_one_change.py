@@ -13,14 +13,13 @@ from safeserve.planning.first_launch import forecast
 from safeserve.planning.pinning import pin
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import choose
-from safeserve.remedies.costs import Step
+from safeserve.remedies.evidence import suspect_flag
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import predict
+from safeserve.remedies.prediction import Step, predict
 from safeserve.remedies.prices import settings_price
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
-from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 
 from .rigs.models import SHAPES

@@ -11,22 +11,22 @@ from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings, flag_changes, read_settings
-from safeserve.planning.acceptance import needless_cuts, shortfall_in_log
+from safeserve.planning.acceptance import shortfall_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import predict
+from safeserve.remedies.prediction import predict
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.setting_table import PERMISSIONS, ROWS, SEARCHED
 from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 from safeserve.safe_options import read_safe_options
-from scripts.benchmark import product, rivals, scoring
-from scripts.benchmark.situations import Situation, situation
 
 from .rigs.models import SHAPES
 from .rigs.runnable_models import CONFIGS
 from .rigs.scenes import CAPTURE, GIB, IDLE, MIB, OOM, remedy, scene, short_cache
+from .rigs.standin.in_process import in_process
 from .rigs.standin.ledger import Flags, World
+from .rigs.standin.situations import Situation, situation
 
 
 def test_every_setting_has_a_row_or_a_cure():
@@ -112,26 +112,6 @@ def test_a_floor_binds_the_users_own_auto_only_if_typed_even_at_its_default(type
     asked, seen = VllmSettings(max_model_len=AUTO), Diagnosis(Stage.NONE, {"final_len": 1500})
     policy = read_safe_options(["--safe-min-len", "2048"] * typed)[0].policy
     assert bool(shortfall_in_log(scene("", "0.35.0")[1], policy, asked, asked, seen)) == typed
-
-
-@pytest.mark.parametrize(
-    ("earlier", "concurrency", "taken_back"),
-    [
-        ({}, 8, True),
-        ({}, 1.05, False),
-        ({"outcome": Outcome.WENT_DOWN}, 8, False),
-        ({"diagnosis": Diagnosis(Stage.NONE)}, 8, False),
-    ],
-)
-def test_only_a_context_that_was_cut_needlessly_is_taken_back(earlier, concurrency, taken_back):
-    line = "--gpu-memory-utilization 0.9 --enforce-eager --max-num-seqs 8 --max-num-batched-tokens 256"
-    _, setup, asked = scene(line, "0.15.1", None)
-    first = replace(Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL)), **earlier)
-    cut = replace(asked, max_model_len=4096)
-    history = [first, Attempt(cut, Diagnosis(Stage.NONE, {"final_len": 4096, "max_concurrency": concurrency}))]
-    assert needless_cuts(setup, asked, Policy(), history) == taken_back
-    if taken_back:
-        assert 2 * 4096 < choose(setup, asked, Policy(), history).settings.max_model_len <= 8 * 4096
 
 
 @pytest.mark.parametrize(("allowed", "setting"), [("more-gpus", "tensor_parallel"), ("cpu-offload", "cpu_offload_gb")])
@@ -291,7 +271,7 @@ def test_a_risky_change_is_withdrawn_once_after_a_death_that_is_not_recognised(d
     outcome = choose(setup, asked, Policy(), history)
     assert history[1].settings.expandable_segments and isinstance(outcome, NoRemedy) != withdrawn
     if withdrawn:
-        assert outcome.withdraws and not outcome.settings.expandable_segments
+        assert "withdrawn" in outcome.why and not outcome.settings.expandable_segments
         history.append(replace(history[1], settings=replace(outcome.settings, eager=True)))
         assert isinstance(choose(setup, asked, Policy(), history), NoRemedy)
 
@@ -300,7 +280,7 @@ def test_a_crash_that_names_a_changed_flag_is_no_rejection_once_the_server_has_b
     _, setup, asked = scene("--max-model-len 32768", "0.30.0")
     crash = Diagnosis(Stage.NOT_MEMORY, cause="AssertionError: 16385 > max_model_len: 16384")
     history = [Attempt(asked, Diagnosis(Stage.KV_TOO_SMALL)), Attempt(replace(asked, max_model_len=16384), crash)]
-    assert choose(setup, asked, Policy(), history).withdraws
+    assert "withdrawn" in choose(setup, asked, Policy(), history).why
     assert isinstance(
         choose(setup, asked, Policy(), [history[0], replace(history[1], outcome=Outcome.WENT_DOWN)]), NoRemedy
     )
@@ -418,21 +398,20 @@ def test_a_command_that_works_is_never_changed_or_refused():
     working = [case for case in map(situation, range(400)) if case.start().serves]
     assert len(working) > 80
     for case in working:
-        result = product.in_process(replace(case, nvml=True))
+        result = in_process(replace(case, nvml=True))
         assert result.launches == 1 and result.start.flags in (case.flags, replace(case.flags, length=-1)), case
         assert result.start.length == case.start().length
 
 
 @pytest.mark.slow
-def test_on_a_small_seeded_run_it_rescues_nearly_all_and_sooner_than_fixed_responses():
-    cases = [case for case in map(situation, range(120)) if not case.start().serves and scoring.can_be_served(case)]
-    ours, theirs = ([strategy(case) for case in cases] for strategy in (product.in_process, rivals.fixed_responses))
-    assert len(cases) > 50 and sum(bool(result.start) for result in ours) >= 0.92 * len(cases)
-    launches, rival_launches = (sum(result.launches for result in results) for results in (ours, theirs))
-    assert launches <= 0.8 * rival_launches
+def test_seeded_failures_end_in_a_server_or_a_reason_and_most_in_a_server():
+    """The costs are invented, so this finds crashes and loops, and says little about the quality of a remedy."""
+    results = [in_process(case) for case in map(situation, range(120)) if not case.start().serves]
+    launches = [result.launches for result in results if result.start]
+    assert len(launches) > 0.55 * len(results) > 40 and sum(launches) < 3 * len(launches)
 
 
 @pytest.mark.parametrize("nvml", [True, False])
 def test_memory_outside_pytorch_is_not_chased_with_ever_smaller_batches(nvml):
-    result = product.in_process(Situation("qwen3-8b", World(non_torch_gib=3), Flags(length=32768), nvml))
+    result = in_process(Situation("qwen3-8b", World(non_torch_gib=3), Flags(length=32768), nvml))
     assert result.start and result.launches <= 4 and result.start.batched == 2048

@@ -21,8 +21,8 @@ from safeserve.engine.secrets import Scrubber
 from safeserve.engine.vllm_settings import AUTO, VllmSettings, changed_words, variable_changes
 from safeserve.errors import Exit, Suggestion
 from safeserve.remedies.advice import advise
+from safeserve.remedies.evidence import suspect_flag
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt
 from safeserve.report.style import table
 from safeserve.units import GIB, MIB, size

@@ -1,4 +1,4 @@
-"""Where vLLM runs out of memory, and what the size of each such allocation follows.
+"""Where vLLM runs out of memory, and what each such allocation grows with.
 
 The stage says when memory ran out. The site says which setting would make that allocation smaller, which is what a
 remedy needs. A row matches by the innermost frames of the traceback, or by the step of the start that failed. The
@@ -24,25 +24,29 @@ _LAST_STRAW_BYTES = 256 * MIB
 
 
 class ScalesWith(str, Enum):
-    """What an allocation grows with."""
+    """What an allocation grows with. The values are for messages."""
 
     NOTHING = "nothing"
     WEIGHTS = "the weights"
-    TOKENS = "the batched tokens"
-    SEQUENCES = "the sequences"
-    CONTEXT = "the context"
-    GRAPHS = "the number of graphs"
-    LARGEST_GRAPH = "the largest graph"
-    TRIAL_BLOCKS = "the requests in the largest graph"
-    COMPILING = "compiling"
-    MEDIA = "the size and number of images and videos"
-    ADAPTERS = "the LoRA slots"
-    DRAFT_MODEL = "the draft model"
+    TOKENS = "--max-num-batched-tokens"
+    SEQUENCES = "--max-num-seqs"
+    CONTEXT = "--max-model-len"
+    GRAPHS = "--max-cudagraph-capture-size, through the number of graphs"
+    LARGEST_GRAPH = "--max-cudagraph-capture-size"
+    TRIAL_BLOCKS = "--max-num-seqs, through the requests in the largest graph"
+    COMPILING = "compiling, which --enforce-eager turns off"
+    MEDIA = "--limit-mm-per-prompt and the size of images and videos"
+    ADAPTERS = "--max-loras"
+    DRAFT_MODEL = "the draft model of --speculative-config"
+
+    @property
+    def flag(self) -> str | None:
+        return named[0] if (named := re.search(r"--[\w-]+", self.value)) else None
 
 
 @dataclass(frozen=True)
 class Site:
-    what: str  # completes "the memory was for ..."
+    what: str  # comes before "did not fit"
     scales_with: tuple[ScalesWith, ...] = ()  # the likeliest first
     frames: str = ""  # names of functions and files, separated by spaces
     steps: tuple[FailureDetail | Stage, ...] = ()
@@ -53,18 +57,18 @@ class Site:
 _TOKENS, _SEQUENCES = (ScalesWith.TOKENS,), (ScalesWith.SEQUENCES,)
 SITES = {
     "trainer": Site("the trainer that shares the GPU with vLLM", steps=(FailureDetail.TRAINER,)),
-    "wake": Site("the weights and the KV cache, which waking takes back", steps=(FailureDetail.WAKE,)),
+    "wake": Site("the weights and the KV cache that waking takes back", steps=(FailureDetail.WAKE,)),
     "lora": Site("the LoRA adapters", (ScalesWith.ADAPTERS,), steps=(FailureDetail.LORA,)),
     "draft": Site("speculative decoding", (ScalesWith.DRAFT_MODEL,), steps=(FailureDetail.DRAFT,)),
-    "weights": Site("the model itself", (ScalesWith.WEIGHTS,), steps=(Stage.WEIGHTS,)),
-    "cache": Site("the KV cache itself", steps=(Stage.KV_ALLOC,)),
+    "weights": Site("the weights", (ScalesWith.WEIGHTS,), steps=(Stage.WEIGHTS,)),
+    "cache": Site("the KV cache", steps=(Stage.KV_ALLOC,)),
     "trial": Site(
         "the trial KV cache with which vLLM measures its graphs",
         (ScalesWith.TRIAL_BLOCKS, ScalesWith.LARGEST_GRAPH),
         steps=(FailureDetail.CUDAGRAPH_PROFILING,),
     ),
     "workspace": Site("FlashInfer's workspace", frames="_get_workspace_buffer"),
-    "merging": Site("merging an image's embeddings into the prompt", frames="_merge_multimodal_embeddings"),
+    "merging": Site("the prompt with an image's embeddings merged in", frames="_merge_multimodal_embeddings"),
     "encoder": Site(
         "the media encoder",
         (ScalesWith.MEDIA,),
@@ -74,7 +78,7 @@ SITES = {
     ),
     "capture": Site("CUDA graphs", (ScalesWith.LARGEST_GRAPH, ScalesWith.GRAPHS), steps=(Stage.GRAPH_CAPTURE,)),
     "prompt logprobs": Site(
-        "prompt logprobs, 1,024 tokens at a time", frames="prompt_logprob.py compute_prompt_logprobs_with_chunking"
+        "the prompt logprobs of 1,024 tokens", frames="prompt_logprob.py compute_prompt_logprobs_with_chunking"
     ),
     "whole prompt logprobs": Site("the prompt logprobs of a whole step", _TOKENS, "_get_prompt_logprobs_dict"),
     "decode indexer": Site(
@@ -83,11 +87,9 @@ SITES = {
         "fp8_paged_mqa_logits fp8_fp4_paged_mqa_logits",
     ),
     "prefill indexer": Site("sparse attention's scores for prompts", _TOKENS, "fp8_mqa_logits fp8_fp4_mqa_logits"),
-    "latent context": Site(
-        "expanding MLA's cached context, a fixed chunk at a time", frames="_compute_prefill_context"
-    ),
+    "latent context": Site("a chunk of MLA's expanded context", frames="_compute_prefill_context"),
     "dequantized context": Site(
-        "unpacking a request's quantized cache", (ScalesWith.CONTEXT,), "_continuation_prefill"
+        "the unpacked copy of a request's quantized cache", (ScalesWith.CONTEXT,), "_continuation_prefill"
     ),
     "linear attention": Site(
         "linear attention",
@@ -114,6 +116,7 @@ SITES = {
         "penalties.py _dummy_sampler_run logits_sort",
         (FailureDetail.SAMPLER,),
     ),
+    "lm head": Site("the LM head's logits", _SEQUENCES, "_get_logits _apply_head compute_logits logits_processor.py"),
     "compile": Site(
         "the compiler's trial runs", (ScalesWith.COMPILING, ScalesWith.TOKENS), steps=(FailureDetail.COMPILE,)
     ),
@@ -126,9 +129,9 @@ _LARGE_WORKSPACE = Site("FlashInfer's workspace", _TOKENS)
 _VIDEO_ENCODER = Site("encoding the longest video that the context holds", (ScalesWith.CONTEXT, ScalesWith.MEDIA))
 # Only attention over all the patches of an image, without a flash kernel, asks for several cards' worth at once.
 _BEYOND_THE_CARD = Site(
-    "a buffer larger than the card, as attention over a large image is", (ScalesWith.MEDIA, *_TOKENS)
+    "a buffer larger than the GPU (as attention over a large image is)", (ScalesWith.MEDIA, *_TOKENS)
 )
-UNKNOWN_SITE = Site("an allocation that the log does not place")
+UNKNOWN_SITE, LAST_STRAW = Site("an allocation that the log does not place"), Site("a small buffer")
 
 # A pasted fragment often keeps a call but not the line that names its file. `forward` alone is too common a word.
 CALLS = [name for site in SITES.values() for name in site.frames.split() if "_" in name and "." not in name]
@@ -159,5 +162,5 @@ def site_of(found: Diagnosis) -> Site:
     if not name and tried > figures.get("total_bytes", tried):
         return _BEYOND_THE_CARD
     if name == "forward" and found.stage is Stage.SERVING and 0 < tried < _LAST_STRAW_BYTES:
-        return Site("a small buffer that was only the last straw")
+        return LAST_STRAW
     return SITES.get(name, UNKNOWN_SITE)

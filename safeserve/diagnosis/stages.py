@@ -188,9 +188,9 @@ class Diagnosis:
         if self.part is FailureDetail.SIGNAL:
             return "was killed"
         if self.part is FailureDetail.REJECTED and self.stage is Stage.NONE:
-            return "would serve, but gives up more than it must"
+            return "started, but a second start can give it more context"
         if self.part is FailureDetail.REJECTED:
-            return f"came out at {self.cause}"
+            return f"started with {self.cause}"
         if self.stage is Stage.KV_NONE and self.figures.get("available_kv_bytes", 0) > 0:
             return f"{WHAT_HAPPENED[self.stage]} once the graphs and vLLM's margin were taken off"
         happened = _IN_PART.get(self.part, WHAT_HAPPENED[self.stage])

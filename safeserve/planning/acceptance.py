@@ -8,13 +8,9 @@ from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
-from safeserve.remedies.compiling import has_compiled, was_warm
-from safeserve.remedies.costs import longest, memory_use
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import predict
-from safeserve.remedies.prices import WASTED_LAUNCH
+from safeserve.remedies.prediction import memory_use, predict
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.repeats import what_has_changed
 from safeserve.remedies.search import Search
 from safeserve.remedies.types import Attempt
 
@@ -33,15 +29,18 @@ def with_slack(length: float) -> int:
 def length_when_compiling(setup: Setup, history: Sequence[Attempt], length: int) -> int:
     """How much of the context that the last attempt served would fit in a start that has to compile."""
     last = history[-1]
-    if not was_warm(last) or last.settings.kv_cache_bytes:
+    if not last.was_warm or last.settings.kv_cache_bytes:
         return length
+    for one in history:
+        if one.has_compiled and one.settings == last.settings and "final_len" in one.diagnosis.figures:
+            return min(length, int(one.diagnosis.figures["final_len"]))
     calibrated = replace(learn(setup, history), warm=frozenset())
     if not calibrated.setup.compile_takes_from_cache:
         return length
     use = memory_use(calibrated, last.settings)
     seen = predict(calibrated, last.settings, use)
     # What compiling takes is known only roughly.
-    return longest(calibrated, use, seen.cache_bytes - seen.spread_bytes, length)
+    return use.longest(seen.cache_bytes - seen.spread_bytes, length)
 
 
 def _requests_held(
@@ -70,57 +69,35 @@ def shortfall_in_log(
     guarded = settings.max_model_len == AUTO and (permitted.max_model_len != AUTO or policy.min_len_is_typed)
     if guarded and length < floor:
         option = "--safe-min-len" if floor <= policy.min_len else "--safe-typical-len"
-        cause = f"a context of {length:,.0f}, below the {floor:,.0f} of {option}"
+        cause = f"--max-model-len {length:.0f}, below {option} {floor:.0f}"
     elif guarded and typed and figures.get("final_len", 0) > typed:
-        cause = f"a context of {length:,.0f}, above the {typed:,} that was asked for"
+        cause = f"--max-model-len {length:.0f}, above the {typed} that was asked for"
     elif policy.concurrency and held < workload.requests:
-        cause = f"{held:.2f} {'typical' if policy.typical_len else 'full'} requests"
+        cause = f"room for {held:.2f} {'typical' if policy.typical_len else 'full-length'} requests"
         cause += f", below the {workload.requests} of --safe-concurrency"
     else:
         return None
     return replace(seen, stage=Stage.KV_TOO_SMALL, part=FailureDetail.REJECTED, cause=cause)
 
 
-def setback_price(launch_price: float) -> float:
-    return _SETBACK_LAUNCHES * launch_price
-
-
 def better_settings(problem: Problem, working: Attempt, launch_price: float) -> VllmSettings | None:
     """Settings that give back enough of what the remedies took to pay for a launch."""
-    search = Search(problem, setback_price(launch_price))
+    search = Search(problem, _SETBACK_LAUNCHES * launch_price)
     best = search.best()
     return best.settings if best and best.score + launch_price < search.price_of(working) else None
 
 
-def second_start_gains(problem: Problem) -> bool:
+def second_start_gains(setup: Setup, permitted: VllmSettings, policy: Policy, history: Sequence[Attempt]) -> bool:
     """Whether safeserve's own `auto` got a shorter context than it will get now that vLLM has compiled."""
-    last, calibrated = problem.last, problem.calibrated
-    length, whole = last.diagnosis.figures.get("final_len"), problem.wanted_length
-    is_ours = last.settings.max_model_len == AUTO != problem.permitted.max_model_len
-    is_first = sum(attempt.settings == last.settings for attempt in problem.history) == 1
-    if not (
-        length and length < whole and is_ours and is_first and has_compiled(last) and what_has_changed(problem, last)
-    ):
-        return False
-    use = memory_use(calibrated, last.settings)
-    warm_length = longest(calibrated, use, predict(calibrated, last.settings, use).cache_bytes, whole)
-    return warm_length >= min(whole, _WORTHWHILE_GAIN * length)
-
-
-def needless_cuts(setup: Setup, permitted: VllmSettings, policy: Policy, history: Sequence[Attempt]) -> bool:
-    """Whether the last attempt, whose cache has now been measured, gave up much more than it had to."""
     *earlier, last = history
-    figures = last.diagnosis.figures
-    shortened = figures.get("final_len", 0) < figures.get("model_max_len", 0)
-    cut = [
-        setting
-        for setting in permitted.differences(last.settings)
-        if setting != "max_model_len" or last.settings.max_model_len != AUTO or shortened
-    ]
-    # A saved profile has been weighed already, and so has a search that once had a working server.
-    settled = any(attempt.diagnosis.stage is Stage.NONE or attempt.came_up for attempt in earlier)
-    from_profile = not earlier and last.settings.max_model_len != AUTO
-    if not cut or settled or from_profile:
+    is_ours = last.settings.max_model_len == AUTO != permitted.max_model_len
+    is_first = not any(one.settings == last.settings or one.came_up for one in earlier)
+    if not (is_ours and is_first and last.has_compiled and (length := last.diagnosis.figures.get("final_len"))):
         return False
     problem = Problem.of(setup, permitted, policy, history)
-    return second_start_gains(problem) or bool(better_settings(problem, last, WASTED_LAUNCH))
+    calibrated, whole = problem.calibrated, problem.wanted_length
+    if length >= whole or not problem.what_has_changed(last):
+        return False
+    use = memory_use(calibrated, last.settings)
+    warm_length = use.longest(predict(calibrated, last.settings, use).cache_bytes, whole)
+    return warm_length >= min(whole, _WORTHWHILE_GAIN * length)

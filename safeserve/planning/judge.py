@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import accumulate
 from typing import NamedTuple
 
 from safeserve.budget.cache import most_seqs
@@ -18,16 +17,14 @@ from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
-from safeserve.remedies.costs import CalibratedEstimate, Step, longest, memory_use, request_bytes
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import predict
+from safeserve.remedies.prediction import CalibratedEstimate, Step, memory_use, predict
 from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB, size
 
 # How much more cache the emulator has given than a real card, at the most, on starts that it was not fitted to.
 EMULATOR_ERROR_BYTES = 300 * MIB
-_RANGE_TAIL = 0.1  # The range leaves out this share of the explanations at either end.
 
 
 class Answer(IntEnum):
@@ -68,20 +65,12 @@ class _Limit(NamedTuple):
         return -self.least_room / (self.most_room - self.least_room)
 
 
-def _caches(calibrated: CalibratedEstimate, settings: VllmSettings) -> list[tuple[float, float]]:
-    """The cache under each explanation of what was logged, and that explanation's share. Smallest first."""
-    each = ((replace(calibrated, overheads=(one._replace(share=1),)), one.share) for one in calibrated.overheads)
-    return sorted((predict(alone, settings).cache_bytes, share) for alone, share in each)
-
-
-def _quantile(caches: Sequence[tuple[float, float]], share: float) -> float:
-    totals = accumulate(own for _, own in caches)
-    return next((cache for (cache, _), total in zip(caches, totals, strict=True) if total >= share), caches[-1][0])
-
-
 def _measured_budget(calibrated: CalibratedEstimate, settings: VllmSettings, earlier: Sequence[Attempt]) -> Budget:
     """The figures that a launch with these very settings logged, completed from what the launches taught."""
-    use, caches = memory_use(calibrated, settings), _caches(calibrated, settings)
+    use = memory_use(calibrated, settings)
+    caches = sorted(
+        predict(replace(calibrated, overheads=(one,)), settings).cache_bytes for one in calibrated.overheads
+    )
     logged = next((one.diagnosis.figures for one in reversed(earlier) if one.settings == settings), {})
     variation = EMULATOR_ERROR_BYTES if calibrated.setup.is_emulated else VARIATION_BYTES / 2
     variation = 0 if fixed_cache_bytes(calibrated.setup, settings) else variation
@@ -90,9 +79,9 @@ def _measured_budget(calibrated: CalibratedEstimate, settings: VllmSettings, ear
         logged.get("activation_bytes", use.set_aside.profile_bytes),
         logged.get("non_torch_bytes", max(0, use.outside_bytes + use.set_aside.outside_bytes)),
         logged.get("graph_bytes", calibrated.graph_scale * use.graph_bytes),
-        _quantile(caches, 1 / 2),
-        _quantile(caches, _RANGE_TAIL) - variation,
-        _quantile(caches, 1 - _RANGE_TAIL) + variation,
+        caches[len(caches) // 2],
+        caches[0] - variation,
+        caches[-1] + variation,
     )
     return Budget(calibrated.card.total_bytes, *map(int, parts))
 
@@ -154,16 +143,14 @@ def judge(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequenc
         return Judgement(Answer.MAYBE, unknown, is_guess=True, budget=None)
 
     use, most = memory_use(calibrated, settings), setup.length_limit or length
-    surely, likely = (
-        longest(calibrated, use, one, most, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes)
-    )
+    surely, likely = (use.longest(one, most, workload) for one in (budget.kv_cache_bytes_low, budget.kv_cache_bytes))
     least = length
     if settings.max_model_len == AUTO:
         least = min(policy.least_length, length)
         length = max(least, min(likely, length))
 
     def need(tokens: int) -> int:
-        return int(request_bytes(calibrated, use, tokens, workload)) if setup.shape.caches else 0
+        return int(use.request_bytes(tokens, workload)) if setup.shape.caches else 0
 
     context = f"the shortest context that is allowed, {least:,} tokens," if least < length else "the context"
     cache = _cache_limit(setup, "the workload" if policy.concurrency else context, budget, need(least))

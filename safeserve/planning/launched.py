@@ -12,7 +12,7 @@ from safeserve.planning.judge import EMULATOR_ERROR_BYTES, Answer, judge
 from safeserve.planning.verdict import Plan, options_for_full_context, with_figures, with_sure_context
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
-from safeserve.remedies.predict import predict
+from safeserve.remedies.prediction import predict
 from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 from safeserve.units import size
 

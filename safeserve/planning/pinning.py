@@ -10,8 +10,8 @@ from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.engine.release import Feature
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.remedies.costs import longest, memory_use, request_bytes
 from safeserve.remedies.learn import learn
+from safeserve.remedies.prediction import memory_use
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB, size
 
@@ -44,11 +44,11 @@ def pin(
     pinnable = setup.release.has(Feature.KV_CACHE_BYTES) and not setup.fixed_flags.fixed_blocks
     if cache and length and pinnable and not policy.locks("kv_cache_bytes"):
         pinned = settings.kv_cache_bytes or (cache - min(int(_SLACK_SHARE * cache), _MOST_SLACK_BYTES)) // MIB * MIB
-        fits = longest(calibrated, use, pinned, length, workload)
+        fits = use.longest(pinned, length, workload)
         if fits < length and not settings.kv_cache_bytes:
             if keep_length or policy.locks("max_model_len") or fits < policy.least_length:
                 # The log rounds the cache to 0.01 GiB, so what the context needs may be a little above it.
-                pinned = math.ceil(request_bytes(calibrated, use, length, workload) / MIB) * MIB
+                pinned = math.ceil(use.request_bytes(length, workload) / MIB) * MIB
             else:
                 values["max_model_len"] = (in_whole_blocks(fits), "the longest that the pinned cache holds")
         slack = size(max(0, cache - pinned))

@@ -14,15 +14,15 @@ from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import within_ceilings
 from safeserve.planning.first_launch import auto_if_doubtful
 from safeserve.planning.judge import Answer, Judgement, judge
-from safeserve.remedies import setting_values
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import searched
-from safeserve.remedies.costs import memory_use
 from safeserve.remedies.dead_ends import dead_end, more_room
 from safeserve.remedies.learn import learn
+from safeserve.remedies.prediction import memory_use
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search
-from safeserve.remedies.types import Attempt, Change
+from safeserve.remedies.setting_table import seqs
+from safeserve.remedies.types import Attempt, Change, Remedy
 
 Verdict = Literal["fits", "fits_with_changes", "uncertain", "does_not_fit"]
 _AFTER_CHANGES: dict[Answer, Verdict] = {
@@ -118,10 +118,10 @@ def decide(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Seque
     # The search counts on another attempt if it is wrong, so it may take a long shot. Plain vLLM has only one.
     cheapest = changed_to(found.settings)
     if cheapest.verdict == "does_not_fit" and (surer := Search(problem, least_chance=_SURE_CHANCE).best()):
-        found, cheapest = surer, changed_to(surer.settings)
+        found, cheapest = Remedy(surer.settings, ""), changed_to(surer.settings)
     # For the same reason a sure command is worth fewer sequences, where they are what is in doubt.
     if cheapest.shown.failure and cheapest.shown.failure.stage not in SHORTAGES and problem.may_change("max_num_seqs"):
-        fewer = (count for count in setting_values.seqs(problem) if count < setup.limits(found.settings).seqs)
+        fewer = (count for count in seqs(problem) if count < setup.limits(found.settings).seqs)
         others = (changed_to(replace(found.settings, max_num_seqs=count)) for count in fewer)
         return next((one for one in others if one.verdict == "fits_with_changes"), cheapest)
     return cheapest

@@ -10,31 +10,26 @@ from dataclasses import replace
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.sites import UNKNOWN_SITE, ScalesWith
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, SHORTAGES, FailureDetail, LogFact, Stage
-from safeserve.engine.release import Sizing
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, FailureDetail, LogFact, Stage
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Suggestion
-from safeserve.remedies.changes import cause
-from safeserve.remedies.choose import remedy
+from safeserve.remedies.changes import cause, remedy
+from safeserve.remedies.choose import transient
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end, with_permission
-from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
+from safeserve.remedies.evidence import failed_step, is_about_gpu_bytes, margin_bytes_after
 from safeserve.remedies.problem import Problem
-from safeserve.remedies.repeats import transient
 from safeserve.remedies.search import Search
-from safeserve.remedies.setting_table import MORE_MEMORY, PERMISSIONS, ROWS, SEARCHED
-from safeserve.remedies.suspects import FLAG_FOR
+from safeserve.remedies.setting_table import HEADROOM, LIMITS, MORE_MEMORY, PERMISSIONS, ROWS, SEARCHED
 from safeserve.remedies.types import Remedy
-from safeserve.units import GIB, size
+from safeserve.units import size
 
 # Whoever follows advice makes the launch by hand, and waits for it. In halvings of speed.
 _LAUNCH_BY_HAND = 0.5
 _LEAST_CHANCE = 0.6  # A remedy that may well be too small is not worth that launch.
 _MOST_CHANGES = 2  # the suspect and the headroom. More would be guesswork without the model's files.
-# The reader decides for themselves, so what the log accuses is advised without its permission.
+# The reader decides for themselves, so what the log points to is advised without its permission.
 _EXTRAS = frozenset((ScalesWith.MEDIA, ScalesWith.ADAPTERS, ScalesWith.DRAFT_MODEL))
-# The room to aim for beyond the request that failed. Most cures that people confirmed left about this much.
-_HEADROOM_BYTES = GIB / 2
 _DIRECTIONS = {
     ScalesWith.COMPILING: "Add --enforce-eager, which decodes more slowly",
     ScalesWith.DRAFT_MODEL: "Leave out --speculative-config",
@@ -62,14 +57,10 @@ def _shown_by_a_fragment(problem: Problem) -> Problem:
 def _alternatives(problem: Problem) -> Iterator[Remedy]:
     """Each is the best that leaves alone what those before it have changed."""
     extras = problem.likely_causes & _EXTRAS
-    allowed = {
-        setting.permission[0] for setting in SEARCHED if setting.permission and extras.intersection(setting.shrinks)
-    }
-    problem = replace(problem, policy=replace(problem.policy, allowed=frozenset((MORE_MEMORY, *allowed))))
+    allowed = {row.permission[0] for row in SEARCHED if row.permission and extras.intersection(row.shrinks)}
+    problem = problem.with_policy(allowed=frozenset((MORE_MEMORY, *allowed)))
     # They also know whether their neighbours can spare what is free.
-    problem = replace(
-        problem, calibrated=replace(problem.calibrated, card=replace(problem.calibrated.card, dedicated=None))
-    )
+    problem = problem.supposing(card=replace(problem.calibrated.card, dedicated=None))
     while found := Search(problem, _LAUNCH_BY_HAND, _LEAST_CHANCE).best():
         if len(changed := problem.last.settings.differences(found.settings)) > _MOST_CHANGES:
             return
@@ -79,11 +70,7 @@ def _alternatives(problem: Problem) -> Iterator[Remedy]:
         if main and problem.withdrawn.issuperset(main):
             return
         # After the same launch again, the others are for whoever has no compile cache that lasts.
-        problem = (
-            problem.without(*main)
-            if main
-            else replace(problem, calibrated=replace(problem.calibrated, warm=frozenset()))
-        )
+        problem = problem.without(*main) if main else problem.supposing(warm=frozenset())
 
 
 def _shrinks(problem: Problem, one: Remedy | Suggestion, scales_with: ScalesWith) -> bool:
@@ -91,10 +78,10 @@ def _shrinks(problem: Problem, one: Remedy | Suggestion, scales_with: ScalesWith
     return any(scales_with in ROWS[setting].shrinks for setting in changed)
 
 
-def _accused(problem: Problem, numbered: list[Remedy]) -> Iterator[Remedy | Suggestion]:
-    """For each thing that the failure follows: the first remedy that makes it smaller, or else its flag in words."""
+def _for_each_cause(problem: Problem, numbered: list[Remedy]) -> Iterator[Remedy | Suggestion]:
+    """For each thing that the allocation grows with: the first remedy that lowers it, or else its flag in words."""
     for scales_with in problem.suspect.scales_with:
-        direction = _DIRECTIONS.get(scales_with) or f"Lower {FLAG_FOR[scales_with]}"
+        direction = _DIRECTIONS.get(scales_with) or f"Lower {scales_with.flag}"
         in_words = Suggestion(f"{direction}: {cause(problem)}.")
         yield next((one for one in numbered if _shrinks(problem, one, scales_with)), in_words)
 
@@ -105,28 +92,13 @@ def _headroom_in_words(problem: Problem) -> Iterator[Suggestion]:
     if found.stage in NEEDS_MORE_CACHE:
         short = figures.get("needed_kv_bytes", 0) - figures.get("available_kv_bytes", math.inf)
         lacks = f": the KV cache lacks at least {size(short)}" if short > 0 else ""
-        yield Suggestion(f"If the card has room, raise {flag}{lacks}.")
+        yield Suggestion(f"If the GPU has room, raise {flag}{lacks}.")
     elif found.stage is Stage.FREE_MEMORY:
-        yield Suggestion(f"Lower --gpu-memory-utilization, or stop what else is on the card: {cause(problem)}.")
-    elif _cache_comes_first(problem):
-        room, total = found.refused_bytes + _HEADROOM_BYTES, figures.get("total_bytes")
+        yield Suggestion(f"Lower --gpu-memory-utilization, or stop what else is on the GPU: {cause(problem)}.")
+    elif problem.cache_comes_first:
+        room, total = found.refused_bytes + margin_bytes_after(found), figures.get("total_bytes")
         amount = f" by {math.ceil(100 * room / total) / 100} or more" if total and not settings.kv_cache_bytes else ""
         yield Suggestion(f"Lower {flag}{amount}, to leave room beside the KV cache: {cause(problem)}.")
-
-
-def _cache_comes_first(problem: Problem) -> bool:
-    """Whether a smaller cache would have left room for the allocation that failed."""
-    found = problem.last.diagnosis
-    is_sized_later = (
-        problem.setup.sizing(problem.last.settings) is Sizing.EXTENSIBLE and found.stage is not Stage.SERVING
-    )
-    cache = found.figures.get("available_kv_bytes", found.figures.get("total_bytes", math.inf))
-    return (
-        found.stage in OVERRUNS
-        and found.part is not FailureDetail.CUDAGRAPH_PROFILING
-        and not is_sized_later
-        and found.refused_bytes < cache
-    )
 
 
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Suggestion]:
@@ -135,14 +107,12 @@ def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | 
     numbered = list(_alternatives(visible))
     if knows_settings or not failed_step(last):
         yield from numbered[:1]
-    moves_headroom = any(
-        {"utilization", "kv_cache_bytes"} & {*last.settings.differences(one.settings)} for one in numbered
-    )
+    moves_headroom = any(name in HEADROOM for one in numbered for name in last.settings.differences(one.settings))
     headroom = [] if moves_headroom else list(_headroom_in_words(problem))
     if found.stage is Stage.KV_NONE:  # No limit that might be lowered is known to free enough.
         yield from headroom
     if not (knows_settings and found.stage is Stage.WEIGHTS and not found.part):
-        yield from _accused(problem, numbered)
+        yield from _for_each_cause(problem, numbered)
     yield from [Suggestion(found.fix)] if found.fix else []
     yield from numbered + headroom
     if problem.suspect.what == UNKNOWN_SITE.what:
@@ -152,10 +122,8 @@ def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | 
     if found.stage is Stage.WEIGHTS and not (knows_settings or found.part):
         yield Suggestion(_BESIDE_THE_WEIGHTS)
     # What changes outputs or hardware is worth naming only where it keeps the context that was asked for.
-    limits = [setting.name for setting in SEARCHED if setting.shrinks and not setting.permission]
-    whole = (problem if knows_settings else problem.without(*limits)).without(
-        "eager", *["max_model_len"] * bool(numbered)
-    )
+    whole = problem.without("eager") if knows_settings else problem.without("max_model_len", *LIMITS)
+    whole = whole.without("max_model_len") if numbered else whole
     for permission, candidate in with_permission(whole) if knows_settings or found.stage in SHORTAGES else ():
         if permission != MORE_MEMORY:
             yield remedy(problem, candidate.settings, PERMISSIONS[permission])
@@ -167,16 +135,15 @@ def _advice_in_order(problem: Problem, knows_settings: bool) -> Iterator[Remedy 
     last, found = problem.last, problem.last.diagnosis
     if why := transient(problem):
         yield Remedy(last.settings, why)
-    if (
-        found.part is FailureDetail.RAY
-    ):  # The cures are guesses at what took the memory; what ended the worker is certain.
+    if found.part is FailureDetail.RAY:  # The cures guess at what took the memory; what ended the worker is certain.
         yield Suggestion(found.fix)
-    allowed = replace(problem, policy=replace(problem.policy, allowed=frozenset(PERMISSIONS)))
-    yield from (remedy(problem, settings, why) for settings, why in cured(allowed))
+    allowed = problem.with_policy(allowed=frozenset(PERMISSIONS))
+    yield from (remedy(problem, settings, why) for settings, why in cured(allowed, first=True))
     if problem.suspect.is_unbounded and found.stage is Stage.SERVING:
         yield Suggestion(f"Lower {problem.suspect.refused_by}, to refuse such requests: {cause(problem)}.")
     elif is_about_gpu_bytes(last):
         yield from _for_gpu_bytes(problem, knows_settings)
+        yield from (remedy(problem, settings, why) for settings, why in cured(allowed, first=False))
     elif found.fix:
         yield Suggestion(fix_in_words(problem))
     elif found.stage.is_memory:

@@ -1,47 +1,50 @@
 """A remedy in words: why it was chosen, and each change's flag, old value, new value and cost."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from safeserve.budget.setup import Setup
 from safeserve.budget.speed import DENSE, EXPERTS, SpeedClass, graph_slowdown, prompt_slowdown, speed_class_of
-from safeserve.diagnosis.sites import UNKNOWN_SITE
+from safeserve.diagnosis.sites import LAST_STRAW, SITES, UNKNOWN_SITE
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, Stage
 from safeserve.engine.release import Sizing
 from safeserve.engine.vllm_settings import AUTO, VllmSettings, label_of
-from safeserve.remedies.costs import CalibratedEstimate, memory_use
-from safeserve.remedies.guesses import failed_step
-from safeserve.remedies.predict import predict
-from safeserve.remedies.problem import Problem
-from safeserve.remedies.repeats import what_has_changed
-from safeserve.remedies.setting_table import ROWS
-from safeserve.remedies.types import Change
+from safeserve.remedies.evidence import failed_step, margin_bytes_after
+from safeserve.remedies.prediction import CalibratedEstimate, memory_use, predict
+from safeserve.remedies.problem import SAME, Problem
+from safeserve.remedies.search import Candidate
+from safeserve.remedies.setting_table import HEADROOM, LIMITS, ROWS
+from safeserve.remedies.types import Change, Remedy
 from safeserve.units import MIB, size
 
 # Words for a loss of speed, and the most halvings that each stands for.
 _SLOWER = {
     "hardly slower": 0.06,
-    "a little slower": 0.3,
-    "markedly slower": 0.8,
-    "much slower": 1.5,
-    "several times slower": math.inf,
+    "up to a fifth slower": 0.3,
+    "about 1.5 times as slow": 0.8,
+    "about twice as slow": 1.5,
+    "3 to 10 times as slow": math.inf,
 }
 _LEAST_MENTIONED_BYTES = 10 * MIB  # Less is within the error of any estimate.
+_BY_SITE = {
+    UNKNOWN_SITE: "the log does not show what the memory was for",
+    LAST_STRAW: "the GPU was already full when a small allocation failed",
+    SITES["weights"]: "the weights do not fit on this GPU",
+}
 _BY_STAGE = {
-    Stage.FREE_MEMORY: "vLLM starts only if its whole share of the card is free",
+    Stage.FREE_MEMORY: "vLLM starts only if its whole share of the GPU is free",
     Stage.KV_NONE: "the weights and vLLM's largest step leave nothing for the KV cache",
     Stage.KV_TOO_SMALL: "the KV cache must hold one request of the whole context",
     Stage.STATE_BLOCKS: "each sequence needs a block of the KV cache for its state",
-    Stage.KV_ALLOC: "the KV cache is larger than what was free for it",
-    Stage.NONE: "now that the KV cache has been measured, less has to be given up",
+    Stage.KV_ALLOC: "the KV cache is larger than the memory that was free for it",
 }
 
 
 def in_effect(setup: Setup, settings: VllmSettings) -> VllmSettings:
     """The settings with vLLM's defaults written out."""
-    limits = setup.limits(settings)
+    limits, drafts = setup.limits(settings), setup.fixed_flags.speculative_tokens
     return replace(
         settings,
         utilization=limits.utilization,
@@ -53,10 +56,8 @@ def in_effect(setup: Setup, settings: VllmSettings) -> VllmSettings:
         active_seqs=limits.step_seqs,
         extensible_cache=setup.sizing(settings) is Sizing.EXTENSIBLE,
         max_loras=settings.max_loras or setup.fixed_flags.lora_slots or None,
-        draft_tokens=settings.draft_tokens or setup.fixed_flags.speculative_tokens or None,
-        speculation=bool(setup.fixed_flags.speculative_tokens)
-        if settings.speculation is None
-        else settings.speculation,
+        draft_tokens=settings.draft_tokens or drafts or None,
+        speculation=bool(drafts) if settings.speculation is None else settings.speculation,
     )
 
 
@@ -81,7 +82,7 @@ def _cache_cost(calibrated: CalibratedEstimate, before: VllmSettings, setting: s
     if not (calibrated.setup.card or before.kv_cache_bytes or (calibrated.is_measured and old > 0)):
         return "more KV cache and less headroom" if new > old else "costs some of the KV cache"
     if abs(new - old) < MIB:
-        return "leaves the KV cache as it is"
+        return "costs nothing by itself"
     if new > old:
         return f"{size(new - old)} more cache and less headroom"
     if new > 0 and (calibrated.setup.model or calibrated.is_measured or before.kv_cache_bytes):
@@ -118,14 +119,14 @@ def describe(calibrated: CalibratedEstimate, before: VllmSettings, after: VllmSe
         old, new = getattr(was, setting), getattr(now, setting)
         if old == new:
             continue
-        if setting in ("utilization", "kv_cache_bytes"):
+        if setting in HEADROOM:
             cost = _cache_cost(calibrated, before, setting, after)
         elif new == AUTO:
             cost = "vLLM keeps the longest context that fits, and rejects longer requests"
         elif ROWS[setting].cost_when_raised and (getattr(after, setting) or 0) > old:
             cost = ROWS[setting].cost_when_raised
         elif _gives_back(setting, old, new, after):
-            cost = "undoes an earlier cut"
+            cost = "undoes an earlier change"
         else:
             slower = _slower(calibrated.setup, before, setting, after)
             cost = ROWS[setting].cost.format(new=f"{new:,}" if isinstance(new, int) else new, slower=slower)
@@ -139,12 +140,9 @@ def cause(problem: Problem) -> str:
         return f"the KV cache must hold the {problem.policy.concurrency} requests of --safe-concurrency"
     if found.stage in _BY_STAGE:
         return _BY_STAGE[found.stage]
-    if site.what == UNKNOWN_SITE.what:
-        return "the log does not show what the memory was for"
-    scales_with = next((scales_with for scales_with in site.scales_with if scales_with in problem.likely_causes), None)
-    return f"the memory was for {site.what}, " + (
-        f"which follows {scales_with.value}" if scales_with else "which no limit shrinks"
-    )
+    grows_with = next((one for one in site.scales_with if one in problem.likely_causes), None)
+    grows = f"that allocation grows with {grows_with.value}" if grows_with else "no limit makes that allocation smaller"
+    return _BY_SITE.get(site, f"{site.what} did not fit; {grows}")
 
 
 def _freed_bytes(problem: Problem, before: VllmSettings, after: VllmSettings) -> float:
@@ -157,7 +155,7 @@ def _freed_bytes(problem: Problem, before: VllmSettings, after: VllmSettings) ->
     if not step:
         return 0
     old_units, new_units = old_use.units_in(step), new_use.units_in(step)
-    # The estimate may know nothing of the allocation that failed, but that shrinks with what it follows.
+    # The estimate may know nothing of the allocation that failed, but that shrinks with what it grows with.
     kept = min((new_units[one] / old_units[one] for one in problem.suspect.scales_with if old_units[one]), default=1)
     smaller_by = problem.last.diagnosis.figures.get("tried_bytes", 0) * (1 - kept)
     return max(smaller_by, new.spare_bytes.get(step, 0) - old.spare_bytes.get(step, 0))
@@ -169,9 +167,7 @@ def _effects(problem: Problem, settings: VllmSettings) -> Iterator[str]:
         after = replace(before, **{setting: getattr(settings, setting)})
         freed, value = _freed_bytes(problem, before, after), getattr(settings, setting)
         if freed >= _LEAST_MENTIONED_BYTES and value != getattr(problem.first, setting):
-            is_raised = (
-                setting in ("utilization", "kv_cache_bytes") and problem.last.diagnosis.stage in NEEDS_MORE_CACHE
-            )
+            is_raised = setting in HEADROOM and problem.last.diagnosis.stage in NEEDS_MORE_CACHE
             effect = "adds" if is_raised else "off frees" if value is False else "frees"
             yield f"{label_of(setting)} {effect} about {size(freed)}"
         before = after
@@ -179,20 +175,41 @@ def _effects(problem: Problem, settings: VllmSettings) -> Iterator[str]:
 
 def reason_for(problem: Problem, settings: VllmSettings) -> str:
     last = problem.last
-    if settings == last.settings and (changed := what_has_changed(problem, last)):
+    if settings == last.settings and (changed := problem.what_has_changed(last)):
         return changed
     # Where the size of the card is only assumed, so is what a change frees.
     effects = list(_effects(problem, settings)) if problem.setup.card else []
-    cut = [
-        ROWS[setting]
-        for setting in problem.first.differences(settings)
-        if setting in last.settings.differences(settings)
-    ]
-    others = [
-        setting for setting in cut if setting.shrinks and setting.name != "max_model_len" and not setting.permission
-    ]
-    widens = (
-        failed_step(last) and not problem.withdrawn and any(problem.likely_causes.isdisjoint(k.shrinks) for k in others)
+    lowered = set(problem.first.differences(settings)).intersection(last.settings.differences(settings))
+    unlikely = any(problem.likely_causes.isdisjoint(ROWS[name].shrinks) for name in lowered.intersection(LIMITS))
+    why = cause(problem)
+    if failed_step(last) and unlikely and not problem.withdrawn:
+        why += "; other limits are lowered too, since that alone is unlikely to be enough"
+    elif failed_step(last) and problem.suspect.scales_with and lowered and lowered.issubset(HEADROOM):
+        why += ", but a smaller KV cache is the cheaper way to make room"
+    return "; ".join([why, *effects])
+
+
+def remedy(problem: Problem, settings: VllmSettings, why: str = "") -> Remedy:
+    changes = describe(problem.calibrated, problem.last.settings, settings)
+    return Remedy(settings, why or reason_for(problem, settings), changes)
+
+
+def _shortfall(problem: Problem) -> str:
+    found, step = problem.last.diagnosis, failed_step(problem.last)
+    short = found.figures.get("needed_kv_bytes", 0) - found.figures.get("available_kv_bytes", math.inf)
+    amount = size(max(short, found.refused_bytes)) if max(short, found.refused_bytes) else "not stated in the log"
+    room = predict(problem.calibrated, problem.last.settings).spare_bytes.get(step, 0) if step else 0
+    return f"{amount}, to which a margin of {size(margin_bytes_after(found, room))} is added" if step else amount
+
+
+def reasoning(problem: Problem, best: Candidate, runners_up: Sequence[Candidate]) -> tuple[str, ...]:
+    def line(one: Candidate) -> str:
+        changes = describe(problem.calibrated, problem.last.settings, one.settings)
+        flags = ", ".join(f"{change.flag} {change.new}" for change in changes) or SAME
+        return f"{flags} (likely to work: {one.chance:.0%}; price in halvings of speed: {one.score:.2f})"
+
+    return (
+        f"shortfall: {_shortfall(problem)}",
+        f"chosen: {line(best)}",
+        *(f"runner-up: {line(one)}" for one in runners_up),
     )
-    wider = ["other limits are lowered too, since one cut is unlikely to be enough"] if widens else []
-    return "; ".join([cause(problem), *wider, *effects])

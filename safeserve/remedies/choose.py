@@ -4,22 +4,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
 from safeserve.budget.policy import ALL_FLAGS, Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import FailureDetail, LogFact, Stage
 from safeserve.engine.command import Command
 from safeserve.engine.vllm_settings import AUTO, FLAGS, VllmSettings, changed_words
 from safeserve.errors import Suggestion
-from safeserve.planning.acceptance import second_start_gains, setback_price
-from safeserve.remedies.changes import cause, describe, reason_for
+from safeserve.remedies.changes import cause, describe, reasoning, remedy
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end
-from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.evidence import is_about_gpu_bytes
 from safeserve.remedies.learn import learn
-from safeserve.remedies.prices import WASTED_LAUNCH
-from safeserve.remedies.problem import AUTO_LENGTH, Problem
-from safeserve.remedies.repeats import restart_as_before, transient
-from safeserve.remedies.search import Candidate, Search
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
+from safeserve.remedies.problem import AUTO_LENGTH, SAME, Problem
+from safeserve.remedies.search import Search
 from safeserve.remedies.setting_table import ROWS
 from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 
@@ -35,10 +34,9 @@ def _blamed_change(attempt: Attempt, accepted: VllmSettings, may_guess: bool) ->
         return None
     if LogFact.SEGMENTS_FAILED in found.signs and attempt.settings.expandable_segments:
         return "expandable_segments" if "expandable_segments" in changed else None
-    if found.stage is not Stage.NOT_MEMORY or (
-        found.part is FailureDetail.BATCH and "least_batched_tokens" in found.figures
-    ):
-        return None  # For a batch limit that is too low, a cure knows how far to raise it.
+    is_curable = found.part is FailureDetail.BATCH and "least_batched_tokens" in found.figures
+    if found.stage is not Stage.NOT_MEMORY or is_curable:
+        return None
     for setting in changed:
         names = [*(flag.replace("-", "[-_]") for flag in FLAGS[setting]), ROWS[setting].mention or setting]
         if named := re.search("|".join(names), found.cause, re.IGNORECASE):
@@ -46,25 +44,48 @@ def _blamed_change(attempt: Attempt, accepted: VllmSettings, may_guess: bool) ->
     if mentions:
         setting = min(mentions)[1]
         return AUTO_LENGTH if setting == "max_model_len" and attempt.settings.max_model_len == AUTO else setting
-    unrecognised = not found.fix and found.part is not FailureDetail.SIGNAL
-    return next(
-        (setting for setting in ROWS if setting in changed and ROWS[setting].risky and unrecognised and may_guess), None
-    )
+    may_guess = may_guess and not found.fix and found.part is not FailureDetail.SIGNAL
+    return next((name for name, row in ROWS.items() if name in changed and row.risky and may_guess), None)
 
 
-def searched(problem: Problem) -> Candidate | None:
-    stage = problem.last.diagnosis.stage
-    repeats = sum(attempt.diagnosis.stage is stage for attempt in problem.history)
+def transient(problem: Problem) -> str | None:
+    """Why the last launch gets one more try, whatever the estimates say."""
+    last, now = problem.last, problem.setup.card
+    if sum(attempt.settings == last.settings for attempt in problem.history) > 1:
+        return None
+    if last.diagnosis.stage is Stage.PROFILING_RACE:
+        return f"{SAME}, now that memory is steady"
+    if last.card and now and now.measured and last.diagnosis.stage in (Stage.FREE_MEMORY, Stage.WEIGHTS):
+        enough = now.free_bytes - CUDA_CONTEXT_BYTES >= last.diagnosis.figures.get("requested_bytes", 0)
+        if enough and now.free_bytes > last.card.free_bytes + NEIGHBOUR_BYTES:
+            return f"{SAME}, since another process has released its memory"
+    return None
+
+
+def _restart_as_before(problem: Problem, *, has_remedy: bool = True) -> str | None:
+    """Why a server that went down comes back unchanged. The limit on restarts bounds how often."""
+    last, site = problem.last, problem.suspect
+    if not (last.served_length and last.diagnosis.stage.is_memory):
+        return None
+    if ALL_FLAGS in problem.policy.locked:
+        return f"{SAME}, since --safe-lock all holds them"
+    if site.is_unbounded or (site.refused_by and not has_remedy):
+        too_much = f"a request needed more for {site.what} than any permitted setting leaves"
+        return f"{SAME}: {too_much}. A lower {site.refused_by} would refuse such requests"
+    return None
+
+
+def searched(problem: Problem) -> Remedy | None:
+    """Where no likely cause can be moved far enough, the unlikely ones get their turn."""
+    repeats = sum(attempt.diagnosis.stage is problem.last.diagnosis.stage for attempt in problem.history)
     if repeats >= _MOST_FAILURES_OF_A_STAGE or not is_about_gpu_bytes(problem.last):
         return None
-    # A start that worked was ended for the settings that this price finds.
-    return Search(problem, setback_price(WASTED_LAUNCH) if stage is Stage.NONE else None).best()
-
-
-def remedy(problem: Problem, settings: VllmSettings, why: str = "") -> Remedy:
-    return Remedy(
-        settings, why or reason_for(problem, settings), describe(problem.calibrated, problem.last.settings, settings)
-    )
+    likely, possible = problem.calibrated.excesses, problem.calibrated.all_excesses
+    for excesses in [likely] if likely == possible else [likely, possible]:
+        search = Search(posed := problem.supposing(excesses=excesses))
+        if best := search.best():
+            return replace(remedy(posed, best.settings), reasoning=reasoning(posed, best, search.runners_up(best)))
+    return None
 
 
 def _last_resort(problem: Problem) -> Remedy | None:
@@ -74,14 +95,14 @@ def _last_resort(problem: Problem) -> Remedy | None:
         return None
     why = f"{cause(problem)}; no settings are likely to fit, so these are the leanest that are permitted"
     settings = Search(problem).last_resort()
-    return replace(remedy(problem, settings, why), chance=0) if settings else None
+    return remedy(problem, settings, why) if settings else None
 
 
 def _instead_of_restarting(problem: Problem) -> tuple[Suggestion, ...]:
     policy = problem.policy
     if ALL_FLAGS not in policy.locked:
         return (Suggestion(f"lower {problem.suspect.refused_by}, to refuse such requests"),)
-    unlocked = _next(replace(problem, policy=replace(policy, locked=policy.locked - {ALL_FLAGS})))
+    unlocked = _next(problem.with_policy(locked=policy.locked - {ALL_FLAGS}))
     if isinstance(unlocked, Remedy) and unlocked.changes:
         flags = changed_words(Command.parse([], problem.setup.release), problem.last.settings, unlocked.settings)
         changes = ", ".join(f"{change.flag} {change.old} -> {change.new}" for change in unlocked.changes)
@@ -93,15 +114,17 @@ def _next(problem: Problem) -> Remedy | NoRemedy:
     last, found = problem.last, problem.last.diagnosis
     if why := transient(problem):
         return Remedy(last.settings, why)
-    if why := restart_as_before(problem):
+    if why := _restart_as_before(problem):
         return Remedy(last.settings, why, ways_out=_instead_of_restarting(problem))
-    if found.stage is Stage.NONE and second_start_gains(problem):
+    if found.stage is Stage.NONE:  # It was ended for a second start, which need not compile.
         return remedy(problem, last.settings)
-    for settings, why in cured(problem):
+    for settings, why in cured(problem, first=True):
         return remedy(problem, settings, why)
-    if candidate := searched(problem):
-        return replace(remedy(problem, candidate.settings), chance=candidate.chance)
-    if why := restart_as_before(problem, has_remedy=False):
+    if cheapest := searched(problem):
+        return cheapest
+    for settings, why in cured(problem, first=False):
+        return remedy(problem, settings, why)
+    if why := _restart_as_before(problem, has_remedy=False):
         return Remedy(last.settings, why, ways_out=_instead_of_restarting(problem))
     if leanest := _last_resort(problem):
         return leanest
@@ -135,4 +158,4 @@ def choose(
     if isinstance(outcome, NoRemedy) or not blamed:  # for the last attempt
         return outcome
     changes = describe(learn(setup, [*earlier, *accepted]), history[-1].settings, outcome.settings)
-    return Remedy(outcome.settings, "vLLM did not accept a change, so it is withdrawn", changes, withdraws=True)
+    return Remedy(outcome.settings, "vLLM did not accept a change, so it is withdrawn", changes)

@@ -1,9 +1,10 @@
-"""Failures that one known setting cures, whatever the bytes on the GPU. These come before the search.
+"""Failures that one known setting cures, whatever the bytes on the GPU. Most come before the search.
 
 A row gives a value or None, from the part, the phase and the figures of the last failure. Where several apply, each
 launch takes the first that has not been tried.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,6 @@ from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, FailureDetail, LogFa
 from safeserve.engine.vllm_settings import AUTO, VllmSettings, exists_in
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.setting_table import ROWS, permission_of, values_of
-from safeserve.remedies.setting_values import fewest_seqs, is_multimodal, is_unified
 from safeserve.units import GIB, MIB, round_up
 
 # Less than this, reserved by PyTorch but unallocated, is ordinary.
@@ -32,15 +32,13 @@ class Cure:
     when: str  # for the manual, and for `diagnose`
     setting: str
     value: Callable[[Problem, VllmSettings, Diagnosis], Any]  # given the last launch's settings and failure
+    comes_first: Callable[[Problem], bool] = lambda _: True  # or else only where the search finds nothing
 
 
 def _is_unexplained(found: Diagnosis, first: Phase = Phase.UNKNOWN, last: Phase = Phase.SERVING) -> bool:
     """Host memory ran out between these phases, and nothing shows what took it."""
-    return (
-        found.stage is Stage.HOST_MEMORY
-        and found.part in (FailureDetail.NONE, FailureDetail.KILLED, FailureDetail.RAY)
-        and first <= found.phase <= last
-    )
+    says_nothing = found.part in (FailureDetail.NONE, FailureDetail.KILLED, FailureDetail.RAY)
+    return found.stage is Stage.HOST_MEMORY and says_nothing and first <= found.phase <= last
 
 
 def _segments_on(problem: Problem, settings: VllmSettings, found: Diagnosis) -> bool | None:
@@ -54,6 +52,14 @@ def _segments_on(problem: Problem, settings: VllmSettings, found: Diagnosis) -> 
         unusable or LogFact.SEVERAL_RANKS in problem.signs or found.part is FailureDetail.WAKE
     )
     return True if fragmented and usable and found.stage in (Stage.WEIGHTS, Stage.PROFILE, *OVERRUNS) else None
+
+
+def _reserve_would_have_held_it(problem: Problem) -> bool:
+    figures, is_new = (
+        problem.last.diagnosis.figures,
+        not any(one.settings.expandable_segments for one in problem.history),
+    )
+    return is_new and figures["reserved_unallocated_bytes"] >= figures.get("tried_bytes", math.inf)
 
 
 def _segments_off(_: Problem, __: VllmSettings, found: Diagnosis) -> bool | None:
@@ -74,17 +80,22 @@ def _larger_workspace(_: Problem, settings: VllmSettings, found: Diagnosis) -> i
 
 def _half_the_seqs(problem: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
     seqs = problem.setup.limits(settings).seqs
-    half = max(seqs // 2, fewest_seqs(problem))
-    return (
-        half
-        if found.part in (FailureDetail.WORKSPACE, FailureDetail.BUFFERS) and found.stage.is_memory and half < seqs
-        else None
-    )
+    half = max(seqs // 2, problem.fewest_seqs)
+    overflowed = found.part in (FailureDetail.WORKSPACE, FailureDetail.BUFFERS) and found.stage.is_memory
+    return half if overflowed and half < seqs else None
 
 
 def _no_autotune(_: Problem, __: VllmSettings, found: Diagnosis) -> bool | None:
     cut_short = LogFact.AUTOTUNE_STARTED in found.signs and LogFact.AUTOTUNE_ENDED not in found.signs
     return False if found.part is FailureDetail.AUTOTUNE or (cut_short and _is_unexplained(found)) else None
+
+
+def _is_not_just_a_full_gpu(problem: Problem) -> bool:
+    """Beside a KV cache, the autotuning is the first step that needs room. So a smaller cache is tried first."""
+    return (
+        not problem.cache_comes_first
+        or sum(one.diagnosis.part is FailureDetail.AUTOTUNE for one in problem.history) > 1
+    )
 
 
 def _fewer_jobs(problem: Problem, settings: VllmSettings, found: Diagnosis) -> int | None:
@@ -116,20 +127,20 @@ def _smaller_processor_cache(problem: Problem, settings: VllmSettings, found: Di
     now = _PROCESSOR_CACHE_GIB if settings.processor_cache_gb is None else settings.processor_cache_gb
     may_be_full = _is_unexplained(found, Phase.ENGINE_READY) or _is_unexplained(found, last=Phase.UNKNOWN)
     smaller = (gib for gib in _SMALLER_PROCESSOR_CACHES_GIB if gib < now)
-    return next(smaller, None) if may_be_full and is_multimodal(problem) else None
+    return next(smaller, None) if may_be_full and problem.is_multimodal else None
 
 
 def _less_unified_memory(problem: Problem, settings: VllmSettings, found: Diagnosis) -> float | None:
     lower = round(min(problem.setup.utilization(settings), _USUAL_UNIFIED_UTILIZATION) - _UTILIZATION_STEP, 2)
     # Until the weights are in, the utilization has taken nothing. Beside a pinned cache it never does.
     has_effect = not settings.kv_cache_bytes and found.phase not in (Phase.STARTING, Phase.LOADING)
-    host_is_short = is_unified(problem) and _is_unexplained(found)
+    host_is_short = problem.is_unified and _is_unexplained(found)
     return lower if host_is_short and has_effect and lower >= _LEAST_UTILIZATION else None
 
 
 def _leanest_on_unified_memory(setting: str) -> Cure:
     def value(problem: Problem, _: VllmSettings, found: Diagnosis) -> Any:
-        values = values_of(ROWS[setting], problem) if is_unified(problem) and _is_unexplained(found) else []
+        values = values_of(ROWS[setting], problem) if problem.is_unified and _is_unexplained(found) else []
         return values[-1] if values else None
 
     return Cure(
@@ -151,12 +162,13 @@ CURES = (
         "much memory is reserved by PyTorch but unallocated, on one GPU that is not virtualized",
         "expandable_segments",
         _segments_on,
+        _reserve_would_have_held_it,
     ),
     Cure("UVA is not available, as under WSL2", "wsl_pinned_memory", _wsl_pinned_memory),
     Cure("the batch limit is below one media item, block or prompt", "max_num_batched_tokens", _larger_batch),
     Cure("FlashInfer's workspace overflowed", "workspace_bytes", _larger_workspace),
     Cure("FlashInfer's workspace overflowed, or buffers could not be pinned", "max_num_seqs", _half_the_seqs),
-    Cure("memory ran out in FlashInfer's autotuning", "autotune", _no_autotune),
+    Cure("memory ran out in FlashInfer's autotuning", "autotune", _no_autotune, _is_not_just_a_full_gpu),
     Cure("host RAM ran out while kernels were being built, or may have been", "build_jobs", _fewer_jobs),
     Cure("host RAM ran out while weights were being offloaded", "unpinned_offload", _unpinned),
     Cure("host RAM ran out while weights were being offloaded without pinning", "unmapped_offload", _unmapped),
@@ -168,9 +180,9 @@ CURES = (
 )
 
 
-def cured(problem: Problem) -> Iterator[tuple[VllmSettings, str]]:
+def cured(problem: Problem, *, first: bool) -> Iterator[tuple[VllmSettings, str]]:
     """The last launch's settings under each cure that applies and has not been tried, with the reason."""
-    settings, found = problem.last.settings, problem.last.diagnosis
+    settings, found = problem.latest, problem.last.diagnosis
     # A restart keeps the context that clients were given.
     length = problem.promised_length if settings.max_model_len == AUTO else None
     for cure in CURES:
@@ -179,11 +191,11 @@ def cured(problem: Problem) -> Iterator[tuple[VllmSettings, str]]:
         if value not in (None, getattr(settings, name)) and exists_in(problem.setup.release, name):
             changed = replace(settings, max_model_len=length or settings.max_model_len, **{name: value})
             changed = changed.with_utilization(value) if name == "utilization" else changed
-            if all(changed != attempt.settings for attempt in problem.history):
+            if cure.comes_first(problem) == first and all(changed != one.settings for one in problem.history):
                 yield changed, cure.when
 
 
 def fix_in_words(problem: Problem) -> str:
     """On unified memory, more RAM cannot be bought and less offload frees none."""
     fix = problem.last.diagnosis.fix
-    return fixes.LESS_UNIFIED_MEMORY if fix == fixes.MORE_RAM and is_unified(problem) else fix
+    return fixes.LESS_UNIFIED_MEMORY if fix == fixes.MORE_RAM and problem.is_unified else fix

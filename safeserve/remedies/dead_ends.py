@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from safeserve.budget.footprint import footprint_bytes, host_reserve_bytes, limit_margin_bytes, needed_cache_bytes
-from safeserve.budget.policy import ALL_FLAGS, MemoryLimit
+from safeserve.budget.policy import ALL_FLAGS, MemoryLimit, Policy
 from safeserve.budget.setup import Model
 from safeserve.budget.weights import weight_bytes
 from safeserve.diagnosis.stages import SHORTAGES, FailureDetail, LogFact, Stage
@@ -13,13 +13,12 @@ from safeserve.engine.command import Command
 from safeserve.engine.vllm_settings import VllmSettings, changed_words
 from safeserve.errors import Suggestion
 from safeserve.remedies.changes import describe
-from safeserve.remedies.costs import longest, memory_use, request_bytes
-from safeserve.remedies.memory_share import highest_utilization
+from safeserve.remedies.headroom import highest_utilization
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
-from safeserve.remedies.predict import predict
+from safeserve.remedies.prediction import memory_use, predict
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.remedies.search import Candidate, Search
-from safeserve.remedies.setting_table import MORE_GPUS, MORE_MEMORY, PERMISSIONS, SEARCHED, permission_of
+from safeserve.remedies.setting_table import LIMITS, MORE_GPUS, MORE_MEMORY, PERMISSIONS, permission_of
 from safeserve.remedies.types import NoRemedy
 from safeserve.units import GIB, size
 
@@ -44,17 +43,14 @@ def _shortfall(problem: Problem) -> str:
         amount = f" (at least {size(found.refused_bytes)} short)" if found.refused_bytes else ""
         return f"the weights do not fit{amount}, and no context, batch or utilization setting makes them smaller"
     if found.stage is Stage.FREE_MEMORY and found.part is FailureDetail.CONTEXT:
-        return "the card has no room even for a CUDA context"
+        return "the GPU has no room even for a CUDA context"
     if found.stage not in SHORTAGES:
         return "every remedy for this stage has been tried, is locked or cannot be enough"
     length, workload, leanest = problem.least_length, problem.workload, Search(problem).leanest()
-    short = (
-        request_bytes(calibrated, memory_use(calibrated, leanest), length, workload)
-        - predict(calibrated, leanest).cache_bytes
-    )
+    short = memory_use(calibrated, leanest).request_bytes(length, workload) - predict(calibrated, leanest).cache_bytes
     several = f"{workload.requests} requests of {workload.length_within(length):,} tokens"
     wanted = several if workload.requests > 1 else f"{length:,} tokens"
-    return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with every permitted saving"
+    return f"the KV cache is {max(0.01, short / GIB):.2f} GiB short of {wanted}, even with the leanest allowed settings"
 
 
 def _likely(problem: Problem) -> bool:
@@ -66,7 +62,7 @@ def _flags(problem: Problem, settings: VllmSettings) -> tuple[str, ...]:
 
 
 def _with_lighter_checkpoint(problem: Problem) -> Iterator[Suggestion]:
-    setup, calibrated, settings = problem.setup, problem.calibrated, problem.last.settings
+    setup, settings = problem.setup, problem.last.settings
     if not setup.model:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
             is_quantized = LogFact.STATES_QUANTIZATION in problem.signs and LogFact.UNQUANTIZED not in problem.signs
@@ -75,10 +71,9 @@ def _with_lighter_checkpoint(problem: Problem) -> Iterator[Suggestion]:
     for name, bits in _CHECKPOINTS.items():
         lighter = Model(replace(setup.shape, weight_bits=bits))
         weights = weight_bytes(setup, settings, lighter)
-        if weights < _MOST_LIGHTER_SHARE * weight_bytes(setup, settings, setup.model):
-            lighter_costs = replace(calibrated, setup=replace(setup, model=lighter), weight_scale=1)
-            if _likely(replace(problem, calibrated=lighter_costs)):
-                yield Suggestion(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
+        is_lighter = weights < _MOST_LIGHTER_SHARE * weight_bytes(setup, settings, setup.model)
+        if is_lighter and _likely(problem.supposing(setup=replace(setup, model=lighter), weight_scale=1)):
+            yield Suggestion(f"{name} checkpoint, with about {size(weights)} of weights on each GPU")
 
 
 def _uses(problem: Problem, settings: VllmSettings, permission: str) -> bool:
@@ -91,7 +86,7 @@ def _uses(problem: Problem, settings: VllmSettings, permission: str) -> bool:
 
 
 def _best_with(problem: Problem, permission: str) -> Candidate | None:
-    search = Search(replace(problem, policy=replace(problem.policy, allowed=problem.policy.allowed | {permission})))
+    search = Search(problem.with_policy(allowed=problem.policy.allowed | {permission}))
     may_help = (
         problem.promised_length if permission == SHORTER_CONTEXT else _uses(problem, search.leanest(), permission)
     )
@@ -102,7 +97,7 @@ def _best_with(problem: Problem, permission: str) -> Candidate | None:
 def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     """The settings that each permission not yet given would make possible, where they use it. Cheapest first."""
     card = replace(problem.calibrated.card, usable_count=_MOST_GPUS)
-    on_another_machine, found = replace(problem, calibrated=replace(problem.calibrated, card=card)), []
+    on_another_machine, found = problem.supposing(card=card), []
     for permission in (permission for permission in PERMISSIONS if permission not in problem.policy.allowed):
         best = _best_with(problem, permission)
         if not best and permission == MORE_GPUS:
@@ -114,14 +109,9 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
 def more_room(problem: Problem) -> Iterator[Suggestion]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
     yield from _with_lighter_checkpoint(problem)
-    problem = replace(problem, policy=replace(problem.policy, min_len=max(problem.policy.min_len, USEFUL_LENGTH)))
+    problem = problem.with_policy(min_len=max(problem.policy.min_len, USEFUL_LENGTH))
     # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
-    limits = [
-        setting.name
-        for setting in SEARCHED
-        if setting.shrinks and not setting.permission and setting.name != "max_model_len"
-    ]
-    alone = dict(with_permission(problem.without(*limits)))
+    alone = dict(with_permission(problem.without(*LIMITS)))
     for permission, with_limits in with_permission(problem):
         found = alone.get(permission, with_limits)
         text = f"{PERMISSIONS[permission]}: {_cost_of(problem, found.settings, permission)}"
@@ -160,14 +150,11 @@ def options_for_full_context(problem: Problem) -> Iterator[Suggestion]:
     whole = problem.without("max_model_len")
     if limit := _limit_that_holds(problem, problem.wanted_length):
         yield Suggestion(f"--safe-memory {limit}")
-    if (
-        not (problem.length_is_typed or problem.policy.prefer)
-        and (best := Search(whole).best())
-        and best.chance >= LIKELY
-    ):
+    best = None if problem.length_is_typed or problem.policy.prefer else Search(whole).best()
+    if best and best.chance >= LIKELY:
         changes = describe(problem.calibrated, problem.permitted, best.settings)
-        calibrated = "; ".join(change.cost for change in changes) or "a second start"
-        yield Suggestion(f"--safe-prefer context: {calibrated}", _flags(problem, best.settings))
+        costs = "; ".join(change.cost for change in changes) or "a second start"
+        yield Suggestion(f"--safe-prefer context: {costs}", _flags(problem, best.settings))
     for permission, found in with_permission(whole.without("eager")):
         if not _lacks_gpus(problem, found.settings):
             cost = _cost_of(problem, found.settings, permission)
@@ -178,15 +165,14 @@ def _relaxations(problem: Problem) -> Iterator[Suggestion]:
     """What the user has ruled out, where giving that up would be enough."""
     calibrated, policy, card = problem.calibrated, problem.policy, problem.calibrated.card
     others = card.neighbour_bytes + calibrated.late_bytes
-    idle = replace(calibrated, card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
-    if others > NEIGHBOUR_BYTES and (
-        problem.last.diagnosis.part is FailureDetail.CONTEXT or _likely(replace(problem, calibrated=idle))
-    ):
-        yield Suggestion(f"free the {size(others)} that other processes hold on the GPU")
+    idle = problem.supposing(card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
+    if others > NEIGHBOUR_BYTES and (problem.last.diagnosis.part is FailureDetail.CONTEXT or _likely(idle)):
+        amount = f"the {size(others)}" if problem.setup.card else "the memory"  # Of an assumed GPU it is a guess.
+        yield Suggestion(f"free {amount} that other processes hold on the GPU")
     if problem.last.diagnosis.stage in SHORTAGES:
         settings = problem.last.settings
         cache = predict(calibrated, settings).cache_bytes
-        length = longest(calibrated, memory_use(calibrated, settings), cache, problem.least_length, problem.workload)
+        length = memory_use(calibrated, settings).longest(cache, problem.least_length, problem.workload)
         if policy.memory != MemoryLimit():
             limit = _limit_that_holds(problem, problem.least_length)
             yield Suggestion(f"raise --safe-memory from {policy.memory.text}{f' to {limit}' if limit else ''}")
@@ -201,7 +187,7 @@ def _relaxations(problem: Problem) -> Iterator[Suggestion]:
     locks = ", ".join(flag if flag == ALL_FLAGS else f"--{flag}" for flag in sorted(policy.locked))
     looser = {
         "lower --safe-concurrency": replace(policy, concurrency=None),
-        "lower --safe-min-seqs": replace(policy, min_seqs=1),
+        "lower --safe-min-seqs": replace(policy, min_seqs=1) if policy.min_seqs != Policy.min_seqs else policy,
         f"unlock {locks} (held by --safe-lock, or the context by --safe-profile)": replace(policy, locked=frozenset()),
     }
     for text, other in looser.items():

@@ -1,4 +1,4 @@
-"""One rule for each figure that a log can teach. What an OOM teaches is in `guesses.py`."""
+"""One rule for each figure that a log can teach. What an OOM teaches is in `evidence.py`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,12 +7,10 @@ from safeserve.budget.estimate import unmodelled
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import SHORTAGES, FailureDetail, LogFact, Stage
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.remedies.compiling import compile_key, was_warm
-from safeserve.remedies.costs import CalibratedEstimate, Circumstances, Step, memory_use
-from safeserve.remedies.guesses import with_guesses
+from safeserve.remedies.cache_sizes import explain_cache_sizes, implied_cache_bytes
+from safeserve.remedies.evidence import with_excesses
 from safeserve.remedies.neighbours import free_at_startup, free_memory, with_free
-from safeserve.remedies.overheads import explain_overhead, implied_cache_bytes
-from safeserve.remedies.predict import predict
+from safeserve.remedies.prediction import CalibratedEstimate, Circumstances, Step, compile_key, memory_use, predict
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
@@ -81,10 +79,8 @@ def _card(setup: Setup, history: Sequence[Attempt]) -> Card | None:
 
 def _assumed_card(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> Card:
     """One of the size that gives the cache, or the free memory, that was logged."""
-    total = max(
-        USUAL_CARD_BYTES,
-        memory_use(calibrated, history[0].settings).weight_bytes / USUAL_WEIGHT_SHARE if history else 0,
-    )
+    weights = memory_use(calibrated, history[0].settings).weight_bytes
+    total = max(USUAL_CARD_BYTES, weights / USUAL_WEIGHT_SHARE)
     for attempt in history:
         total = free_at_startup(attempt) or total
         implied = implied_cache_bytes(calibrated, attempt) if calibrated.setup.model else None
@@ -101,11 +97,8 @@ def _weights(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> Cali
         return calibrated
     if logged is None:
         # LoRA slots and a draft model come after the model's own weights, which therefore fitted.
-        too_large = attempt.diagnosis.stage is Stage.WEIGHTS and attempt.diagnosis.part not in (
-            FailureDetail.LORA,
-            FailureDetail.DRAFT,
-        )
-        share = 1 if too_large else USUAL_WEIGHT_SHARE
+        came_after = attempt.diagnosis.part in (FailureDetail.LORA, FailureDetail.DRAFT)
+        share = 1 if attempt.diagnosis.stage is Stage.WEIGHTS and not came_after else USUAL_WEIGHT_SHARE
         logged = share * calibrated.card.total_bytes * calibrated.setup.utilization(attempt.settings)
     offloaded = (attempt.settings.cpu_offload_gb or 0) * GIB
     scale = (logged + offloaded) / max(1, memory_use(calibrated, attempt.settings).weight_bytes + offloaded)
@@ -117,13 +110,10 @@ def _graphs(calibrated: CalibratedEstimate, history: Sequence[Attempt]) -> Calib
         figures, estimated = attempt.diagnosis.figures, memory_use(calibrated, attempt.settings).graph_bytes
         set_aside = figures.get("estimated_graph_bytes", 0)
         if not set_aside and "equivalent_utilization" in figures:
-            set_aside = (
-                figures.get("utilization", 0) - figures["equivalent_utilization"]
-            ) * calibrated.card.total_bytes
-        if estimated and set_aside > 0:
-            calibrated = replace(
-                calibrated, graph_estimate_scale=set_aside / estimated, graph_scale=set_aside / estimated
-            )
+            share = figures.get("utilization", 0) - figures["equivalent_utilization"]
+            set_aside = share * calibrated.card.total_bytes
+        if estimated and (scale := set_aside / estimated) > 0:
+            calibrated = replace(calibrated, graph_estimate_scale=scale, graph_scale=scale)
         if estimated and figures.get("graph_bytes", 0) > 0:
             calibrated = replace(calibrated, graph_scale=figures["graph_bytes"] / estimated)
     return calibrated
@@ -160,14 +150,13 @@ def _state_blocks(calibrated: CalibratedEstimate, history: Sequence[Attempt]) ->
     for attempt in history:
         if attempt.diagnosis.stage is Stage.STATE_BLOCKS and not attempt.predicted:
             blocks = attempt.diagnosis.figures.get("state_blocks", calibrated.setup.limits(attempt.settings).seqs / 2)
-            calibrated = replace(
-                calibrated, state_bytes=max(1, predict(calibrated, attempt.settings).ceiling_bytes) / max(1, blocks)
-            )
+            cache = predict(calibrated, attempt.settings).ceiling_bytes
+            calibrated = replace(calibrated, state_bytes=max(1, cache) / max(1, blocks))
     return calibrated
 
 
 def _reused(setup: Setup, attempts: Sequence[Attempt]) -> frozenset[VllmSettings]:
-    return frozenset(compile_key(setup, attempt.settings) for attempt in attempts if was_warm(attempt))
+    return frozenset(compile_key(setup, attempt.settings) for attempt in attempts if attempt.was_warm)
 
 
 def learn(setup: Setup, history: Sequence[Attempt]) -> CalibratedEstimate:
@@ -193,6 +182,6 @@ def learn(setup: Setup, history: Sequence[Attempt]) -> CalibratedEstimate:
     # Each step's room depends on what the steps before it take, and on the cache where that comes first.
     for step in Step:
         if step is Step.CUDAGRAPH_PROFILING:
-            calibrated = explain_overhead(calibrated, history)
-        calibrated = with_guesses(calibrated, history, step)
-    return _state_blocks(explain_overhead(calibrated, history) if calibrated.guesses else calibrated, history)
+            calibrated = explain_cache_sizes(calibrated, history)
+        calibrated = with_excesses(calibrated, history, step)
+    return _state_blocks(explain_cache_sizes(calibrated, history) if calibrated.excesses else calibrated, history)

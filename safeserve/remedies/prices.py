@@ -4,6 +4,7 @@ Losses of speed come from `budget/speed.py`. The rest is placed among them by ju
 """
 
 import math
+from collections.abc import Sequence
 
 from safeserve.budget.setup import Limits, Setup
 from safeserve.budget.speed import (
@@ -16,7 +17,11 @@ from safeserve.budget.speed import (
     request_slowdown,
     speed_class_of,
 )
+from safeserve.diagnosis.sites import ScalesWith
 from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.remedies.prediction import GpuMemoryUse, memory_use, predict
+from safeserve.remedies.problem import Problem
+from safeserve.remedies.setting_table import SettingRow
 
 # Below these a long prompt's first token also comes several times later, which throughput does not show.
 _TOKEN_FLOORS, _BELOW_THE_TOKEN_FLOOR = {DENSE: 512, EXPERTS: 2048, HYBRID: 2048}, 1.5
@@ -44,13 +49,13 @@ _PROMISED_CONTEXT, _TYPED_CONTEXT, _UNTYPED_CONTEXT, _UNWANTED_CONTEXT = (11, 1)
 
 # Every setting that differs from the user's has to be explained in a review, and more so if they typed it.
 CHANGE, TYPED_CHANGE = 0.1, 0.2
-# Moving a setting that no evidence accuses. It is worth that only once the accused ones have little chance left.
-UNACCUSED = 1
+# A flag that the traceback does not point to is priced as half the speed.
+UNLIKELY = 1
 # Each halving of a limit, so that none falls further than it must, even where that costs no speed.
 _LIMIT_HALVING = 0.08
 # A launch takes 40 to 70 s at best, and as long again if it must compile (vllm#40323).
 LAUNCH = 0.25
-# One that fails, or that is ended for a better one, has mostly compiled too.
+# One that fails has mostly compiled too.
 WASTED_LAUNCH = 2 * LAUNCH
 
 
@@ -74,19 +79,62 @@ def settings_price(setup: Setup, settings: VllmSettings, limits: Limits) -> floa
     return price + _NO_EXTENSIBLE_CACHE * (settings.extensible_cache is False)
 
 
-def capacity_price(setup: Setup, limits: Limits, cache_requests: float) -> float:
-    """Of a cache that holds this many requests of `REQUEST_TOKENS`. Again only differences mean anything."""
-    at_once = request_slowdown(speed_class_of(setup), min(cache_requests, limits.step_seqs))
-    return (1 - _SHORT_REQUEST_SHARE) * at_once - _CACHE_HALVING * math.log2(cache_requests)
-
-
-def context_price(wanted: int, length: int, *, typed: bool, promised: bool, prefer: str | None) -> float:
-    """`prefer` is the value of --safe-prefer."""
-    usual = _TYPED_CONTEXT if typed or prefer == "context" else _UNTYPED_CONTEXT
-    at_all, halving = _PROMISED_CONTEXT if promised else _UNWANTED_CONTEXT if prefer == "speed" else usual
-    return at_all + halving * math.log2(wanted / length) if length < wanted else 0
-
-
 def wasted_launch_price(failures: int) -> float:
     """It soon outweighs any setting, so that the last attempts go to what is sure to work, not to another gamble."""
     return WASTED_LAUNCH * math.factorial(failures)
+
+
+class PriceTag:
+    """What a candidate gives up, against the first launch of one problem."""
+
+    def __init__(self, problem: Problem, unchanged: VllmSettings) -> None:
+        self._problem, self._unchanged, calibrated = problem, unchanged, problem.calibrated
+        use = memory_use(calibrated, unchanged)
+        self._unchanged_price = settings_price(problem.setup, unchanged, use.limits)
+        # A failure is no occasion to improve the cache, so only as much counts as the command had, or needed.
+        needed = use.request_bytes(problem.wanted_length, problem.workload)
+        self._expected_bytes = max(predict(calibrated, unchanged, use).cache_bytes, needed)
+        self._expected_price = self._of_cache(use, self._expected_bytes)
+        self._expected_requests = self._expected_bytes / self._request_bytes(use)
+
+    def is_likely_cause(self, row: SettingRow) -> bool:
+        return not self._problem.likely_causes.isdisjoint(row.shrinks)
+
+    def of_settings(self, settings: VllmSettings, limits: Limits, changed: Sequence[SettingRow]) -> float:
+        """All but the headroom and the context."""
+        price = max(0, settings_price(self._problem.setup, settings, limits) - self._unchanged_price)
+        for row in (row for row in changed if row.name != "max_model_len"):
+            is_typed = getattr(self._problem.permitted, row.name) != getattr(VllmSettings, row.name)
+            price += TYPED_CHANGE if is_typed and not row.permission else CHANGE
+            # Whatever makes the weights smaller makes room for everything.
+            makes_room = not row.shrinks or ScalesWith.WEIGHTS in row.shrinks
+            price += 0 if makes_room or self.is_likely_cause(row) else UNLIKELY
+        return price
+
+    def of_headroom(self, settings: VllmSettings, use: GpuMemoryUse, cache_bytes: float, usual_bytes: float) -> float:
+        """`usual_bytes` is the cache of these settings before any is given up for headroom."""
+        unchanged = self._unchanged
+        price = CHANGE * (settings.utilization != unchanged.utilization)
+        price += CHANGE * (settings.kv_cache_bytes != unchanged.kv_cache_bytes)
+        price += HIGHER_UTILIZATION * ((settings.utilization or 0) > self._problem.first_limits.utilization)
+        expected = self._expected_requests * self._request_bytes(use)
+        counted = cache_bytes * min(1, expected / max(1, cache_bytes, usual_bytes))
+        return price + max(0, self._of_cache(use, counted) - self._expected_price)
+
+    def _request_bytes(self, use: GpuMemoryUse) -> float:
+        length = min(REQUEST_TOKENS, self._problem.wanted_length)
+        return max(1, use.request_bytes(length))
+
+    def _of_cache(self, use: GpuMemoryUse, cache_bytes: float) -> float:
+        setup = self._problem.setup
+        requests = max(1, cache_bytes / self._request_bytes(use)) if setup.shape.caches else use.limits.step_seqs
+        at_once = request_slowdown(speed_class_of(setup), min(requests, use.limits.step_seqs))
+        return (1 - _SHORT_REQUEST_SHARE) * at_once - _CACHE_HALVING * math.log2(requests)
+
+    def of_context(self, length: int) -> float:
+        problem, prefer = self._problem, self._problem.policy.prefer
+        usual = _TYPED_CONTEXT if problem.length_is_typed or prefer == "context" else _UNTYPED_CONTEXT
+        usual = _UNWANTED_CONTEXT if prefer == "speed" else usual
+        at_all, halving = _PROMISED_CONTEXT if problem.promised_length else usual
+        halvings = math.log2(problem.wanted_length / length)
+        return CHANGE + at_all + halving * halvings if halvings > 0 else 0

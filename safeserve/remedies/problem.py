@@ -1,28 +1,39 @@
 """One decision: what was asked, what may change, what has happened, and the limits that follow from those."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 from safeserve.budget.cache import Workload
 from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Limits, Setup
 from safeserve.diagnosis.sites import ScalesWith, Site
-from safeserve.diagnosis.stages import LogFact
-from safeserve.engine.release import Feature
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS, FailureDetail, LogFact, Stage
+from safeserve.engine.release import Feature, Sizing
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.remedies.compiling import warm_keys
-from safeserve.remedies.costs import CalibratedEstimate
-from safeserve.remedies.guesses import failed_step, is_about_gpu_bytes
+from safeserve.remedies.evidence import failed_step, is_about_gpu_bytes, suspect_of
 from safeserve.remedies.learn import USUAL_LENGTH, learn
-from safeserve.remedies.suspects import suspect_of
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
+from safeserve.remedies.prediction import CalibratedEstimate, compile_key
 from safeserve.remedies.types import Attempt
 
+SAME = "the same settings again"
 AUTO_LENGTH = "auto"  # among the withdrawn settings, when vLLM rejected only that value of --max-model-len
 SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length
 # `vllm preload` files its weights under these. With other values, vLLM loads a second copy beside them.
 _IN_THE_WEIGHTS_KEY = ("tensor_parallel", "kv_cache_dtype", "text_only")
+_CURES_OF_AN_OOM = {"expandable_segments": True, "autotune": False}
+
+
+def keeps_compilations(setup: Setup, history: Sequence[Attempt]) -> bool:
+    """False once vLLM has compiled one thing twice, or has sized its cache without a word about compiling."""
+    compiled = [compile_key(setup, attempt.settings) for attempt in history if attempt.has_compiled]
+    sized = (one for one in history if one.diagnosis.figures.keys() & {"available_kv_bytes", "max_concurrency"})
+    is_silent = any(not (one.settings.eager or one.has_compiled or one.was_warm) for one in sized)
+    return len(set(compiled)) == len(compiled) and not (is_silent or setup.is_emulated)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,16 @@ class Problem:
     ) -> "Problem":
         """`earlier` holds starts of other runs. They teach costs, but what they compiled may be gone."""
         calibrated = learn(setup, [*earlier, *history])
-        return cls(replace(calibrated, warm=warm_keys(calibrated.setup, history)), permitted, policy, history)
+        # A failed start keeps its compilation too.
+        keys = (compile_key(calibrated.setup, one.settings) for one in history if one.has_compiled or one.was_warm)
+        warm = frozenset(keys if keeps_compilations(calibrated.setup, history) else ())
+        return cls(replace(calibrated, warm=warm), permitted, policy, history)
+
+    def supposing(self, **figures: Any) -> "Problem":
+        return replace(self, calibrated=replace(self.calibrated, **figures))
+
+    def with_policy(self, **limits: Any) -> "Problem":
+        return replace(self, policy=replace(self.policy, **limits))
 
     @property
     def setup(self) -> Setup:
@@ -56,18 +76,23 @@ class Problem:
 
     @cached_property
     def first(self) -> VllmSettings:
-        """No remedy goes above the first launch's settings: a saved profile's cuts had their reasons.
-
-        They count as mended by the fixed cures since, which a search must not undo.
-        """
+        """No remedy goes above the first launch's settings, as the fixed cures since have mended them."""
         first = self.history[0].settings
         for before, after in pairwise(self.history):
-            if not is_about_gpu_bytes(before):
-                cures = {
-                    setting: getattr(after.settings, setting) for setting in before.settings.differences(after.settings)
-                }
-                first = replace(first, **cures)
+            cures = () if is_about_gpu_bytes(before) else before.settings.differences(after.settings)
+            first = replace(first, **{name: getattr(after.settings, name) for name in cures})
         return first
+
+    @cached_property
+    def latest(self) -> VllmSettings:
+        """The last launch's settings, without a fixed cure whose first use did not get past the step that failed."""
+        *earlier, last = self.history
+        settings = last.settings
+        if earlier and failed_step(last) and failed_step(last) is failed_step(earlier[-1]):
+            for name, cure in _CURES_OF_AN_OOM.items():
+                if getattr(settings, name) is cure and all(getattr(one.settings, name) is not cure for one in earlier):
+                    settings = replace(settings, **{name: getattr(earlier[-1].settings, name)})
+        return settings
 
     @cached_property
     def first_limits(self) -> Limits:
@@ -83,13 +108,31 @@ class Problem:
 
     @cached_property
     def likely_causes(self) -> frozenset[ScalesWith]:
-        """What some failure points to, unless a cut has since shown it to make no difference."""
-        named = {
-            (failed_step(one), scales_with)
-            for one in self.history
-            for scales_with in suspect_of(self.setup, one).scales_with
-        }
-        return frozenset(scales_with for _, scales_with in named - self.calibrated.ruled_out)
+        """What some failure points to, unless a lower limit has since shown it to make no difference."""
+        named = {(failed_step(one), cause) for one in self.history for cause in suspect_of(self.setup, one).scales_with}
+        return frozenset(cause for _, cause in named - self.calibrated.ruled_out)
+
+    @property
+    def cache_comes_first(self) -> bool:
+        """Whether a smaller KV cache would have left room for the allocation that failed."""
+        found, sizing = self.last.diagnosis, self.setup.sizing(self.last.settings)
+        is_sized_later = sizing is Sizing.EXTENSIBLE and found.stage is not Stage.SERVING
+        is_sized_later |= found.part is FailureDetail.CUDAGRAPH_PROFILING
+        cache = found.figures.get("available_kv_bytes", found.figures.get("total_bytes", math.inf))
+        return found.stage in OVERRUNS and not is_sized_later and found.refused_bytes < cache
+
+    def what_has_changed(self, attempt: Attempt) -> str | None:
+        """Why its settings would now get another KV cache. The search weighs them once more, like any others."""
+        then, now, was_short = attempt.card, self.setup.card, attempt.diagnosis.stage in (*NEEDS_MORE_CACHE, Stage.NONE)
+        if attempt.predicted or attempt.settings.kv_cache_bytes:
+            return None
+        is_warm_now = attempt.has_compiled and compile_key(self.setup, attempt.settings) in self.calibrated.warm
+        if is_warm_now and was_short and self.setup.compile_takes_from_cache:
+            return f"{SAME}: compiling took memory from the KV cache, and a second start need not compile"
+        if then and now and now.measured and abs(now.free_bytes - then.free_bytes) > NEIGHBOUR_BYTES:
+            did = "released" if now.free_bytes > then.free_bytes else "taken"
+            return f"{SAME}: another process has {did} memory since, and vLLM sizes its cache to what is free"
+        return None
 
     def may_change(self, setting: str) -> bool:
         needs_other_weights = self.setup.fixed_flags.weights_held_elsewhere and setting in _IN_THE_WEIGHTS_KEY
@@ -140,3 +183,21 @@ class Problem:
     def least_length(self) -> int:
         floor = max(self.policy.least_length, self.setup.fixed_flags.least_length)
         return min(floor, self.wanted_length) if self.may_shorten else self.wanted_length
+
+    @property
+    def is_extensible(self) -> bool:
+        return self.setup.sizing(self.first) is Sizing.EXTENSIBLE
+
+    @property
+    def is_unified(self) -> bool:
+        card = self.calibrated.card
+        return card.unified or (not card.measured and LogFact.UNIFIED in self.signs)
+
+    @property
+    def is_multimodal(self) -> bool:
+        failed_there = any(attempt.diagnosis.part is FailureDetail.ENCODER for attempt in self.history)
+        return bool(self.setup.shape.vision or self.logged("encoder_tokens") or failed_there)
+
+    @property
+    def fewest_seqs(self) -> int:
+        return max(self.policy.min_seqs, self.workload.requests, self.setup.fixed_flags.least_seqs)

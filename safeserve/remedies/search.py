@@ -1,7 +1,7 @@
 """The cheapest untried settings, counting the launches that they are likely to waste.
 
 It changes one setting at a time for as long as that lowers the score. It starts from several places: from the leanest
-values of the accused settings, of all with and without eager mode, of those that need no new compile, and from the
+values of the likely causes, of all with and without eager mode, of those that need no new compile, and from the
 last launch's. For each combination it solves for the headroom and the context.
 """
 
@@ -12,18 +12,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from safeserve.budget.cache import in_whole_blocks, most_seqs
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
-from safeserve.remedies import prices
-from safeserve.remedies.compiling import NOT_IN_THE_KEY, compile_key, has_compiled, keeps_compilations
-from safeserve.remedies.costs import GpuMemoryUse, longest, memory_use, request_bytes
-from safeserve.remedies.memory_share import kv_cache_size_candidates, sure_cache_bytes
-from safeserve.remedies.predict import Prediction, predict
-from safeserve.remedies.price_tag import PriceTag
-from safeserve.remedies.problem import Problem
+from safeserve.remedies.headroom import kv_cache_size_candidates, sure_cache_bytes
+from safeserve.remedies.prediction import NOT_IN_THE_KEY, GpuMemoryUse, Prediction, compile_key, memory_use, predict
+from safeserve.remedies.prices import LAUNCH, PriceTag, wasted_launch_price
+from safeserve.remedies.problem import Problem, keeps_compilations
 from safeserve.remedies.proof import certain_failure
-from safeserve.remedies.repeats import what_has_changed
-from safeserve.remedies.setting_table import SEARCHED, SettingRow, values_of
+from safeserve.remedies.setting_table import HEADROOM, SEARCHED, SettingRow, values_of
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB
 
@@ -39,9 +35,8 @@ _STRIDE = 2  # how many values up and down from its present one a setting is tri
 @dataclass(frozen=True)
 class Candidate:
     settings: VllmSettings
-    price: float  # of what it gives up
     chance: float  # that it starts and serves
-    score: float  # the price, and that of the launches which it is likely to take
+    score: float  # the price of what it gives up, and that of the launches which it is likely to take
 
 
 class _Fit(NamedTuple):
@@ -64,26 +59,23 @@ class Search:
     def __init__(self, problem: Problem, launch_price: float | None = None, least_chance: float = 0) -> None:
         self._problem, self._calibrated, self._least_chance = problem, problem.calibrated, least_chance
         failures = sum(attempt.diagnosis.stage.is_memory and not attempt.predicted for attempt in problem.history)
-        self._launch_price = launch_price or prices.wasted_launch_price(failures)
+        self._launch_price = launch_price or wasted_launch_price(failures)
         self._cold = replace(self._calibrated, warm=frozenset())
         self._may_be_warm = keeps_compilations(problem.setup, problem.history)
-        self._values = {setting: values for setting in SEARCHED if (values := values_of(setting, problem))}
+        self._values = {row: values for row in SEARCHED if (values := values_of(row, problem))}
         self._unchanged = self._first_as_wanted()
-        self._prices = PriceTag(problem, self._unchanged)
+        self._tag = PriceTag(problem, self._unchanged)
         launches = Counter(attempt.settings for attempt in problem.history)
-        may_repeat = {one.settings for one in problem.history if what_has_changed(problem, one)}
-        # A start that worked was ended for settings that have failed since, so it is there to go back to.
-        may_repeat |= {one.settings for one in problem.history[:-1] if one.diagnosis.stage is Stage.NONE}
+        may_repeat = {one.settings for one in problem.history if problem.what_has_changed(one)}
         self._tried = {settings for settings, count in launches.items() if count > 1 or settings not in may_repeat}
         self._too_small_bytes, self._kv_overestimate_bytes = self._last_short_cache()
         self._known: dict[VllmSettings, Candidate | None] = {}
+        self._seen: dict[VllmSettings, Candidate] = {}
 
     def _first_as_wanted(self) -> VllmSettings:
         """The first launch's settings, with the context that is wanted and the fixed cures made since."""
         problem = self._problem
-        base = replace(
-            problem.last.settings, **{setting.name: getattr(problem.first, setting.name) for setting in SEARCHED}
-        )
+        base = replace(problem.latest, **{row.name: getattr(problem.first, row.name) for row in SEARCHED})
         length, promised = problem.permitted.max_model_len, problem.promised_length
         if promised and (length == AUTO or promised != problem.setup.limits(problem.permitted).length):
             length = promised
@@ -94,29 +86,25 @@ class Search:
         short = next((one for one in reversed(self._problem.history) if one.diagnosis.stage in SHORTAGES), None)
         if not short:
             return -math.inf, 0
-        as_it_ran = self._cold if has_compiled(short) else self._calibrated
+        as_it_ran = self._cold if short.has_compiled else self._calibrated
         cache, use = predict(as_it_ran, short.settings).cache_bytes, memory_use(as_it_ran, short.settings)
         length = None if short.settings.max_model_len == AUTO or short.predicted else use.limits.length
-        return cache, max(0, cache + 1 - request_bytes(as_it_ran, use, length, self._problem.workload)) if length else 0
+        return cache, max(0, cache + 1 - use.request_bytes(length, self._problem.workload)) if length else 0
 
     def _setting_price(self, settings: VllmSettings) -> float | None:
         """None for settings that break a rule between settings."""
         limits = self._problem.setup.limits(settings)
-        changed = [
-            setting
-            for setting in self._values
-            if getattr(settings, setting.name) != getattr(self._unchanged, setting.name)
-        ]
-        if not all(setting.allows(self._problem, settings, limits) for setting in changed):
+        changed = [row for row in self._values if getattr(settings, row.name) != getattr(self._unchanged, row.name)]
+        if not all(row.allows(self._problem, settings, limits) for row in changed):
             return None
-        return self._prices.of_settings(settings, limits, changed)
+        return self._tag.of_settings(settings, limits, changed)
 
     def _leanest_limits(self, moves: Callable[[SettingRow], bool] = lambda _: True) -> VllmSettings:
         """Each setting that `moves` picks is at the value that saves most memory, as far as their rules allow."""
         leanest = self._unchanged
         # Leaving the extensible cache makes no step smaller, and may make the cache smaller.
-        for setting in (setting for setting in self._values if setting.shrinks and moves(setting)):
-            leaner = (replace(leanest, **{setting.name: value}) for value in reversed(self._values[setting]))
+        for row in (row for row in self._values if row.shrinks and moves(row)):
+            leaner = (replace(leanest, **{row.name: value}) for value in reversed(self._values[row]))
             leanest = next((settings for settings in leaner if self._setting_price(settings) is not None), leanest)
         return leanest
 
@@ -141,7 +129,7 @@ class Search:
         if not (shares := list(kv_cache_size_candidates(problem, self._with_first_share(settings), use))):
             return None
         if problem.last.diagnosis.stage not in NEEDS_MORE_CACHE:
-            need = request_bytes(calibrated, use, problem.least_length, problem.workload)
+            need = use.request_bytes(problem.least_length, problem.workload)
             roomy = (one for one in reversed(shares) if sure_cache_bytes(predict(calibrated, one, use)) >= need)
             settings = next(roomy, shares[0])
         is_tried = any(
@@ -150,28 +138,33 @@ class Search:
         return None if is_tried or self._is_doomed(settings) else settings
 
     def _with_first_share(self, settings: VllmSettings) -> VllmSettings:
-        base = self._unchanged
-        return replace(
-            settings, utilization=base.utilization, kv_cache_bytes=base.kv_cache_bytes, startup_plan=base.startup_plan
-        )
+        return replace(settings, **{name: getattr(self._unchanged, name) for name in (*HEADROOM, "startup_plan")})
 
     def best(self) -> Candidate | None:
         last = vars(self._problem.last.settings)
-        kept = {
-            setting.name: last[setting.name] for setting, values in self._values.items() if last[setting.name] in values
-        }
+        kept = {row.name: last[row.name] for row, values in self._values.items() if last[row.name] in values}
         starts = (
-            self._leanest_limits(lambda setting: setting.name != "eager" and self._prices.is_accused(setting)),
+            self._leanest_limits(lambda row: row.name != "eager" and self._tag.is_likely_cause(row)),
             # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
-            self._leanest_limits(lambda setting: setting.name != "eager"),
+            self._leanest_limits(lambda row: row.name != "eager"),
             self._leanest_limits(),
             # A cap must stay below its limit, so no single change leads from a lower limit to the cap alone.
-            self._leanest_limits(lambda setting: setting.name in NOT_IN_THE_KEY),
+            self._leanest_limits(lambda row: row.name in NOT_IN_THE_KEY),
             replace(self._unchanged, **kept),
         )
         found = [candidate for start in dict.fromkeys(starts) if (candidate := self._descend(start))]
         hopeful = (one for one in found if one.chance >= _LEAST_CHANCE and not self._is_doomed(one.settings))
         return min(hopeful, key=lambda one: one.score, default=None)
+
+    def runners_up(self, best: Candidate) -> list[Candidate]:
+        """Of what `best` has weighed: the cheapest for each other set of flags, and then other values of its own."""
+        flags, cheapest = self._unchanged.differences, dict[tuple[str, ...], Candidate]()
+        ranked = sorted(
+            (one for one in self._seen.values() if one.settings != best.settings), key=lambda one: one.score
+        )
+        for one in (one for one in ranked if flags(one.settings) != flags(best.settings)):
+            cheapest.setdefault(tuple(flags(one.settings)), one)
+        return list(dict.fromkeys([*cheapest.values(), *ranked]))[:2]
 
     def _is_doomed(self, settings: VllmSettings) -> bool:
         """The proof rests on the model's files, so it is void once a log has shown smaller weights or requests."""
@@ -189,12 +182,12 @@ class Search:
         best, settled = self._complete(settings), None
         while settings != settled:
             settled = settings
-            for setting, values in self._values.items():
-                ladder, now = [getattr(self._unchanged, setting.name), *values], getattr(settings, setting.name)
+            for row, values in self._values.items():
+                ladder, now = [getattr(self._unchanged, row.name), *values], getattr(settings, row.name)
                 at = ladder.index(now) if now in ladder else 0
                 # The ends, and the values nearby: the rest are reached step by step.
                 for value in (ladder[0], *ladder[max(0, at - _STRIDE) : at + _STRIDE + 1], ladder[-1]):
-                    candidate = self._complete(other := replace(settings, **{setting.name: value}), best)
+                    candidate = self._complete(other := replace(settings, **{row.name: value}), best)
                     if candidate and (not best or candidate.score < best.score):
                         settings, best = other, candidate
         return best
@@ -215,9 +208,9 @@ class Search:
         warm = memory_use(calibrated, settings, is_warm=True) if cold.compile_bytes and self._may_be_warm else cold
         use = warm if compile_key(calibrated.setup, settings) in calibrated.warm else cold
         for sized in kv_cache_size_candidates(self._problem, settings, use, warm):
-            later, rises = predict(calibrated, sized, warm), self._prices.raises_utilization(sized, use)
+            later, rises = predict(calibrated, sized, warm), (sized.utilization or 0) > use.limits.utilization
             usual_bytes = usual_bytes or (0 if rises else later.cache_bytes)
-            sized_price = price + self._prices.of_headroom(sized, use, later.cache_bytes, usual_bytes)
+            sized_price = price + self._tag.of_headroom(sized, use, later.cache_bytes, usual_bytes)
             if sized_price >= to_beat and not rises:
                 return  # A smaller share only loses more.
             if later.chance <= self._least_chance:
@@ -227,11 +220,11 @@ class Search:
                 final = replace(sized, max_model_len=fit.flag_value) if fit.flag_value else sized
                 chance = fit.chance * min(later.chance, compiling.chance if fit.compiles else 1)
                 if chance > self._least_chance and final not in self._tried:
-                    total = sized_price + fit.shortens * self._prices.of_context(fit.length)
-                    launches = prices.LAUNCH * fit.compiles + self._launch_price * fit.second_start
+                    total = sized_price + fit.shortens * self._tag.of_context(fit.length)
+                    launches = LAUNCH * fit.compiles + self._launch_price * fit.second_start
                     score = total + launches + self._launch_price * (1 - chance) / chance
                     to_beat = min(to_beat, score)
-                    yield Candidate(final, total, chance, score)
+                    yield self._seen.setdefault(final, Candidate(final, chance, score))
             if later.chance > _NEAR_CERTAINTY and not rises:
                 return
 
@@ -245,8 +238,8 @@ class Search:
         usual = next(kv_cache_size_candidates(self._problem, self._with_first_share(settings), use), settings)
         cache, usual_cache = (predict(self._calibrated, one, use).cache_bytes for one in (settings, usual))
         length = int(min(use.limits.length or 1, working.diagnosis.figures.get("final_len", math.inf)))
-        price = (self._setting_price(settings) or 0) + self._prices.of_headroom(settings, use, cache, usual_cache)
-        return price + self._prices.of_context(length)
+        price = (self._setting_price(settings) or 0) + self._tag.of_headroom(settings, use, cache, usual_cache)
+        return price + self._tag.of_context(length)
 
     def _contexts(
         self, settings: VllmSettings, use: GpuMemoryUse, compiling: Prediction, later: Prediction
@@ -260,11 +253,7 @@ class Search:
         def fits(length: int, seen: Prediction) -> float:
             if not calibrated.setup.shape.caches:
                 return 1
-            spare = (
-                seen.cache_bytes
-                - self._kv_overestimate_bytes
-                - request_bytes(calibrated, use, length, problem.workload)
-            )
+            spare = seen.cache_bytes - self._kv_overestimate_bytes - use.request_bytes(length, problem.workload)
             # vLLM counts the blocks for states before an extensible cache shrinks.
             spare = min(spare, seen.ceiling_bytes - for_states) if for_states else spare
             # vLLM has said what a cache of that size holds, so only a larger one may be hoped to hold more.
@@ -280,7 +269,7 @@ class Search:
         may_cut = whole < _NEAR_CERTAINTY and problem.may_shorten
         # `auto` finds the exact length, so a guessed one is only for a context that was typed or has been halved.
         if is_auto or (may_cut and problem.may_use_auto and not settings.fixed_length):
-            length = max(least, longest(calibrated, use, seen.cache_bytes - seen.spread_bytes, most - 1))
+            length = max(least, use.longest(seen.cache_bytes - seen.spread_bytes, most - 1))
             if problem.length_is_typed:
                 # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
                 yield _Fit(length, fits(least, seen) - whole, compiles)
@@ -290,7 +279,7 @@ class Search:
             # vLLM files its compilations by their context, so a new one is compiled again.
             for margin in _CONTEXT_MARGINS:
                 cache = compiling.cache_bytes - margin * compiling.spread_bytes
-                length = longest(calibrated, use, cache, most, problem.workload)
+                length = use.longest(cache, most, problem.workload)
                 if length < most and (length := max(least, in_whole_blocks(length))) < most:
                     yield _Fit(length, fits(length, compiling), not settings.eager, flag_value=length)
 

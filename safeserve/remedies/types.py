@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from safeserve.budget.setup import Card, Setup
-from safeserve.diagnosis.stages import Diagnosis
+from safeserve.diagnosis.stages import Diagnosis, LogFact
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Suggestion
 
@@ -50,6 +50,15 @@ class Attempt:
     def held_load(self) -> bool:
         return self.outcome is Outcome.HELD_LOAD
 
+    @property
+    def has_compiled(self) -> bool:
+        return LogFact.COMPILED in self.diagnosis.signs
+
+    @property
+    def was_warm(self) -> bool:
+        """Whether it found all its compilations in vLLM's cache."""
+        return LogFact.COMPILE_REUSED in self.diagnosis.signs and not self.has_compiled
+
 
 @dataclass(frozen=True)
 class Change:
@@ -71,8 +80,7 @@ class Remedy:
     settings: VllmSettings
     why: str
     changes: tuple[Change, ...] = ()  # none when the same launch is worth repeating
-    withdraws: bool = False  # it takes back a change that vLLM did not accept
-    chance: float = 1  # that it works, as far as the search can tell
+    reasoning: tuple[str, ...] = ()  # for the attempt's log: the shortfall, the choice and its runners-up
     ways_out: tuple[Suggestion, ...] = ()  # for a restart that changes nothing, and so may fail again: what would help
 
 

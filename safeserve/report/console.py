@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from safeserve.engine.secrets import Scrubber
 from safeserve.errors import Intended, fault_in_words
 from safeserve.files import reason
+from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.events import Event, WarningEvent
 from safeserve.report.listening import Listener, TerminationLog
 from safeserve.report.output import STOP_PATIENCE_SECONDS, Outlet
@@ -67,6 +68,13 @@ class Console:
 
     def say(self, text: str, tone: Tone = Tone.NEWS) -> None:
         self.tell(Event(text=text), tone)
+
+    def log(self, text: str) -> None:
+        """For the attempt's log alone."""
+        with self._lock:
+            for listener in self.listeners:
+                if isinstance(listener, AttemptLog):
+                    listener.hear(Event(text=self.scrub(text)))
 
     def warn(self, text: str) -> None:
         self.tell(WarningEvent(text=f"warning: {text}", message=text), Tone.WARNING)

@@ -18,10 +18,9 @@ from safeserve.process.server import Abort, Ended, Launch, Server
 from safeserve.profiles.oom_kill_marker import OomKillMarker
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
-from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.evidence import is_about_gpu_bytes, suspect_flag
 from safeserve.remedies.learn import with_logged_defaults
 from safeserve.remedies.neighbours import log_accounts_for_the_card
-from safeserve.remedies.suspects import suspect_flag
 from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Remedy
 from safeserve.report.events import AttemptEvent, DiagnosisEvent
 from safeserve.report.progress import ProgressDisplay

@@ -11,13 +11,13 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Intended
-from safeserve.planning.acceptance import needless_cuts, shortfall_in_log
+from safeserve.planning.acceptance import second_start_gains, shortfall_in_log
 from safeserve.remedies.choose import choose
 from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 
 # A server that has run for this long earns its restarts back.
 HEALTHY_SECONDS = 3600
-# A start that works is ended for better settings only with a launch left for those, and one more in case they fail.
+# A start that works is ended for a second start only with a launch left for that, and one more in case it fails.
 _SPARE_LAUNCHES = 2
 
 # Given a start that has not failed, and whether its engine is ready: why it should be ended all the same.
@@ -73,14 +73,14 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._launches_left = self._restarts = 0
-        self._has_weighed_cuts = False
+        self._has_weighed_a_restart = False
 
     def run(self, attempts: int, serve: Callable[[], NoReturn] | None = None, restarts: int = 0) -> Attempt:
         """Returns a start that works, or with `serve` goes on to serve it until that raises. Raises GaveUp."""
 
         @retry(retry=retry_if_exception_type(Failed), wait=lambda _: self.launcher.pause_seconds)
         def launch() -> Attempt:
-            self._launches_left, self._has_weighed_cuts = self._launches_left - 1, False
+            self._launches_left, self._has_weighed_a_restart = self._launches_left - 1, False
             try:
                 started = self.launcher.launch(self.settings, self.history, self._rejection_check)
                 return serve() if serve else started
@@ -121,10 +121,10 @@ class Loop:
         if short := shortfall_in_log(self.launcher.setup, self.policy, self.permitted, start.settings, start.diagnosis):
             return short
         measured = engine_is_ready and "max_concurrency" in start.diagnosis.figures
-        if not measured or self._has_weighed_cuts or self._launches_left < _SPARE_LAUNCHES:
+        if not measured or self._has_weighed_a_restart or self._launches_left < _SPARE_LAUNCHES:
             return None
-        self._has_weighed_cuts = True
+        self._has_weighed_a_restart = True
         history = [*self.history, start]
-        if not needless_cuts(self.launcher.setup, self.permitted, self.policy, history):
+        if not second_start_gains(self.launcher.setup, self.permitted, self.policy, history):
             return None
         return replace(start.diagnosis, stage=Stage.NONE, part=FailureDetail.REJECTED)

@@ -8,7 +8,7 @@ from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.errors import UsageError
 from safeserve.planning.launched import Launched
 from safeserve.process.server import Launch
-from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.evidence import is_about_gpu_bytes
 from safeserve.remedies.types import Remedy
 from safeserve.run import saved_profiles, saving
 from safeserve.run.containing import why_not_with_dummy_weights

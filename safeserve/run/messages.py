@@ -39,6 +39,7 @@ def say_remedy(console: Console, heading: str | None, remedy: Remedy) -> None:
     lines += [f"  what would help: {way.text}" for way in remedy.ways_out]
     changes = [ChangeInEvent(**vars(change)) for change in remedy.changes]
     console.tell(RemedyEvent(text="\n".join(lines), why=heading or remedy.why, changes=changes))
+    console.log("\n".join(f"  {line}" for line in remedy.reasoning))
 
 
 def say_differences(

@@ -10,7 +10,7 @@ from safeserve.emulator import EmulatorError, isolation, limits
 from safeserve.emulator.machine import Cards
 from safeserve.files import reason
 from safeserve.planning.launched import Launched
-from safeserve.remedies.guesses import is_about_gpu_bytes
+from safeserve.remedies.evidence import is_about_gpu_bytes
 from safeserve.remedies.types import NoRemedy, Remedy
 from safeserve.run.containing import why_not_with_dummy_weights
 from safeserve.run.emulated_launches import Rehearsal

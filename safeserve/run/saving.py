@@ -24,7 +24,6 @@ from safeserve.profiles.document import Needs, render
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.record import AttemptRecord, Record, Served, digest, digest_without_address
 from safeserve.remedies.changes import describe
-from safeserve.remedies.compiling import has_compiled, was_warm
 from safeserve.remedies.learn import learn
 from safeserve.remedies.neighbours import NEIGHBOUR_BYTES, held_by_others
 from safeserve.run import messages, saved_profiles
@@ -160,7 +159,7 @@ def record_of(
         sha256_without_address=digest_without_address(text),
         variables_left_out=[name for name in set_variables if name not in (*needs.variables, *needs.secrets)],
         platform=_platform(running.setup),
-        compiled_for_auto=is_ours and (has_compiled(running.attempt) or was_warm(running.attempt)),
+        compiled_for_auto=is_ours and (running.attempt.has_compiled or running.attempt.was_warm),
     )
 
 

@@ -118,7 +118,7 @@ def _responses(situation, words, recording):
 
 
 def fixed_responses(situation):
-    """The script of scripts/benchmark/rivals.py, on real logs: one response to each stage, and eager mode last."""
+    """What a short script would do: one response to each stage, and eager mode last."""
     series, words = Series(situation), situation.words()
     while not (recording := series.launch(words)).held and len(series.steps) < MOST_LAUNCHES:
         candidates = ([*words, *change.split()] for change in _responses(situation, words, recording))

@@ -12,7 +12,6 @@ from safeserve.profiles.record import Record
 from safeserve.remedies.choose import choose
 from safeserve.remedies.cures import CURES
 from safeserve.remedies.setting_table import PERMISSIONS, ROWS
-from safeserve.remedies.suspects import FLAG_FOR
 from safeserve.remedies.types import Attempt
 from safeserve.safe_options import describe_options
 from tests.rigs.harness import ROOT
@@ -62,9 +61,7 @@ def worked_decisions():
 
 def sites():
     for site in SITES.values():
-        flags = dict.fromkeys(
-            f"`{FLAG_FOR[scales_with]}`" for scales_with in site.scales_with if scales_with in FLAG_FOR
-        )
+        flags = dict.fromkeys(f"`{cause.flag}`" for cause in site.scales_with if cause.flag)
         if site.frames or flags:
             yield site.what[0].upper() + site.what[1:], ", ".join(flags) or "Nothing: it needs headroom"
 
@@ -77,7 +74,7 @@ def sections():
     return {
         "docs/stages.md": {
             "stages": table(["Stage", "vLLM..."], stages),
-            "sites": table(["The memory was for", "It follows"], sites()),
+            "sites": table(["What did not fit", "It grows with"], sites()),
             "decisions": table(["What happened", "The change", "The reason given"], worked_decisions()),
             "cures": table(["When", "Setting", "Cost"], cures),
         },

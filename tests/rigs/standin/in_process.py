@@ -1,14 +1,6 @@
-"""safeserve in one situation: as real processes, or with its retry loop launching on the ledger in this process."""
+"""safeserve's retry loop, launching on the stand-in's ledger in this process."""
 
-import re
-import subprocess
-import sys
-import tarfile
-import tempfile
-from contextlib import suppress
-from dataclasses import asdict, replace
-from io import BytesIO
-from pathlib import Path
+from typing import NamedTuple
 
 from safeserve.budget.setup import Card, Model, Setup
 from safeserve.budget.shape import read_shape
@@ -21,57 +13,13 @@ from safeserve.planning.first_launch import forecast
 from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 from safeserve.run.loop import Failed, GaveUp, Loop
 from safeserve.safe_options import read_safe_options
-from tests.rigs.harness import ROOT, Rig, wait_for
-from tests.rigs.nvml import StubGpu
 from tests.rigs.standin import arguments, narration
-from tests.rigs.standin.ledger import GIB
-
-from .rivals import Result
+from tests.rigs.standin.ledger import GIB, Start
 
 
-def drive(rig, run):
-    """Send each server that comes up a prompt of its full length, until one survives. Returns whether one did."""
-    servers = 0
-    while True:
-        wait_for(lambda n=servers: run.process.poll() is not None or run.err.count("same without") > n, rig.patience)
-        if run.process.poll() is not None:
-            assert run.wait() in (3, 4), run.err[-3000:]
-            return False
-        servers += 1
-        with suppress(ValueError):
-            if rig.complete("x" * (rig.context() - 1)) == 200:
-                run.stop()
-                return True
-
-
-def check_out(commit, folder):
-    """The package as it was at a commit, for `as_processes`."""
-    archive = subprocess.run(["git", "archive", commit, "safeserve"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-    with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
-        files.extractall(folder)
-    return folder
-
-
-def as_processes(case, nvml_library, source=ROOT):
-    world = case.world
-    with tempfile.TemporaryDirectory() as folder:
-        rig = Rig(Path(folder), nvml_library)
-        rig.world(**asdict(world) | {"behaviour": {"ran_before": [asdict(case.flags)] * world.compiled_before}})
-        rig.patience = 120
-        if case.nvml:
-            holders = [(1, world.neighbour_gib, False)] if world.neighbour_gib else []
-            rig.gpus(*[StubGpu(world.gib, world.neighbour_gib, holders=holders)] * world.count)
-        try:
-            words = [sys.executable, "-m", "safeserve", rig.model(case.shape), *case.words, *rig.address]
-            run = rig.spawn(*words, env={"PYTHONPATH": str(source)})
-            served, launches = drive(rig, run), rig.launches
-            promised = re.search(r"is serving on .* context ([\d,]+)", run.said)
-        finally:
-            rig.close()
-    flags = [arguments.flags_of(arguments.parse(launch["argv"][1:], world)) for launch in launches]
-    start = case.last_start(flags) if served else None
-    assert not start or start.serves, f"the stand-in and its replay disagree for seed {world.seed}"
-    return Result(len(launches), start, int(promised[1].replace(",", "")) if promised else 0)
+class Result(NamedTuple):
+    launches: int
+    start: Start | None = None  # that served
 
 
 class Served(Exception):
@@ -121,17 +69,11 @@ class LedgerLauncher:
         raise Served
 
     def retrying(self, history, remedy):
-        self.trace(f"  {history[-1].diagnosis.summary()}\n  {remedy.why} (chance {remedy.chance:.2f})")
+        self.trace(f"  {history[-1].diagnosis.summary()}\n  {remedy.why}")
 
 
-def with_shorter_restarts(case):
-    """Like the rivals, it may shorten a context that clients have been given."""
-    return in_process(case, also_allows="shorter-context")
-
-
-def in_process(case, trace=lambda _: None, also_allows=""):
-    allows = ",".join(filter(None, [case.allows, also_allows]))
-    safe_options, words = read_safe_options(replace(case, allows=allows).words)
+def in_process(case, trace=lambda _: None):
+    safe_options, words = read_safe_options(case.words)
     launcher = LedgerLauncher(case, Command.parse(["model", *words], Release.parse(case.world.version)), trace)
     first = forecast(launcher.setup, launcher.asked, safe_options.policy)
     if isinstance(first.outcome, NoRemedy):
@@ -143,6 +85,6 @@ def in_process(case, trace=lambda _: None, also_allows=""):
         loop.run(safe_options.attempts, launcher.serve, safe_options.restarts)
     except GaveUp as end:
         trace(f"  {end.failure.attempt.diagnosis.summary()}; gave up: {end.because or end.outcome.reason}")
-        return Result(len(launcher.launches), None, max(attempt.served_length or 0 for attempt in end.history))
+        return Result(len(launcher.launches))
     except Served:
         return Result(len(launcher.launches), launcher.start)

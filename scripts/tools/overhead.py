@@ -10,6 +10,7 @@ from statistics import median
 
 import psutil
 
+from tests.rigs import nvml
 from tests.rigs.harness import Rig, wait_for
 from tests.rigs.nvml import StubGpu
 
@@ -89,3 +90,8 @@ def table(nvml_library):
         with rig_with(nvml_library) as rig:
             lines += [f"| {name} | {result} |" for name, result in measure(rig)]
     return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        print(table(nvml.build(Path(folder))))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import dropwhile
 
 from safeserve.budget.estimate import CUDA_CONTEXT_BYTES
 from safeserve.budget.footprint import NEED_SLACK, UTILIZATION_STEPS, cache_beside_reserve_bytes
@@ -10,12 +11,10 @@ from safeserve.budget.policy import MemoryLimit
 from safeserve.diagnosis.stages import OVERRUNS, Stage
 from safeserve.engine.release import Sizing
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.remedies.costs import GpuMemoryUse, Step, request_bytes
 from safeserve.remedies.neighbours import free_at_startup
-from safeserve.remedies.predict import Prediction, predict
+from safeserve.remedies.prediction import GpuMemoryUse, Prediction, Step, predict
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.setting_table import MORE_MEMORY
-from safeserve.remedies.setting_values import is_extensible, is_unified
 from safeserve.units import GIB, MIB
 
 # An untyped utilization may rise to this on a card that nothing else uses.
@@ -26,8 +25,8 @@ _CACHE_DIGITS = 3  # that are not zero, in a pinned size
 # Left below what is free for vLLM's check at startup: more while the size of the CUDA context is only a guess, and more
 # again for a desktop to grow into. Beside pinned bytes the utilization sizes nothing, so the widest margin is free.
 _LOGGED_MARGIN_BYTES, _GUESSED_MARGIN_BYTES, _WIDE_MARGIN_BYTES = 100 * MIB, 300 * MIB, GIB
-# The room that may be left beyond what the steps are estimated to need.
-_HEADROOMS_GIB = (0.15, 0.3, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+# Left to a step that has not failed, beyond its estimate.
+_CUSHIONS_BYTES = (300 * MIB, 600 * MIB)
 # A cache that just holds the context is given this many spreads more.
 _CONTEXT_MARGIN = 3
 
@@ -43,7 +42,7 @@ def _round_size(size_bytes: float) -> int:
 
 def _has_ceiling(problem: Problem) -> bool:
     """The first launch took all that `--safe-memory` or the host's reserve leaves."""
-    return is_unified(problem) or problem.policy.memory != MemoryLimit()
+    return problem.is_unified or problem.policy.memory != MemoryLimit()
 
 
 def highest_utilization(problem: Problem, settings: VllmSettings) -> float:
@@ -51,13 +50,10 @@ def highest_utilization(problem: Problem, settings: VllmSettings) -> float:
     first = setup.utilization(replace(settings, utilization=problem.first.utilization))
     granted = MORE_MEMORY in problem.policy.allowed
     # An extensible cache takes all that is free, so leaving it takes nothing from a neighbour.
-    takes_the_card = card.dedicated or is_extensible(problem)
+    takes_the_card = card.dedicated or problem.is_extensible
     may_rise = (takes_the_card and not problem.first.utilization) or (granted and card.dedicated is not False)
-    ceilings = [
-        max(first, HIGHEST_UTILIZATION)
-        if may_rise and not (_has_ceiling(problem) or settings.kv_cache_bytes)
-        else first
-    ]
+    may_rise = may_rise and not (_has_ceiling(problem) or settings.kv_cache_bytes)
+    ceilings = [max(first, HIGHEST_UTILIZATION) if may_rise else first]
     ceilings += [setup.utilization(one.settings) for one in problem.history if one.diagnosis.stage in OVERRUNS]
     if setup.checks_free_memory(settings):
         free = card.free_bytes - problem.calibrated.late_bytes - CUDA_CONTEXT_BYTES
@@ -94,14 +90,20 @@ def sure_cache_bytes(seen: Prediction) -> float:
     return seen.cache_bytes - _CONTEXT_MARGIN * seen.spread_bytes
 
 
+def _missing_bytes(seen: Prediction) -> Iterator[float]:
+    """What each step that runs beside the KV cache lacks. For one that has failed, the shortfall and the margin."""
+    for step in dropwhile(lambda step: step is not Step.CACHE, seen.spare_bytes):
+        yield from (wanted - seen.spare_bytes[step] for wanted in seen.excess_bytes.get(step, _CUSHIONS_BYTES))
+
+
 def kv_cache_size_candidates(
     problem: Problem, settings: VllmSettings, use: GpuMemoryUse, warm: GpuMemoryUse | None = None
 ) -> Iterator[VllmSettings]:
-    """`settings` has the first launch's utilization and pinned bytes. `warm` is its load once it has compiled."""
+    """`settings` has the first launch's utilization and pinned bytes. `warm` is its use once it has compiled."""
     calibrated, highest = problem.calibrated, highest_utilization(problem, settings)
     if not (usual := _usual_share(problem, settings, highest)):
         return
-    context = request_bytes(calibrated, use, use.limits.length or problem.wanted_length, problem.workload)
+    context = use.request_bytes(use.limits.length or problem.wanted_length, problem.workload)
     resizable = problem.may_change("kv_cache_bytes" if settings.kv_cache_bytes else "utilization")
     may_grow = problem.policy.memory.is_needed or (MORE_MEMORY in problem.policy.allowed and not _has_ceiling(problem))
     if resizable and may_grow and settings.kv_cache_bytes and settings.kv_cache_bytes < context:
@@ -117,9 +119,8 @@ def kv_cache_size_candidates(
     if problem.setup.fixed_flags.fixed_blocks or not resizable:
         return
     later = predict(calibrated, usual, warm) if warm and use.compile_bytes else seen
-    overrun = max(0, -later.spare_bytes[Step.SERVING])
-    cuts = [(overrun + gib * GIB, _USUAL_STEPS) for gib in _HEADROOMS_GIB]
-    least_context = request_bytes(calibrated, use, problem.least_length, problem.workload)
+    cuts = [(missing, _USUAL_STEPS) for missing in _missing_bytes(later)]
+    least_context = use.request_bytes(problem.least_length, problem.workload)
     spares = (sure_bytes - context, sure_cache_bytes(later) - context, sure_bytes - least_context)
     cuts += [(spare - MIB, UTILIZATION_STEPS) for spare in spares]
     cuts = [(cut, steps) for cut, steps in cuts if 0 < cut < later.cache_bytes]

@@ -103,3 +103,31 @@ def test_the_cap_on_pytorchs_allocator_is_read(diagnose):
 def test_weights_that_no_setting_can_fit_get_a_way_out_in_words(diagnose):
     found = diagnose([*banner(max_model_len=4096), *fatal("load_model")])
     assert found["stage"] == "weights" and any("quantized checkpoint" in one["why"] for one in found["remedies"])
+
+
+OWN, OTHER = (
+    " Including non-PyTorch memory, this process has 9.00 GiB memory in use.",
+    " Process 4242 has 14.00 GiB memory in use.",
+)
+SHORT_OOM = OOM.partition(" is free.")[0] + " is free."
+
+
+def test_a_neighbour_that_pytorch_names_comes_first_unless_it_may_be_vllm_itself(diagnose):
+    named, unsure = (diagnose(traceback("forward", SHORT_OOM + more))["remedies"] for more in (OWN + OTHER, OTHER))
+    assert "process 4242" in named[0]["why"] and "14.00 GiB" in named[0]["why"] and "4242" not in str(unsure)
+
+
+def test_nothing_is_said_of_an_amount_or_an_option_that_the_log_does_not_show(diagnose):
+    advice = str(diagnose(traceback("init_device", "torch.AcceleratorError: CUDA error: out of memory"))["remedies"])
+    assert "other processes" in advice and "GiB" not in advice and "--safe-min-seqs" not in advice
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_vllms_sentence_about_the_sampler_gives_the_stage_wherever_it_stands(diagnose, is_first):
+    sentence = logged("Note: CUDA out of memory occurred when warming up sampler with 256 dummy requests.")
+    report = diagnose([*sentence, OOM] if is_first else [OOM, "", *sentence])
+    assert (report["stage"], report["suspect"]) == ("warmup", "--max-num-seqs")
+
+
+def test_the_lm_heads_logits_grow_with_the_sequences(diagnose):
+    assert diagnose(traceback("run_busy_loop compute_logits forward _get_logits"))["suspect"] == "--max-num-seqs"

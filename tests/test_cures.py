@@ -60,7 +60,8 @@ def first_advice(found):
 KNOWN = {
     "ninja": ([*NINJA, *["nvcc -c a.cu"] * 30, "FAILED: [code=137] a.o"], "host_memory", "MAX_JOBS=2"),
     "old ninja": ([*NINJA, "FAILED: a.o", "Killed"], "host_memory", "MAX_JOBS=2"),
-    "compile error": ([*NINJA, "a.cu(3): error: no such name"], "not_memory", "If the build's output says Killed"),
+    "compile error": ([*NINJA, "a.cu(3): error: no such name"], "not_memory", "said: error: no such name"),
+    "build, cut short": (NINJA, "not_memory", "If the build's output says Killed"),
     "nvcc": (["nvcc error   : 'cicc' died due to signal 9 (Kill signal)"], "host_memory", "MAX_JOBS=2"),
     "hipcc": (["clang++: error: unable to execute command: Killed"], "host_memory", "MAX_JOBS=2"),
     "dmesg": (["Out of memory: Killed process 9 (cicc) total-vm:9kB"], "host_memory", "MAX_JOBS=2"),
@@ -102,14 +103,14 @@ KNOWN = {
     "uva": ([*banner("0.28.0"), "RuntimeError: UVA is not available"], "not_memory", "WSL2_ENABLE_PIN_MEMORY=1"),
     "workspace": (fatal("capture_model", OVERFLOW), "graph_capture", "WORKSPACE_BUFFER_SIZE=1048576000"),
     "old workspace": ([*banner("0.10.2"), *fatal("capture_model", OVERFLOW)], "graph_capture", "--max-num-seqs 128"),
-    "autotune": (fatal("kernel_warmup flashinfer_autotune"), "warmup", "--no-enable-flashinfer-autotune"),
+    "autotune": (fatal("kernel_warmup flashinfer_autotune"), "warmup", "Lower --gpu-memory-utilization"),
     "waking": (
         [*banner(gpu_memory_utilization=0.8), *SERVING, *in_files("cumem.py:wake_up")],
         "serving",
         "--gpu-memory-utilization 0.",
     ),
     "repacking": (
-        traceback("process_weights_after_loading", OOM.replace("1.50", "0.60") + UNALLOCATED),
+        traceback("process_weights_after_loading", OOM.replace("1.50", "0.25") + UNALLOCATED),
         "weights",
         "segments:True",
     ),

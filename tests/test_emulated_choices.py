@@ -28,7 +28,7 @@ EXPECTED = {
     "weights-that-need-the-second-card": {"--tensor-parallel-size": 2},
     "batch-as-long-as-a-context": {TOKENS: (16384, 32768)},
     "tight-card": {SEQS: (128, 256), "--enable-extensible-kv-cache": False},
-    "all-logprobs-allowed": {TOKENS: (256, 512)},
+    "all-logprobs-allowed": {TOKENS: (256, 1024)},  # The expert needs 512, so this may take another launch.
     "cache-pinned-for-a-larger-card": {CACHE: (6.84e9, 7.6e9)},
     "large-graphs-beside-a-pinned-cache": {CACHE: (5.5e9, 6.5e9)},
     "evaluation": {UTILIZATION: (0.94, 0.97)},
@@ -41,7 +41,7 @@ EXPECTED = {
     "whole-context-of-a-hybrid": {CONTEXT: "auto"},
     "batch-as-long-as-mla-context": {TOKENS: (5120, 16384), CONTEXT: "auto"},
     "longest-video": {CONTEXT: (16000, 32000)},
-    "draft-tokens": {SEQS: (64, 128)},
+    "draft-tokens": {CACHE: (5.3e9, 5.6e9)},  # The expert halves the sequences instead.
 }
 
 

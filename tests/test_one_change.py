@@ -1,6 +1,7 @@
-"""The cause picks the remedy: what the evidence accuses, what a remedy moves, and what it says about that."""
+"""The cause picks the remedy: what the evidence points to, what a remedy moves, and what it says about that."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -9,6 +10,7 @@ from safeserve.budget.estimate import estimate
 from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card
 from safeserve.diagnosis.stages import Diagnosis, FailureDetail, Stage
+from safeserve.planning.acceptance import length_when_compiling, second_start_gains
 from safeserve.planning.first_launch import forecast
 from safeserve.planning.pinning import pin
 from safeserve.remedies.changes import describe
@@ -16,10 +18,11 @@ from safeserve.remedies.choose import choose
 from safeserve.remedies.evidence import suspect_flag
 from safeserve.remedies.learn import learn
 from safeserve.remedies.prediction import Step, predict
-from safeserve.remedies.prices import settings_price
+from safeserve.remedies.prices import PriceTag, settings_price
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.search import Search
+from safeserve.remedies.setting_table import ROWS
 from safeserve.remedies.types import Attempt, NoRemedy, Outcome
 
 from .rigs.models import SHAPES
@@ -68,7 +71,7 @@ def test_the_frames_pick_the_one_limit_that_falls(site, setting):
     line = "--max-model-len 4096 --max-num-batched-tokens 16384 --max-num-seqs 1024"
     launches, chosen = decide(line, oom(Stage.PROFILE, site, tried_bytes=3 * GIB))
     assert moved(launches) - HEADROOM == {setting}
-    assert "which follows the" in chosen.why and "frees about" in chosen.why
+    assert "grows with --max-num-" in chosen.why and "frees about" in chosen.why
 
 
 def test_without_frames_the_failed_size_names_the_suspect():
@@ -88,12 +91,12 @@ def test_a_larger_request_gets_more_room():
 
 
 @pytest.mark.parametrize("site", ["prompt logprobs", "workspace", "latent context"])
-def test_an_allocation_that_follows_nothing_gets_headroom_alone(site):
+def test_an_allocation_that_grows_with_no_limit_gets_headroom_alone(site):
     launches, _ = decide(ESTIMATED, oom(Stage.SERVING, site, **SERVING), served=4096)
     assert moved(launches) == {"utilization"}
 
 
-def test_one_running_request_acquits_the_sequences():
+def test_one_running_request_rules_out_the_sequences():
     _, setup, asked = scene("", "0.35.0")
     flags = [suspect_flag(setup, Attempt(asked, oom(Stage.SERVING, "sampler", step_requests=n))) for n in (1, 200)]
     assert flags == [None, "--max-num-seqs"]
@@ -105,7 +108,7 @@ def test_a_cut_that_left_the_allocation_as_large_is_taken_back():
     assert launches[1].max_num_batched_tokens < 16384 == launches[2].max_num_batched_tokens
 
 
-def test_a_launch_that_passes_rules_out_the_larger_guesses():
+def test_a_launch_that_passes_needs_no_margin():
     _, setup, asked = scene(ESTIMATED, "0.35.0")
     failed = Attempt(asked, oom(Stage.WARMUP, "workspace", available_kv_bytes=5.5 * GIB), IDLE)
     passed = Attempt(replace(asked, utilization=0.89), Diagnosis(Stage.NONE), IDLE)
@@ -173,7 +176,7 @@ def test_a_cache_that_was_too_small_is_not_tried_again_under_other_limits():
     line = "--max-model-len 4096 --num-gpu-blocks-override 256"
     short = Diagnosis(Stage.KV_TOO_SMALL, short_cache(4096, 0.56))
     assert moved(decide(line, short)[0]) == {"max_model_len"}
-    assert decide(line, short, locked=frozenset({"max-model-len"}))[1].chance == 0  # only as the last resort
+    assert "no settings are likely to fit" in decide(line, short, locked=frozenset({"max-model-len"}))[1].why
 
 
 def test_a_tight_card_leaves_the_extensible_cache_before_it_gives_up_its_sequences():
@@ -279,7 +282,7 @@ def test_ways_out_fit_the_machine_and_the_checkpoint():
     assert "checkpoint" not in ways("qwen3-32b-awq", 17)
 
 
-@pytest.mark.parametrize(("shape", "words"), [("qwen3-8b", "a little slower"), ("qwen3-30b-moe", "markedly slower")])
+@pytest.mark.parametrize(("shape", "words"), [("qwen3-8b", "a fifth slower"), ("qwen3-30b-moe", "1.5 times as slow")])
 def test_a_cost_is_worded_for_the_family(shape, words):
     _, setup, asked = scene("", "0.35.0", H100, CONFIGS[shape])
     (change,) = describe(learn(setup, []), asked, replace(asked, max_num_batched_tokens=512))
@@ -292,14 +295,14 @@ def test_the_context_is_not_cut_below_the_point_where_a_video_stops_shrinking():
     assert 16000 <= launches[-1].max_model_len <= 32000
 
 
-def test_a_start_that_was_ended_for_better_settings_is_gone_back_to_when_those_fail():
+def test_a_start_that_was_ended_though_it_worked_is_only_started_again():
     _, setup, asked = scene("--max-model-len 4096 --max-num-batched-tokens 16384 --enforce-eager", "0.30.0")
-    worked, hoped = (replace(asked, max_num_batched_tokens=tokens) for tokens in (2048, 4096))
+    worked = replace(asked, max_num_batched_tokens=256)
     history = [
         Attempt(asked, oom(Stage.PROFILE, "forward", tried_bytes=3 * GIB), IDLE),
         Attempt(worked, Diagnosis(Stage.NONE, {"available_kv_bytes": 5.5 * GIB}, part=FailureDetail.REJECTED), IDLE),
-        Attempt(hoped, oom(Stage.PROFILE, "forward", tried_bytes=0.75 * GIB), IDLE),
     ]
+    assert not second_start_gains(setup, asked, Policy(), history)
     assert choose(setup, asked, Policy(), history).settings == worked
 
 
@@ -329,10 +332,87 @@ def test_a_change_says_its_old_and_new_value_and_what_it_does_to_the_cache():
     assert higher.cost == "737 MiB more cache and less headroom" and (drafts.old, drafts.new) == ("4", "2")
 
 
-def test_a_tiny_allocation_that_fails_on_a_full_card_gets_more_than_a_tiny_cut():
-    _, setup, typed = scene("--max-model-len 4096 --kv-cache-memory-bytes 8G", "0.35.0")
-    failure = Attempt(typed, oom(Stage.SERVING, "prompt logprobs", tried_bytes=2 * MIB, free_bytes=MIB), IDLE)
-    assert max(guess.bytes_each for guess in learn(setup, [failure]).guesses[Step.SERVING]) > GIB
+PINNED = "--max-model-len 4096 --enforce-eager --kv-cache-memory-bytes 7500M"
+
+
+def cut_mib(launches, number=1):
+    return (launches[number - 1].kv_cache_bytes - launches[number].kv_cache_bytes) / MIB
+
+
+@pytest.mark.parametrize(("tried", "free", "margin"), [(2, 1, 512), (200, 50, 512), (400, 100, 800)])
+def test_a_cut_is_the_shortfall_and_the_stated_margin(tried, free, margin):
+    failure = oom(Stage.SERVING, "latent context", tried_bytes=tried * MIB, free_bytes=free * MIB)
+    launches, chosen = decide(PINNED, failure, served=4096)
+    assert cut_mib(launches) == pytest.approx(tried - free + margin + 5, abs=5)
+    assert chosen.reasoning[0] == f"shortfall: {tried - free} MiB, to which a margin of {margin} MiB is added"
+
+
+def test_a_second_cut_has_no_larger_margin_than_the_first():
+    failure = oom(Stage.SERVING, "latent context", tried_bytes=20 * MIB, free_bytes=10 * MIB)
+    line = PINNED.replace("7500M", "7800M")
+    launches, _ = decide(line, failure, failure, served=4096)
+    assert 522 <= cut_mib(launches, 2) <= min(532, cut_mib(launches))
+
+
+def test_a_pinned_cache_that_did_not_fit_loses_what_it_lacked_and_what_the_warm_up_needs():
+    failure = oom(Stage.KV_ALLOC, tried_bytes=8.5 * GIB, free_bytes=8 * GIB)
+    launches, _ = decide(PINNED.replace("7500M", "8704M"), failure)
+    assert moved(launches) == {"kv_cache_bytes"} and 1000 < cut_mib(launches) < 1800
+
+
+AUTOTUNING = oom(Stage.WARMUP, part=FailureDetail.AUTOTUNE)
+
+
+def test_an_oom_in_autotuning_beside_a_cache_gets_room_before_autotuning_is_turned_off():
+    launches, _ = decide(PINNED, AUTOTUNING, AUTOTUNING)
+    assert [before.differences(after) for before, after in pairwise(launches)] == [["kv_cache_bytes"], ["autotune"]]
+
+
+@pytest.mark.parametrize(
+    ("failure", "cure"),
+    [(AUTOTUNING, "autotune"), (oom(Stage.WARMUP, reserved_unallocated_bytes=2 * GIB), "expandable_segments")],
+)
+def test_a_fixed_cure_is_withdrawn_when_the_same_step_fails_again_and_kept_when_it_passes(failure, cure):
+    for then, is_kept in ((oom(Stage.WARMUP, "sampler"), False), (oom(Stage.SERVING, "sampler", **SERVING), True)):
+        launches, _ = decide("--max-model-len 4096", failure, then)
+        assert moved(launches[:2]) == {cure} and (cure in moved(launches)) == is_kept and moved(launches) - {cure}
+
+
+@pytest.mark.parametrize(("tried_gib", "is_first"), [(1.5, True), (2.5, False)])
+def test_expandable_segments_come_first_only_if_the_reserve_would_have_held_the_allocation(tried_gib, is_first):
+    sizes = {"tried_bytes": tried_gib * GIB, "free_bytes": GIB, "reserved_unallocated_bytes": 2 * GIB}
+    launches, _ = decide(ESTIMATED, oom(Stage.WARMUP, "sampler", **sizes))
+    assert ("expandable_segments" in moved(launches)) == is_first
+
+
+def test_the_saved_context_comes_from_the_start_that_compiled_and_not_from_an_estimate():
+    _, setup, asked = scene("--max-model-len auto", "0.35.0")
+    cold, warm = ({"final_len": 10176, "compiled": 1}, {"final_len": 11712, "compile_reused": 1})
+    history = [Attempt(asked, diagnosis(Stage.NONE, figures), IDLE) for figures in (cold, warm)]
+    assert length_when_compiling(setup, history, 11712) == 10176
+
+
+@pytest.mark.parametrize("version", ["0.30.0", "0.35.0"])
+def test_what_changes_outputs_is_given_up_in_the_order_of_the_manual(version):
+    _, setup, asked = scene('-sc {"method":"ngram","num_speculative_tokens":4}', version)
+    in_order = [
+        {"max_num_batched_tokens": 1024}, {"extensible_cache": False}, {"max_pixels": 2048**2}, {"speculation": False},
+        {"kv_cache_dtype": "fp8"}, {"tensor_parallel": 2}, {"text_only": True}, {"cpu_offload_gb": 1},
+    ]  # fmt: skip
+    prices = [settings_price(setup, (one := replace(asked, **change)), setup.limits(one)) for change in in_order]
+    assert all(cheaper < dearer for cheaper, dearer in pairwise(prices))
+    few, fewer = (replace(asked, max_num_batched_tokens=tokens) for tokens in (512, 256))
+    assert settings_price(setup, fewer, setup.limits(fewer)) > settings_price(setup, few, setup.limits(few)) + 1
+
+
+def test_a_limit_that_was_typed_is_dearer_to_lower_than_a_default():
+    def price(line):
+        _, setup, asked = scene(line, "0.35.0")
+        problem, fewer = Problem.of(setup, asked, Policy(), [Attempt(asked, oom(Stage.WARMUP))]), {"max_num_seqs": 64}
+        settings = replace(asked, **fewer)
+        return PriceTag(problem, asked).of_settings(settings, setup.limits(settings), [ROWS["max_num_seqs"]])
+
+    assert price("--max-num-seqs 256") > price("")
 
 
 def test_the_last_resort_after_an_overrun_leaves_much_room_but_keeps_a_cache_for_the_context():
@@ -340,7 +420,7 @@ def test_the_last_resort_after_an_overrun_leaves_much_room_but_keeps_a_cache_for
     failure = Attempt(typed, oom(Stage.WARMUP, "sampler", available_kv_bytes=5.5 * GIB), IDLE)
     problem = Problem.of(setup, typed, Policy(), [failure])
     settings = Search(problem).last_resort()
-    assert settings.utilization < 0.8 and predict(problem.calibrated, settings).cache_bytes > GIB
+    assert settings.utilization < 0.8 and predict(problem.calibrated, settings).cache_bytes > 2048 * 147456
 
 
 def test_a_pin_writes_out_every_default_that_differs_between_cards():
@@ -363,4 +443,4 @@ def test_eager_mode_costs_more_the_faster_the_gpu_would_have_been():
 
     (fast, words), (slow, other_words) = cost("H200"), cost("L4")
     assert fast > 2 * slow and cost("H200", "qwen3-32b")[0] < fast
-    assert "several times slower" in words and "several times" not in other_words
+    assert "3 to 10 times as slow" in words and "3 to 10 times" not in other_words

@@ -231,6 +231,8 @@ def test_the_same_stage_after_a_cut_turns_the_search_to_other_settings():
     history = [
         Attempt(settings, Diagnosis(Stage.PROFILE, OOM, part=FailureDetail.FORWARD)) for settings in (asked, lean)
     ]
+    history.append(replace(history[0], settings=choose(setup, asked, Policy(), history).settings))
+    assert history[2].settings.eager and history[2].settings.max_num_batched_tokens is None
     assert 0 < choose(setup, asked, Policy(), history).settings.max_model_len < 40960
 
 

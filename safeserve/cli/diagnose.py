@@ -28,7 +28,7 @@ from safeserve.report.style import table
 from safeserve.units import GIB, MIB, size
 
 _BUDGET = {
-    "total_bytes": "on the card",
+    "total_bytes": "on the GPU",
     "startup_free_bytes": "free at startup",
     "weights_bytes": "weights",
     "non_torch_bytes": "outside PyTorch",
@@ -75,7 +75,7 @@ def _notes(starts: LogOfStarts, found: Diagnosis) -> Iterator[str]:
     if found.stage is Stage.NONE and reader.phase < Phase.ENGINE_READY:
         yield "The log ends before the server was up. If vLLM vanished, look for the OOM killer in `dmesg`."
     if reader.arguments is None and found.stage.is_memory:
-        yield "The log lacks the line with vLLM's arguments, so only a setting that it shows gets a number."
+        yield "The log lacks the line with vLLM's arguments, so some advice has no exact value."
     if {"equivalent_utilization", "restoring_utilization"} <= figures.keys():
         yield (
             f"Since 0.20 vLLM takes CUDA graph memory out of the budget, so the cache is smaller after an upgrade: "

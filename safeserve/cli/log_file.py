@@ -31,7 +31,7 @@ def _plain(text: str) -> str:
 
 
 def _chunks(path: str, name: str, warn: Callable[[str], None]) -> Iterator[bytes]:
-    has_begun = False
+    has_begun, chunk = False, b""
     with ExitStack() as stack:
         try:
             raw = cast(BufferedReader, sys.stdin.buffer) if path == "-" else stack.enter_context(open(path, "rb"))
@@ -39,12 +39,15 @@ def _chunks(path: str, name: str, warn: Callable[[str], None]) -> Iterator[bytes
             source = stack.enter_context(gzip.GzipFile(fileobj=raw)) if compressed else raw
             # `read` would go on waiting for a whole chunk after a signal that came between two system calls.
             while data := source.read1(_CHUNK_BYTES):
-                has_begun = True
-                yield data
+                has_begun, chunk = True, chunk + data
+                if len(chunk) >= _CHUNK_BYTES:  # Wrapping and the order of lines show only in many lines at once.
+                    yield chunk
+                    chunk = b""
         except (OSError, EOFError, ValueError, zlib.error) as error:
             if not has_begun:
                 raise UsageError(f"cannot read {name}: {reason(error)}") from None
             warn(f"{name} is cut short or damaged ({reason(error)}); going by what could be read")
+    yield chunk
 
 
 def _require_text(head: bytes, encoding: str, name: str) -> None:

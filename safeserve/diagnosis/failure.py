@@ -21,6 +21,8 @@ from safeserve.diagnosis.templates import Signature, signs_in
 from safeserve.units import shorten
 
 _LONGEST_TEXT = 4000
+# After a file and a line, as GCC, Clang and nvcc write it.
+_COMPILER_ERROR = re.compile(r"(?:\d:|\d\):) (?:fatal |catastrophic )?(error\b.*)")
 
 
 def recognise(text: str) -> Signature | None:
@@ -78,6 +80,10 @@ class Failure:
         )
         return serving and not self.declared and (quotes or not self.signature)
 
+    @property
+    def compiler_error(self) -> str | None:
+        return next((shorten(found[1]) for piece in self.pieces if (found := _COMPILER_ERROR.search(piece))), None)
+
     def stated(self) -> Diagnosis:
         """The figures and signs in the error's own text."""
         figures, signs = dict[str, float](), set[LogFact]()
@@ -98,6 +104,8 @@ class Failure:
         evidence = tuple(shorten(line) for line in dict.fromkeys(frames + self.lines[:3]))
         cause = shorten(" ".join(piece.strip() for piece in self.pieces[:3]))
         fix = fixes.BY_PART.get(part, signature.fix)
+        if not self.signature and (error := self.compiler_error):
+            cause, fix = error, f"A kernel did not compile, and no memory setting will help. The compiler said: {error}"
         site = site_in(self.frames) or site_in(other_frames) if stage.is_memory else ""
         found = Diagnosis(stage, {}, evidence, part, cause, fix, self.phase, site)
         return found.completed_by(self.stated()).completed_by(self.before)

@@ -4,8 +4,9 @@ from safeserve.diagnosis.stages import FailureDetail
 
 MORE_RAM = (
     "Use less host RAM: --mm-processor-cache-gb 0 for a multimodal model, MAX_JOBS=2 while kernels are built, "
-    "--safetensors-load-strategy lazy, and less --cpu-offload-gb or --kv-offloading-size. Where the GPU shares the "
-    "host's memory, lower --gpu-memory-utilization; elsewhere, give the container or machine more RAM."
+    "--enforce-eager if it ran out while compiling, --safetensors-load-strategy lazy, and less --cpu-offload-gb or "
+    "--kv-offloading-size. Where the GPU shares the host's memory, lower --gpu-memory-utilization; elsewhere, give the "
+    "container or machine more RAM."
 )
 LESS_UNIFIED_MEMORY = (
     "The GPU and the host share this memory, so leave the host more of it: lower --gpu-memory-utilization or "
@@ -51,7 +52,7 @@ BY_PART = {
     "VLLM_WSL2_ENABLE_PIN_MEMORY=1 (vLLM 0.24 and later) or VLLM_USE_V2_MODEL_RUNNER=0, or use vLLM 0.30 or later.",
     FailureDetail.ALL_REDUCE: "vLLM's own all-reduce failed. Leave expandable_segments off, or add "
     "--disable-custom-all-reduce, which is a little slower.",
-    FailureDetail.WSL: "Under WSL2 this can come from expandable segments, or from a full card. Leave "
+    FailureDetail.WSL: "Under WSL2 this can come from expandable segments, or from a full GPU. Leave "
     "expandable_segments off, and lower --gpu-memory-utilization.",
     FailureDetail.BATCH: "Raise --max-num-batched-tokens to at least the size that the error names.",
 }

@@ -231,6 +231,7 @@ FIGURES = [
     Row("{free_bytes} is free"),
     Row("{free_bytes} free"),
     Row("this process has {process_bytes} memory in use"),
+    Row("Process {other_pid} has {other_process_bytes} memory in use"),
     Row("{allowed_bytes} allowed;"),
     Row("{allocated_bytes} is allocated by PyTorch"),
     Row("GPU {gpu_index} has a total"),

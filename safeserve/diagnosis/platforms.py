@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from safeserve.diagnosis.fixes import BY_PART, MORE_RAM, MORE_SHM
-from safeserve.diagnosis.stages import Diagnosis, FailureDetail, LogFact, Phase, Stage
+from safeserve.diagnosis.stages import OVERRUNS, Diagnosis, FailureDetail, LogFact, Phase, Stage
 from safeserve.diagnosis.templates import Marker, Signature
 from safeserve.units import GIB
 
@@ -148,6 +148,7 @@ CIRCUMSTANCES = [
     *_signs(LogFact.BUILDING, "(nvcc)", "(ptxas)", "Command '['ninja'"),
     *_signs(LogFact.OFFLOADS_CACHE, "'kv_offloading_size'", "OffloadingConnector", "/kv_offload/", "shm/vllm_offload_"),
     *_signs(LogFact.PREFETCHING, "Prefetching checkpoint files"),
+    *_signs(LogFact.SAMPLER_FAILED, "when warming up sampler with"),
     *_signs(LogFact.AUTOTUNE_STARTED, "Autotuning process starts"),
     *_signs(LogFact.AUTOTUNE_ENDED, "Autotuning process ends"),
     *_signs(LogFact.OFFLINE, "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
@@ -164,6 +165,10 @@ def in_circumstances(found: Diagnosis, shown: Iterable[LogFact] = (), **more: fl
         signs.add(LogFact.UNIFIED)
     if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
         signs.add(LogFact.SEVERAL_RANKS)
+    is_gpu_oom = found.stage in (Stage.PROFILE, *OVERRUNS) and found.phase < Phase.ENGINE_READY
+    if LogFact.SAMPLER_FAILED in signs and is_gpu_oom and part in (FailureDetail.NONE, FailureDetail.FORWARD):
+        is_profiling = found.stage is Stage.PROFILE
+        found, part = replace(found, stage=Stage.PROFILE if is_profiling else Stage.WARMUP), FailureDetail.SAMPLER
     unexplained = found.stage is Stage.HOST_MEMORY and part in (FailureDetail.NONE, FailureDetail.KILLED)
     # The offloaded cache is allocated after the profile run, and filled with zeros at once.
     sizing_cache = found.phase is Phase.UNKNOWN or Phase.PROFILED <= found.phase <= Phase.EXTENDING

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from safeserve.diagnosis import patterns, platforms, sites
 from safeserve.diagnosis.failure import Failure, recognise, root_cause
@@ -128,7 +129,7 @@ class LogReader:
         if failure and not failure.signature and LogFact.BUILDING in self._circumstances:
             # A failed build quotes the compilers' output, where the kill may be far down and without a prefix.
             kills = (one for one in self._failures if one.signature and one.signature.stage is Stage.HOST_MEMORY)
-            failure = next(kills, failure)
+            failure = next(chain(kills, (one for one in self._failures if one.compiler_error)), failure)
         if failure and not failure.is_wrapper:
             # An allocator's own line has no frames, but the traceback of the same error follows it.
             traced = (one for one in self._failures if one.is_memory and one.in_traceback)

@@ -121,6 +121,7 @@ class LogFact(str, Enum):
     COMPILED_IN_PROFILE = "compiled_in_profile"  # and not ahead of time
     COMPILE_REUSED = "compile_reused"
     BUILDING = "building"  # a kernel
+    SAMPLER_FAILED = "sampler_failed"  # in vLLM's own words, which may stand far from the error
     AUTOTUNE_STARTED = "autotune_started"
     AUTOTUNE_ENDED = "autotune_ended"
     AFTER_CAPTURE = "after_capture"  # The cache was found short once the graphs had been taken off.

@@ -10,14 +10,15 @@ from dataclasses import replace
 from safeserve.budget.estimate import graphs_are_budgeted
 from safeserve.diagnosis import fixes
 from safeserve.diagnosis.sites import UNKNOWN_SITE, ScalesWith
-from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, FailureDetail, LogFact, Stage
+from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES, Diagnosis, FailureDetail, LogFact, Stage
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Suggestion
 from safeserve.remedies.changes import cause, remedy
 from safeserve.remedies.choose import transient
 from safeserve.remedies.cures import cured, fix_in_words
 from safeserve.remedies.dead_ends import dead_end, with_permission
-from safeserve.remedies.evidence import failed_step, is_about_gpu_bytes, margin_bytes_after
+from safeserve.remedies.evidence import MARGIN_BYTES, failed_step, is_about_gpu_bytes
+from safeserve.remedies.neighbours import NEIGHBOUR_BYTES
 from safeserve.remedies.problem import Problem
 from safeserve.remedies.search import Search
 from safeserve.remedies.setting_table import HEADROOM, LIMITS, MORE_MEMORY, PERMISSIONS, ROWS, SEARCHED
@@ -27,6 +28,7 @@ from safeserve.units import size
 # Whoever follows advice makes the launch by hand, and waits for it. In halvings of speed.
 _LAUNCH_BY_HAND = 0.5
 _LEAST_CHANCE = 0.6  # A remedy that may well be too small is not worth that launch.
+_LARGE_NEIGHBOUR_SHARE = 0.25  # of the GPU. Such a process is named before any advice without a value.
 _MOST_CHANGES = 2  # the suspect and the headroom. More would be guesswork without the model's files.
 # The reader decides for themselves, so what the log points to is advised without its permission.
 _EXTRAS = frozenset((ScalesWith.MEDIA, ScalesWith.ADAPTERS, ScalesWith.DRAFT_MODEL))
@@ -86,7 +88,7 @@ def _for_each_cause(problem: Problem, numbered: list[Remedy]) -> Iterator[Remedy
         yield next((one for one in numbered if _shrinks(problem, one, scales_with)), in_words)
 
 
-def _headroom_in_words(problem: Problem) -> Iterator[Suggestion]:
+def _headroom_in_words(problem: Problem, knows_settings: bool) -> Iterator[Suggestion]:
     settings, found = problem.last.settings, problem.last.diagnosis
     figures, flag = found.figures, "--kv-cache-memory-bytes" if settings.kv_cache_bytes else "--gpu-memory-utilization"
     if found.stage in NEEDS_MORE_CACHE:
@@ -96,9 +98,19 @@ def _headroom_in_words(problem: Problem) -> Iterator[Suggestion]:
     elif found.stage is Stage.FREE_MEMORY:
         yield Suggestion(f"Lower --gpu-memory-utilization, or stop what else is on the GPU: {cause(problem)}.")
     elif problem.cache_comes_first:
-        room, total = found.refused_bytes + margin_bytes_after(found), figures.get("total_bytes")
+        room, total = found.refused_bytes + MARGIN_BYTES, figures.get("total_bytes")
         amount = f" by {math.ceil(100 * room / total) / 100} or more" if total and not settings.kv_cache_bytes else ""
-        yield Suggestion(f"Lower {flag}{amount}, to leave room beside the KV cache: {cause(problem)}.")
+        pinned = "" if knows_settings else f" (or --kv-cache-memory-bytes, if that is set, by {size(room)})"
+        yield Suggestion(f"Lower {flag}{amount}{pinned}, to leave room beside the KV cache: {cause(problem)}.")
+
+
+def _neighbour(found: Diagnosis, least_share: float) -> Iterator[Suggestion]:
+    """In a container PyTorch may list vLLM itself under a foreign id. Then it says nothing of "this process"."""
+    held, total = found.figures.get("other_process_bytes", 0), found.figures.get("total_bytes", math.inf)
+    if "process_bytes" in found.figures and held > max(NEIGHBOUR_BYTES, found.refused_bytes, least_share * total):
+        yield Suggestion(
+            f"Stop process {found.figures['other_pid']:.0f}, if you can: it holds {size(held)} of the GPU."
+        )
 
 
 def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | Suggestion]:
@@ -107,14 +119,17 @@ def _for_gpu_bytes(problem: Problem, knows_settings: bool) -> Iterator[Remedy | 
     numbered = list(_alternatives(visible))
     if knows_settings or not failed_step(last):
         yield from numbered[:1]
+    yield from _neighbour(found, _LARGE_NEIGHBOUR_SHARE)
     moves_headroom = any(name in HEADROOM for one in numbered for name in last.settings.differences(one.settings))
-    headroom = [] if moves_headroom else list(_headroom_in_words(problem))
-    if found.stage is Stage.KV_NONE:  # No limit that might be lowered is known to free enough.
+    headroom = [] if moves_headroom else list(_headroom_in_words(problem, knows_settings))
+    # No limit that might be lowered is known to free enough, and autotuning mostly fails on a GPU that is full.
+    if found.stage is Stage.KV_NONE or found.part is FailureDetail.AUTOTUNE:
         yield from headroom
     if not (knows_settings and found.stage is Stage.WEIGHTS and not found.part):
         yield from _for_each_cause(problem, numbered)
     yield from [Suggestion(found.fix)] if found.fix else []
-    yield from numbered + headroom
+    yield from numbered
+    yield from [*headroom, *_neighbour(found, 0)]
     if problem.suspect.what == UNKNOWN_SITE.what:
         yield Suggestion(
             f"Lower --max-num-batched-tokens, and if that does not help, --max-num-seqs: {cause(problem)}."

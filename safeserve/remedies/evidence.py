@@ -2,7 +2,7 @@
 
 An error gives the size that was asked for and what was left, so the step lacked at least the difference. It had not
 finished, so a margin is added. Each setting that the allocation grows with is one explanation, and all weigh the same.
-Once a step has failed twice, every setting that it may grow with is one. A launch that passes lowers the margin.
+Once lowering those has failed, so is every other limit on the step. A launch that passes lowers the margin.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from safeserve.remedies.prediction import CalibratedEstimate, Excess, Step, Unit
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB, round_up
 
-# The margin is this, or one more allocation like the one that failed, or this share of the room that the step has
+# The margin is this, or two more allocations like the one that failed, or this share of the room that the step has
 # filled, whichever is most. Most cures that people confirmed left half a GiB.
 MARGIN_BYTES, _ROOM_SHARE = 512 * MIB, 0.5
 # No remedy sets a limit below these, so a step that was no larger says nothing against its limit.
@@ -148,9 +148,9 @@ def _passed(attempt: Attempt, steps: Sequence[Step]) -> Sequence[Step]:
 
 
 def margin_bytes_after(found: Diagnosis, room_bytes: float = 0) -> float:
-    """Nothing of the cache's size comes after the cache."""
-    another = 0 if found.stage is Stage.KV_ALLOC else found.figures.get("tried_bytes", 0)
-    return max(MARGIN_BYTES, another, _ROOM_SHARE * room_bytes)
+    """None like the cache follows the cache, and where the estimate foresaw the OOM it has counted what follows."""
+    is_unforeseen = found.stage is not Stage.KV_ALLOC and room_bytes + found.refused_bytes > 0
+    return max(MARGIN_BYTES, 2 * found.figures.get("tried_bytes", 0) if is_unforeseen else 0, _ROOM_SHARE * room_bytes)
 
 
 class _StepRun(NamedTuple):
@@ -173,6 +173,8 @@ class _StepRun(NamedTuple):
 
 
 def _runs(calibrated: CalibratedEstimate, history: Sequence[Attempt], step: Step) -> Iterator[_StepRun]:
+    # Some steps are played only once they have an explanation.
+    calibrated = replace(calibrated, excesses={**calibrated.excesses, step: [Excess(ScalesWith.NOTHING, 0, 0)]})
     for number, attempt in enumerate(history):
         use = memory_use(then := calibrated.during(number), attempt.settings)
         spares, units = predict(then, attempt.settings, use).spare_bytes, dict(use.units_in(step))
@@ -213,18 +215,15 @@ def with_excesses(calibrated: CalibratedEstimate, history: Sequence[Attempt], st
         if one.allocation and one.allocation == later.allocation
     ]
     ruled_out = {cause for one, later in repeats for cause in IN_A_BATCH if later.units[cause] < one.units[cause]}
-    site = suspect_of(calibrated.setup, failures[0].attempt)
-    causes = dict.fromkeys((*site.scales_with, *_POSSIBLE[step], ScalesWith.NOTHING))
+    sites = [suspect_of(calibrated.setup, run.attempt) for run in failures]
+    named = [cause for site in sites for cause in site.scales_with or [ScalesWith.NOTHING]]
+    causes = dict.fromkeys((*named, *_POSSIBLE[step], ScalesWith.NOTHING))
     possible = [one for cause in causes if cause not in ruled_out and (one := _excess(cause, runs))]
-    likely = [one for one in possible if one.scales_with in (site.scales_with or (ScalesWith.NOTHING,))]
-    is_clear = likely and len(failures) == 1 and site is not UNKNOWN_SITE
-    return (
-        replace(
-            calibrated,
-            ruled_out=calibrated.ruled_out | {(step, cause) for cause in ruled_out},
-            excesses={**calibrated.excesses, step: likely if is_clear else possible},
-            all_excesses={**calibrated.all_excesses, step: possible},
-        )
-        if possible
-        else calibrated
-    )
+    # The allocation may be a bystander, if lowering what it grows with did not help. The context is still spared.
+    if UNKNOWN_SITE in sites or any(failures[-1].units[cause] < failures[0].units[cause] for cause in named):
+        named += [cause for cause in causes if cause is not ScalesWith.CONTEXT]
+    calibrated = replace(calibrated, ruled_out=calibrated.ruled_out | {(step, cause) for cause in ruled_out})
+    if not possible:
+        return calibrated
+    likely = {**calibrated.excesses, step: [one for one in possible if one.scales_with in named] or possible}
+    return replace(calibrated, excesses=likely, all_excesses={**calibrated.all_excesses, step: possible})

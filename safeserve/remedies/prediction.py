@@ -254,6 +254,7 @@ class _PlayedStart:
         self._calibrated, self._settings, self._use = calibrated, settings, use
         self._room_bytes: float = calibrated.card.free_bytes - CUDA_CONTEXT_BYTES
         self._weight_bytes = self._peak_bytes = self._explained_peak_bytes = 0.0
+        self._tightest = 1.0
         is_budgeted = graphs_are_budgeted(calibrated.setup, settings)
         self._graph_bytes = calibrated.graph_estimate_scale * use.graph_bytes if is_budgeted else 0
         self._outside_bytes = use.outside_bytes + use.set_aside.outside_bytes
@@ -263,14 +264,16 @@ class _PlayedStart:
         calibrated, result = self._calibrated, self.result
         result.spare_bytes[step] = spare = self._room_bytes - held_bytes - usual_bytes
         if step not in calibrated.excesses:
-            result.chance *= min(1, _passes(spare) / _passes(calibrated.passed_with.get(step, math.inf)))
+            # The steps share most of their error, so only the tightest counts.
+            chance = min(self._tightest, _passes(spare) / _passes(calibrated.passed_with.get(step, math.inf)))
+            result.chance, self._tightest = result.chance * chance / self._tightest, chance
             return usual_bytes
         units = self._use.units_in(step)
         ranges = [(least * units[cause], most * units[cause]) for cause, least, most in calibrated.excesses[step]]
         result.excess_bytes[step] = [most for _, most in ranges]
         result.chance *= fmean(min(1, max(0, spare - least) / max(1, most - least)) for least, most in ranges)
         passing = [(least + min(most, spare)) / 2 for least, most in ranges if least < spare]
-        return usual_bytes + (fmean(passing) if passing else min(ranges)[0])
+        return usual_bytes + (fmean(passing) if passing else sum(min(ranges)) / 2)
 
     def _capture(self, step: Step, held_bytes: float = 0) -> float:
         graphs = self._calibrated.graph_scale * self._use.graph_bytes
@@ -319,8 +322,9 @@ class _PlayedStart:
         is_exact = fixed_cache_bytes(calibrated.setup, settings)
         result.spread_bytes = _NEED_SPREAD * result.cache_bytes if is_exact else spread
         self._room_bytes -= max(0, result.cache_bytes)
-        missing = self._take(Step.CACHE, 0)
-        self._room_bytes -= missing
+        self._take(Step.CACHE, 0)
+        # What a cache lacked is missing from the room of every later step too.
+        self._room_bytes -= sum(one.least_bytes for one in calibrated.excesses.get(Step.CACHE, ()))
 
     def serve(self) -> None:
         self._take(Step.SERVING, self._use.serving_bytes)

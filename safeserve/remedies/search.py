@@ -14,7 +14,7 @@ from typing import NamedTuple
 from safeserve.budget.cache import in_whole_blocks, most_seqs
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, SHORTAGES
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
-from safeserve.remedies.headroom import kv_cache_size_candidates, sure_cache_bytes
+from safeserve.remedies.headroom import kv_cache_size_candidates
 from safeserve.remedies.prediction import NOT_IN_THE_KEY, GpuMemoryUse, Prediction, compile_key, memory_use, predict
 from safeserve.remedies.prices import LAUNCH, PriceTag, wasted_launch_price
 from safeserve.remedies.problem import Problem, keeps_compilations
@@ -130,7 +130,7 @@ class Search:
             return None
         if problem.last.diagnosis.stage not in NEEDS_MORE_CACHE:
             need = use.request_bytes(problem.least_length, problem.workload)
-            roomy = (one for one in reversed(shares) if sure_cache_bytes(predict(calibrated, one, use)) >= need)
+            roomy = (one for one in reversed(shares) if predict(calibrated, one, use).cache_bytes >= need)
             settings = next(roomy, shares[0])
         is_tried = any(
             self._with_first_share(one.settings) == self._with_first_share(settings) for one in problem.history
@@ -157,14 +157,14 @@ class Search:
         return min(hopeful, key=lambda one: one.score, default=None)
 
     def runners_up(self, best: Candidate) -> list[Candidate]:
-        """Of what `best` has weighed: the cheapest for each other set of flags, and then other values of its own."""
-        flags, cheapest = self._unchanged.differences, dict[tuple[str, ...], Candidate]()
-        ranked = sorted(
-            (one for one in self._seen.values() if one.settings != best.settings), key=lambda one: one.score
-        )
-        for one in (one for one in ranked if flags(one.settings) != flags(best.settings)):
-            cheapest.setdefault(tuple(flags(one.settings)), one)
-        return list(dict.fromkeys([*cheapest.values(), *ranked]))[:2]
+        """The two cheapest that do without one of its flags, as far as there are such."""
+        for row, values in self._values.items():
+            self._complete(replace(self._unchanged, **{row.name: values[0]}))
+        flags, cheapest = self._unchanged.differences, dict[frozenset[str], Candidate]()
+        for one in sorted(self._seen.values(), key=lambda one: one.score):
+            cheapest.setdefault(frozenset(flags(one.settings)), one)
+        others = sorted(cheapest, key=lambda changed: changed.issuperset(flags(best.settings)))
+        return [cheapest[changed] for changed in others if cheapest[changed] != best][:2]
 
     def _is_doomed(self, settings: VllmSettings) -> bool:
         """The proof rests on the model's files, so it is void once a log has shown smaller weights or requests."""

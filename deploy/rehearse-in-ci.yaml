@@ -1,4 +1,4 @@
-# A GitHub Actions workflow that starts a profile on an emulated card, and fails unless it holds the load.
+# A GitHub Actions workflow that starts a profile on an emulated GPU, and fails unless it holds the load.
 # Copy it to .github/workflows/, and set the three variables below. It needs no GPU and downloads no weights.
 name: rehearse
 

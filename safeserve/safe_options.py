@@ -58,7 +58,7 @@ class SafeOptions(BaseSettings):
         None, "WHAT", "Which to keep when both cannot be: context or speed", "a typed context, else a balance"
     )
     memory: Annotated[MemoryLimit, NoDecode] = _option(
-        MemoryLimit(), "HOW_MUCH", "How much of each card to take: all, needed, a size (6GiB) or a share (25%)", "all"
+        MemoryLimit(), "HOW_MUCH", "How much of each GPU to take: all, needed, a size (6GiB) or a share (25%)", "all"
     )
     host_reserve: int | None = _option(
         None, "SIZE", "On unified memory, what is left for the host; 0 is off", f"{HOST_RESERVE_SHARE:.0%} of the RAM"
@@ -73,7 +73,7 @@ class SafeOptions(BaseSettings):
     stress_prompt_logprobs: bool = _option(False, "", "Also stress with prompt logprobs, which cost far more")
     profile: str | None = _option(None, "FILE", "Start from this profile; its context is locked")
     pinned_under: Annotated[MemoryLimit | None, NoDecode] = _option(
-        None, "HOW_MUCH", "In exports: `tune` pinned these flags under this --safe-memory, so no cut is saved"
+        None, "HOW_MUCH", "Set by `profile export`; do not set it yourself"
     )
     profile_dir: str | None = _option(None, "DIR", "Where profiles, progress and logs live", "XDG state folder")
     fresh: bool = _option(False, "", "Ignore saved profiles and progress")

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Prints what NVIDIA's driver and libraries take from a card for themselves. It needs only PyTorch.
+"""Prints what NVIDIA's driver and libraries take from a GPU for themselves. It needs only PyTorch.
 
-Run it on a card that nothing else is starting or stopping on. It prints the same measurements on an emulated card, so
+Run it on a GPU that nothing else is starting or stopping on. It prints the same measurements on an emulated GPU, so
 they check the constants in safeserve/emulator/driver_costs.py. `scripts/test --gpu` runs it on both.
 """
 
@@ -19,7 +19,7 @@ GRAPHS, PRODUCTS_IN_A_GRAPH = 40, 400
 
 
 def outside_pytorch():
-    """What is in use on the card, less what this process's allocator holds."""
+    """What is in use on the GPU, less what this process's allocator holds."""
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     return total - free - torch.cuda.memory_reserved()
@@ -32,7 +32,7 @@ def _hold_a_context(turns):
 
 
 def context_bytes(processes):
-    """Of a second process, so that a desktop or any other user of the card does not count."""
+    """Of a second process, so that a desktop or any other user of the GPU does not count."""
     before, turns = outside_pytorch(), processes.Barrier(2, timeout=300)
     child = processes.Process(target=_hold_a_context, args=[turns])
     child.start()
@@ -100,7 +100,7 @@ def main():
     parser.add_argument("--json", action="store_true")
     as_json = parser.parse_args().json
     if not torch.cuda.is_available():
-        parser.exit(1, "PyTorch sees no CUDA card.\n")
+        parser.exit(1, "PyTorch sees no CUDA GPU.\n")
     card, processes = torch.cuda.get_device_properties(0), torch.multiprocessing.get_context("spawn")
     found = {
         "card": card.name,

@@ -63,7 +63,7 @@ def pytest_addoption(parser):
     parser.addoption("--official", action="store_true", help="run the official vLLM too, with loopback as the network")
     parser.addoption("--releases", action="store_true", help="with --official: run the older releases too")
     parser.addoption("--families", action="store_true", help="with --official: start each model family too")
-    parser.addoption("--gpu", action="store_true", help="with --official: run the scenarios on this machine's card too")
+    parser.addoption("--gpu", action="store_true", help="with --official: run the scenarios on this machine's GPU too")
     parser.addoption("--scenario-report", metavar="FILE", help="write the outcomes there, as Markdown")
 
 

@@ -1,4 +1,4 @@
-"""AMD cards and Jetsons, read from a fake tree of the driver's files."""
+"""AMD GPUs and Jetsons, read from a fake tree of the driver's files."""
 
 from types import SimpleNamespace
 

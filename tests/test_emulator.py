@@ -20,7 +20,7 @@ from .rigs.harness import ROOT, is_running, wait_for
 
 MIB, GIB = 2**20, 2**30
 needs_headers = pytest.mark.vllm
-# Prints what safeserve's preflight sees: for each card its UUID, its free bytes and its holders.
+# Prints what safeserve's preflight sees: for each GPU its UUID, its free bytes and its holders.
 LOOK = """import json, os
 from safeserve.preflight.nvidia import visible_gpus
 gpus = visible_gpus(os.environ)
@@ -175,7 +175,7 @@ def test_neighbours_come_grow_and_go(machine):
     desktop, other = machine.add_neighbour(GIB, desktop=True), machine.add_neighbour()
     other.leave_free(3 * GIB)
     assert run(machine, LOOK)[0][1:] == [3 * GIB, [[other.pid, 20 * GIB, False], [desktop.pid, GIB, True]]]
-    with pytest.raises(EmulatorError, match=r"cannot hold 5\.00 GiB, since the card has room for 4\.00 GiB"):
+    with pytest.raises(EmulatorError, match=r"cannot hold 5\.00 GiB, since the GPU has room for 4\.00 GiB"):
         desktop.hold(5 * GIB)
     other.close()
     assert run(machine, LOOK)[0][1:] == [23 * GIB, [[desktop.pid, GIB, True]]]

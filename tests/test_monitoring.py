@@ -140,7 +140,7 @@ def test_what_tune_pinned_is_not_degraded_until_it_no_longer_holds(rig):
     for command in (words, named):
         said, ready = start(rig, *command)
         assert (ready["degraded"], ready["changed"]) == (False, []) and "warning" not in said
-        assert "fitting again" not in said and "saved the profile" not in said
+        assert "ignoring the saved" not in said and "saved the profile" not in said
     other = [*words, "--max-num-seqs", "32"]
     assert start(rig, *other)[1]["degraded"]
     tuned_port, rig.port = rig.port, free_port()
@@ -162,7 +162,7 @@ def test_what_tune_pinned_is_not_degraded_until_it_no_longer_holds(rig):
     rig.gpus(StubGpu(48, name="Bigger"))
     said, ready = start(rig, *named)
     assert ready["degraded"] and not ready["changed"] and "and are now Bigger" in ready["degraded_because"][0]
-    assert "warning: the pinned profile" in said and "fitting again" not in said
+    assert "warning: the pinned profile" in said and "ignoring the saved" not in said
 
 
 def test_a_share_that_the_user_gave_is_not_degraded(rig):

@@ -1,4 +1,4 @@
-"""What the emulator can run: each family of models on each generation of cards, and vLLM's optional features.
+"""What the emulator can run: each family of models on each generation of GPUs, and vLLM's optional features.
 
 `scripts/test --families` runs them. The models have the width of public ones, and few layers.
 """

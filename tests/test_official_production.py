@@ -94,8 +94,8 @@ def test_a_tuned_profile_stays_inside_safe_memory_by_nvmls_count_or_is_refused(r
 
     run = real.serve("--safe-profile", "pinned.yaml", "--safe-memory", "6GiB").ready()
     assert real.complete([7] * 8191) == 200 and "cannot be applied" not in run.said
-    count = "import pynvml as n; n.nvmlInit(); card = n.nvmlDeviceGetHandleByIndex(0)\n"
-    count += "print(sum(one.usedGpuMemory for one in n.nvmlDeviceGetComputeRunningProcesses(card)))"
+    count = "import pynvml as n; n.nvmlInit(); GPU = n.nvmlDeviceGetHandleByIndex(0)\n"
+    count += "print(sum(one.usedGpuMemory for one in n.nvmlDeviceGetComputeRunningProcesses(GPU)))"
     taken_bytes = real.spawn(sys.executable, "-c", count).json()
     print(f"taken by NVML's count: {taken_bytes / GIB:.2f} GiB")
     assert 4 * GIB < taken_bytes <= 6 * GIB

@@ -35,7 +35,7 @@ def test_weights_spread_over_two_cards_where_that_is_allowed(real):
     model = real.model("qwen3-8b", num_hidden_layers=8)
     run = real.serve(model, *DUMMY, EAGER, "--max-model-len", "8192", "--safe-allow", "more-gpus").ready()
     assert real.completion(model) and real.stages[0] == "weights" and run.profile["tensor-parallel-size"] == 2
-    # Cards this small then have no room for the extensible cache's margin, which fewer sequences would not mend.
+    # GPUs this small then have no room for the extensible cache's margin, which fewer sequences would not mend.
     assert len(real.stages) <= 2 and "max-num-seqs" not in run.profile
 
 

@@ -220,7 +220,7 @@ def test_a_command_is_not_refused_where_only_the_estimate_sees_no_way():
 
 
 def test_a_dead_end_comes_only_after_the_leanest_settings_have_failed():
-    # Without the model's files or the card, nothing proves that the cache cannot grow by this much.
+    # Without the model's files or the GPU, nothing proves that the cache cannot grow by this much.
     short = Diagnosis(
         Stage.KV_TOO_SMALL, {"max_model_len": 32768, "needed_kv_bytes": 12 * GIB, "available_kv_bytes": 3 * GIB}
     )
@@ -308,7 +308,7 @@ def test_a_start_that_was_ended_though_it_worked_is_only_started_again():
 
 @pytest.mark.parametrize(("ranks", "logged_gib"), [(1, 0.3), (2, 0.74)])
 def test_an_extensible_cache_keeps_room_for_prompt_logprobs_however_few_the_sequences(ranks, logged_gib):
-    """The figures are the peaks that vLLM 0.35.0 logs on the emulated card."""
+    """The figures are the peaks that vLLM 0.35.0 logs on the emulated GPU."""
     _, setup, asked = scene(f"--enforce-eager --max-num-seqs 8 -tp {ranks}", "0.35.0")
     assert estimate(setup, asked).activation_bytes / GIB == pytest.approx(logged_gib, abs=0.02)
     assert estimate(setup, replace(asked, extensible_cache=False)).activation_bytes < 0.2 * GIB

@@ -42,7 +42,7 @@ def test_cuts_after_an_oom_while_serving_lapse_a_week_after_the_first(rig):
     first_cut = datetime.fromisoformat(json.loads(record.read_text())["cut_while_serving"])
     assert (datetime.now(timezone.utc) - first_cut).days == 6
     age(record, 8)
-    assert "have lapsed" in rig.serve(*words).ready().said and rig.launches[-1]["argv"] == rig.launches[0]["argv"]
+    assert "over a week old" in rig.serve(*words).ready().said and rig.launches[-1]["argv"] == rig.launches[0]["argv"]
 
 
 def test_such_cuts_do_not_outlast_a_run_from_a_named_profile(rig):

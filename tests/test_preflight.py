@@ -228,7 +228,7 @@ def test_a_rope_override_replaces_the_checkpoints_scaling(rig):
 
 
 def test_the_compute_capability_comes_from_nvml(rig):
-    query = "int nvmlDeviceGetCudaComputeCapability(void *card, int *a, int *b) { *a = 7; *b = 5; return 0; }"
+    query = "int nvmlDeviceGetCudaComputeCapability(void *GPU, int *a, int *b) { *a = 7; *b = 5; return 0; }"
     rig.gpus(StubGpu(24))
     compiler = [
         "cc",

@@ -86,7 +86,7 @@ def test_a_profile_that_cannot_be_rehearsed_fails_as_not_checked_and_none_is_wri
     ("words", "reason"),
     [
         (["plan", "m", "--rehearse"], "name it, as in --gpu"),
-        (["plan", "m", "--rehearse", "--gpu", "any"], "one kind of card"),
+        (["plan", "m", "--rehearse", "--gpu", "any"], "one kind of GPU"),
         (["plan", "m", "--rehearse", "--gpu", "L4", "--measure"], "leave out + and --measure"),
         (["tune", "m", "--rehearse", "--gpu", "L4"], "--output"),
         (["tune", "m", "--gpu", "L4"], "go with --rehearse"),

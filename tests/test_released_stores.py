@@ -56,7 +56,7 @@ def test_an_incidents_cuts_measurement_and_history(rig):
     on_its_card(rig, "incident")
     assert rig.call("plan", *WORDS, "--json").json()["measured"]
     run = rig.serve(*WORDS).ready()
-    assert (rig.flag("--max-num-seqs"), len(rig.launches)) == ("96", 1) and "while serving lapse on" in run.said
+    assert (rig.flag("--max-num-seqs"), len(rig.launches)) == ("96", 1) and "tried again after" in run.said
     events = [event for event in assert_opened_whole(rig, run) if event != "warning"]
     assert events == ["started", "attempt", "ready", "diagnosis", "remedy", "attempt", "ready", "stopped"]
 

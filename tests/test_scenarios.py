@@ -1,6 +1,6 @@
-"""The main recoveries, on the official vLLM with a small model, beside a ballast process that takes the card's memory.
+"""The main recoveries, on the official vLLM with a small model, beside a ballast process that takes the GPU's memory.
 
-`scripts/test` runs them on an emulated card, and `scripts/test --gpu` on this machine's first, which needs 7 GiB free.
+`scripts/test` runs them on an emulated GPU, and `scripts/test --gpu` on this machine's first, which needs 7 GiB free.
 """
 
 import os
@@ -16,7 +16,7 @@ from .rigs import official
 from .rigs.official_rig import DUMMY
 
 pytestmark = [pytest.mark.vllm, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-# A real card's overhead may take a launch or two more to learn than the emulated one's.
+# A real GPU's overhead may take a launch or two more to learn than the emulated one's.
 MOST_LAUNCHES = 4
 SHORT_CONTEXT = ["--max-model-len", "8192"]
 MOST_OF_THE_CARD = ["--gpu-memory-utilization", "0.95", "--no-enable-extensible-kv-cache"]
@@ -25,7 +25,7 @@ BLIND = ["--safe-no-preflight"]  # Otherwise safeserve foresees the failure, and
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def leave_free(request, real, record_property):
-    """Puts the rig on a card. Calling the result makes the ballast grow until only so many GiB are free."""
+    """Puts the rig on a GPU. Calling the result makes the ballast grow until only so many GiB are free."""
     if request.param == "emulated":
         name = f"an EMULATED {real.emulate().cards.kind.name}"
     elif request.config.getoption("--gpu"):
@@ -33,7 +33,7 @@ def leave_free(request, real, record_property):
         real.environ |= official.LOOPBACK_ONLY | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
         name = f"{gpu.name} ({gpu.total_bytes / 2**30:.1f} GiB, {gpu.free_bytes / 2**30:.1f} free)"
     else:
-        pytest.skip("needs an NVIDIA card: run scripts/test --gpu")
+        pytest.skip("needs an NVIDIA GPU: run scripts/test --gpu")
     real.foresee()
     record_property("machine", f"safeserve {__version__} and vLLM {real.release} on {name}.")
     argv = [official.program("python"), Path(__file__).parent / "rigs/ballast.py"]
@@ -41,7 +41,7 @@ def leave_free(request, real, record_property):
 
         def grow(gib):
             print(gib, file=ballast.stdin, flush=True)
-            assert ballast.stdout.readline() == "done\n", "the ballast could not take the card's memory"
+            assert ballast.stdout.readline() == "done\n", "the ballast could not take the GPU's memory"
 
         yield grow
     if real.events_path.exists():

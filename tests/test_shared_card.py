@@ -1,4 +1,4 @@
-"""The rig in which several processes share one simulated card."""
+"""The rig in which several processes share one simulated GPU."""
 
 import subprocess
 import sys
@@ -13,9 +13,9 @@ print("granted" if SharedCard(sys.argv[1]).hold(10 * 2**30, 24 * 2**30) else "re
 sys.stdin.read()"""
 LOOK = """import json, pynvml
 pynvml.nvmlInit()
-card = pynvml.nvmlDeviceGetHandleByIndex(0)
-holders = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
-print(json.dumps([pynvml.nvmlDeviceGetMemoryInfo(card).free, sorted([h.pid, h.usedGpuMemory] for h in holders)]))"""
+GPU = pynvml.nvmlDeviceGetHandleByIndex(0)
+holders = pynvml.nvmlDeviceGetComputeRunningProcesses(GPU)
+print(json.dumps([pynvml.nvmlDeviceGetMemoryInfo(GPU).free, sorted([h.pid, h.usedGpuMemory] for h in holders)]))"""
 
 
 def test_processes_get_no_more_than_the_card_has_and_a_dead_one_frees_its_share(rig):

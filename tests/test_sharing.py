@@ -1,4 +1,4 @@
-"""Several servers on one card, and a card that shares the host's memory. Every size is simulated."""
+"""Several servers on one GPU, and a GPU that shares the host's memory. Every size is simulated."""
 
 import shlex
 import sys
@@ -81,7 +81,7 @@ def test_a_store_that_cannot_be_locked_costs_one_warning(rig):
 
 
 def on_a_spark(rig, *words, **behaviour):
-    """safeserve, on a host whose available memory is what the simulated card has left."""
+    """safeserve, on a host whose available memory is what the simulated GPU has left."""
     ledger = share(rig, 120, **behaviour).ledger
     rig.gpus(StubGpu(120, name="NVIDIA GB10", ledger=str(ledger)))
     code = f"""import sys, psutil

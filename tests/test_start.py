@@ -139,7 +139,7 @@ def test_a_reserve_that_a_typed_utilization_overrules_is_warned_of(rig):
 def test_a_cut_for_a_busy_host_lapses_with_it(rig):
     host = Host(rig, is_unified=True)
     for used_gib, said, is_whole in (
-        (84, "cuts lapse when", False),
+        (84, "tried again once", False),
         (83, "the saved profile", False),
         (5, "now", True),
     ):
@@ -185,7 +185,7 @@ def test_a_host_oom_while_serving_is_one_incident(rig):
     run = host.safeserve(rig.model("vision-7b"), *SHORT).ready()
     host.change(oom_kills=1)
     os.kill(rig.launches[-1]["pids"][0], signal.SIGKILL)
-    assert "while serving lapse on" in run.ready(2).said
+    assert "tried again after" in run.ready(2).said
 
 
 @pytest.mark.parametrize("flags", [["--max-model-len", "40960"], []])

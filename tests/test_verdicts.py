@@ -69,7 +69,7 @@ def test_a_fixed_number_of_blocks_must_hold_the_context_and_vllms_own_block(rig)
     short, enough, huge = (plan(rig, "qwen3-8b", *words, blocks) for blocks in (256, 257, 100000))
     assert (short["verdict"], short["max_model_len"]) == ("fits_with_changes", 4080)
     assert (enough["verdict"], huge["verdict"]) == ("fits", "does_not_fit")
-    assert "more than the card has" in huge["reason"]
+    assert "more than the GPU has" in huge["reason"]
 
 
 def test_a_hybrid_whose_trial_cache_cannot_fit_gets_fewer_sequences(rig):
@@ -119,7 +119,7 @@ def test_servers_that_share_a_card_get_the_cuts_that_one_server_would(rig):
 def test_servers_that_cannot_share_a_card_are_told_what_would_let_them(rig):
     found = plan(rig, "qwen3-8b", "+", rig.model("qwen3-4b"), *RELEASE, "--gpu", "L4")
     ways = [way["text"] for way in found["servers"][0]["alternatives"]]
-    assert found["verdict"] == "does_not_fit" and "4-bit" in ways[0] and "another card" in ways[-1]
+    assert found["verdict"] == "does_not_fit" and "4-bit" in ways[0] and "another GPU" in ways[-1]
 
 
 @pytest.mark.slow
@@ -135,7 +135,7 @@ def test_layouts_that_nobody_would_build_are_only_in_the_json_unless_the_card_is
 def test_profile_check_agrees_with_plan_on_a_file_that_has_never_started(rig):
     (path := rig.folder / "own.yaml").write_text(f"model: {rig.model()}\nnum-gpu-blocks-override: 100000\n")
     found = rig.call("profile", "check", path, "--gpu", "H100", *RELEASE, "--json").json()
-    assert not found["valid"] and not found["rehearsed"] and "more than the card has" in found["problems"][0]
+    assert not found["valid"] and not found["rehearsed"] and "more than the GPU has" in found["problems"][0]
 
 
 def test_a_layout_has_only_parallel_sizes_that_divide_the_heads(rig):

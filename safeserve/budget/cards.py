@@ -17,7 +17,7 @@ class KnownCard(NamedTuple):
     capability: tuple[int, int] | None = None  # CUDA's compute capability
     unified: bool = False  # it shares the host's memory
     vendor: str = "NVIDIA"
-    multiprocessors: int | None = None  # given for the cards that can be emulated
+    multiprocessors: int | None = None  # given for the GPUs that can be emulated
 
     def idle(self) -> Card:
         """As many of it as the flags need, with nothing else on them."""
@@ -131,5 +131,5 @@ def sized_card(name: str, vram: str | None) -> KnownCard:
 def parse_vram(text: str) -> int:
     amount = parse_size(text) or 0
     if not 256 * MIB <= amount <= 4096 * GIB:
-        raise UsageError(f"--vram {text!r}: give one card's memory, such as 24GiB or 24564MiB")
+        raise UsageError(f"--vram {text!r}: give one GPU's memory, such as 24GiB or 24564MiB")
     return amount

@@ -40,7 +40,7 @@ class Terms:
 
     # cuBLAS workspaces, and kernels loaded on first use.
     libraries_bytes: float = 280 * MIB
-    # What the new model runner keeps besides, on Hopper and later cards.
+    # What the new model runner keeps besides, on Hopper and later GPUs.
     hopper_bytes: float = 650 * MIB
     # NCCL's and the fused all-reduce's buffers over NVLink. Logs from the new runner do not show them.
     nvlink_bytes: float = 1900 * MIB
@@ -318,7 +318,7 @@ def most_cache_bytes(setup: Setup, settings: VllmSettings, card: Card, *, before
     room -= least_weight_bytes(setup, settings) + least
     if not shape.caches:
         return max(1, room)  # vLLM does not check that anything is left.
-    # The layout is that of the largest pipeline stage, and the tightest card may hold the smallest.
+    # The layout is that of the largest pipeline stage, and the tightest GPU may hold the smallest.
     room *= ceil_div(shape.layers, stages) / max(1, shape.layers // stages)
     return fixed_cache_bytes(setup, settings) or room
 
@@ -330,7 +330,7 @@ def unmodelled(setup: Setup, settings: VllmSettings) -> list[str]:
     if settings.kv_cache_dtype not in _MODELLED_CACHE_DTYPES:
         reasons.append(f"a {settings.kv_cache_dtype} cache")
     if setup.card and setup.card.mixed:
-        reasons.append("cards of different sizes")
+        reasons.append("GPUs of different sizes")
     if fixed_flags.own_draft_layers and not shape.draft_caches:
         reasons.append("speculation with draft layers that the config does not describe")
     if fixed_flags.pipeline_parallel > 1 and len(shape.caches) > 1:

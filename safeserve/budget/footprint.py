@@ -1,4 +1,4 @@
-"""All that a server takes of a card, and the utilization or cache size at which it takes a given amount."""
+"""All that a server takes of a GPU, and the utilization or cache size at which it takes a given amount."""
 
 import math
 from dataclasses import replace
@@ -77,7 +77,7 @@ def most_beside_cache(setup: Setup, settings: VllmSettings) -> float:
 
 
 def footprint_bytes(setup: Setup, settings: VllmSettings, cache_bytes: float) -> float:
-    """All that a server with this cache takes of each card, on a start that takes more than most."""
+    """All that a server with this cache takes of each GPU, on a start that takes more than most."""
     return most_beside_cache(setup, settings) + cache_bytes
 
 
@@ -91,6 +91,6 @@ def cache_beside_reserve_bytes(setup: Setup, settings: VllmSettings, policy: Pol
 def utilization_for(setup: Setup, settings: VllmSettings, card: Card, taken_bytes: float) -> float:
     """The utilization at which the whole process takes this much."""
     inside = taken_bytes - (0 if graphs_are_budgeted(setup, settings) else overhead(setup, settings).graphs)
-    # Before its check of free memory came, vLLM charged itself all that was in use on the card.
+    # Before its check of free memory came, vLLM charged itself all that was in use on the GPU.
     inside += -CUDA_CONTEXT_BYTES if setup.release.has(Feature.FREE_MEMORY_CHECK) else card.neighbour_bytes
     return max(NOMINAL_UTILIZATION, math.floor(UTILIZATION_STEPS * inside / card.total_bytes) / UTILIZATION_STEPS)

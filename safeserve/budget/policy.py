@@ -13,7 +13,7 @@ ALL_FLAGS = "all"  # as a value of --safe-lock
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """`--safe-memory`. With none of its fields set, a server may take all of each card."""
+    """`--safe-memory`. With none of its fields set, a server may take all of each GPU."""
 
     text: str = field(default="all", compare=False)  # as typed
     is_needed: bool = False

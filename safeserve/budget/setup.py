@@ -23,7 +23,7 @@ _TYPICAL_CONFIG = {
 }
 # vLLM's default utilization: with an extensible cache, where the budget includes the graphs, and before either.
 _EXTENSIBLE_UTILIZATION, _UTILIZATION_WITH_GRAPHS, _OLD_UTILIZATION = 1.0, 0.92, 0.9
-# vLLM's default batched tokens and sequences: for each rank on a CPU, and by the size of the card.
+# vLLM's default batched tokens and sequences: for each rank on a CPU, and by the size of the GPU.
 _CPU_BATCH, _SMALL_BATCH, _LARGE_BATCH, _HUGE_BATCH = (2048, 128), (2048, 256), (8192, 1024), (16384, 1024)
 _LARGE_CARD_BYTES, _HUGE_CARD_BYTES = 70 * GIB, 160 * GIB
 # vLLM logs its default for batched tokens but not for sequences, which it picks with them.
@@ -56,9 +56,9 @@ class Card:
     dedicated: bool | None = None  # None when NVML cannot tell
     desktop: bool = False
     unified: bool = False
-    usable_count: int = 1  # the visible cards that have at least as much free
+    usable_count: int = 1  # the visible GPUs that have at least as much free
     measured: bool = True  # False when the figures come from a log
-    mixed: bool = False  # the ranks' cards differ in size, so these figures describe none of them exactly
+    mixed: bool = False  # the ranks' GPUs differ in size, so these figures describe none of them exactly
     capability: tuple[int, int] | None = None  # CUDA's compute capability
     rocm: bool = False
 
@@ -95,7 +95,7 @@ class Setup:
     fixed_flags: FixedFlags = field(default_factory=FixedFlags)
     card: Card | None = None
     model: Model | None = None
-    # What a log has shown, which overrules what the release and the card suggest.
+    # What a log has shown, which overrules what the release and the GPU suggest.
     logged_length: int | None = None
     logged_batched_tokens: int | None = None
     logged_capture_size: int | None = None

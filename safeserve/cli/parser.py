@@ -109,9 +109,9 @@ def _add_plan(root: Parser) -> None:
         ],
         "%(prog)s MODEL [vLLM flags] [options] [+ MODEL [vLLM flags]]...",
     )
-    gpu = "plan for this card, and not this machine's; repeat it to compare cards. `any` tries all, `list` names them"
+    gpu = "plan for this GPU, and not this machine's; repeat it to compare GPUs. `any` tries all, `list` names them"
     plan.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=gpu)
-    _add_rehearse(plan, "start the installed vLLM on that card, emulated, and put load on it; needs no GPU or weights")
+    _add_rehearse(plan, "start the installed vLLM on that GPU, emulated, and put load on it; needs no GPU or weights")
     plan.add("--vllm-version", metavar="X", help="plan for this release, and not the installed one")
     plan.add("--measure", action="store_true", help="start vLLM with dummy weights, for the real budget")
     plan.add("--strict", action="store_true", help="exit 3 unless the command fits as given")
@@ -126,8 +126,8 @@ def _add_tune(root: Parser) -> None:
         "%(prog)s MODEL [vLLM flags] [options]",
     )
     tune.add("-o", "--output", metavar="FILE", help="also write the profile here; it must end in .yaml or .yml")
-    tune.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help="the card for --rehearse")
-    _add_rehearse(tune, "tune on that card, emulated; the profile says that it is not proven on hardware")
+    tune.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help="the GPU for --rehearse")
+    _add_rehearse(tune, "tune on that GPU, emulated; the profile says that it is not proven on hardware")
 
 
 def _add_diagnose(root: Parser) -> None:
@@ -154,9 +154,9 @@ def _add_profile(root: Parser) -> None:
         if name not in ("export", "remove"):
             _add_json(action)
     check, export = profile.commands["check"], profile.commands["export"]
-    gpu = "check for this card, and not this machine; no secret is then needed"
+    gpu = "check for this GPU, and not this machine; no secret is then needed"
     check.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=gpu)
-    _add_rehearse(check, "start it unchanged on that card, emulated; exit 0 only if it comes up and holds the load")
+    _add_rehearse(check, "start it unchanged on that GPU, emulated; exit 0 only if it comes up and holds the load")
     check.add("--vllm-version", metavar="X", help="check for this release, and not the installed one")
     export.add("--format", metavar="FORMAT", choices=FORMATS, default="shell", help="%(choices)s (default: shell)")
     export.add("--name", help="of the unit, the container or the Kubernetes objects (default: vllm)")
@@ -185,7 +185,7 @@ def _add_completion(root: Parser) -> None:
 
 
 def _add_rehearse(parser: Parser, text: str) -> None:
-    parser.add("--vram", metavar="SIZE", help="the memory of each card, such as 24GiB")
+    parser.add("--vram", metavar="SIZE", help="the memory of each GPU, such as 24GiB")
     parser.add("--rehearse", action="store_true", help=text)
 
 
@@ -255,7 +255,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
         rest, others = safe_words(others), read_safe_options(others)[1]
     if "--rehearse" in rest:
-        raise UsageError("--rehearse goes with `plan`, `tune` or `profile check`; an emulated card cannot serve")
+        raise UsageError("--rehearse goes with `plan`, `tune` or `profile check`; an emulated GPU cannot serve")
     arguments, unknown = root.parse_known_args([name, *others], argparse.Namespace(rest=rest, job=job))
     if unknown:
         root.commands[name].error(f"unrecognized arguments: {' '.join(unknown)}")

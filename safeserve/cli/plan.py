@@ -34,21 +34,21 @@ from safeserve.units import size
 if TYPE_CHECKING:
     from safeserve.run.session import Session
 
-_AND = "+"  # between servers that share the cards
-_ANY, _LIST = "any", "list"  # in place of a card's name
+_AND = "+"  # between servers that share the GPUs
+_ANY, _LIST = "any", "list"  # in place of a GPU's name
 _NO_GPU = 'no GPU can be read here; name one with --gpu "RTX 4090" or --vram 24GiB'
 _NO_MODEL = 'name a model first, as in `safeserve plan Qwen/Qwen3-8B --gpu "RTX 4090"`'
 _MEASURED = (
     "Dummy weights cannot show the peak of loading a real checkpoint, the host's RAM, or what real requests take."
 )
-_REHEARSED = "This was rehearsed on an emulated card. It shows neither speed nor the peak of loading a real checkpoint."
+_REHEARSED = "This was rehearsed on an emulated GPU. It shows neither speed nor the peak of loading a real checkpoint."
 
 
 def _cards(options: Namespace) -> list[Card]:
     """Empty for this machine's own."""
     names = options.gpus or (["GPU"] if options.vram else [])
     if options.vram and (len(names) > 1 or _ANY in names):
-        raise UsageError("--vram gives the size of one card, so it goes with at most one --gpu")
+        raise UsageError("--vram gives the size of one GPU, so it goes with at most one --gpu")
     every = [known.idle() for known in CATALOGUE] if _ANY in names else []
     return [*every, *(sized_card(name, options.vram).idle() for name in names if name != _ANY)]
 
@@ -77,7 +77,7 @@ def _release(version: str | None, safe_options: SafeOptions) -> Release:
 
 
 def _planned(words: list[str], options: Namespace, cards: Sequence[Card]) -> PlannedServer:
-    """On the last of the cards."""
+    """On the last of the GPUs."""
     safe_options, rest = read_safe_options(words)
     card = cards[-1] if cards else None
     invocation = read_invocation(rest, safe_options, _release(options.vllm_version, safe_options), warn)
@@ -99,7 +99,7 @@ def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Car
     if len(cards) > 1:
         able = [card for card in cards if not any(dtype_checks(replace(setup, card=card)))]
         found = layouts(setup, typed, policy, able)
-        if found and set(options.gpus) == {_ANY}:  # No card was named, so the rest of the plan is for the first row's.
+        if found and set(options.gpus) == {_ANY}:  # No GPU was named, so the rest of the plan is for the first row's.
             machine = replace(server.machine, setup=replace(setup, card=found[0].card))
             server = replace(server, machine=machine, plan=make_plan(machine.setup, typed, policy))
         missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
@@ -132,7 +132,7 @@ def _share(words: list[str], options: Namespace, cards: Sequence[Card]) -> list[
     if not all(groups):
         raise UsageError("a model must stand on each side of +")
     if len(cards) > 1:
-        raise UsageError("servers that share cards are planned for one kind of card: give one --gpu")
+        raise UsageError("servers that share GPUs are planned for one kind of GPU: give one --gpu")
     alone = [replace(_planned(group, options, cards), safe_words=safe_words(group)) for group in groups]
     servers = list(_on_own_ports(alone))
     for server in servers:
@@ -143,7 +143,7 @@ def _share(words: list[str], options: Namespace, cards: Sequence[Card]) -> list[
     if len(used) < len(servers):
         raise UsageError(_NO_GPU)
     tenants = [Tenant(one.machine.setup, one.invocation.typed, one.safe_options.policy) for one in servers]
-    # Every server's first rank is on the first card, so that one binds.
+    # Every server's first rank is on the first GPU, so that one binds.
     plans = plan_together(min(used, key=lambda card: card.free_bytes), tenants)
     return [replace(server, plan=plan) for server, plan in zip(servers, plans, strict=True)]
 
@@ -173,7 +173,7 @@ def _measure(words: list[str], options: Namespace) -> int:
 
 def _rehearse(words: list[str], options: Namespace) -> int:
     if _AND in words or options.measure:
-        raise UsageError("--rehearse starts one server on an emulated card: leave out + and --measure")
+        raise UsageError("--rehearse starts one server on an emulated GPU: leave out + and --measure")
     card = sized_card(the_one_card(options.gpus), options.vram)
     estimated = _planned(words, options, [card.idle()])
 

@@ -45,7 +45,7 @@ def _bar(budget: Budget, source: str) -> Iterator[Text]:
     for letter, colour, _, amount, _ in parts:
         done += amount
         bar.append(letter * (round(_BAR_WIDTH * done / max(used, budget.total_bytes)) - len(bar)), colour)
-    over = f"  {size(used - budget.total_bytes)} more than the card has" if used > budget.total_bytes else ""
+    over = f"  {size(used - budget.total_bytes)} more than the GPU has" if used > budget.total_bytes else ""
     yield Text.assemble("  [", bar, "]", (over, "red"))
     rows = table([(label, size(amount), note) for _, _, label, amount, note in parts], numbers=[1])
     for (letter, colour, *_), row in zip(parts, rows, strict=True):
@@ -57,7 +57,7 @@ def _capacity(plan: Plan, replicas: int) -> Iterator[Text]:
         return
     each = f", on each of {replicas} replicas" if replicas > 1 else ""
     rows = [(f"{length:,}", f"{held:.1f}" if held >= 1 else "does not fit") for length, held in plan.capacity]
-    heading, *lines = table([("context", f"full requests at once{each}"), *rows], numbers=[0])
+    heading, *lines = table([("context", f"maximum concurrency{each}"), *rows], numbers=[0])
     yield Text(f"\n    {heading}", "bold")
     yield from (Text(f"    {line}") for line in lines)
 
@@ -85,7 +85,7 @@ def _verdict(server: PlannedServer) -> Iterator[Text]:
         yield Text(f"  With `auto`, expect a context of about {plan.served_length:,} tokens.")
     if plan.can_rehearsal_tell and plan.verdict == "uncertain":
         gpu = "" if server.machine.is_elsewhere else "--measure, or add --gpu NAME "
-        yield Text(f"  To find out in a few minutes, add {gpu}--rehearse, which runs your vLLM on an emulated card.")
+        yield Text(f"  To find out in a few minutes, add {gpu}--rehearse, which runs your vLLM on an emulated GPU.")
 
 
 def _lines(server: PlannedServer) -> Iterator[Text]:
@@ -110,7 +110,7 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
         yield from _capacity(plan, setup.fixed_flags.data_parallel)
         if policy.concurrency or policy.typical_len:
             typical = policy.workload(setup).length_within(plan.length or 0)
-            wanted = f"; {policy.concurrency:,} are wanted" if policy.concurrency else ""
+            wanted = f"; you asked for {policy.concurrency:,}" if policy.concurrency else ""
             yield Text(f"\n  In all, {plan.typical_concurrency or 0:.1f} requests of {typical:,} tokens fit{wanted}.")
         yield Text()
     yield from _verdict(server)
@@ -132,14 +132,14 @@ def _layout_row(layout: Layout) -> tuple[str, ...]:
 
 def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[Text]:
     if not layouts:
-        yield Text("No layout of these cards is known to meet the request. On the last of them:\n", "bold")
+        yield Text("No layout of these GPUs is known to meet the request. On the last of them:\n", "bold")
         yield from _lines(server)
         return
     shown = [one for one in layouts if one.is_practical or one.card.name in server.named_cards] or layouts
     if len(shown) > _MOST_ROWS:
         groups = [list(group) for _, group in groupby(shown, key=lambda one: one.count)]
         shown = [one for group in groups for one in group[: max(1, _MOST_ROWS // len(groups))]]
-    columns = ("card", "count", "parallel", "context", "users")
+    columns = ("GPU", "count", "parallel", "context", "users")
     heading, *rows = table([columns, *map(_layout_row, shown)], numbers=[1, 3, 4])
     yield Text(f"{heading}  verdict", "bold")
     for one, row in zip(shown, rows, strict=True):
@@ -147,7 +147,7 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
         yield Text.assemble(row, "  ", (verdict.replace("_", " "), _VERDICTS[verdict][1]))
         yield Text(f"  {server.command_for(one)}", "dim")
     if len(shown) < len(layouts):
-        yield Text(f"These are the smallest practical cards for each count. --json lists all {len(layouts)} layouts.")
+        yield Text(f"These are the smallest practical GPUs for each count. --json lists all {len(layouts)} layouts.")
     if server.without_layout:
         yield Text(f"No layout was found for: {', '.join(server.without_layout)}")
     typical = server.safe_options.typical_len

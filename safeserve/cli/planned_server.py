@@ -39,13 +39,13 @@ class PlannedServer:
     safe_options: SafeOptions
     machine: Machine
     plan: Plan
-    # Where it shares the card, it is started with safeserve, which takes turns. These are its `--safe-*` options.
+    # Where it shares the GPU, it is started with safeserve, which takes turns. These are its `--safe-*` options.
     safe_words: list[str] | None = None
 
-    layouts: Sequence[Layout] | None = None  # with several cards to choose from
-    without_layout: Sequence[str] = ()  # the cards that were named, and have none
+    layouts: Sequence[Layout] | None = None  # with several GPUs to choose from
+    without_layout: Sequence[str] = ()  # the GPUs that were named, and have none
     named_cards: Collection[str] = ()  # Their layouts are shown even where nobody would build them.
-    better_layout: Layout | None = None  # more of this card, where the context and the workload do not both fit
+    better_layout: Layout | None = None  # more of this GPU, where the context and the workload do not both fit
     checks: Sequence[Check] = ()  # only those of a rehearsal, until `checked` has run the others
 
     @property
@@ -89,7 +89,7 @@ class PlannedServer:
         if not (error := next((check for check in checks if check.level == "error"), None)):
             return replace(self, checks=checks)
         refused = self.plan.refused(error.message)
-        # The layouts have other cards and parallel sizes, so only an error about those leaves them standing.
+        # The layouts have other GPUs and parallel sizes, so only an error about those leaves them standing.
         layouts = self.layouts if error.name in ("dtype", "heads", "gpus") else None
         return replace(self, checks=checks, plan=refused, layouts=layouts, better_layout=None)
 

@@ -69,7 +69,7 @@ def _show(profile: Profile, as_json: bool) -> None:
     if record:
         gpus = ", ".join(map(str, record.fingerprint.gpus)) or "GPUs that could not be read"
         notes.append(f"{record.verified} on {gpus} at {record.created}{messages.capacity(record.served)}")
-        notes += ["the card was emulated, so it is not proven on hardware"] if record.verified == "rehearsed" else []
+        notes += ["the GPU was emulated, so it is not proven on hardware"] if record.verified == "rehearsed" else []
         notes += [f"attempt {at} {attempt.summary}" for at, attempt in enumerate(record.attempts, 1)]
         notes += [f"not exercised: {load}" for load in (record.stress.not_exercised if record.stress else ())]
         notes += ["edited since, so the record no longer vouches for it"] if profile.edited else []
@@ -78,9 +78,9 @@ def _show(profile: Profile, as_json: bool) -> None:
 
 def _check(profile: Profile, arguments: Namespace, safe_options: SafeOptions, store: Store) -> int:
     if len(arguments.gpus) > 1:
-        raise UsageError("a profile is made for one kind of card: give one --gpu")
+        raise UsageError("a profile is made for one kind of GPU: give one --gpu")
     if arguments.vram and not arguments.gpus:
-        raise UsageError("--vram gives the size of the card that --gpu names")
+        raise UsageError("--vram gives the size of the GPU that --gpu names")
     target = Target(next(iter(arguments.gpus), None), arguments.vllm_version, arguments.vram)
     if arguments.rehearse:
         the_one_card(arguments.gpus)

@@ -1,4 +1,4 @@
-"""`safeserve profile check`: whether a profile still holds, here or on the card and release that are named."""
+"""`safeserve profile check`: whether a profile still holds, here or on the GPU and release that are named."""
 
 import os
 from collections.abc import Sequence
@@ -48,7 +48,7 @@ class Target:
 
 
 def _card(profile: Profile, target: Target) -> KnownCard | None:
-    """The card of the record, with its true name and size, if that is the one meant."""
+    """The GPU of the record, with its true name and size, if that is the one meant."""
     if (name := target.gpu) is None:
         return None
     if target.vram:
@@ -120,7 +120,7 @@ def _check_record(record: Record, machine: Machine, settings: VllmSettings, targ
         if not record.fingerprint.gpus:
             found.not_checked.append("the record does not say which GPU it was made for, so only its memory is checked")
     if record.verified == "rehearsed":
-        found.not_checked.append("it was rehearsed on an emulated card, and is not proven on hardware")
+        found.not_checked.append("it was rehearsed on an emulated GPU, and is not proven on hardware")
     found.problems += record.drift_of_machine(now.where_known(record.fingerprint) if target.is_elsewhere else now)
 
 
@@ -149,14 +149,14 @@ def check_profile(profile: Profile, target: Target, safe_options: SafeOptions, s
     if machine.setup.card:
         check_memory(machine.setup, settings, found, has_started=bool(record) and not found.problems)
     else:
-        found.not_checked.append(f"{machine.no_gpus_because}, so its memory is not checked; name a card with --gpu")
+        found.not_checked.append(f"{machine.no_gpus_because}, so its memory is not checked; name a GPU with --gpu")
     return found
 
 
 def rehearse_profile(
     profile: Profile, target: Target, words: Sequence[str], store: Store, signals: Signals
 ) -> Findings:
-    """It is started as it now is, so neither an edit nor another release or card counts against it."""
+    """It is started as it now is, so neither an edit nor another release or GPU counts against it."""
     safe_options, card = read_safe_options(words)[0], _card(profile, target)
     assert card
 

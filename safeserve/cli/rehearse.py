@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 def the_one_card(names: Sequence[str]) -> str:
     if len(names) != 1 or names[0] in ("any", "list"):
-        raise UsageError("--rehearse emulates one kind of card: name it, as in --gpu H100")
+        raise UsageError("--rehearse emulates one kind of GPU: name it, as in --gpu H100")
     return names[0]
 
 

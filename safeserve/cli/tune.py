@@ -16,7 +16,7 @@ from safeserve.run.session import Session
 from safeserve.run.tuning import tune
 from safeserve.units import MIB
 
-# Held back of each emulated card. The calibration cannot see the CUDA context, which the second term is for.
+# Held back of each emulated GPU. The calibration cannot see the CUDA context, which the second term is for.
 _REHEARSAL_MARGIN_BYTES = EMULATOR_ERROR_BYTES + 100 * MIB
 
 
@@ -54,6 +54,6 @@ def run(arguments: Namespace) -> int:
         return _rehearse(arguments, job)
     # With a number, --gpu is vLLM's abbreviation of --gpu-memory-utilization.
     if arguments.vram or not all(re.fullmatch(r"[01]?\.\d+|1\.?", value) for value in arguments.gpus):
-        raise UsageError("--gpu and --vram go with --rehearse; without it, `tune` runs on this machine's cards")
+        raise UsageError("--gpu and --vram go with --rehearse; without it, `tune` runs on this machine's GPUs")
     words = [*arguments.rest, *(word for value in arguments.gpus for word in ("--gpu", value))]
     return supervise("tune", words, arguments.signals, job)

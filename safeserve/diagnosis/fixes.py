@@ -35,10 +35,10 @@ BY_PART = {
     FailureDetail.WAKE: "Waking takes back all the memory that vLLM had, without measuring. Stop what took it "
     "meanwhile, wake with tags=weights before tags=kv_cache, or start with a lower --gpu-memory-utilization.",
     FailureDetail.TRAINER: "Lower the trainer's own batch size, or turn on its gradient checkpointing. To leave it "
-    "more of the card, lower --gpu-memory-utilization, or let vLLM sleep during training steps (--enable-sleep-mode). "
+    "more of the GPU, lower --gpu-memory-utilization, or let vLLM sleep during training steps (--enable-sleep-mode). "
     "vLLM's batch limits do not help, since what they free goes to its KV cache.",
     FailureDetail.REPACK: "The weights fitted, but repacking them for the quantized kernels needs a second copy of a "
-    "layer. Free the card, raise --tensor-parallel-size, or choose kernels that do not repack (--moe-backend, "
+    "layer. Free the GPU, raise --tensor-parallel-size, or choose kernels that do not repack (--moe-backend, "
     "--quantization). On one GPU that is not virtualized, expandable_segments in PYTORCH_CUDA_ALLOC_CONF may be "
     "enough.",
     FailureDetail.LORA: "The weights fitted, but the LoRA slots did not. They take --max-loras x --max-lora-rank, so "

@@ -153,7 +153,7 @@ CIRCUMSTANCES = [
     *_signs(LogFact.AUTOTUNE_ENDED, "Autotuning process ends"),
     *_signs(LogFact.OFFLINE, "entrypoints/llm.py", "Processed prompts:", "Adding requests:", "Rendering prompts:"),
 ]
-# CUDA's total on a machine with 128 GB of unified memory. No card of its own has a size in this range.
+# CUDA's total on a machine with 128 GB of unified memory. No GPU of its own has a size in this range.
 _UNIFIED_TOTAL_BYTES = (115 * GIB, 125 * GIB)
 
 
@@ -163,7 +163,7 @@ def in_circumstances(found: Diagnosis, shown: Iterable[LogFact] = (), **more: fl
     least, most = _UNIFIED_TOTAL_BYTES
     if least < figures.get("total_bytes", 0) < most:
         signs.add(LogFact.UNIFIED)
-    if figures.pop("gpu_index", 0):  # A single rank always calls its card 0.
+    if figures.pop("gpu_index", 0):  # A single rank always calls its GPU 0.
         signs.add(LogFact.SEVERAL_RANKS)
     is_gpu_oom = found.stage in (Stage.PROFILE, *OVERRUNS) and found.phase < Phase.ENGINE_READY
     if LogFact.SAMPLER_FAILED in signs and is_gpu_oom and part in (FailureDetail.NONE, FailureDetail.FORWARD):

@@ -19,7 +19,7 @@ WORKSPACE_BYTES = 394 * MIB
 _MOST_LOGPROB_CHUNK_BYTES = GIB
 # Each prompt token keeps this many logprobs before they outweigh the rest of its step.
 _MANY_LOGPROBS = 1000
-# While serving, a smaller request in an ordinary layer is only the last straw: it does not show what filled the card.
+# While serving, a smaller request in an ordinary layer is only the last straw: it does not show what filled the GPU.
 _LAST_STRAW_BYTES = 256 * MIB
 
 
@@ -127,7 +127,7 @@ SITES = {
 _ALL_LOGPROBS = Site("all the logprobs of every prompt token", _TOKENS, refused_by="--max-logprobs", is_unbounded=True)
 _LARGE_WORKSPACE = Site("FlashInfer's workspace", _TOKENS)
 _VIDEO_ENCODER = Site("encoding the longest video that the context holds", (ScalesWith.CONTEXT, ScalesWith.MEDIA))
-# Only attention over all the patches of an image, without a flash kernel, asks for several cards' worth at once.
+# Only attention over all the patches of an image, without a flash kernel, asks for several GPUs' worth at once.
 _BEYOND_THE_CARD = Site(
     "a buffer larger than the GPU (as attention over a large image is)", (ScalesWith.MEDIA, *_TOKENS)
 )

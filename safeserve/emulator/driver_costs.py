@@ -1,6 +1,6 @@
-"""What NVIDIA's driver and libraries take from a card for themselves: the only figures that vLLM does not decide.
+"""What NVIDIA's driver and libraries take from a GPU for themselves: the only figures that vLLM does not decide.
 
-scripts/driver-costs.py measures each of them on a real card. docs/emulator.md has the method and the errors.
+scripts/driver-costs.py measures each of them on a real GPU. docs/emulator.md has the method and the errors.
 """
 
 from typing import NamedTuple
@@ -17,13 +17,13 @@ CUBLAS_BYTES, FIRST_GRAPH_BYTES = 24 * MIB, 150 * MIB
 KERNEL_BYTES = 1280 * KIB
 
 # vLLM begins to count only when these exist, so the logged starts cannot fit them. They match an H200, and are
-# estimates elsewhere. A context grows with the threads that the card can run at once: 100 MiB on a T4.
+# estimates elsewhere. A context grows with the threads that the GPU can run at once: 100 MiB on a T4.
 _CONTEXT_BYTES, _CONTEXT_BYTES_PER_THREAD = 16 * MIB, 1950
 _COMMUNICATOR_BYTES = 200 * MIB
 
 
 class DriverCosts(NamedTuple):
-    """For each process on a card."""
+    """For each process on a GPU."""
 
     context_bytes: int
     communicator_bytes: int  # for each NCCL communicator

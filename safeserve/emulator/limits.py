@@ -1,4 +1,4 @@
-"""What the emulator cannot rehearse. None of it says anything about whether a command fits a card."""
+"""What the emulator cannot rehearse. None of it says anything about whether a command fits a GPU."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ from safeserve.preflight.model_files import ModelFiles
 from safeserve.preflight.program import Program
 from safeserve.units import GIB, counted, size
 
-# What each of vLLM's processes takes of the host's RAM on an emulated card.
+# What each of vLLM's processes takes of the host's RAM on an emulated GPU.
 _RAM_FOR_A_PROCESS = 2 * GIB
 _OLDEST_TRIED = (0, 29)  # Every release from this one on has started on the emulator.
 _OTHER_KERNELS = "Another --moe-backend or --attention-backend may run"
@@ -30,12 +30,12 @@ _KERNELS = {
 
 
 def environment_of(program: Program) -> Path:
-    """The folder in which vLLM is installed. A wrapper such as `docker run` would not put it on the emulated card."""
+    """The folder in which vLLM is installed. A wrapper such as `docker run` would not put it on the emulated GPU."""
     name = Path(program.argv[0])
     is_python = name.name.startswith("python") and program.argv[1:2] == ("-m",)
     if not (is_python or program.is_vllms_own_script):
         raise EmulatorError(
-            f"`{name.name}` is not vLLM's own program, so it cannot be put on an emulated card. "
+            f"`{name.name}` is not vLLM's own program, so it cannot be put on an emulated GPU. "
             "Name that with --safe-vllm /path/to/bin/vllm"
         )
     return (name if is_python else name.resolve()).parent.parent

@@ -1,4 +1,4 @@
-"""An emulated machine: its cards, the variables that put a process on it, its neighbours and its RAM guard."""
+"""An emulated machine: its GPUs, the variables that put a process on it, its neighbours and its RAM guard."""
 
 import os
 import struct
@@ -26,7 +26,7 @@ _RAM_FOR_THE_SERVER, _RAM_FOR_EACH_CARD = 4 * GIB, 3 * GIB
 class _Architecture(NamedTuple):
     threads_per_multiprocessor: int
     shared_bytes_per_multiprocessor: int
-    l2_bytes: int  # of its best-known card. Autotuners allocate a buffer of this size.
+    l2_bytes: int  # of its best-known GPU. Autotuners allocate a buffer of this size.
 
 
 # By compute capability. The first two figures are those of NVIDIA's CCCL, in arch_traits.h. The L2 sizes are
@@ -71,7 +71,7 @@ _CACHE_VARIABLES = {
 
 @dataclass(frozen=True)
 class Cards:
-    """A machine's cards, which are all alike."""
+    """A machine's GPUs, which are all alike."""
 
     kind: KnownCard
     count: int = 1
@@ -80,10 +80,10 @@ class Cards:
     def __post_init__(self) -> None:
         if self.kind.multiprocessors is None:
             raise EmulatorError(
-                f"the {self.kind.name} cannot be emulated: only NVIDIA's cards with their own memory can"
+                f"the {self.kind.name} cannot be emulated: only NVIDIA's GPUs with their own memory can"
             )
         if not 1 <= self.count <= MOST_CARDS:
-            raise EmulatorError(f"an emulated machine has 1 to {MOST_CARDS} cards, not {self.count}")
+            raise EmulatorError(f"an emulated machine has 1 to {MOST_CARDS} GPUs, not {self.count}")
 
     @property
     def _architecture(self) -> _Architecture:
@@ -125,7 +125,7 @@ class EmulatedMachine:
     _cleanup: ExitStack
 
     def environment(self, environ: Mapping[str, str], compilations: Path | None = None) -> dict[str, str]:
-        """The variables for a child of this process that is to see these cards, and no real one.
+        """The variables for a child of this process that is to see these GPUs, and no real one.
 
         Compiling and autotuning take GPU memory, so a start depends on what earlier ones have left. With a folder for
         its `compilations`, it depends on that alone.
@@ -166,7 +166,7 @@ class EmulatedMachine:
         }
 
     def least_free_bytes(self) -> int:
-        """On the fullest card, at any moment so far."""
+        """On the fullest GPU, at any moment so far."""
         (peak_bytes,) = struct.unpack("N", (self._folder / "ledger").read_bytes()[-struct.calcsize("N") :])
         return int(self.cards.kind.total_bytes - peak_bytes)
 
@@ -181,7 +181,7 @@ class EmulatedMachine:
     def add_neighbour(self, held_bytes: int = 0, card: int = 0, desktop: bool = False) -> Neighbour:
         """Before a start or during one. It stays until it is closed or the machine ends."""
         if not 0 <= card < self.cards.count:
-            raise EmulatorError(f"the emulated machine has no card {card}")
+            raise EmulatorError(f"the emulated machine has no GPU {card}")
         neighbour = self._cleanup.enter_context(closing(Neighbour(self.environment(os.environ), card, desktop)))
         neighbour.hold(held_bytes)
         return neighbour

@@ -1,4 +1,4 @@
-"""Another program on an emulated card. It is a real process, so NVML names it and its end frees its memory."""
+"""Another program on an emulated GPU. It is a real process, so NVML names it and its end frees its memory."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from safeserve.emulator import EmulatorError
 from safeserve.units import size
 
 # The emulator is preloaded into it. For each number of bytes on its input it says whether it now holds them, and how
-# much of the card is free.
+# much of the GPU is free.
 _PROGRAM = """
 import ctypes, sys
 card, is_desktop = map(int, sys.argv[1:])
@@ -27,13 +27,13 @@ class Neighbour:
         self.pid, self.held_bytes = self._process.pid, 0
 
     def hold(self, wanted_bytes: int) -> int:
-        """Grow or shrink to this size. Returns how much of the card is then free."""
+        """Grow or shrink to this size. Returns how much of the GPU is then free."""
         assert self._process.stdin and self._process.stdout
         print(wanted_bytes, file=self._process.stdin, flush=True)
         fits, free_bytes = map(int, self._process.stdout.readline().split())
         if not fits:
             room = size(self.held_bytes + free_bytes)
-            raise EmulatorError(f"a neighbour cannot hold {size(wanted_bytes)}, since the card has room for {room}")
+            raise EmulatorError(f"a neighbour cannot hold {size(wanted_bytes)}, since the GPU has room for {room}")
         self.held_bytes = wanted_bytes
         return free_bytes
 

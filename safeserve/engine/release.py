@@ -41,7 +41,7 @@ class Feature(Enum):
     EXCLUSIVE_PORT = "0.26.0", "a single API server does not share its port"
     SCHEDULED_TOKENS = "0.26.0", "--max-num-scheduled-tokens"
     HYBRID_PREFIX_CACHING = "0.28.0", "hybrid models cache prefixes by default"
-    LARGE_BATCH_DEFAULT = "0.28.0", "cards of 160 GiB batch 16384 tokens"
+    LARGE_BATCH_DEFAULT = "0.28.0", "GPUs of 160 GiB batch 16384 tokens"
     NEW_RUNNER = "0.29.0", "the new model runner, with a leaner sampler, is the usual one"
     KIMI_CHECKPOINTS = "0.29.0", "with prefix caching, Kimi's delta attention holds a third state"
     YARN_PRESCALED = "0.30.0", "max_position_embeddings already includes YaRN's factor"

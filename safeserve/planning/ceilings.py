@@ -1,4 +1,4 @@
-"""How much of the card a server may take, whatever sizes its cache: `--safe-memory`, and the host's reserve."""
+"""How much of the GPU a server may take, whatever sizes its cache: `--safe-memory`, and the host's reserve."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -33,8 +33,8 @@ _TOO_LITTLE_KNOWN = "the GPU or the model could not be read. A share such as 25%
 class _Ceiling:
     option: str
     why: str
-    size_bytes: float = 0  # of each card
-    share: float = 0  # in its place, where the card's size is not known
+    size_bytes: float = 0  # of each GPU
+    share: float = 0  # in its place, where the GPU's size is not known
     beside_cache: Callable[[Setup, VllmSettings], float] = (
         most_beside_cache  # what it counts besides a cache of fixed size
     )
@@ -88,7 +88,7 @@ def _with_utilization(setup: Setup, settings: VllmSettings, policy: Policy, util
 
 
 def _below(setup: Setup, settings: VllmSettings, policy: Policy, ceiling: _Ceiling) -> VllmSettings:
-    """A utilization bounds only a cache that vLLM sizes by itself, and only as a share of each card. Raises _Unmet."""
+    """A utilization bounds only a cache that vLLM sizes by itself, and only as a share of each GPU. Raises _Unmet."""
     card, most, fixed_blocks = setup.card, ceiling.size_bytes, setup.fixed_flags.fixed_blocks
     margin = limit_margin_bytes(setup, settings) if ceiling.is_for_peak else 0
     utilization = utilization_for(setup, settings, card, most - margin) if card else ceiling.share

@@ -19,9 +19,9 @@ class Findings:
 
 
 def check_memory(setup: Setup, settings: VllmSettings, found: Findings, *, has_started: bool) -> None:
-    """On an empty card: what holds it now may be the very server that runs from this profile.
+    """On an empty GPU: what holds it now may be the very server that runs from this profile.
 
-    If it `has_started` as it is on such a card, only a proof counts against it.
+    If it `has_started` as it is on such a GPU, only a proof counts against it.
     """
     card = setup.card
     assert card
@@ -31,7 +31,7 @@ def check_memory(setup: Setup, settings: VllmSettings, found: Findings, *, has_s
     elif judged.answer is Answer.NO and not has_started:
         found.problems.append(judged.reason)
     elif certain_failure(setup, settings, Policy()):
-        found.not_checked.append(f"it is checked for an empty card, but {size(card.neighbour_bytes)} is in use now")
+        found.not_checked.append(f"it is checked for an empty GPU, but {size(card.neighbour_bytes)} is in use now")
     elif not setup.model:
         found.not_checked.append("the model's files could not be read, so its memory is not checked")
     elif judged.is_guess:
@@ -48,11 +48,11 @@ def check_rehearsal(setup: Setup, settings: VllmSettings, launched: Launched) ->
         found.problems.append(f"{when}, vLLM {attempt.diagnosis.summary()}")
         if failed_narrowly(setup, Policy(), launched):
             found.not_checked.append(
-                "it may have lacked less memory than the emulator's error, and work on the real card"
+                "it may have lacked less memory than the emulator's error, and work on the real GPU"
             )
     elif not attempt.held_load:
         found.problems.append("it started, but took none of the load, so that is not checked")
     elif doubt := close_call(setup, settings, Policy(), launched):
-        found.not_checked.append(f"it held, but is uncertain on the real card: {doubt}")
+        found.not_checked.append(f"it held, but is uncertain on the real GPU: {doubt}")
     found.not_checked += [f"not exercised: {use}" for use in launched.not_exercised]
     return found

@@ -25,7 +25,7 @@ class Forecast:
 
 
 def forecast(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Forecast:
-    """`earlier` holds measured starts of this model on this card and release.
+    """`earlier` holds measured starts of this model on this GPU and release.
 
     One of them may have been disturbed, so they prove nothing. They only shape a remedy.
     """

@@ -1,4 +1,4 @@
-"""The one answer to whether settings fit a card.
+"""The one answer to whether settings fit a GPU.
 
 A start has several limits, and the estimate gives a range for the room that is left under each. The settings fit if
 every limit has room at the low end of its range, and do not if one has none even at the high end. Only a failure that
@@ -23,7 +23,7 @@ from safeserve.remedies.proof import CERTAIN_FAILURES, certain_failure
 from safeserve.remedies.types import Attempt
 from safeserve.units import MIB, size
 
-# How much more cache the emulator has given than a real card, at the most, on starts that it was not fitted to.
+# How much more cache the emulator has given than a real GPU, at the most, on starts that it was not fitted to.
 EMULATOR_ERROR_BYTES = 300 * MIB
 
 
@@ -114,7 +114,7 @@ def _step_limits(calibrated: CalibratedEstimate, settings: VllmSettings) -> Iter
     unfixed = replace(setup, fixed_flags=replace(setup.fixed_flags, fixed_blocks=None))
     if not (own := estimate(unfixed, replace(settings, kv_cache_bytes=None))):
         return
-    # The range of a cache that vLLM sizes by itself is that of everything else on the card.
+    # The range of a cache that vLLM sizes by itself is that of everything else on the GPU.
     below, above = own.kv_cache_bytes - own.kv_cache_bytes_low, own.kv_cache_bytes_high - own.kv_cache_bytes
     if (room := spare.pop(Step.CUDAGRAPH_PROFILING, None)) is not None:
         words = f"the cache with which vLLM tries out its CUDA graphs {_leaves(room)}"
@@ -130,11 +130,11 @@ def _step_limits(calibrated: CalibratedEstimate, settings: VllmSettings) -> Iter
 
 
 def _leaves(room: float) -> str:
-    return f"leaves about {size(room)} free" if room >= 0 else f"takes about {size(-room)} more than the card has"
+    return f"leaves about {size(room)} free" if room >= 0 else f"takes about {size(-room)} more than the GPU has"
 
 
 def judge(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Judgement:
-    """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
+    """`earlier` holds launches of this model on this GPU and release, which overrule the estimate."""
     calibrated, workload = learn(setup, earlier), policy.workload(setup)
     budget = _measured_budget(calibrated, settings, earlier) if earlier else estimate(setup, settings)
     length = calibrated.setup.limits(settings).length

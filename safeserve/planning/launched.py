@@ -1,4 +1,4 @@
-"""The verdict once vLLM has been started for it: on this machine's card, or on an emulated one."""
+"""The verdict once vLLM has been started for it: on this machine's GPU, or on an emulated one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ class Launched:
     attempts: Sequence[Attempt]
     outcome: Remedy | NoRemedy  # the settings that started or are next to try, or why there are none
     # Only of a rehearsal whose last launch held:
-    least_free_bytes: int = 0  # on the fullest card, at any moment
+    least_free_bytes: int = 0  # on the fullest GPU, at any moment
     left_out_media: bool = False  # The model's media processor is missing, so only its language model ran.
     not_exercised: Sequence[str] = ()  # the parts of the load that did not reach the engine, each with the reason
 
@@ -55,7 +55,7 @@ def as_measured(setup: Setup, typed: VllmSettings, policy: Policy, launched: Lau
 
 
 def close_call(setup: Setup, settings: VllmSettings, policy: Policy, launched: Launched) -> str | None:
-    """Why settings that held on the emulated card may not on the real one."""
+    """Why settings that held on the emulated GPU may not on the real one."""
     starts = launched.attempts
     if launched.left_out_media:  # The estimate stands in for what did not run.
         whole, text = (
@@ -69,13 +69,13 @@ def close_call(setup: Setup, settings: VllmSettings, policy: Policy, launched: L
         if unmodelled(setup, settings) or room < text.kv_cache_bytes - whole.kv_cache_bytes_low:
             return "only the language model ran, and the vision encoder may not fit beside it"
     if launched.least_free_bytes < EMULATOR_ERROR_BYTES:
-        return f"only {size(launched.least_free_bytes)} of the card stayed free, {_WITHIN_THE_ERROR}"
+        return f"only {size(launched.least_free_bytes)} of the GPU stayed free, {_WITHIN_THE_ERROR}"
     found = judge(setup, settings, policy, starts)
     return found.reason if found.budget and found.answer is not Answer.YES else None
 
 
 def failed_narrowly(setup: Setup, policy: Policy, launched: Launched) -> bool:
-    """Whether the command as given may work on the real card, although it failed on the emulated one."""
+    """Whether the command as given may work on the real GPU, although it failed on the emulated one."""
     first, last = launched.attempts[0], launched.attempts[-1]
     if first.diagnosis.stage in NEEDS_MORE_CACHE:
         found = judge(setup, first.settings, policy, [first])

@@ -1,4 +1,4 @@
-"""How many of a card, in which parallel layout, hold a model with its context and workload. Memory is all it judges."""
+"""How many of a GPU, in which parallel layout, hold a model with its context and workload. Memory is all it judges."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,8 +18,8 @@ from safeserve.units import GIB
 
 _COUNTS = (1, 2, 4, 8, 16)
 _PARALLEL_FLAGS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
-# The most cards that people put together. Those for desktops and workstations are wide and lack fast links, and the
-# small ones cost more in pairs than one large card does. Only the largest server cards are joined across nodes.
+# The most GPUs that people put together. Those for desktops and workstations are wide and lack fast links, and the
+# small ones cost more in pairs than one large GPU does. Only the largest server GPUs are joined across nodes.
 _DESKTOP_NAMES = ("RTX", "RX", "Titan", "Quadro", "PRO", "AI PRO")
 _SMALL_CARD_BYTES, _LARGE_CARD_BYTES = 20 * GIB, 70 * GIB
 _MOST_SMALL_CARDS, _MOST_DESKTOP_CARDS = 2, 4
@@ -27,7 +27,7 @@ _MOST_SMALL_CARDS, _MOST_DESKTOP_CARDS = 2, 4
 
 @dataclass(frozen=True)
 class Layout:
-    setup: Setup  # with the card, and the pipeline and data-parallel sizes
+    setup: Setup  # with the GPU, and the pipeline and data-parallel sizes
     settings: VllmSettings
     length: int
     typical_concurrency: float
@@ -57,7 +57,7 @@ def _splits(setup: Setup, typed: VllmSettings, policy: Policy, count: int) -> It
     """By their tensor, pipeline and data-parallel sizes, simplest first. None is below what was typed."""
     fixed_flags = setup.fixed_flags
     typed_sizes = (typed.tensor_parallel, fixed_flags.pipeline_parallel, fixed_flags.data_parallel)
-    # Tensor parallelism needs a node's fast links, so more cards take pipeline stages or replicas.
+    # Tensor parallelism needs a node's fast links, so more GPUs take pipeline stages or replicas.
     for tensor in range(min(count, CARDS_IN_A_NODE), typed.tensor_parallel - 1, -1):
         rest = count // tensor if count % tensor == 0 and setup.shape.splits_over(tensor) else 0
         for data in (size for size in range(rest, fixed_flags.data_parallel - 1, -1) if rest % size == 0):
@@ -78,7 +78,7 @@ def _may_hold(setup: Setup, permitted: VllmSettings, policy: Policy, length: int
 
 
 def _decided(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
-    """The plan for these very cards, if it keeps a typed context, or else a useful one."""
+    """The plan for these very GPUs, if it keeps a typed context, or else a useful one."""
     permitted = within_ceilings(setup, typed, policy).settings
     if not (wanted := setup.limits(permitted).length):
         return None
@@ -107,7 +107,7 @@ def _doubt(one: Layout) -> tuple[bool, bool]:
 
 
 def _on_one_kind(setup: Setup, typed: VllmSettings, policy: Policy) -> Iterator[Layout]:
-    """The fewest cards that may do, and, if that is a close call or needs cuts, the fewest that surely do without."""
+    """The fewest GPUs that may do, and, if that is a close call or needs cuts, the fewest that surely do without."""
     assert setup.card
     has_offered = False
     for count in sorted({*_COUNTS, setup.ranks(typed)}) if not setup.card.unified else (1,):
@@ -123,14 +123,14 @@ def _on_one_kind(setup: Setup, typed: VllmSettings, policy: Policy) -> Iterator[
 
 
 def layouts(setup: Setup, typed: VllmSettings, policy: Policy, cards: Iterable[Card]) -> list[Layout]:
-    """Fewest GPUs first; among equals, sure fits before close calls and cuts, and smaller cards before larger."""
-    # Each row has its own number of cards, so no remedy adds any.
+    """Fewest GPUs first; among equals, sure fits before close calls and cuts, and smaller GPUs before larger."""
+    # Each row has its own number of GPUs, so no remedy adds any.
     policy = replace(policy, allowed=policy.allowed - {MORE_GPUS})
     found = (one for card in cards for one in _on_one_kind(replace(setup, card=card), typed, policy))
     return sorted(found if setup.model else (), key=lambda one: (one.count, _doubt(one), one.card.total_bytes))
 
 
 def with_more_cards(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
-    """The fewest more of this card that keep both the context and the workload."""
+    """The fewest more of this GPU that keep both the context and the workload."""
     more = layouts(setup, typed, policy, [setup.card] if setup.card else [])
     return next((one for one in more if one.count > setup.ranks(typed)), None)

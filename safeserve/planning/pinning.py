@@ -18,7 +18,7 @@ from safeserve.units import MIB, size
 # Of the cache that existed. A pinned cache is taken before graph capture and without vLLM's own margin.
 _SLACK_SHARE = 0.03
 _MOST_SLACK_BYTES = 1024 * MIB
-_BLIND_UTILIZATION = 0.1  # for a card of unknown size
+_BLIND_UTILIZATION = 0.1  # for a GPU of unknown size
 
 
 def pin(
@@ -31,8 +31,8 @@ def pin(
     values: dict[str, tuple[float | None, str]] = {
         "max_model_len": (length, "the context that was served"),
         "utilization": (limits.utilization, "as in the run that was stressed"),
-        "max_num_seqs": (limits.seqs, "vLLM's default differs between cards"),
-        "max_num_batched_tokens": (limits.batched_tokens, "vLLM's default differs between cards"),
+        "max_num_seqs": (limits.seqs, "vLLM's default differs between GPUs"),
+        "max_num_batched_tokens": (limits.batched_tokens, "vLLM's default differs between GPUs"),
         "max_capture_size": (limits.capture_size or None, "the largest batch that has a CUDA graph"),
     }
     if setup.fixed_flags.chunked_prefill is False:

@@ -1,4 +1,4 @@
-"""Splitting a card between servers. Each gets what it needs, and those that generate text share the rest."""
+"""Splitting a GPU between servers. Each gets what it needs, and those that generate text share the rest."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class Tenant:
         problem = failing(self.setup, self.typed, self.policy, Diagnosis(Stage.KV_TOO_SMALL))
         whole, least = problem.wanted_length, problem.least_length
         insisted = whole if problem.length_is_typed and insists else least
-        # The share is what is being decided, and no server gets a second card to itself.
+        # The share is what is being decided, and no server gets a second GPU to itself.
         kept = ("utilization", "extensible_cache", "tensor_parallel", "max_model_len")
         lean, with_graphs = (leanest(self.setup, self.typed, self.policy, *kept, *more) for more in ([], ["eager"]))
         steps = [
@@ -83,7 +83,7 @@ class Tenant:
         if plan.verdict == "does_not_fit":
             return plan
         changes = describe(learn(self.setup, []), self.typed, plan.settings)
-        worded = (replace(one, cost="its share of the card") if one.knob == "utilization" else one for one in changes)
+        worded = (replace(one, cost="its share of the GPU") if one.knob == "utilization" else one for one in changes)
         return replace(plan, changes=tuple(worded))
 
 
@@ -100,13 +100,13 @@ def _filled(shares: Sequence[float], wants: Sequence[float], spare_bytes: float)
 
 
 def _ways_out(tenant: Tenant, card: Card, left_bytes: float) -> Iterator[Suggestion]:
-    """With what the others leave of the card, when they take the least that they can."""
+    """With what the others leave of the GPU, when they take the least that they can."""
     if tenant.fixed_settings:
         yield Suggestion(
             "lower its --gpu-memory-utilization, --kv-cache-memory-bytes or --safe-memory, or leave that out"
         )
     elif left_bytes > 0:
-        # Its share is not the user's lock. Nor are more cards for it alone a way out: it could have one to itself.
+        # Its share is not the user's lock. Nor are more GPUs for it alone a way out: it could have one to itself.
         ways = tenant.plan(card, left_bytes).ways_out
         yield from (way for way in ways if "--safe-lock" not in way.text and MORE_GPUS not in way.text)
 
@@ -119,9 +119,9 @@ def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:
     if (shortfall := sum(shares) - room) > 0:
         reason = (
             f"even with every permitted saving, the servers together take about {' + '.join(map(size, shares))}, "
-            f"which is {size(shortfall)} more than the card can give"
+            f"which is {size(shortfall)} more than the GPU can give"
         )
-        elsewhere = Suggestion(f"another card for one of the servers, or one with {size(card.total_bytes + shortfall)}")
+        elsewhere = Suggestion(f"another GPU for one of the servers, or one with {size(card.total_bytes + shortfall)}")
         return [
             Plan("does_not_fit", reason, one.typed, ways_out=(*_ways_out(one, card, share - shortfall), elsewhere))
             for one, share in zip(tenants, shares, strict=True)

@@ -160,7 +160,7 @@ def options_for_full_context(
 
 
 def make_plan(setup: Setup, typed: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
-    """`earlier` holds launches of this model on this card and release, which overrule the estimate."""
+    """`earlier` holds launches of this model on this GPU and release, which overrule the estimate."""
     ceiling = within_ceilings(setup, typed, policy)
     permitted = ceiling.settings
     decision = decide(setup, permitted, policy, earlier)

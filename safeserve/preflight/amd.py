@@ -11,7 +11,7 @@ import psutil
 from safeserve.preflight.gpus import Gpu, Holder, NoDriver, NoGpuInfo, select
 
 _NODES, _PROCESSES = "sys/class/kfd/kfd/topology/nodes", "sys/class/kfd/kfd/proc"
-# By PCI device id, for the cards that have no `product_name` file.
+# By PCI device id, for the GPUs that have no `product_name` file.
 _NAMES = {
     0x74A1: "Instinct MI300X", 0x74B5: "Instinct MI300X", 0x74A2: "Instinct MI308X", 0x74A5: "Instinct MI325X",
     0x74B9: "Instinct MI325X", 0x744C: "Radeon RX 7900", 0x7550: "Radeon RX 9070", 0x7551: "Radeon AI PRO R9700",
@@ -36,13 +36,13 @@ class _Node:
 
     @property
     def pci_address(self) -> str:
-        """Without the function, which is all that tells the partitions of one card apart."""
+        """Without the function, which is all that tells the partitions of one GPU apart."""
         bus, device = divmod(self.properties["location_id"] >> 3, 32)
         return f"{self.properties.get('domain', 0):04x}:{bus:02x}:{device:02x}"
 
     @property
     def uuid(self) -> str:
-        """As ROCR_VISIBLE_DEVICES takes it. Some cards have no serial number, and are told apart by their slot."""
+        """As ROCR_VISIBLE_DEVICES takes it. Some GPUs have no serial number, and are told apart by their slot."""
         serial = self.properties.get("unique_id")
         return f"GPU-{serial:016x}" if serial else f"PCI-{self.pci_address}"
 
@@ -104,9 +104,9 @@ def _read(node: _Node, all_nodes: Sequence[_Node], root: Path) -> Gpu:
     device, device_id = root / "sys/class/drm" / node.render_name / "device", node.properties.get("device_id", 0)
     name = _optional_text(device / "product_name") or f"AMD {_NAMES.get(device_id, f'GPU {device_id:#06x}')}"
     partitions = sum(other.pci_address == node.pci_address for other in all_nodes)
-    # A container may be shown just one partition. SPX is the mode in which the card is whole.
+    # A container may be shown just one partition. SPX is the mode in which the GPU is whole.
     if partitions > 1 or _optional_text(device / "current_compute_partition") in ("DPX", "TPX", "QPX", "CPX"):
-        raise NoGpuInfo(f"the {name} is partitioned, and its driver counts memory only for the whole card")
+        raise NoGpuInfo(f"the {name} is partitioned, and its driver counts memory only for the whole GPU")
     if device_id == _MI300A:
         raise NoGpuInfo("the driver does not show how much memory an MI300A can use")
     # An APU's VRAM is only what the BIOS set aside. Unless that is the larger, ROCm uses host memory (GTT) instead.

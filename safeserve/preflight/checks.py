@@ -21,7 +21,7 @@ from safeserve.units import GIB, counted, size
 _RAM_PER_RANK = 2 * GIB
 _SHM_FOR_SEVERAL_RANKS = GIB // 2
 _BFLOAT16_CAPABILITY = (8, 0)
-# With weights under this share of the card, another server would fit beside the model.
+# With weights under this share of the GPU, another server would fit beside the model.
 _SMALL_MODEL_SHARE = 0.25
 
 
@@ -103,7 +103,7 @@ def model_checks(
 
 
 def dtype_checks(setup: Setup) -> Iterator[Check]:
-    """Left to itself, vLLM falls back to float16 on such a card."""
+    """Left to itself, vLLM falls back to float16 on such a GPU."""
     card = setup.card
     if setup.fixed_flags.dtype == "bfloat16" and card and card.capability and card.capability < _BFLOAT16_CAPABILITY:
         has, needs = (".".join(map(str, capability)) for capability in (card.capability, _BFLOAT16_CAPABILITY))
@@ -134,7 +134,7 @@ def gpu_checks(setup: Setup, settings: VllmSettings, gpus: Sequence[Gpu]) -> Ite
 
 
 def whole_card_checks(setup: Setup, settings: VllmSettings) -> Iterator[Check]:
-    """vLLM fills the card with KV cache even for an embedder or a reranker. An encoder such as BERT has no cache."""
+    """vLLM fills the GPU with KV cache even for an embedder or a reranker. An encoder such as BERT has no cache."""
     card, capped = setup.card, settings.utilization or settings.kv_cache_bytes or setup.fixed_flags.fixed_blocks
     if not card or capped or not (setup.shape.pooling and setup.shape.caches):
         return

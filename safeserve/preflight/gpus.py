@@ -10,7 +10,7 @@ from safeserve.budget.setup import Card
 from safeserve.units import MIB, size
 
 _Device = TypeVar("_Device")
-# In a container the driver may list no process at all, so this much in use also means that the card is shared.
+# In a container the driver may list no process at all, so this much in use also means that the GPU is shared.
 _IDLE_BYTES = 700 * MIB
 
 
@@ -81,9 +81,9 @@ def binding_card(gpus: Sequence[Gpu], ranks: int) -> Card:
     used = gpus[:ranks]
     tightest = min(used, key=lambda gpu: gpu.free_bytes)
     states = {gpu.dedicated for gpu in used}
-    # Further ranks would take the next cards in order.
+    # Further ranks would take the next GPUs in order.
     too_full = [at for at, gpu in enumerate(gpus) if gpu.free_bytes < tightest.free_bytes - _IDLE_BYTES]
-    # One utilization applies to every card, so the smallest free share binds too.
+    # One utilization applies to every GPU, so the smallest free share binds too.
     share = min(gpu.free_bytes / gpu.total_bytes for gpu in used)
     total = min(gpu.total_bytes for gpu in used)
     return Card(

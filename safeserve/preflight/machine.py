@@ -47,7 +47,7 @@ class Machine:
     gpus: list[Gpu]
     no_gpus_because: str | None = None
     root: Path = Path("/")  # where /sys, /dev and /etc are looked for
-    is_elsewhere: bool = False  # Its card was named, so this machine's GPUs, RAM and disks say nothing of it.
+    is_elsewhere: bool = False  # Its GPU was named, so this machine's GPUs, RAM and disks say nothing of it.
 
     @classmethod
     def take(

@@ -89,7 +89,7 @@ def _from_nvml(environ: Mapping[str, str], device_ids: str | None) -> list[Gpu]:
             if selection is not None:
                 slices = [found for handle in handles for found in _mig_slices(handle)]
                 handles = list(select(handles, selection, _uuid, slices))
-        # A process sees a partitioned card as its first slice.
+        # A process sees a partitioned GPU as its first slice.
         return [_read(next(iter(_mig_slices(handle)), handle)) for handle in handles]
     except pynvml.NVMLError as error:
         raise NoGpuInfo(f"NVML failed ({error})") from None

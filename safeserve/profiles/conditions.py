@@ -26,7 +26,7 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Conditions:
-    """Zero means that it played no part. With none, the cuts are for the card, the release and the command."""
+    """Zero means that it played no part. With none, the cuts are for the GPU, the release and the command."""
 
     neighbour_bytes: int = 0  # what other processes held of the GPU
     host_used_bytes: int = 0  # what other programs used of the host's RAM
@@ -57,16 +57,17 @@ class Conditions:
                 f"and now they use {size(now.host_used_bytes)}"
             )
         if 0 < self.host_limit_bytes < now.host_limit_bytes:
-            yield f"it was cut for {size(self.host_limit_bytes)} of host RAM, and has {size(now.host_limit_bytes)} now"
+            yield f"it was made for {size(self.host_limit_bytes)} of host RAM, and has {size(now.host_limit_bytes)} now"
         if self.incident and abs(now.time - self.incident) > INCIDENT_CUTS_LAST:
-            yield "its cuts for an OOM while serving have lapsed"
+            yield "the OOM while serving that it was made for is over a week old"
 
     def in_words(self) -> Iterator[str]:
+        again = "your own settings are tried again"
         if self.neighbour_bytes:
-            yield f"the cuts lapse when other processes hold clearly less than {size(self.neighbour_bytes)} of the GPU"
+            yield f"{again} once other processes hold clearly less than {size(self.neighbour_bytes)} of the GPU"
         if self.host_used_bytes:
-            yield f"the cuts lapse when other programs use clearly less than {size(self.host_used_bytes)} of RAM"
+            yield f"{again} once other programs use clearly less than {size(self.host_used_bytes)} of RAM"
         if self.host_limit_bytes:
-            yield f"the cuts lapse when vLLM may have more than {size(self.host_limit_bytes)} of host RAM"
+            yield f"{again} once vLLM may have more than {size(self.host_limit_bytes)} of host RAM"
         if self.incident:
-            yield f"the cuts for an OOM while serving lapse on {self.incident + INCIDENT_CUTS_LAST:%Y-%m-%d}"
+            yield f"{again} after {self.incident + INCIDENT_CUTS_LAST:%Y-%m-%d}"

@@ -30,7 +30,7 @@ class Measurement(Saved):
 
 
 class MeasurementFile:
-    """One for each model, card, release and set of the flags that bear on memory and are not settings."""
+    """One for each model, GPU, release and set of the flags that bear on memory and are not settings."""
 
     def __init__(self, store: Store, machine: Machine) -> None:
         made_for, setup = Fingerprint.of(machine, VllmSettings(), Policy()), machine.setup
@@ -38,7 +38,7 @@ class MeasurementFile:
         unmodelled = [made_for.flags.get(name) for name in (*setup.fixed_flags.unmodelled, "--hf-overrides")]
         key = (made_for.model, made_for.model_digest, card, setup.generation, made_for.vllm_version)
         unmodelled += [name for name in ("aot_compile", "flashinfer_sampler") if not getattr(setup.fixed_flags, name)]
-        # Without NVML nothing shows whether the next start has the same card, or the same neighbours.
+        # Without NVML nothing shows whether the next start has the same GPU, or the same neighbours.
         self._applies = bool(card)
         self._file = SavedFile(store, Measurement, digest(ascii((key, setup.fixed_flags, unmodelled)))[:20])
 

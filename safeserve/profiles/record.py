@@ -30,7 +30,7 @@ _UNRELATED_FLAGS = ("host", "port", "uds", "api-key", "hf-token")
 _ADDRESS_LINE = re.compile(r"""^["']?(host|port|uds)["']?[ \t]*:.*\n?""", re.MULTILINE)
 # The lines that an older record's digest may have covered: none, vLLM's defaults, or the usual alternative.
 _USUAL_ADDRESSES = {"host": ("", "host: 0.0.0.0\n", "host: 127.0.0.1\n"), "port": ("", "port: 8000\n"), "uds": ("",)}
-# Drivers and ECC take different shares of one kind of card. Its variants differ by a third or more.
+# Drivers and ECC take different shares of one kind of GPU. Its variants differ by a third or more.
 _SAME_SIZE_SHARE = 0.1
 _MOST_GUESSES = 24  # as many as one line of each kind gives
 
@@ -43,7 +43,7 @@ class GpuKind(StoredModel):
         return f"{self.name} ({self.total_bytes / GIB:.0f} GiB)"
 
     def is_like(self, other: "GpuKind") -> bool:
-        """A driver's name for a card may leave out its size, which the catalogue's may have."""
+        """A driver's name for a GPU may leave out its size, which the catalogue's may have."""
         with suppress(UsageError):
             names = {re.sub(r" (\d+GB|PCIe)$", "", find_card(kind.name).name) for kind in (self, other)}
             return len(names) == 1 and abs(self.total_bytes / max(1, other.total_bytes) - 1) < _SAME_SIZE_SHARE
@@ -196,18 +196,18 @@ class Record(StoredModel):
     profile_sha256: str = Field(description="A profile that no longer matches has been edited since")
     fingerprint: Fingerprint
     verified: Literal["booted", "stressed", "rehearsed"] = Field(
-        description="`rehearsed` means that it ran only on an emulated card, and is not proven on hardware"
+        description="`rehearsed` means that it ran only on an emulated GPU, and is not proven on hardware"
     )
     changed: list[str] = Field(description="The settings that safeserve chose, and applies again on reuse")
     variables: dict[str, str] = Field(description="Environment variables that the profile needs")
     secrets: list[str] = Field(description="Names of variables that must hold a secret")
-    neighbour_bytes: Count = Field(description="What other processes held when settings were cut to make room")
+    neighbour_bytes: Count = Field(description="What other processes held when settings were lowered to make room")
     budget: dict[str, int] = Field(description="Bytes on each GPU, as vLLM logged them")
     served: Served
     attempts: list[AttemptRecord]
     stress: StressReport | None = None
     cut_while_serving: Time | None = Field(
-        default=None, description="When an OOM while serving first cut these settings"
+        default=None, description="When an OOM while serving first changed these settings"
     )
     sha256_without_address: str | None = Field(
         default=None, description="Of the profile without its host, port and uds, which may be changed"
@@ -225,7 +225,7 @@ class Record(StoredModel):
     host_reserve_bytes: Count | None = Field(
         default=None, description="What was left for the host on unified memory; null if the user's own size went first"
     )
-    rehearsal_margin_bytes: Count = Field(default=0, description="What was held back of each emulated card")
+    rehearsal_margin_bytes: Count = Field(default=0, description="What was held back of each emulated GPU")
 
     def describes(self, text: str) -> bool:
         """Whether this is the profile that the record was written for, wherever it now listens."""

@@ -78,7 +78,7 @@ def _cache_cost(calibrated: CalibratedEstimate, before: VllmSettings, setting: s
     if bool(before.kv_cache_bytes) != bool(alone.kv_cache_bytes):
         return "fixes the size of the KV cache"
     old, new = (predict(calibrated, settings).cache_bytes for settings in (before, alone))
-    # Where the size of the card is only assumed, so is what a share of it holds.
+    # Where the size of the GPU is only assumed, so is what a share of it holds.
     if not (calibrated.setup.card or before.kv_cache_bytes or (calibrated.is_measured and old > 0)):
         return "more KV cache and less headroom" if new > old else "costs some of the KV cache"
     if abs(new - old) < MIB:
@@ -177,7 +177,7 @@ def reason_for(problem: Problem, settings: VllmSettings) -> str:
     last = problem.last
     if settings == last.settings and (changed := problem.what_has_changed(last)):
         return changed
-    # Where the size of the card is only assumed, so is what a change frees.
+    # Where the size of the GPU is only assumed, so is what a change frees.
     effects = list(_effects(problem, settings)) if problem.setup.card else []
     lowered = set(problem.first.differences(settings)).intersection(last.settings.differences(settings))
     unlikely = any(problem.likely_causes.isdisjoint(ROWS[name].shrinks) for name in lowered.intersection(LIMITS))

@@ -139,7 +139,7 @@ def _next(problem: Problem) -> Remedy | NoRemedy:
 def choose(
     setup: Setup, permitted: VllmSettings, policy: Policy, history: Sequence[Attempt], earlier: Sequence[Attempt] = ()
 ) -> Remedy | NoRemedy:
-    """`setup.card` is the card as it is now; `history` ends with the attempt that has just failed.
+    """`setup.card` is the GPU as it is now; `history` ends with the attempt that has just failed.
 
     `earlier` holds starts of other runs, which teach costs but limit nothing.
     """

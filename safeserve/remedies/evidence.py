@@ -120,7 +120,7 @@ def suspect_flag(setup: Setup, attempt: Attempt) -> str | None:
 
 def failed_step(attempt: Attempt) -> Step | None:
     found = attempt.diagnosis
-    if found.part is FailureDetail.WORKSPACE:  # It has a fixed size, so the card may well have had room.
+    if found.part is FailureDetail.WORKSPACE:  # It has a fixed size, so the GPU may well have had room.
         return None
     return Step.CUDAGRAPH_PROFILING if found.part is FailureDetail.CUDAGRAPH_PROFILING else _STEPS.get(found.stage)
 

@@ -17,7 +17,7 @@ from safeserve.remedies.problem import Problem
 from safeserve.remedies.setting_table import MORE_MEMORY
 from safeserve.units import GIB, MIB
 
-# An untyped utilization may rise to this on a card that nothing else uses.
+# An untyped utilization may rise to this on a GPU that nothing else uses.
 HIGHEST_UTILIZATION = 0.95
 # A utilization is written in hundredths, as people type it, or in thousandths where a context needs the difference.
 _USUAL_STEPS = 100

@@ -14,18 +14,18 @@ from safeserve.remedies.prediction import CalibratedEstimate, Circumstances, Ste
 from safeserve.remedies.types import Attempt
 from safeserve.units import GIB, MIB
 
-# Where neither NVML, the model's files nor the log tells, a start is taken to be like most: a card of this size, this
+# Where neither NVML, the model's files nor the log tells, a start is taken to be like most: a GPU of this size, this
 # share of it for the weights, and this share of the cache for a context of this length.
 USUAL_CARD_BYTES, USUAL_WEIGHT_SHARE, USUAL_CONTEXT_SHARE, USUAL_LENGTH = 24 * GIB, 0.55, 0.4, 8192
-# A log that gives the card another size than NVML does, by more than this share, is about another card.
+# A log that gives the GPU another size than NVML does, by more than this share, is about another GPU.
 _OTHER_CARD_SHARE = 0.05
 # How far the cache may be from its prediction until a launch has logged it: by the estimate alone, and as a share of
-# the card where even the estimate is a guess.
+# the GPU where even the estimate is a guess.
 _ESTIMATED_SPREAD_BYTES, _GUESSED_SPREAD_SHARE = 500 * MIB, 0.06
 # vLLM logs sizes to a hundredth of a GiB.
 _ROUNDING_BYTES = 0.02 * GIB
 
-# `LLM(...)` batches more tokens than the server on every card. Only from this many does it run more sequences too.
+# `LLM(...)` batches more tokens than the server on every GPU. Only from this many does it run more sequences too.
 _OFFLINE_LARGE_TOKENS, _OFFLINE_SMALL_SEQS = 16384, 256
 
 
@@ -160,7 +160,7 @@ def _reused(setup: Setup, attempts: Sequence[Attempt]) -> frozenset[VllmSettings
 
 
 def learn(setup: Setup, history: Sequence[Attempt]) -> CalibratedEstimate:
-    """`setup.card` is the card as NVML shows it now."""
+    """`setup.card` is the GPU as NVML shows it now."""
     setup = with_logged_defaults(setup, history)
     setup = replace(setup, card=_card(setup, history))
     card = setup.card or Card("", USUAL_CARD_BYTES, USUAL_CARD_BYTES, measured=False)

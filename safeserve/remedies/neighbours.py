@@ -1,4 +1,4 @@
-"""What NVML and the logs of earlier attempts show of the card and of the other processes on it."""
+"""What NVML and the logs of earlier attempts show of the GPU and of the other processes on it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from safeserve.units import GIB, MIB
 
 # Differences in free memory smaller than this are the CUDA context, not a neighbour.
 NEIGHBOUR_BYTES = 600 * MIB
-# After a check of free memory that failed without figures, this share of the card less is taken to be free.
+# After a check of free memory that failed without figures, this share of the GPU less is taken to be free.
 _BLIND_SHARE = 0.05
 # vLLM books a process that arrives during its profile run as its own use outside PyTorch. One rank by itself stays
 # within this much of the estimate.

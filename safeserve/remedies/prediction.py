@@ -104,7 +104,7 @@ class CalibratedEstimate:
     found_by: tuple[Circumstances, ...] = ()  # each attempt that has been learnt from
 
     def during(self, number: int) -> "CalibratedEstimate":
-        """With the card and the compile cache as that attempt found them."""
+        """With the GPU and the compile cache as that attempt found them."""
         return replace(self, **self.found_by[number]._asdict())
 
 
@@ -135,7 +135,7 @@ def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, uni
 
 @dataclass(frozen=True)
 class GpuMemoryUse:
-    """What settings take of a card, whatever their utilization or pinned bytes."""
+    """What settings take of a GPU, whatever their utilization or pinned bytes."""
 
     limits: Limits
     blocks: CacheLayout

@@ -109,7 +109,7 @@ class Search:
         return leanest
 
     def leanest(self) -> VllmSettings:
-        """Everything that may be given up, given up, with as much of the card as is permitted."""
+        """Everything that may be given up, given up, with as much of the GPU as is permitted."""
         limits = self._leanest_limits()
         sizings = [replace(limits, **{k.name: values[0]}) for k, values in self._values.items() if not k.shrinks]
         shares = (

@@ -86,7 +86,7 @@ def describe_server(run: Run, now: datetime) -> Iterator[str]:
 def _capacity(ready: ReadyEvent) -> str:
     cache, requests = ready.served.get("kv_cache_bytes"), ready.served.get("max_concurrency")
     parts = [f"{size(cache)} of KV cache"] if isinstance(cache, int) else []
-    return ", ".join(parts + ([f"{requests:.1f} full requests at once"] if isinstance(requests, float) else []))
+    return ", ".join(parts + ([f"maximum concurrency {requests:.1f}x"] if isinstance(requests, float) else []))
 
 
 def _words(event: Event, follows_failure: bool) -> Iterator[str]:

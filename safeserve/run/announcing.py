@@ -23,7 +23,9 @@ from safeserve.run.session import Session
 from safeserve.units import duration, local_time
 
 _MOST_WAYS = 2  # to keep a context, the cheapest first
-_NOT_SAVED = "  these cuts end with this run, and the profile stays as it is; `safeserve tune` makes a new one"
+_NOT_SAVED = (
+    "  these changes last until safeserve exits, and the profile stays as it is; `safeserve tune` makes a new one"
+)
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")  # those that curl reads
 
 

@@ -1,4 +1,4 @@
-"""Launches on an emulated card. Each has a new machine and an empty compile cache, as a first real start has."""
+"""Launches on an emulated GPU. Each has a new machine and an empty compile cache, as a first real start has."""
 
 import site
 import tempfile
@@ -21,7 +21,7 @@ from safeserve.preflight.program import Program
 from safeserve.process.server import Launch, launch_of
 from safeserve.run.invocation import Invocation
 
-# These name no place, but would select real cards or another hub, or hide the lines from which the budget is read.
+# These name no place, but would select real GPUs or another hub, or hide the lines from which the budget is read.
 _DROPPED_VARIABLES = (
     "CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE", "VLLM_USE_MODELSCOPE", "VLLM_LOGGING_LEVEL", "VLLM_CONFIGURE_LOGGING",
 )  # fmt: skip
@@ -102,12 +102,12 @@ class Rehearsal:
 
     @property
     def least_free_bytes(self) -> int:
-        """On the fullest card, at any moment of the last launch."""
+        """On the fullest GPU, at any moment of the last launch."""
         assert self._machine
         return self._machine.least_free_bytes()
 
     def require_the_cards_own_failure(self, found: Diagnosis, log: str) -> None:
-        """Raises EmulatorError for a failure that says nothing of the card, so that no remedy answers it."""
+        """Raises EmulatorError for a failure that says nothing of the GPU, so that no remedy answers it."""
         if self._machine and self._machine.guard.tripped:
             self.close()
         if limit := limits.known_limit(found, log):

@@ -29,12 +29,12 @@ def stress(session: Session, running: Running) -> None:
         logprobs=_DEFAULT_LOGPROBS if logprobs in (None, -1) else min(logprobs or 0, _MOST_LOGPROBS),
         images=(settings.media_limit or 1) if sees else 0,
         prompt_logprobs=safe_options.stress_prompt_logprobs,
-        # The cache is allocated whole at the start, and on an emulated card nothing is written to it.
+        # The cache is allocated whole at the start, and on an emulated GPU nothing is written to it.
         fills_cache=not session.rehearsal,
     )
     report = running.server.run(
         Stress(running.ready, bounds, safe_options.stress_seconds), running.host_watch.while_starting
     )
-    # An emulated card's speed means nothing.
+    # An emulated GPU's speed means nothing.
     running.stress = report.model_copy(update={"tokens_per_second": 0}) if session.rehearsal else report
     running.excess_bytes = excess_bytes(session, running)

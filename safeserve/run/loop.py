@@ -44,7 +44,7 @@ class GaveUp(Intended):
 class Launcher(Protocol):
     @property
     def setup(self) -> Setup:
-        """With the card as it is now."""
+        """With the GPU as it is now."""
 
     @property
     def pause_seconds(self) -> float:

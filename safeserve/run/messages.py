@@ -49,7 +49,7 @@ def say_differences(
         console.say(f"  {change}")
 
 
-def say_when_cuts_lapse(console: Console, record: Record) -> None:
+def say_when_changes_end(console: Console, record: Record) -> None:
     if record.changed and record.verified == "booted":
         console.say("\n".join(f"  {line}" for line in (*record.cut_conditions.in_words(), UNDO)))
 
@@ -74,5 +74,5 @@ def dead_end(machine: Machine, invocation: Invocation, end: NoRemedy, permitted:
 def capacity(served: Served) -> str:
     parts = [f"context {served.max_model_len:,}"] if served.max_model_len else []
     if served.max_concurrency:
-        parts.append(f"{served.max_concurrency:.1f} full requests at once")
+        parts.append(f"maximum concurrency {served.max_concurrency:.1f}x at that length")
     return f": {', '.join(parts)}" if parts else ""

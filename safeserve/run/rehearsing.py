@@ -40,7 +40,7 @@ def _announce(session: Session, rehearsal: Rehearsal) -> None:
     console.say(f"  a launch and its load test take about {counted(minutes, 'minute')}; one that fails is shorter")
     if rehearsal.card.margin_bytes:
         console.say(
-            f"  {size(rehearsal.card.margin_bytes)} of each card is held back, since the emulator can be optimistic"
+            f"  {size(rehearsal.card.margin_bytes)} of each GPU is held back, since the emulator can be optimistic"
         )
     if rehearsal.leaves_out_media:
         console.warn("the model's tokenizer or media processor is missing, so only its language model is rehearsed")
@@ -50,7 +50,7 @@ def _announce(session: Session, rehearsal: Rehearsal) -> None:
 
 @contextmanager
 def rehearsing(session: Session, card: Cards, *, needs_all_of_it: bool) -> Iterator[None]:
-    """Within the block, the session's private launches are on this kind of card. Raises EmulatorError."""
+    """Within the block, the session's private launches are on this kind of GPU. Raises EmulatorError."""
     machine, invocation = session.machine, session.invocation
     limits.require_rehearsable(invocation.command, machine.setup, machine.files)
     prefix = isolation.PREFIX if isolation.is_allowed() else ()

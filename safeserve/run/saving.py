@@ -178,11 +178,11 @@ def save_profile(session: Session, running: Running, settings: VllmSettings, how
     if path := session.store.save(text, record, session.invocation.named_files):
         console.say(f"saved the profile to {path}")
         if settings.max_model_len != record.served.max_model_len and record.served.max_model_len:
-            console.say(f"  its context is {settings.max_model_len:,}, since the cache varies between starts")
+            console.say(f"  the saved context is {settings.max_model_len:,}, so that it starts every time")
         if needs_warm_cache:
             console.say(f"  {_NEEDS_WARM_CACHE}")
         if record.cut_conditions != Conditions():
-            messages.say_when_cuts_lapse(console, record)
+            messages.say_when_changes_end(console, record)
         for note in caveats(text):
             console.say(f"  {note}")
     return path
@@ -192,7 +192,7 @@ def save_measurement(session: Session, running: Running) -> None:
     """Not with pinned bytes, where vLLM measures nothing, nor beside a neighbour, which its figures may include."""
     if running.settings.kv_cache_bytes or held_by_others(running.setup, running.attempts):
         return
-    (now := replace(session.machine)).read_gpus(running.settings)  # The session keeps the card as it was before.
+    (now := replace(session.machine)).read_gpus(running.settings)  # The session keeps the GPU as it was before.
     have_arrived = now.held_bytes(running.settings, besides=running.server.tree.members.ever) > NEIGHBOUR_BYTES
     if served(running).kv_cache_bytes and not have_arrived:
         MeasurementFile(session.store, session.machine).save(running.attempt)

@@ -112,7 +112,7 @@ def _saved_profile(session: Session) -> Profile | None:
     if session.uses_store and not (session.invocation.named_profile or session.safe_options.pinned_under):
         records = filter(None, (profile.record for profile in session.store.recent(session.fingerprint.model)))
         if nearest := min(filter(None, (saved_profiles.drift(session, one) for one in records)), key=len, default=None):
-            session.console.say(f"fitting again, since the saved profile no longer applies: {'; '.join(nearest)}")
+            session.console.say(f"ignoring the saved profile, because {'; '.join(nearest)}")
     return None
 
 
@@ -145,7 +145,7 @@ def _from_profile(session: Session, profile: Profile) -> Start | None:
     console, setup, policy = session.console, session.machine.setup, session.safe_options.policy
     console.say(f"starting from the saved profile {profile.path}")
     messages.say_differences(console, setup, session.permitted, saved, [])
-    messages.say_when_cuts_lapse(console, profile.record)
+    messages.say_when_changes_end(console, profile.record)
     settings = _within_ceilings(session, saved)  # Its cache may no longer hold the context after this.
     failure = None if session.safe_options.no_preflight else certain_failure(setup, settings, policy)
     if not failure:

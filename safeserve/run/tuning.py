@@ -37,7 +37,7 @@ from safeserve.run.session import Session
 from safeserve.run.start import Start, pick_start
 from safeserve.units import size
 
-_UNPROVEN = "it is not proven on hardware. To prove it, run `safeserve tune --safe-profile {}` on the real card"
+_UNPROVEN = "it is not proven on hardware. To prove it, run `safeserve tune --safe-profile {}` on the real GPU"
 _SPARE_LAUNCH_PRICE = 0.005  # in halvings of speed. Nobody waits for this server, so a launch costs next to nothing.
 
 
@@ -59,14 +59,14 @@ def _search_under_load(session: Session, start: Start) -> tuple[Running, list[At
             find = partial(_larger_limits, session, launcher.setup, held, history)
             if not (remedy := session.console.despite_faults(find, None, "no larger limits are tried")):
                 break
-            messages.say_remedy(session.console, "that held; trying to win some capacity back", remedy)
+            messages.say_remedy(session.console, "passed the load test; trying larger limits", remedy)
             try:
                 launcher.launch(remedy.settings, history)
                 history = (held := launcher.stop()).attempts
             except Failed as failure:
                 history = [*history, failure.attempt]
                 summary = failure.attempt.diagnosis.summary()
-                session.console.say(f"attempt {launcher.launches} {summary}; keeping what held")
+                session.console.say(f"attempt {launcher.launches} {summary}; keeping the settings that passed")
     return held, history, launcher.launches
 
 
@@ -79,7 +79,7 @@ class _Proof:
         cache, length = got.kv_cache_bytes, got.max_model_len
         cache = cache and max(1, cache - math.ceil(held.excess_bytes))
         whole = length == held.setup.limits(session.typed).length
-        if session.rehearsal:  # vLLM will measure the real card, which is better than the emulator's figure for it.
+        if session.rehearsal:  # vLLM will measure the real GPU, which is better than the emulator's figure for it.
             cache, length = None, saving.resolved(held, safe_options.min_len).max_model_len
         self.pinned, self._pinned_because = pin(
             held.machine_setup, safe_options.policy, held.attempts, cache, length, whole
@@ -154,7 +154,7 @@ def _summary(typed: VllmSettings, proof: Running, record: Record) -> Iterator[st
 
 
 def _forget_choices_for_another_machine(session: Session) -> None:
-    """Or the cache of the card that a named profile was made for would be pinned on this one too."""
+    """Or the cache of the GPU that a named profile was made for would be pinned on this one too."""
     profile = session.invocation.named_profile
     if not (profile and profile.record):
         return

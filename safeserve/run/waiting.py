@@ -33,7 +33,7 @@ def _wait(
     most_seconds: float,
     patience_seconds: float,
 ) -> bool:
-    """Until the card has room, the time is up, or no memory has come back for `patience_seconds`."""
+    """Until the GPU has room, the time is up, or no memory has come back for `patience_seconds`."""
     began = rose_at = time.monotonic()
     most_free = machine.setup.card.free_bytes if machine.setup.card else 0
     while (card := machine.setup.card) and not has_room(card):
@@ -48,7 +48,7 @@ def _wait(
 
 
 def wait_for_our_memory(machine: Machine, settings: VllmSettings, before: Card | None, our_pids: set[int]) -> None:
-    """Until the card is as free as before a launch, or the next one would fail for the last one's sake."""
+    """Until the GPU is as free as before a launch, or the next one would fail for the last one's sake."""
     if not before:
         return
     known = {holder.pid for holder in machine.holders(settings)} | our_pids
@@ -61,7 +61,7 @@ def wait_for_our_memory(machine: Machine, settings: VllmSettings, before: Card |
 
 
 def wait_while_memory_is_released(machine: Machine, settings: VllmSettings) -> None:
-    """A server that was stopped a moment ago takes a few seconds to let go of the card."""
+    """A server that was stopped a moment ago takes a few seconds to let go of the GPU."""
     _wait(machine, settings, lambda card: card.dedicated is not False, _RETURN_SECONDS, _RELEASE_PAUSE_SECONDS)
 
 

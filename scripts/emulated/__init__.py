@@ -1,1 +1,1 @@
-"""Measurements with the unmodified vLLM on emulated cards: the benchmark of real failures, and the calibration."""
+"""Measurements with the unmodified vLLM on emulated GPUs: the benchmark of real failures, and the calibration."""

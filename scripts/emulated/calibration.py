@@ -41,7 +41,7 @@ def _ranks(row):
 
 
 def comparable_rows(folder):
-    """Starts of text models on recent releases that fit two cards."""
+    """Starts of text models on recent releases that fit two GPUs."""
     for row in map(json.loads, (folder / "rows.jsonl").read_text().splitlines()):
         is_text = "vision_config" not in json.loads((folder / "models" / row["model"] / "config.json").read_text())
         is_recent = int(row["vllm_version"].split(".")[1]) >= OLDEST_MINOR
@@ -63,7 +63,7 @@ def launch_of(row):
 class Costs(NamedTuple):
     """Those that are fitted. The others were measured directly, or are taken before vLLM begins to count."""
 
-    cublas_bytes: float  # on cards unlike Hopper
+    cublas_bytes: float  # on GPUs unlike Hopper
     first_graph_bytes: float  # likewise
     kernel_bytes: float
 

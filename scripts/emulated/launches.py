@@ -15,7 +15,7 @@ from tests.rigs.harness import free_port, http
 
 from .loads import LOADS
 
-# The slowest cold start, of a large model on two cards, takes a third of this on two cores.
+# The slowest cold start, of a large model on two GPUs, takes a third of this on two cores.
 MOST_START_SECONDS = 1200
 MOST_LOAD_SECONDS = 300
 # After a fatal error vLLM gets this long to exit. With several ranks it may never.
@@ -36,7 +36,7 @@ class Launch:
     variables: tuple[tuple[str, str], ...] = ()
     count: int = 1
     gib: float | None = None
-    neighbour_gib: float = 0  # on the first card, from the start
+    neighbour_gib: float = 0  # on the first GPU, from the start
     desktop: bool = False  # whether that neighbour is one
     arriving_gib: float = 0  # what another neighbour takes once the server is up, as far as there is room
     load: str = "hello"

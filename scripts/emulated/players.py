@@ -33,7 +33,7 @@ def expert(situation):
 
 
 def safeserve(situation, say=lambda text: None):
-    """As real processes. It sees the card and its neighbours through the emulator's NVML."""
+    """As real processes. It sees the GPU and its neighbours through the emulator's NVML."""
     with (
         tempfile.TemporaryDirectory() as folder,
         official.emulated(situation.card, situation.count, release=situation.release) as machine,

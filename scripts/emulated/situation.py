@@ -12,7 +12,7 @@ from tests.rigs.runnable_models import write_runnable_model
 from . import recordings
 from .launches import Launch
 
-# vLLM's defaults for batched tokens and sequences. The larger ones are for cards of 70 GiB and more, except the A100.
+# vLLM's defaults for batched tokens and sequences. The larger ones are for GPUs of 70 GiB and more, except the A100.
 DEFAULT_LIMITS, LARGE_DEFAULT_LIMITS = (2048, 256), (8192, 1024)
 
 

@@ -81,7 +81,7 @@ def draw(words, terminal, live_lines, path):
 def show(picture, cleanup):
     folder, port = Path(tempfile.mkdtemp(prefix="demo-")), free_port()
     print(
-        f"The unmodified vLLM runs on an EMULATED {CARD}: its memory behaves as a real card's, but nothing is computed."
+        f"The unmodified vLLM runs on an EMULATED {CARD}: its memory behaves as a real GPU's, but nothing is computed."
     )
     environ = put_on_an_emulated_card(folder, cleanup)
     words = [MODEL, *FLAGS, "--host", "127.0.0.1", "--port", str(port), "--safe-quiet"]

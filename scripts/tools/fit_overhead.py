@@ -26,7 +26,7 @@ ROUNDS = 3
 
 
 def source_of(row):
-    """The page of a logged start's author. Rows without one are told apart by their card."""
+    """The page of a logged start's author. Rows without one are told apart by their GPU."""
     return "/".join(row["url"].split("/")[2:4]) if row["url"] else str(row["gpu"])
 
 

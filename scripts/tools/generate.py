@@ -25,7 +25,7 @@ def table(heading, rows):
 
 
 H100 = Card("H100", 80 * GIB, 80 * GIB, dedicated=True)
-# What happened, in words; the model, its card, the release and the flags; and the failure as a log would show it.
+# What happened, in words; the model, its GPU, the release and the flags; and the failure as a log would show it.
 DECISIONS = [
     (
         "Prompt logprobs lack 200 MiB while serving",

@@ -12,7 +12,7 @@ LEAST_FREE_BYTES = 7 * GIB  # the most that a scenario leaves to vLLM
 try:
     gpu = visible_gpus(os.environ)[0]
 except NoGpuInfo as error:
-    sys.exit(f"scripts/test --gpu needs an NVIDIA card, and {error}.")
+    sys.exit(f"scripts/test --gpu needs an NVIDIA GPU, and {error}.")
 if gpu.unified:
     sys.exit(f"The {gpu.name} shares the host's memory, so filling it on purpose could freeze the machine.")
 if gpu.free_bytes < LEAST_FREE_BYTES:

@@ -1,4 +1,4 @@
-"""Takes a card's memory through PyTorch. For each number of GiB on its input, it leaves only that free."""
+"""Takes a GPU's memory through PyTorch. For each number of GiB on its input, it leaves only that free."""
 
 import sys
 

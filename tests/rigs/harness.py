@@ -174,7 +174,7 @@ class Rig:
         self.environ.pop("CUDA_VISIBLE_DEVICES", None)
 
     def share_card(self, gib=24):
-        """Show one card whose memory the servers really share. Returns the fields that a rig's card then needs."""
+        """Show one GPU whose memory the servers really share. Returns the fields that a rig's GPU then needs."""
         ledger = str(self.folder / "card.ledger")
         self.gpus(nvml.StubGpu(gib, ledger=ledger))
         return {"gib": gib, "shared_card": ledger}

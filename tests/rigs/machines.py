@@ -33,7 +33,7 @@ sys.exit(main())"""
 
 
 class Host:
-    """It has one card, whose memory the servers really share. safeserve's long waits are cut to a second or less."""
+    """It has one GPU, whose memory the servers really share. safeserve's long waits are cut to a second or less."""
 
     def __init__(self, rig, gib=24, version="0.35.0", is_unified=False):
         self.rig, self._state = rig, rig.folder / "host.json"

@@ -1,4 +1,4 @@
-"""Builds the stub NVML library and describes cards to it."""
+"""Builds the stub NVML library and describes GPUs to it."""
 
 import subprocess
 from dataclasses import dataclass, field

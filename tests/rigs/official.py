@@ -1,4 +1,4 @@
-"""The official vLLM wheels, on emulated cards or on the CPU, and kept on loopback."""
+"""The official vLLM wheels, on emulated GPUs or on the CPU, and kept on loopback."""
 
 import os
 import subprocess
@@ -59,7 +59,7 @@ def cards(name, count=1, gib=None):
 
 
 def emulated(card="RTX 4090", count=1, gib=None, release=None, **options):
-    """A context manager for a machine with these cards."""
+    """A context manager for a machine with these GPUs."""
     return emulate(cards(card, count, gib), environment(release), environment(release) / "emulator", **options)
 
 

@@ -61,7 +61,7 @@ class OfficialRig(Rig):
         return [event["stage"] for event in self.events("diagnosis")]
 
     def completion(self, model, prompt="The capital of France is", tokens=4):
-        """Its `text` is nonsense on an emulated card."""
+        """Its `text` is nonsense on an emulated GPU."""
         url, direct = f"http://127.0.0.1:{self.port}/v1", openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=url, api_key="none", http_client=direct, max_retries=0) as client:
             answer = client.completions.create(model=str(model), prompt=prompt, max_tokens=tokens, temperature=0)

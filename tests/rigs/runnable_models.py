@@ -1,4 +1,4 @@
-"""Folders that the official vLLM can serve on an emulated card: public models' dimensions, and a small tokenizer."""
+"""Folders that the official vLLM can serve on an emulated GPU: public models' dimensions, and a small tokenizer."""
 
 import json
 import math

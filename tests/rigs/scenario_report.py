@@ -1,4 +1,4 @@
-"""`--scenario-report FILE`: how the tests on a card went, as a short Markdown file that its owner can send us."""
+"""`--scenario-report FILE`: how the tests on a GPU went, as a short Markdown file that its owner can send us."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Runs the tutorial's commands on the official vLLM with an emulated card, and gives the page with what they printed.
+"""Runs the tutorial's commands on the official vLLM with an emulated GPU, and gives the page with what they printed.
 
 In a `console` block, `$` marks a command. A block with no command shows what the server prints next. Where the text
 says Ctrl-C, the server is stopped. Run as a module, this rewrites the page.

@@ -54,13 +54,13 @@ def _volume_gib(service: Service) -> int:
 
 
 def _is_fitted_to_its_card(service: Service) -> bool:
-    """Settings that were pinned or cut for one card may fail on another, or waste it."""
+    """Settings that were pinned or cut for one GPU may fail on another, or waste it."""
     record = service.profile.record
     return bool(record and service.card and (record.changed or read_settings(service.command, {}).kv_cache_bytes))
 
 
 def _node_selector(service: Service) -> dict[str, str]:
-    """A MIG slice has no such label, and AMD's labeller may name a card as only its own library knows."""
+    """A MIG slice has no such label, and AMD's labeller may name a GPU as only its own library knows."""
     card = service.card
     if not (card and _is_fitted_to_its_card(service) and service.platform == "cuda") or "MIG" in card.name:
         return {}
@@ -72,7 +72,7 @@ def _placement_notes(service: Service) -> Iterator[str]:
     if _node_selector(service):
         yield "# The nodeSelector needs NVIDIA's node labeller. On a time-sliced node, add -SHARED to its value."
     elif _is_fitted_to_its_card(service) and service.platform == "rocm":
-        yield "# These settings suit one kind of card. Add a nodeSelector on your nodes' amd.com/gpu.device-id."
+        yield "# These settings suit one kind of GPU. Add a nodeSelector on your nodes' amd.com/gpu.device-id."
 
 
 def _probes(service: Service, port: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _PAUSE_SECONDS = 10  # before systemd starts it again; the driver takes a few to
 
 
 def _arguments(service: Service) -> list[str]:
-    """Given the file, safeserve also reads its record, and so notices another card or release."""
+    """Given the file, safeserve also reads its record, and so notices another GPU or release."""
     if service.is_supervised and service.profile.record and not service.profile.edited:
         return ["--safe-profile", os.path.abspath(service.profile.path), *service.safe_options]
     return service.arguments

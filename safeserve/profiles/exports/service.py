@@ -146,9 +146,9 @@ class Service:
         if self.profile.edited:
             yield "the profile has been edited since it was tested"
         elif record and record.verified == "rehearsed":
-            yield "the profile was rehearsed on an emulated card, and is not proven on hardware"
+            yield "the profile was rehearsed on an emulated GPU, and is not proven on hardware"
         elif record and record.cut_conditions.incident:
-            yield "the profile holds untested cuts for an OOM while serving, which an export keeps for good; run `tune`"
+            yield "the profile holds untested changes for an OOM while serving, which an export keeps; run `tune`"
 
     def container_caveats(self) -> Iterator[str]:
         if self.is_supervised and self.image.startswith("vllm/"):
@@ -174,7 +174,7 @@ class Service:
 
     @property
     def platform(self) -> str:
-        """Not every record says, and a profile may have none. Then the build, the card or a variable may tell."""
+        """Not every record says, and a profile may have none. Then the build, the GPU or a variable may tell."""
         if self.profile.record and self.profile.record.platform in _OFFICIAL_IMAGES:
             return self.profile.record.platform
         build = (self.command.release.version or "").partition("+")[2]

@@ -1,4 +1,4 @@
-"""Starts the planner in vLLM's environment, on emulated cards and with loopback as its only network, and asks it."""
+"""Starts the planner in vLLM's environment, on emulated GPUs and with loopback as its only network, and asks it."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What a start of vLLM does with a card's memory, in each sizing mode. Its costs are invented."""
+"""What a start of vLLM does with a GPU's memory, in each sizing mode. Its costs are invented."""
 
 import math
 import random
@@ -36,7 +36,7 @@ class World:
     overrun_buffers: int = 1  # Each overrun is this many buffers, and an OOM shows only the one that did not fit.
     variation_gib: float = 0  # each launch takes up to this much more outside PyTorch
     seed: int = 0
-    shared_card: str | None = None  # the ledger of a card that other processes take memory from too
+    shared_card: str | None = None  # the ledger of a GPU that other processes take memory from too
     no_virtual_memory: bool = False  # as under WSL2
     # The rest is behaviour, which `server.py` reads.
     behaviour: dict = field(default_factory=dict)

@@ -16,7 +16,7 @@ from .ledger import GIB, Failed, Flags, Start, World, replayed
 from .server import Server, bind
 from .shared_card import SharedCard
 
-# From a ready engine to an open port. On the emulated card vLLM takes 0.7 s on average.
+# From a ready engine to an open port. On the emulated GPU vLLM takes 0.7 s on average.
 PORT_DELAY_SECONDS = 0.1
 
 

@@ -1,7 +1,7 @@
-"""Lets several processes share the memory of simulated cards.
+"""Lets several processes share the memory of simulated GPUs.
 
 The ledger is a text file with a line `CARD PID BYTES` for each holder. A line counts only while its process runs, so a
-process that dies frees its share, as it does on a real card. The stub NVML reads the same file.
+process that dies frees its share, as it does on a real GPU. The stub NVML reads the same file.
 """
 
 import fcntl
@@ -27,14 +27,14 @@ class SharedCard:
         return {(card, pid): size for card, pid, size in entries if is_running(pid)}
 
     def holders(self):
-        """The bytes that each running process holds on this card, by process id."""
+        """The bytes that each running process holds on this GPU, by process id."""
         return {pid: size for (card, pid), size in self._entries().items() if card == self.index}
 
     def held_by_others(self):
         return sum(size for pid, size in self.holders().items() if pid != os.getpid())
 
     def hold(self, size, capacity):
-        """Make this process's share `size` bytes. Returns False, and changes nothing, if the card has no room."""
+        """Make this process's share `size` bytes. Returns False, and changes nothing, if the GPU has no room."""
         with open(f"{self.ledger}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             entries, own = self._entries(), (self.index, os.getpid())

@@ -1,4 +1,4 @@
-"""Seeded situations: a model, a card, a release, the user's flags, and true costs that safeserve cannot see."""
+"""Seeded situations: a model, a GPU, a release, the user's flags, and true costs that safeserve cannot see."""
 
 import json
 import random

@@ -28,6 +28,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      - name: Allow the network namespace that keeps the rehearsal to itself
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - name: Install vLLM's CUDA build, which takes about 10 GB of disk
         run: pip install --no-cache-dir "$VLLM" "$SAFESERVE_SOURCE"
         env:

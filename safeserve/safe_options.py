@@ -64,7 +64,7 @@ class SafeOptions(BaseSettings):
         None, "SIZE", "On unified memory, what is left for the host; 0 is off", f"{HOST_RESERVE_SHARE:.0%} of the RAM"
     )
     wait_for_gpu: float = _option(
-        0, "S", "Wait this long for other processes to release memory, before fitting beside them", "0", ge=0
+        0, "S", "Wait this long for other processes to release GPU memory and the port", "0", ge=0
     )
     verify: Literal["none", "smoke", "stress"] = _option(
         "smoke", "HOW", "What proves a launch: none (/health), smoke (one request) or stress (tune first)"

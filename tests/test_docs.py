@@ -10,7 +10,7 @@ from .rigs.harness import ROOT
 from .rigs.models import write_hub_model
 from .rigs.tools import run_tool
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_generated_files_are_current():

@@ -57,13 +57,18 @@ def test_a_huge_batch_fails_in_the_profile_run(card, record_property):
     assert_the_real_cache(run, start, record_property)
 
 
-def test_a_pinned_cache_fails_in_autotuning_and_then_in_warm_up(card, record_property):
+def test_a_pinned_cache_fails_in_autotuning_and_without_that_in_warm_up(card, record_property):
     """The real start found its model compiled. A compile leaves too much reserved for this cache to be allocated."""
     assert serve(card, "qwen3-8b", "").stop() == 0
-    run = serve(card, "qwen3-8b", "--kv-cache-memory-bytes 131600000000")
+    pinned = "--kv-cache-memory-bytes 131600000000"
+    model = write_runnable_model(card.folder, "qwen3-8b")
+    plain = card.serve(model, *DUMMY, *pinned.split(), "--no-enable-flashinfer-autotune", "--safe-lock", "all")
+    assert plain.wait() == 4 and "attempt 1 ran out of memory warming up" in plain.said
+    run = serve(card, "qwen3-8b", pinned)
     record_property("said", run.said)
     assert "attempt 1 ran out of memory in FlashInfer's autotuning" in run.said
-    assert "attempt 2 ran out of memory warming up" in run.said and "attempt 3 is serving" in run.said
+    assert "is serving" in run.said and "enable-flashinfer-autotune" not in str(run.profile)
+    assert run.profile["kv-cache-memory-bytes"] > 0.95 * 131600000000
 
 
 def test_a_memory_limit_holds_under_load(card, record_property):

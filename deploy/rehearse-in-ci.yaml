@@ -30,8 +30,9 @@ jobs:
           python-version: "3.12"
       - name: Allow the network namespace that keeps the rehearsal to itself
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
-      - name: Install vLLM's CUDA build, which takes about 10 GB of disk
-        run: pip install --no-cache-dir "$VLLM" "$SAFESERVE_SOURCE"
+      - name: Install vLLM's CUDA build, which takes about 10 GB of a runner's 14
+        # pip would keep 4 GB of wheels until it ends. uv unpacks them as they come, and links to that copy.
+        run: pip install uv && uv pip install --system "$VLLM" "$SAFESERVE_SOURCE"
         env:
           VLLM: ${{ matrix.vllm }}
       - run: safeserve profile check "$PROFILE" --gpu "$GPU" --rehearse --safe-profile-dir "$RUNNER_TEMP/safeserve"

@@ -12,7 +12,7 @@ FOR_CHECKING = [
     Situation(
         "neighbour", "qwen3-8b-awq", "RTX 3090",
         typed="--enforce-eager",
-        answer="--gpu-memory-utilization 0.72", too_little="--gpu-memory-utilization 0.73",
+        answer="--gpu-memory-utilization 0.71", too_little="--gpu-memory-utilization 0.72",
         stage="free_memory", release="0.30.0", neighbour_gib=6,
     ),
     Situation(
@@ -30,13 +30,13 @@ FOR_CHECKING = [
     Situation(
         "pinned-cache-that-leaves-the-sampler-nothing", "qwen3-8b", "RTX 3090",
         typed="--kv-cache-memory-bytes 7900000000 --max-model-len 32768 --enforce-eager",
-        answer="--kv-cache-memory-bytes 7800000000", too_little="",
+        answer="--kv-cache-memory-bytes 7700000000", too_little="--kv-cache-memory-bytes 7800000000",
         stage="warmup", load="many_requests",
     ),
     Situation(
         "evaluation-after-a-restart", "qwen3-4b", "RTX 4080",
         typed="--max-model-len 16384 --gpu-memory-utilization 0.97",
-        answer="--gpu-memory-utilization 0.94", too_little="--gpu-memory-utilization 0.95",
+        answer="--gpu-memory-utilization 0.93", too_little="--gpu-memory-utilization 0.94",
         stage="serving", load="prompt_logprobs", release="0.30.0", warm=True,
     ),
     Situation(

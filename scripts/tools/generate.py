@@ -29,7 +29,7 @@ H100 = Card("H100", 80 * GIB, 80 * GIB, dedicated=True)
 DECISIONS = [
     (
         "Prompt logprobs lack 200 MiB while serving",
-        ("qwen3-8b", IDLE, "0.30.0", "--max-model-len 8192 --gpu-memory-utilization 0.98"),
+        ("qwen3-8b", IDLE, "0.36.0", "--max-model-len 8192 --kv-cache-memory-bytes 7000000000"),
         Diagnosis(Stage.SERVING, {"tried_bytes": 300 * MIB, "free_bytes": 100 * MIB}, site="prompt logprobs"),
     ),
     (
@@ -43,7 +43,7 @@ DECISIONS = [
         Diagnosis(Stage.SERVING, {"tried_bytes": 2 * GIB, "free_bytes": GIB}, site="experts", signs=COMPILED),
     ),
     (
-        "A first start compiles, and its cache is 0.3 GiB short",
+        "On vLLM 0.30 a first start compiles, and its cache is 0.3 GiB short",
         ("qwen3-8b", IDLE, "0.30.0", "--max-model-len 40960 --gpu-memory-utilization 0.92"),
         Diagnosis(Stage.KV_TOO_SMALL, short_cache(40960, 5.3), signs=COMPILED),
     ),

@@ -19,7 +19,7 @@ OLD, NEW = "0.35.0", "0.36.0"
 
 def costs(version, card="RTX 4090", line="", **variables):
     command, setup, settings = scene(line, version, find_card(card).idle())
-    return overhead(replace(setup, options=read_fixed_flags(command, variables)), settings)
+    return overhead(replace(setup, fixed_flags=read_fixed_flags(command, variables)), settings)
 
 
 @pytest.mark.parametrize(

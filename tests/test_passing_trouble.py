@@ -47,7 +47,7 @@ def test_cuts_after_an_oom_while_serving_lapse_a_week_after_the_first(rig):
 
 def test_such_cuts_do_not_outlast_a_run_from_a_named_profile(rig):
     (rig.folder / "p.yaml").write_text(f"model: {rig.model()}\nmax-model-len: 4096\n")
-    assert "end with this run" in crash_and_stop(rig, rig.serve("--safe-profile", "p.yaml").ready()).said
+    assert "last until safeserve exits" in crash_and_stop(rig, rig.serve("--safe-profile", "p.yaml").ready()).said
     rig.serve("--safe-profile", "p.yaml").ready()
     assert rig.launches[2]["argv"] == rig.launches[0]["argv"]
 

@@ -1,6 +1,7 @@
 """The loop, through real processes on the stand-in."""
 
 import json
+import re
 import time
 
 import pytest
@@ -169,14 +170,19 @@ def test_a_server_with_the_settings_asked_for_is_not_degraded(rig):
     assert wait_for(lambda: '"degraded": false' in run.err)
 
 
-@pytest.mark.parametrize(("attempts", "launches"), [("6", 3), ("3", 2)])
-def test_a_context_that_was_cut_too_far_is_taken_back_if_attempts_remain(rig, attempts, launches):
+def test_a_server_that_works_is_not_ended_for_better_settings(rig):
     rig.world(version="0.11.0", logits_copies=50)
-    run = rig.serve(rig.model(), "--safe-attempts", attempts).ready()
-    assert len(rig.launches) == launches and run.profile["max-model-len"] == rig.context()
-    was_cut_to = int(rig.flag("--max-model-len", 1))
-    assert (rig.context() > 2 * was_cut_to, "gives up more than it must" in run.said) == (launches == 3,) * 2
+    run = rig.serve(rig.model()).ready()
+    assert len(rig.launches) == 2 and run.profile["max-model-len"] == rig.context()
     assert "no memory left" in run.profile_path.read_text()
+
+
+def test_the_attempts_log_has_the_shortfall_the_choice_and_two_runners_up(rig):
+    run = rig.serve(rig.model(), "--max-model-len", "8192", "--kv-cache-memory-bytes", "12G").ready()
+    (log,) = (path.read_text() for path in rig.folder.glob("store/logs-*/*attempt-1.log"))
+    assert re.search(r"shortfall: [\d.]+ [GM]iB, to which a margin of 512 MiB is added", log)
+    assert f"chosen: --kv-cache-memory-bytes {rig.flag('--kv-cache-memory-bytes')} (" in log
+    assert log.count("runner-up: --") == 2 and "runner-up" not in run.said
 
 
 def test_a_context_that_a_first_compile_shortened_gets_a_second_start(rig):

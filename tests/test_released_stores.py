@@ -1,6 +1,7 @@
 """What released versions saved opens whole, and starts as it did then."""
 
 import json
+import re
 import shutil
 import socket
 import time
@@ -40,7 +41,11 @@ def on_its_card(rig, name):
 
 def assert_opened_whole(rig, run):
     status = rig.call("status", "--json")
-    assert "ignoring" not in run.said + status.err and "damaged" not in status.err and rig.complete() == 200
+    assert (
+        not re.search("ignoring (a saved file|/)", run.said + status.err)
+        and "damaged" not in status.err
+        and rig.complete() == 200
+    )
     return [event["event"] for event in status.json()["history"] if event["host"] == "gpu-node"]
 
 

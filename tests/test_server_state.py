@@ -8,6 +8,7 @@ import pytest
 
 from .rigs.harness import free_port, http, wait_for
 from .rigs.machines import Host
+from .rigs.nvml import StubGpu
 from .rigs.standin.narration import traceback
 
 pytestmark = pytest.mark.slow
@@ -84,14 +85,12 @@ def test_a_paused_server_is_not_called_hung(rig, version):
     assert "no longer generates" not in run.said
 
 
-@pytest.mark.parametrize(
-    ("world", "options"),
-    [({}, ["--max-model-len", "8192", "--safe-concurrency", "6"]), ({"version": "0.11.0", "logits_copies": 50}, [])],
-    ids=["below a floor", "needless cuts"],
-)
-def test_a_launch_that_is_discarded_never_opens_the_port(rig, world, options):
-    rig.world(**world, behaviour={"port_delay_seconds": 0.4})
-    run = rig.serve(rig.model(), *options).ready()
+@pytest.mark.parametrize("is_below_a_floor", [True, False], ids=["below a floor", "for a second start"])
+def test_a_launch_that_is_discarded_never_opens_the_port(rig, is_below_a_floor):
+    rig.world(compile_gib=1.5, behaviour={"port_delay_seconds": 0.4})
+    if not is_below_a_floor:
+        rig.gpus(StubGpu(24))
+    run = rig.serve(rig.model(), *["--max-model-len", "8192", "--safe-concurrency", "6"] * is_below_a_floor).ready()
     assert len(rig.launches) > 1 and run.out.count("Starting vLLM server") == 1
     assert run.out.count("init engine") > 1 and rig.complete() == 200
 

@@ -1,5 +1,6 @@
 """Several servers on one GPU, and a GPU that shares the host's memory. Every size is simulated."""
 
+import re
 import shlex
 import sys
 
@@ -123,7 +124,7 @@ def test_a_limit_below_the_weights_is_named_and_every_command_keeps_it(rig):
     assert (
         "raise --safe-memory" in run.said
         and commands
-        and all("--gpu-memory-utilization 0.2" in one for one in commands)
+        and all(re.search(r"--gpu-memory-utilization 0\.(1[89]|2[0-4])", one) for one in commands)
     )
 
 

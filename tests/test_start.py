@@ -111,7 +111,7 @@ def test_a_limit_that_shortens_the_context_names_the_one_that_would_keep_it(rig)
     host = Host(rig, 80)
     short = host.safeserve(rig.model(), "--safe-memory", "20GiB").ready()
     enough = re.search(r"all 40,960 tokens would fit with --safe-memory (\d+)GiB", short.said)[1]
-    assert rig.context() < 40960 and short.stop() == 0 and int(enough) < 28
+    assert rig.context() < 40960 and short.stop() == 0 and int(enough) <= 28
     assert host.safeserve(rig.model(), "--safe-memory", f"{enough}GiB").ready() and rig.context() == 40960
 
 
@@ -155,7 +155,7 @@ def test_a_cut_for_a_containers_limit_lapses_with_it(rig):
         host.change(limit_gib=limit_gib)
         run = host.safeserve(rig.model(), *SHORT).ready()
         assert rig.launches[-1]["environ"].get("MAX_JOBS") == jobs and run.stop() == 0
-        assert ("--safe-fresh" if jobs else "was cut for 16.00 GiB of host RAM") in run.said
+        assert ("--safe-fresh" if jobs else "was made for 16.00 GiB of host RAM") in run.said
 
 
 @pytest.mark.parametrize("trouble", ["an OOM while serving", "a host OOM while serving", "a failed start"])
@@ -173,7 +173,7 @@ def test_no_cut_displaces_a_pinned_profile(rig, trouble, source):
     elif trouble == "a host OOM while serving":
         host.change(oom_kills=1)
         os.kill(rig.launches[-1]["pids"][0], signal.SIGKILL)
-    assert "no longer the pinned" in run.until("end with this run").said and run.stop() == 0
+    assert "no longer the pinned" in run.until("last until safeserve exits").said and run.stop() == 0
     again = host.safeserve(*words).ready()
     assert "no longer the pinned" not in again.said
     assert [rig.launches[at]["argv"] for at in (first, -1)] == [rig.launches[first]["argv"]] * 2

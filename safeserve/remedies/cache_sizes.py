@@ -29,6 +29,7 @@ from safeserve.units import GIB, MIB
 # Real starts often take this much more outside PyTorch than estimated. A larger shortfall may be a peak of unknown size
 # that grows with a limit. It is tried as these multiples of the shortfall, since "no memory" may hide far more.
 _USUAL_OUTSIDE_BYTES, _MULTIPLES = GIB, (0.45, 0.9, 2)
+_COMPILE_SCALES = (1, 1.3)  # The estimate knows only part of what compiling takes.
 # Starts of one command usually differ by less than this, though by up to 0.9 GiB at times.
 _MEASURED_SPREAD_BYTES = 150 * MIB
 # A cache that is known only to be too small is taken to be this far below the bound.
@@ -83,7 +84,7 @@ def _sizes(calibrated: CalibratedEstimate, attempt: Attempt) -> Iterator[_Size]:
 
 
 def _explanations(sizes: Sequence[_Size]) -> Iterator[Overhead]:
-    yield Overhead()
+    yield from (Overhead(compile_scale=scale) for scale in _COMPILE_SCALES)
     worst = max(sizes, key=lambda size: size.shortfall(Overhead()))
     if (shortfall := worst.shortfall(Overhead())) > _USUAL_OUTSIDE_BYTES:
         # Only an extensible cache is sized after the warm-up.
@@ -125,5 +126,6 @@ def explain_cache_sizes(calibrated: CalibratedEstimate, history: Sequence[Attemp
         overheads=tuple(one for one in misses if misses[one] <= min(misses.values()) + 3 * _MEASURED_SPREAD_BYTES),
         is_measured=True,
         measured_graph_bytes=0 if newest.is_ceiling and seen.ceiling_bytes != seen.cache_bytes else seen.graph_bytes,
+        measured_batch_bytes=newest.use.batch_bytes,
         spread_bytes=_BELOW_BOUND_BYTES if newest.is_bound else _MEASURED_SPREAD_BYTES,
     )

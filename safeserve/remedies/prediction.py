@@ -32,7 +32,7 @@ _USUAL_DRAFT_SHARE = 0.1
 _USUAL_MEDIA_ITEMS = 4  # that vLLM profiles its encoder with, where no limit stops it
 # How far a step that has never failed may be from its estimate: with this much to spare, it passes three times in four.
 _STEP_SPREAD_BYTES = 150 * MIB
-# What graphs, and steps that have failed, take from the cache is an estimate, which may be off by this share.
+# What graphs and steps that have failed take from the cache, and what a smaller batch frees, may be off by this share.
 _ESTIMATE_SPREAD = 0.4
 # A pinned cache is exact, but what a request needs of it may be off by this share.
 _NEED_SPREAD = 0.003
@@ -69,6 +69,7 @@ class Overhead(NamedTuple):
     step: Step = Step.PROFILE  # whose peak is `bytes_each` higher for each unit of `scales_with`
     scales_with: ScalesWith = ScalesWith.NOTHING
     bytes_each: float = 0
+    compile_scale: float = 1  # of the estimate for compiling
 
 
 class Circumstances(NamedTuple):
@@ -95,6 +96,7 @@ class CalibratedEstimate:
     overheads: tuple[Overhead, ...] = (Overhead(),)
     is_measured: bool = False  # whether a launch has shown its cache size
     measured_graph_bytes: float = 0  # what the graphs took from the cache in that launch
+    measured_batch_bytes: float = 0  # and the estimate for its full batch
     excesses: Mapping[Step, Sequence[Excess]] = field(default_factory=dict)  # of each step that has failed
     all_excesses: Mapping[Step, Sequence[Excess]] = field(default_factory=dict)  # with the unlikely ones
     passed_with: Mapping[Step, float] = field(default_factory=dict)  # the least spare bytes with which a step passed
@@ -118,17 +120,11 @@ class SetAside(NamedTuple):
 
 
 def set_aside(overheads: Sequence[Overhead], batch: float, compiling: float, units: Units) -> SetAside:
-    def peaks(step: Step, least: float) -> list[float]:
-        return [
-            max(least, batch + (one.bytes_each * units[one.scales_with] if one.step is step else 0))
-            for one in overheads
-        ]
+    def peak(one: Overhead, step: Step) -> float:
+        return batch + (one.bytes_each * units[one.scales_with] if one.step is step else 0)
 
-    outside, profile, warmup = (
-        [one.outside_bytes for one in overheads],
-        peaks(Step.PROFILE, compiling),
-        peaks(Step.WARMUP, 0),
-    )
+    profile = [max(peak(one, Step.PROFILE), one.compile_scale * compiling) for one in overheads]
+    outside, warmup = [one.outside_bytes for one in overheads], [peak(one, Step.WARMUP) for one in overheads]
     wholes = [first + max(rest) for first, *rest in zip(outside, profile, warmup, strict=True)]
     return SetAside(fmean(outside), fmean(profile), fmean(warmup), (max(wholes) - min(wholes)) / 3)
 
@@ -318,6 +314,7 @@ class _PlayedStart:
             result.ceiling_bytes = result.cache_bytes
         guessed = abs(beside.graph_bytes - calibrated.measured_graph_bytes)
         guessed += beside.peak_bytes - self._explained_peak_bytes
+        guessed += max(0, calibrated.measured_batch_bytes - self._use.batch_bytes)
         spread = math.hypot(calibrated.spread_bytes, self._use.set_aside.spread_bytes, _ESTIMATE_SPREAD * guessed)
         is_exact = fixed_cache_bytes(calibrated.setup, settings)
         result.spread_bytes = _NEED_SPREAD * result.cache_bytes if is_exact else spread

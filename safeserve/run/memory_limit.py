@@ -25,7 +25,7 @@ def excess_bytes(session: Session, running: Running) -> float:
 
 
 def warn_of_excess(session: Session, excess: float) -> None:
-    if excess:
+    if excess and not session.unmet_ceilings:  # Of those it has warned already.
         limit = f"--safe-memory {session.safe_options.memory.text}"
         session.console.warn(f"the server has taken {size(excess)} more than {limit}; give a limit that much lower")
 

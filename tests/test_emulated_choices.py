@@ -29,8 +29,8 @@ EXPECTED = {
     "batch-as-long-as-a-context": {TOKENS: (16384, 32768)},
     "tight-card": {SEQS: (128, 256), "--enable-extensible-kv-cache": False},
     "all-logprobs-allowed": {TOKENS: (256, 1024)},  # The expert needs 512, so this may take another launch.
-    "cache-pinned-for-a-larger-card": {CACHE: (6.84e9, 7.6e9)},
-    "large-graphs-beside-a-pinned-cache": {CACHE: (5.5e9, 6.5e9)},
+    "cache-pinned-for-a-larger-card": {CACHE: (6.75e9, 7.5e9)},
+    "large-graphs-beside-a-pinned-cache": {CACHE: (5.5e9, 6.3e9)},
     "evaluation": {UTILIZATION: (0.94, 0.97)},
     "neighbour-that-arrives-later": {},
     "utilization-below-the-weights": {UTILIZATION: (0.72, 0.75)},

@@ -91,8 +91,9 @@ class PriceTag:
         self._problem, self._unchanged, calibrated = problem, unchanged, problem.calibrated
         use = memory_use(calibrated, unchanged)
         self._unchanged_price = settings_price(problem.setup, unchanged, use.limits)
-        # A failure is no occasion to improve the cache, so only as much counts as the command had, or needed.
-        needed = use.request_bytes(problem.wanted_length, problem.workload)
+        # A failure is no occasion to improve the cache, so only as much counts as the command had. The context has a
+        # price of its own.
+        needed = use.request_bytes(problem.least_length, problem.workload)
         self._expected_bytes = max(predict(calibrated, unchanged, use).cache_bytes, needed)
         self._expected_price = self._of_cache(use, self._expected_bytes)
         self._expected_requests = self._expected_bytes / self._request_bytes(use)

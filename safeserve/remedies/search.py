@@ -1,8 +1,8 @@
 """The cheapest untried settings, counting the launches that they are likely to waste.
 
-It changes one setting at a time for as long as that lowers the score. It starts from several places: from the leanest
-values of the likely causes, of all with and without eager mode, of those that need no new compile, and from the
-last launch's. For each combination it solves for the headroom and the context.
+It changes one setting at a time for as long as that lowers the score. It starts from several places: from the best
+single step; from the leanest values of the likely causes, of all with and without eager mode, and of those that need no
+new compile; and from the last launch's. For each combination it solves for the headroom and the context.
 """
 
 import math
@@ -143,7 +143,10 @@ class Search:
     def best(self) -> Candidate | None:
         last = vars(self._problem.last.settings)
         kept = {row.name: last[row.name] for row, values in self._values.items() if last[row.name] in values}
+        steps = [replace(self._unchanged, **{row.name: values[0]}) for row, values in self._values.items()]
+        scores = {step: one.score for step in steps if (one := self._complete(step))}
         starts = (
+            min(scores, key=scores.__getitem__, default=self._unchanged),
             self._leanest_limits(lambda row: row.name != "eager" and self._tag.is_likely_cause(row)),
             # In eager mode the capture sizes do nothing, so no single change leads from there to the fewest graphs.
             self._leanest_limits(lambda row: row.name != "eager"),
@@ -158,8 +161,6 @@ class Search:
 
     def runners_up(self, best: Candidate) -> list[Candidate]:
         """The two cheapest that do without one of its flags, as far as there are such."""
-        for row, values in self._values.items():
-            self._complete(replace(self._unchanged, **{row.name: values[0]}))
         flags, cheapest = self._unchanged.differences, dict[frozenset[str], Candidate]()
         for one in sorted(self._seen.values(), key=lambda one: one.score):
             cheapest.setdefault(frozenset(flags(one.settings)), one)
@@ -269,7 +270,7 @@ class Search:
         may_cut = whole < _NEAR_CERTAINTY and problem.may_shorten
         # `auto` finds the exact length, so a guessed one is only for a context that was typed or has been halved.
         if is_auto or (may_cut and problem.may_use_auto and not settings.fixed_length):
-            length = max(least, use.longest(seen.cache_bytes - seen.spread_bytes, most - 1))
+            length = max(least, use.longest(seen.cache_bytes, most - 1))
             if problem.length_is_typed:
                 # It stops only at the model's limit, so a typed length that turns out to fit costs another launch.
                 yield _Fit(length, fits(least, seen) - whole, compiles)

@@ -61,14 +61,14 @@ FOR_TUNING = [
     Situation(
         "cache-pinned-for-a-larger-card", "qwen3-8b", "RTX 4090",
         typed="--kv-cache-memory-bytes 10000000000 --max-model-len 16384 --enforce-eager",
-        answer="--kv-cache-memory-bytes 7600000000", too_little="--kv-cache-memory-bytes 7700000000",
+        answer="--kv-cache-memory-bytes 7500000000", too_little="--kv-cache-memory-bytes 7600000000",
         stage="kv_alloc",
     ),
     Situation(
         "large-graphs-beside-a-pinned-cache", "qwen3-8b", "RTX 3090",
         typed="--kv-cache-memory-bytes 7500000000 --max-model-len 32768 --max-num-batched-tokens 8192 "
         "--cudagraph-capture-sizes 1 4 16 64 256 1024 4096 8192",
-        answer="--kv-cache-memory-bytes 6500000000", too_little="--kv-cache-memory-bytes 6600000000",
+        answer="--kv-cache-memory-bytes 6300000000", too_little="--kv-cache-memory-bytes 6400000000",
         stage="graph_capture", warm=True,
     ),
     Situation(

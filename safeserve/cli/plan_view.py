@@ -57,7 +57,7 @@ def _capacity(plan: Plan, replicas: int) -> Iterator[Text]:
         return
     each = f", on each of {replicas} replicas" if replicas > 1 else ""
     rows = [(f"{length:,}", f"{held:.1f}" if held >= 1 else "does not fit") for length, held in plan.capacity]
-    heading, *lines = table([("context", f"maximum concurrency{each}"), *rows], numbers=[0])
+    heading, *lines = table([("context", f"maximum concurrency{each}"), *rows], numbers=[0], gap="   ")
     yield Text(f"\n    {heading}", "bold")
     yield from (Text(f"    {line}") for line in lines)
 

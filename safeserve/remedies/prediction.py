@@ -268,8 +268,10 @@ class _PlayedStart:
         ranges = [(least * units[cause], most * units[cause]) for cause, least, most in calibrated.excesses[step]]
         result.excess_bytes[step] = [most for _, most in ranges]
         result.chance *= fmean(min(1, max(0, spare - least) / max(1, most - least)) for least, most in ranges)
-        passing = [(least + min(most, spare)) / 2 for least, most in ranges if least < spare]
-        return usual_bytes + (fmean(passing) if passing else sum(min(ranges)) / 2)
+        least, most = map(fmean, zip(*[one for one in ranges if one[0] < spare] or [min(ranges)], strict=True))
+        if step in (Step.CACHE, Step.CAPTURE):  # The steps after these have margins of their own.
+            return usual_bytes + least
+        return usual_bytes + (least + min(most, max(least, spare))) / 2
 
     def _capture(self, step: Step, held_bytes: float = 0) -> float:
         graphs = self._calibrated.graph_scale * self._use.graph_bytes
@@ -319,9 +321,7 @@ class _PlayedStart:
         is_exact = fixed_cache_bytes(calibrated.setup, settings)
         result.spread_bytes = _NEED_SPREAD * result.cache_bytes if is_exact else spread
         self._room_bytes -= max(0, result.cache_bytes)
-        self._take(Step.CACHE, 0)
-        # What a cache lacked is missing from the room of every later step too.
-        self._room_bytes -= sum(one.least_bytes for one in calibrated.excesses.get(Step.CACHE, ()))
+        self._room_bytes -= self._take(Step.CACHE, 0)  # What a cache lacked, every later step lacks too.
 
     def serve(self) -> None:
         self._take(Step.SERVING, self._use.serving_bytes)

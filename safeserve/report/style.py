@@ -68,11 +68,11 @@ def room_in(width: int) -> int:
     return max(1, width - len(MARK) - 2)
 
 
-def table(rows: Sequence[Sequence[str]], numbers: Container[int] = ()) -> Iterator[str]:
+def table(rows: Sequence[Sequence[str]], numbers: Container[int] = (), gap: str = "  ") -> Iterator[str]:
     """The columns at the positions in `numbers` are aligned on the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(f"{cell:{'>' if at in numbers else '<'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
+        yield gap.join(f"{cell:{'>' if at in numbers else '<'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()
 
 
 def say_now(text: str, tone: Tone) -> None:

@@ -118,6 +118,9 @@ def test_the_script_for_real_cards_finds_the_emulators_constants():
         argv = [official.program("python"), ROOT / "scripts/driver-costs.py", "--json"]
         found = json.loads(subprocess.check_output(argv, env=machine.environment(os.environ)))
     costs = machine.cards.costs._asdict()
+    # Its libraries are cuBLAS and the few dozen kernels that it launches.
+    kernels = (found["library_bytes"] - costs.pop("cublas_bytes")) / costs.pop("kernel_bytes")
+    assert 5 < kernels < 60 and kernels == int(kernels)
     assert {name: found[name] for name in costs} == costs and found["multiprocessors"] == 132
 
 

@@ -17,7 +17,8 @@ from io import StringIO
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)  # vLLM logs to standard output.
 
-from vllm import LLM, envs  # noqa: E402
+
+from vllm import LLM, envs, triton_utils  # noqa: E402
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser  # noqa: E402
 from vllm.entrypoints.cli.serve import ServeSubcommand  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
@@ -117,6 +118,7 @@ def _construct(keywords):
         raise _Configured
 
     LLMEngine.from_engine_args = stop_before_the_engine
+    triton_utils.HAS_TRITON = True  # The CPU platform asks for it, though no kernel runs here.
     try:
         LLM(**keywords)
     except _Configured:

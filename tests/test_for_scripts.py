@@ -32,8 +32,12 @@ def test_changes_have_their_values_as_numbers_switches_or_null(rig):
     words = ["--gpu", "L4", "--vllm-version", "0.30.0", "--json"]
     changes = rig.call("plan", rig.model("qwen3-32b-awq"), *words).json()["changes"]
     values = {change["knob"]: (change["old_value"], change["new_value"]) for change in changes}
-    assert values == {"utilization": (0.92, 0.95), "max_model_len": (40960, None), "eager": (False, True)}
+    assert values == {"max_model_len": (40960, None), "eager": (False, True)}
     assert values["eager"][1] is True
+    pinned = ["--max-model-len", "8192", "--kv-cache-memory-bytes", "12G"]
+    changes = rig.call("plan", rig.model(), *pinned, *words).json()["changes"]
+    (cache,) = (change for change in changes if change["knob"] == "kv_cache_bytes")
+    assert cache["old_value"] == 12 * 2**30 > cache["new_value"] > 2**30
 
 
 @pytest.mark.slow

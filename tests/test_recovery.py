@@ -25,7 +25,7 @@ LONG_PROMPT = [7] * 4000
         ({"forward_factor": 60}, "", "in the profile run"),
         ({}, "--kv-cache-memory-bytes 12G", "allocating the KV cache"),
         ({"graph_mib": 200}, "", "capturing CUDA graphs"),
-        ({"graph_mib": 80, "version": "0.15.1"}, "--max-model-len 8192", "capturing CUDA graphs"),
+        ({"graph_mib": 65, "version": "0.15.1"}, "--max-model-len 8192", "capturing CUDA graphs"),
         ({"warmup_factor": 4, "version": "0.30.0"}, "--max-model-len 8192", "warming up"),
     ],
 )

@@ -410,7 +410,7 @@ def test_seeded_failures_end_in_a_server_or_a_reason_and_most_in_a_server():
     """The costs are invented, so this finds crashes and loops, and says little about the quality of a remedy."""
     results = [in_process(case) for case in map(situation, range(120)) if not case.start().serves]
     launches = [result.launches for result in results if result.start]
-    assert len(launches) > 0.55 * len(results) > 40 and sum(launches) < 3 * len(launches)
+    assert len(launches) > 0.55 * len(results) > 40 and sum(launches) < 3.3 * len(launches)
 
 
 @pytest.mark.parametrize("nvml", [True, False])

@@ -233,6 +233,6 @@ def test_tuning_a_profile_on_a_larger_card_chooses_its_cache_anew(rig, typed):
 @pytest.mark.parametrize(("version", "has_cure"), [("0.36.0", True), ("0.30.0", False)])
 def test_a_long_build_of_kernels_is_named_with_its_cure_which_is_never_run(rig, version, has_cure):
     line = b"2027-01-01 10:00:00,000 - INFO - core.py:1 - flashinfer.jit: Building JIT module sampling\n"
-    rig.world(version=version, behaviour={"raw": [[2, line.hex()]], "busy_seconds": 3})
+    rig.world(version=version, behaviour={"raw": [[1, line.hex()]], "busy_seconds": 3})
     run = rig.hurried(rig.model(), "--max-model-len", "8K").until("building FlashInfer's kernels")
     assert ("`vllm download-kernels`" in run.ready().said) is has_cure and "stand-in ran" not in run.out

@@ -9,6 +9,7 @@ from safeserve.budget.estimate import Budget
 from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, Stage
+from safeserve.engine.values import AUTO
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import within_ceilings
@@ -31,6 +32,7 @@ _AFTER_CHANGES: dict[Answer, Verdict] = {
     Answer.NO: "does_not_fit",
 }
 _SURE_CHANCE = 0.6  # Settings that the search gives this chance are inside the range that the judge allows.
+_SURE_CHANCE_WITH_AUTO = 0.9  # With this one, the shortest context fits at the low end of that range.
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 
 
@@ -119,6 +121,11 @@ def decide(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Seque
     cheapest = changed_to(found.settings)
     if cheapest.verdict == "does_not_fit" and (surer := Search(problem, least_chance=_SURE_CHANCE).best()):
         found, cheapest = Remedy(surer.settings, ""), changed_to(surer.settings)
+    # Only a little more cache may stand between `auto` and a sure answer.
+    if cheapest.verdict == "uncertain" and cheapest.settings.max_model_len == AUTO:
+        surer = Search(problem, least_chance=_SURE_CHANCE_WITH_AUTO).best()
+        if surer and (roomier := changed_to(surer.settings)).verdict == "fits_with_changes":
+            return roomier
     # For the same reason a sure command is worth fewer sequences, where they are what is in doubt.
     if cheapest.shown.failure and cheapest.shown.failure.stage not in SHORTAGES and problem.may_change("max_num_seqs"):
         fewer = (count for count in seqs(problem) if count < setup.limits(found.settings).seqs)

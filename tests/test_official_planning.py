@@ -2,12 +2,11 @@
 
 import re
 import shlex
-import threading
 
 import pytest
 
 from .rigs import official
-from .rigs.harness import free_port, http, wait_for
+from .rigs.harness import free_port, http
 from .rigs.models import write_model
 from .rigs.runnable_models import write_runnable_model
 
@@ -69,8 +68,8 @@ def test_a_server_started_for_a_workload_holds_it_by_its_own_metrics(real):
 
     # One request holds all the prompts, so that they reach the engine together.
     body = {"prompt": [[7] * (tokens - 400)] * users, "max_tokens": 400, "ignore_eos": True}
-    request = threading.Thread(target=http, args=[real.port, "/v1/completions", body], kwargs={"timeout": 300})
-    request.start()
-    wait_for(lambda: metric("num_requests_running") == users and metric("kv_cache_usage_perc") > 0.8, 120)
-    request.join()
+    before = metric("iteration_tokens_total_count")
+    assert http(real.port, "/v1/completions", body, timeout=300)[0] == 200
+    # A request that had to wait for another's cache would take 400 more steps.
+    assert 400 <= metric("iteration_tokens_total_count") - before < 500
     assert metric("num_preemptions_total") == 0 and metric("generation_tokens_total") >= 400 * users

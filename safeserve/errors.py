@@ -31,6 +31,12 @@ class Suggestion:
     flags: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class NextCommand:
+    argv: list[str]
+    secrets: list[str]  # the variables that it needs, in place of a key or a token
+
+
 class Intended(Exception):
     """Raised on purpose. Any other exception that reaches a boundary is a fault in safeserve."""
 
@@ -38,9 +44,15 @@ class Intended(Exception):
 class SafeserveError(Intended):
     """The run cannot go on. The message says why, and may have several lines."""
 
-    def __init__(self, message: str, code: int = Exit.FAILED, ways_out: Iterable[Suggestion] = ()) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: int = Exit.FAILED,
+        ways_out: Iterable[Suggestion] = (),
+        next_command: NextCommand | None = None,
+    ) -> None:
         super().__init__(message)
-        self.code, self.ways_out = code, tuple(ways_out)
+        self.code, self.ways_out, self.next_command = code, tuple(ways_out), next_command
 
 
 class UsageError(SafeserveError):

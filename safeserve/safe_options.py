@@ -144,14 +144,14 @@ class SafeOptions(BaseSettings):
         return names
 
     def was_given(self, option: str) -> bool:
-        return _field_of(option) in self.model_fields_set
+        return field_of(option) in self.model_fields_set
 
     def with_options(self, options: Mapping[str, str], source: str) -> "SafeOptions":
         """Raises UsageError, which names their `source`."""
         read = _validated(
-            {_field_of(name): text for name, text in options.items()}, lambda one: f"{source}: {flag_of(one)}"
+            {field_of(name): text for name, text in options.items()}, lambda one: f"{source}: {flag_of(one)}"
         )
-        return self.model_copy(update={name: getattr(read, name) for name in map(_field_of, options)})
+        return self.model_copy(update={name: getattr(read, name) for name in map(field_of, options)})
 
     @property
     def policy(self) -> Policy:
@@ -205,14 +205,14 @@ def describe_options() -> list[tuple[str, str, str]]:
     return rows
 
 
-def _field_of(option: str) -> str:
+def field_of(option: str) -> str:
     return option.removeprefix(SAFE_PREFIX).replace("-", "_")
 
 
 def _takes(option: str) -> Takes | None:
     if not option.startswith(SAFE_PREFIX):
         return None
-    if not (field := SafeOptions.model_fields.get(_field_of(option))):
+    if not (field := SafeOptions.model_fields.get(field_of(option))):
         known = list(map(flag_of, SafeOptions.model_fields))
         raise UsageError(f"unknown option {option}{_suggest(option, known) or '; see safeserve --help'}")
     return Takes.NOTHING if field.annotation is bool else _LISTS.get(option, Takes.VALUE)
@@ -222,14 +222,18 @@ def _take_options(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     options, rest = split_options(words, _takes)
     typed: dict[str, Any] = {}
     for option, value in options:
-        name, text = _field_of(option), "true" if value is None else value
+        name, text = field_of(option), "true" if value is None else value
         typed[name] = f"{typed[name]},{text}" if name in typed and option in _LISTS else text
     return typed, rest
 
 
-def safe_words(words: Sequence[str]) -> list[str]:
+def typed_options(words: Sequence[str]) -> dict[str, str]:
     """safeserve's own options in a command line."""
-    return [f"{flag_of(name)}={value}" for name, value in _take_options(words)[0].items()]
+    return {flag_of(name): value for name, value in _take_options(words)[0].items()}
+
+
+def safe_words(words: Sequence[str]) -> list[str]:
+    return [f"{option}={value}" for option, value in typed_options(words).items()]
 
 
 def options_given(words: Sequence[str], environ: Mapping[str, str]) -> list[str]:

@@ -129,8 +129,8 @@ def test_verdicts(plan, flags, verdict, short_of, code):
 
 def test_what_would_fit_depends_on_what_is_short(plan):
     weights = plan("--vram 12", code=3, text=True)
-    assert all(words in weights for words in ("3.27 GiB short", "uses 2 GPUs", "4-bit", "--cpu-offload-gb"))
-    assert "fp8" not in weights
+    assert "3.27 GiB short" in weights and "--quantization" in weights.splitlines()[-1]
+    assert "--tensor-parallel-size" not in weights and "--cpu-offload-gb" not in weights
     assert "may lose accuracy" in plan("--vram 22", text=True)
 
 

@@ -44,7 +44,7 @@ def test_our_options_are_taken_from_anywhere():
         ("profiles list", "did you mean `safeserve profile`?"),
         ("Plan Qwen/Qwen3-8B", "did you mean `safeserve plan`?"),
         ("logs", "did you mean `safeserve diagnose LOG`?"),
-        ("vllm serve Qwen/Qwen3-8B", "did you mean `safeserve serve MODEL`?"),
+        ("vllm Qwen/Qwen3-8B", "did you mean `safeserve serve MODEL`?"),
         ("run-batch -i in.jsonl", "run `vllm run-batch`"),
         ("estimate Qwen/Qwen3-8B", "the commands are serve, run, plan"),
         ("help plna", "did you mean `safeserve plan`?"),

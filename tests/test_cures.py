@@ -248,11 +248,7 @@ def test_media_loras_and_speculation_are_cut_only_with_permission(line, stage, p
     shape = CONFIGS["qwen2.5-vl-7b" if part == "encoder" else "qwen3-8b"]
     assert setting in remedy(line, "0.35.0", stage, figures, part, shape=shape, allowed=permission)
     without = remedy(line, "0.35.0", stage, figures, part, shape=shape)
-    assert (
-        any(permission in way.text for way in without.ways_out)
-        if isinstance(without, NoRemedy)
-        else setting not in without
-    )
+    assert isinstance(without, NoRemedy) or setting not in without
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_giving_up_lists_ways_out_that_work_and_so_does_the_next_run(rig, has_nv
     for _ in range(2):
         assert rig.serve(rig.model(), "--safe-events", "events").wait() in (3, 4)
     first, second = (event["ways_out"] for event in events(rig, "gave_up"))
-    way = next(way for way in first if "more-gpus" in way["text"])
+    way = next(way for way in first if "--tensor-parallel-size" in way["flags"])
     assert first == second and rig.serve(rig.model(), *way["flags"]).ready()
 
 

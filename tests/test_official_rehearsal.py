@@ -108,12 +108,12 @@ def test_a_hub_model_is_read_from_the_cache_unharmed_out_of_reach_and_ctrl_c_lea
 
 
 @pytest.mark.families
-def test_a_flag_that_vllm_has_dropped_fails_a_check_and_is_never_called_too_large(stage):
+def test_a_flag_that_vllm_has_dropped_fails_a_check_and_a_plan(stage):
     (path := stage.folder / "old.yaml").write_text(f"model: {few_layers(stage)}\nswap-space: 4\n")
     check = stage.safeserve("profile", "check", path, *ON_A_4090, "--json")
     assert check.wait() == 3 and "swap-space" in check.json()["problems"][0]
     plan = stage.safeserve("plan", "--config", path, *ON_A_4090, "--json").json()
-    assert (plan["verdict"], plan["rehearsed"]) == ("uncertain", False) and plan["budget"]["kv_cache_bytes"] > GIB
+    assert (plan["verdict"], plan["rehearsed"]) == ("does_not_fit", True) and "unrecognized" in plan["reason"]
 
 
 @pytest.mark.families

@@ -271,17 +271,6 @@ def test_a_restart_shortens_the_context_only_if_allowed():
     assert 2048 <= launches[-1].max_model_len < 40960
 
 
-def test_ways_out_fit_the_machine_and_the_checkpoint():
-    def ways(shape, gib):
-        card = Card("GPU", gib * GIB, gib * GIB, dedicated=True)
-        return " | ".join(
-            way.text for way in decide("", Diagnosis(Stage.WEIGHTS), card=card, shape=SHAPES[shape])[1].ways_out
-        )
-
-    assert "this machine has only 1" in ways("qwen3-32b", 24) and "4-bit" in ways("qwen3-32b", 24)
-    assert "checkpoint" not in ways("qwen3-32b-awq", 17)
-
-
 @pytest.mark.parametrize(("shape", "words"), [("qwen3-8b", "a fifth slower"), ("qwen3-30b-moe", "1.5 times as slow")])
 def test_a_cost_is_worded_for_the_family(shape, words):
     _, setup, asked = scene("", "0.35.0", H100, CONFIGS[shape])

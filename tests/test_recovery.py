@@ -210,7 +210,7 @@ def test_a_context_that_is_cut_comes_with_what_would_have_kept_it(rig):
     rig.gpus(StubGpu(24))
     flags = ["--max-model-len", "32768", "--gpu-memory-utilization", "0.75"]
     run = rig.serve(rig.model(), *flags).ready()
-    assert rig.context() < 32768 and "all 32,768 tokens would fit with --safe-allow more-memory" in run.said
+    assert rig.context() < 32768 and "with no --gpu-memory-utilization, it fits with all 32,768 tokens" in run.said
     run.stop()
     rig.serve(rig.model(), *flags, "--safe-allow", "more-memory").ready()
     assert rig.context() == 32768

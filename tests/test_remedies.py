@@ -159,7 +159,7 @@ def test_changes_to_outputs_or_hardware_are_advised_until_allowed():
     figures, line = short_cache(40960, 3.2), "--max-model-len 40960 --gpu-memory-utilization 0.82"
     end = remedy(line, "0.30.0", Stage.KV_TOO_SMALL, figures, locked="max-model-len")
     assert "GiB short of 40,960 tokens" in end.reason
-    assert any("--kv-cache-dtype fp8" in " ".join(way.flags) for way in end.ways_out)
+    assert not end.ways_out  # `planning/offers.py` has whole commands for it.
     for allowed, setting in (
         ("kv-fp8", "kv_cache_dtype"),
         ("more-gpus", "tensor_parallel"),

@@ -117,15 +117,12 @@ def test_the_watchdog_ends_a_start_that_starves_the_host_and_it_recovers(rig):
     assert "offload" not in run.said
 
 
-def test_a_limit_below_the_weights_is_named_and_every_command_keeps_it(rig):
+def test_a_limit_below_the_weights_is_raised_by_name_or_kept(rig):
     share(rig)
-    run = rig.serve(rig.model(), "--safe-memory", "6GiB")
-    commands = [line for line in run.wait() and run.said.splitlines() if "vllm serve" in line]
-    assert (
-        "raise --safe-memory" in run.said
-        and commands
-        and all(re.search(r"--gpu-memory-utilization 0\.(1[89]|2[0-4])", one) for one in commands)
-    )
+    run = rig.serve(rig.model(), "--safe-memory", "12GiB")
+    *others, last = [line for line in run.wait() and run.said.splitlines() if line.startswith("  safeserve ")]
+    assert re.search(r"--safe-memory=2\dGiB", last) and "--quantization" not in last
+    assert others and all("--safe-memory=12GiB" in one and "--quantization" in one for one in others)
 
 
 @pytest.mark.parametrize("rest", [["+"], ["--port", "8000", "+", "other", "--port", "8000"]])

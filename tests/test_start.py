@@ -47,7 +47,7 @@ def test_a_pinned_context_that_the_limit_cannot_hold_is_refused(rig):
     tuned(host, rig.model())
     launches = len(rig.launches)
     run = host.safeserve("--safe-profile", "pinned.yaml", "--safe-memory", "20GiB", "--safe-allow", "more-memory")
-    assert run.wait() == 3 and "raise --safe-memory" in run.said and len(rig.launches) == launches
+    assert run.wait() == 3 and "--safe-memory=28GiB" in run.said and len(rig.launches) == launches
 
 
 @pytest.mark.parametrize("named", [True, False])
@@ -110,7 +110,7 @@ def test_a_size_is_not_turned_into_one_share_of_cards_that_differ(rig):
 def test_a_limit_that_shortens_the_context_names_the_one_that_would_keep_it(rig):
     host = Host(rig, 80)
     short = host.safeserve(rig.model(), "--safe-memory", "20GiB").ready()
-    enough = re.search(r"all 40,960 tokens would fit with --safe-memory (\d+)GiB", short.said)[1]
+    enough = re.search(r"with --safe-memory (\d+)GiB, it fits with all 40,960 tokens", short.said)[1]
     assert rig.context() < 40960 and short.stop() == 0 and int(enough) <= 28
     assert host.safeserve(rig.model(), "--safe-memory", f"{enough}GiB").ready() and rig.context() == 40960
 

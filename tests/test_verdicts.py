@@ -85,17 +85,18 @@ def test_a_pinned_cache_that_leaves_no_room_for_a_step_does_not_fit_as_given(rig
     assert found["verdict"] != "fits" and "kv_cache_bytes" in [change["knob"] for change in found["changes"]]
 
 
-def test_a_typed_context_that_is_lost_comes_after_what_would_keep_it(rig):
-    words = ["plan", rig.model("vision-7b"), "--gpu", "RTX A4500", "--max-model-len", "120K", *RELEASE]
-    text = rig.call(*words).out
-    assert text.startswith("To keep the context of 122,880 tokens") and "--tensor-parallel-size 2" in text
-    assert text.index("it falls to") < text.index("--max-model-len 122880 ->")
+def test_a_typed_context_that_would_be_lost_is_kept_by_the_last_command(rig):
+    words = ["plan", rig.model("llama-8b"), "--gpu", "2xRTX A4500", "--max-model-len", "120K", *RELEASE]
+    *_, what, command = rig.call(*words).out.splitlines()
+    assert "all 122,880 tokens" in what and command.endswith("--max-model-len 120K --tensor-parallel-size 2")
 
 
 def test_a_remedy_that_has_been_applied_is_not_offered(rig):
     found = plan(rig, "qwen3-8b", "--gpu", "L4", "--max-model-len", "40K", "--safe-allow", "kv-fp8")
     assert "--kv-cache-dtype fp8" in found["command"] and found["alternatives"]
-    assert not any("kv-fp8" in way["text"] for way in found["alternatives"])
+    assert not any(
+        "KV cache" in way["text"] and way["flags"] == ["--kv-cache-dtype", "fp8"] for way in found["alternatives"]
+    )
 
 
 def test_auto_comes_with_the_length_to_expect(rig):
@@ -152,7 +153,8 @@ def test_a_shorter_context_alone_is_no_reason_to_list_more_cards(rig):
 def test_a_guess_that_is_far_from_the_whole_context_is_listed_with_a_useful_one(rig):
     model = rig.model("qwen3-8b", model_type="novel", architectures=["NovelForCausalLM"], max_position_embeddings=10**6)
     first = rig.call("plan", model, *RELEASE, "--gpu", "L4", "--gpu", "T4", "--json").json()["options"][0]
-    assert (first["count"], first["verdict"]) == (1, "uncertain") and first["command"].endswith("--max-model-len 8192")
+    assert (first["count"], first["verdict"]) == (1, "uncertain") and 8192 <= first["max_model_len"] < 40000
+    assert "--max-model-len" in first["command"]
 
 
 def test_a_plan_says_when_it_is_still_a_close_call_after_its_changes_and_only_then(rig):

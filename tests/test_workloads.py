@@ -11,6 +11,7 @@ from safeserve.budget.cards import CATALOGUE, find_card
 from .rigs.nvml import StubGpu
 
 WORKLOAD = ["--max-model-len", "32K", "--safe-concurrency", "32", "--safe-typical-len", "8K"]
+ONE_USER = ["--safe-concurrency", "1"]
 
 
 def plan(rig, *words, shape="qwen3-32b"):
@@ -51,10 +52,29 @@ def test_a_card_that_cannot_run_the_dtype_is_no_option(rig):
     assert {option["gpu"] for option in options} == {"L4"}
 
 
-def test_one_card_that_cannot_keep_both_leads_with_the_layout_that_can(rig):
-    run = rig.call("plan", rig.model("qwen3-32b"), "--gpu", "H100", *WORKLOAD)
-    assert run.wait() == 3 and run.out.startswith("It takes 2 x H100")
-    assert plan(rig, "--gpu", "H100", *WORKLOAD).json()["alternatives"][0]["flags"] == ["--tensor-parallel-size", "2"]
+def test_a_gpu_that_holds_only_fewer_users_is_told_how_many_of_it_hold_them_all(rig):
+    run = plan(rig, "--gpu", "L40S", *WORKLOAD, shape="qwen3-32b-awq")
+    found, other_hardware = run.json(), run.json()["alternatives"][-1]
+    assert run.wait() == 3 and re.search(r"--safe-concurrency=(9|1\d) ", shlex.join(found["next"]))
+    assert "other hardware" in other_hardware["text"] and other_hardware["flags"][0] == "--tensor-parallel-size"
+
+
+def test_one_user_gets_context_in_place_of_sequences(rig):
+    many, one = (plan(rig, "--gpu", "4090", *words, shape="qwen3-32b-awq").json() for words in ([], ONE_USER))
+    assert one["max_model_len"] > 1.2 * many["max_model_len"] and "--max-num-seqs" in one["next"]
+    assert "--enforce-eager" not in one["next"]
+
+
+def test_requests_with_sliding_windows_share_the_steps_in_flight(rig):
+    words = ["--gpu", "L4", "--max-model-len", "4500", "--safe-typical-len", "4500"]
+    model = rig.model("gemma2-9b", sliding_window=128, num_hidden_layers=20)
+    found = rig.call("plan", model, *words, "--json").json()
+    # A token takes 8 KiB in each of ten global and ten sliding layers. Two steps of 2,048 tokens are in flight.
+    tokens = found["budget"]["kv_cache_bytes"] / (10 * 8192)
+    assert found["typical_concurrency"] == pytest.approx((tokens - 4096) / (4544 + 192), rel=0.01)
+    assert found["max_concurrency"] == pytest.approx(tokens / (4544 + 4288), rel=0.01)  # as vLLM logs it
+    users = str(int(found["typical_concurrency"] * 0.9))
+    assert rig.call("plan", model, *words, "--safe-concurrency", users, "--strict").wait() == 0
 
 
 def test_strict_fails_a_command_that_needs_changes(rig):
@@ -66,12 +86,6 @@ def test_all_replicas_count(rig):
     one, four = (plan(rig, "--gpu", "H100", *WORKLOAD, "-dp", size).json() for size in ("1", "8"))
     assert four["typical_concurrency"] == pytest.approx(8 * 4 * four["max_concurrency"], rel=0.01)
     assert one["verdict"] == "does_not_fit" != four["verdict"]
-
-
-def test_a_4_bit_checkpoint_is_the_first_answer_and_no_way_out_is_too_small(rig):
-    rig.gpus(StubGpu(24, used_gib=1.6))
-    ways = [way["text"] for way in plan(rig).json()["alternatives"]]
-    assert "4-bit" in ways[0] and not any(way.startswith("free") for way in ways)
 
 
 def test_plan_warns_of_what_vllm_would_reject(rig):

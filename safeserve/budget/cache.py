@@ -43,17 +43,27 @@ def in_whole_blocks(length: int) -> int:
 class CacheLayout:
     block_tokens: int
     block_bytes: int
-    # For each kind of group: how many there are, the tokens in a block, and the most tokens that a request keeps.
+    # For each kind of group: how many there are, the tokens in a block, and the window that a request keeps.
     growing: tuple[tuple[int, int, int], ...]
+    in_flight_tokens: int  # Besides the windows, the steps that are under way keep these, for all requests together.
     state_blocks: int  # for each request, whatever its length
     fixed_blocks: int  # likewise, in groups of other kinds
     seqs: int  # what limits the requests of a model that has no cache
 
-    def request_blocks(self, length: int) -> int:
+    def _blocks(self, length: int, in_flight_tokens: int) -> int:
         blocks = self.state_blocks + self.fixed_blocks
-        for groups, block_tokens, most_tokens in self.growing:
-            blocks += groups * ceil_div(min(length, most_tokens), block_tokens)
+        for groups, block_tokens, window in self.growing:
+            blocks += groups * ceil_div(min(length, window + in_flight_tokens), block_tokens)
         return blocks
+
+    def request_blocks(self, length: int) -> int:
+        """Of a request that has the steps to itself. vLLM logs its maximum concurrency as if each one had."""
+        return self._blocks(length, self.in_flight_tokens)
+
+    @property
+    def _in_flight_blocks(self) -> int:
+        windows = ((groups, block_tokens) for groups, block_tokens, window in self.growing if window < _NO_LIMIT)
+        return sum(groups * ceil_div(self.in_flight_tokens, block_tokens) for groups, block_tokens in windows)
 
     def request_bytes(self, length: int) -> int:
         return self.request_blocks(length) * self.block_bytes
@@ -62,8 +72,16 @@ class CacheLayout:
         blocks = self.request_blocks(length)
         return max(0, cache_bytes // self.block_bytes) / blocks if blocks else self.seqs
 
+    def requests_held(self, cache_bytes: float, length: int) -> float:
+        """As many as the scheduler runs at once. With sliding windows that is more than `concurrency`."""
+        blocks, each = cache_bytes // self.block_bytes - self._in_flight_blocks, self._blocks(length, 0)
+        return max(self.concurrency(cache_bytes, length), blocks / each if each else 0)
+
     def workload_blocks(self, context: int, workload: Workload) -> int:
-        together = workload.requests * self.request_blocks(workload.length_within(context))
+        length = workload.length_within(context)
+        together = workload.requests * self.request_blocks(length)
+        if workload.requests > 1:
+            together = min(together, workload.requests * self._blocks(length, 0) + self._in_flight_blocks)
         return max(together, self.request_blocks(context)) if workload.typical_length else together
 
     def workload_bytes(self, context: int, workload: Workload) -> int:
@@ -194,15 +212,15 @@ def cache_layout(setup: Setup, settings: VllmSettings) -> CacheLayout:
         elif bucket.kind is Kind.CROSS:  # It is sized for the most that the encoder may be given in one step.
             fixed += groups * ceil_div(max(bucket.window, limits.batched_tokens), bucket.block_tokens)
         elif bucket.kind is Kind.SLIDING:  # A window need not begin where a block does, so it takes one more.
-            growing.append((groups, bucket.block_tokens, bucket.window - 1 + in_flight))
+            growing.append((groups, bucket.block_tokens, bucket.window - 1))
             fixed += groups
         elif bucket.kind is Kind.CHUNKED:
-            growing.append((groups, bucket.block_tokens, bucket.window + in_flight))
+            growing.append((groups, bucket.block_tokens, bucket.window))
         else:
             growing.append((groups, bucket.block_tokens * fixed_flags.context_parallel, _NO_LIMIT))
     layers = model.shape.layers
     block_bytes = grouping.block_bytes * ceil_div(layers, fixed_flags.pipeline_parallel) // layers
-    return CacheLayout(block_tokens, max(1, block_bytes), tuple(growing), state_blocks, fixed, limits.seqs)
+    return CacheLayout(block_tokens, max(1, block_bytes), tuple(growing), in_flight, state_blocks, fixed, limits.seqs)
 
 
 def most_seqs(setup: Setup, settings: VllmSettings, cache_bytes: float) -> int | None:

@@ -8,7 +8,8 @@ from safeserve.budget.setup import Card
 from safeserve.errors import UsageError
 from safeserve.units import GIB, MIB, parse_size
 
-CARDS_IN_A_NODE = 8
+CARDS_IN_A_NODE, _MOST_CARDS = 8, 64
+_WITH_COUNT = re.compile(r"(\d{1,9})\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\S.*)")
 
 
 class KnownCard(NamedTuple):
@@ -18,12 +19,15 @@ class KnownCard(NamedTuple):
     unified: bool = False  # it shares the host's memory
     vendor: str = "NVIDIA"
     multiprocessors: int | None = None  # given for the GPUs that can be emulated
+    quantity: int | None = None  # as in `--gpu 2xA100`
 
     def idle(self) -> Card:
-        """As many of it as the flags need, with nothing else on them."""
-        facts = {"unified": self.unified, "rocm": self.vendor == "AMD"}
-        total = self.total_bytes
-        return Card(self.name, total, total, True, usable_count=CARDS_IN_A_NODE, capability=self.capability, **facts)
+        """With nothing else on them. Without a count, there are as many as the flags need."""
+        return Card(
+            self.name, self.total_bytes, self.total_bytes, dedicated=True, unified=self.unified,
+            usable_count=self.quantity or CARDS_IN_A_NODE, capability=self.capability, rocm=self.vendor == "AMD",
+            count=self.quantity,
+        )  # fmt: skip
 
 
 # GiB and multiprocessors, by compute capability. Sizes with two decimals come from public vLLM logs. The others are the
@@ -119,13 +123,18 @@ def find_card(name: str) -> KnownCard:
 
 def sized_card(name: str, vram: str | None) -> KnownCard:
     """From --gpu and --vram. With a size, the name need not be known."""
+    count = None
+    if counted := _WITH_COUNT.fullmatch(name.strip()):
+        count, name = int(counted[1]), counted[2]
+        if not 0 < count <= _MOST_CARDS:
+            raise UsageError(f"--gpu {counted[0]!r}: give 1 to {_MOST_CARDS} GPUs, as in 2xA100")
     try:
         known = find_card(name)
     except UsageError:
         if not vram:
             raise
         known = KnownCard(name, 0)
-    return known._replace(total_bytes=parse_vram(vram)) if vram else known
+    return known._replace(total_bytes=parse_vram(vram) if vram else known.total_bytes, quantity=count)
 
 
 def parse_vram(text: str) -> int:

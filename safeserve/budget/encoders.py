@@ -12,6 +12,8 @@ _DEFAULT_TOWERS = {
 _GATED_TOWERS = ("gemma4", "pixtral", "mistral3", "qwen2_5_vl")
 # Model types whose processor in vLLM takes `max_pixels`. Others ignore it, and InternVL's raises an error.
 _TAKE_MAX_PIXELS = ("qwen2_vl", "qwen2_5_", "qwen3_", "glm4v", "ernie4_5_moe_vl", "paddleocr_vl", "dots_ocr")
+# These keep the full resolution in each of 14 frames, and two frames share their tokens.
+_VIDEO_TOKENS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), 7 * 16384)
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Encoder:
     patches_per_token: int
     fixed_tokens: int | None  # for each item, when every item is scaled to one size
     takes_max_pixels: bool = False
+    video_tokens: int = 0  # of the video that vLLM profiles it with, where that is longer than an image
 
 
 def _encoder(hidden: int, width: int, layers: int, projector: int, patches: int, tokens: int | None) -> Encoder:
@@ -42,7 +45,8 @@ def vision_tower(config: Config, text: Config) -> Encoder | None:
     if merge := merge or len(tower.entries("merge_kernel_size")):
         merged, mergers = hidden * merge**2, 1 + len(tower.entries("deepstack_visual_indexes"))
         encoder = _encoder(hidden, width, layers, mergers * merged * (merged + hidden_size(text)), merge**2, None)
-        return replace(encoder, takes_max_pixels=model_type.startswith(_TAKE_MAX_PIXELS))
+        video = _VIDEO_TOKENS.get(model_type, 0)
+        return replace(encoder, takes_max_pixels=model_type.startswith(_TAKE_MAX_PIXELS), video_tokens=video)
     patches = max(1, tower.number("image_size", default=336) // tower.number("patch_size", default=14)) ** 2
     tokens = config.number("mm_tokens_per_image", "vision_soft_tokens_per_image", "image_seq_length", default=patches)
     patches_per_token = tower.number("pooling_kernel_size") ** 2 or max(1, patches // tokens)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from safeserve.budget.cache import cache_layout
 from safeserve.budget.setup import Card, Limits, Setup
-from safeserve.budget.weights import activation_dtype_bytes, certain_weight_bytes, weight_bytes
+from safeserve.budget.support import falls_back_to_float32, online_format
+from safeserve.budget.weights import activation_dtype_bytes, certain_weight_bytes, online_slack_bytes, weight_bytes
 from safeserve.engine.release import Feature, Release, Sizing
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.units import GIB, MIB, ceil_div
@@ -24,6 +25,7 @@ _LOGPROB_CHUNK_TOKENS = 1024
 VARIATION_BYTES = 900 * MIB  # Two starts of one command differ by up to this, mostly through the compile cache.
 # How far weights may be from their estimate, when the model is not modelled and when only its config is known.
 _UNMODELLED_DOUBT, _CONFIG_DOUBT = 0.25, 0.01
+_UNMODELLED_FLAG_BYTES = 512 * MIB  # A judgement: most such flags choose a kernel, and so the size of a workspace.
 # On unified memory vLLM charges itself whatever the host takes or frees while it starts: up to this share of the total.
 _HOST_SHARE = 0.08
 # FlashInfer's sampler, where it is installed, does not sort and takes this share of the memory.
@@ -123,7 +125,8 @@ def _encoder_elements(setup: Setup, settings: VllmSettings, limits: Limits) -> f
     tower = setup.shape.audio or (None if settings.text_only else setup.shape.vision)
     if not tower:
         return 0
-    video = 0 if settings.max_pixels else min(setup.logged_video_tokens, limits.length or setup.logged_video_tokens)
+    video = setup.logged_video_tokens or (tower.video_tokens if setup.fixed_flags.takes_whole_videos else 0)
+    video = 0 if settings.max_pixels else min(video, limits.length or video)
     patches = max(limits.batched_tokens, tower.fixed_tokens or _MEDIA_TOKENS, video) * tower.patches_per_token
     return patches * (tower.mlp_width / settings.tensor_parallel + 5 * tower.hidden)
 
@@ -278,6 +281,8 @@ def estimate(setup: Setup, settings: VllmSettings, terms: Terms = FITTED) -> Bud
     weights, cache = beside.weights_bytes, beside.cache_bytes(setup, settings, setup.card)
     below, above = _spread(setup, costs, beside.budgeted_overhead(setup, settings), terms)
     doubt = weights * (0 if setup.model.stored else _UNMODELLED_DOUBT if setup.shape.unmodelled else _CONFIG_DOUBT)
+    doubt += _UNMODELLED_FLAG_BYTES if setup.fixed_flags.unmodelled else 0
+    doubt += online_slack_bytes(setup, settings)
     is_fixed = fixed_cache_bytes(setup, settings)
     sizes = (cache, cache, cache) if is_fixed else (cache, cache - below - doubt, cache + above + doubt)
     if not setup.shape.caches:
@@ -329,6 +334,10 @@ def unmodelled(setup: Setup, settings: VllmSettings) -> list[str]:
     reasons = [*shape.unmodelled, *fixed_flags.unmodelled]
     if settings.kv_cache_dtype not in _MODELLED_CACHE_DTYPES:
         reasons.append(f"a {settings.kv_cache_dtype} cache")
+    if settings.cpu_offload_gb and online_format(setup, settings.quantization):
+        reasons.append("which weights are offloaded beside --quantization")
+    if falls_back_to_float32(setup):
+        reasons.append("float32, in which vLLM runs this model on a GPU without bfloat16")
     if setup.card and setup.card.mixed:
         reasons.append("GPUs of different sizes")
     if fixed_flags.own_draft_layers and not shape.draft_caches:

@@ -54,6 +54,14 @@ def _bits(method: str, details: Config) -> float | None:
     return 8 if "fp8" in words or "int8" in words else None
 
 
+def _scale_block(details: Config) -> int:
+    groups = details.section("config_groups")
+    schemes = [details, *(groups.section(name).section("weights") for name in groups.values)]
+    blocks = [side for one in schemes for key in ("weight_block_size", "block_structure") for side in one.entries(key)]
+    sizes = [*(one.number("group_size") for one in schemes), *(side for side in blocks if isinstance(side, int))]
+    return max(1, *sizes)
+
+
 class Quantization:
     def __init__(self, stated: Config, text: Config) -> None:
         self.method = str(stated.get("quant_method") or "").lower()
@@ -68,6 +76,7 @@ class Quantization:
             self._read_sizes(details, text)
         sizes = [bits for _, bits in self._targets] + ([self._usual] if self._usual else [])
         self.least_bits = min(filter(None, sizes), default=None)
+        self.scale_block = _scale_block(details)
 
         cache = details.get("kv_cache_scheme", "kv_cache_quant_algo") if self.method else None
         self.fp8_cache = cache.get("num_bits") == 8 if isinstance(cache, dict) else str(cache).upper() == "FP8"

@@ -61,6 +61,7 @@ class Card:
     mixed: bool = False  # the ranks' GPUs differ in size, so these figures describe none of them exactly
     capability: tuple[int, int] | None = None  # CUDA's compute capability
     rocm: bool = False
+    count: int | None = None  # all the GPUs that there are; None for as many as the flags need
 
     @property
     def neighbour_bytes(self) -> int:

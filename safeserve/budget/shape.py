@@ -14,17 +14,32 @@ from safeserve.budget.encoders import Encoder, vision_tower, whisper_encoder
 from safeserve.budget.families import FAMILIES, Family, nearest_family
 from safeserve.budget.feed_forward import active_experts
 from safeserve.budget.lengths import Lengths, read_lengths
-from safeserve.budget.parts import ANY_RANKS, PLAIN_BYTES, Block, Cache, Component, Kind, Matrix, Share, Weights, add_up
+from safeserve.budget.parts import (
+    ANY_RANKS,
+    PLAIN_BYTES,
+    Block,
+    Cache,
+    Component,
+    Kind,
+    Matrix,
+    Share,
+    State,
+    Weights,
+    add_up,
+)
 from safeserve.budget.quantization import PLAIN_BITS, Quantization
 from safeserve.budget.states import mamba
+from safeserve.units import ceil_div, round_up
 
 MOST_LAYERS = 4096
+_VOCABULARY_PADDING = 64
 _GENERATES = "ForCausalLM|ForConditionalGeneration"
 _POOLS = "(?<!LMHead)(?<!GLM)Model|ForMaskedLM|For(Sequence|Token)Classification|ForRewardModel"
 
 
 @dataclass(frozen=True, eq=False)  # A shape is its own key in the caches that keep a search quick.
 class Shape:
+    model_type: str  # of the text model
     layers: int
     mixing_layers: int  # those with attention or a state
     hidden: int
@@ -49,6 +64,7 @@ class Shape:
     stored_in_float32: bool
     quantization: str
     weight_bits: float | None  # the fewest, including scales, when the checkpoint is quantized
+    scale_block: int  # how many weights of a row share a scale. No rank may get part of such a block
     fp8_cache: bool
     unmodelled: tuple[str, ...]
 
@@ -63,8 +79,18 @@ class Shape:
         found = any(share.bits == self.weight_bits for share in self.shares)
         return self.shares if found else self.least_weights
 
+    def undivided_heads(self, ranks: int) -> str | None:
+        """Those for which vLLM rejects this tensor-parallel size. Each KV head may be copied to several ranks."""
+        if self.heads % ranks:
+            return f"{self.heads} attention heads"
+        return f"{self.kv_heads} KV heads" if self.kv_heads % ranks and ranks % self.kv_heads else None
+
     def splits_over(self, ranks: int) -> bool:
-        return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+        """Whether this tensor-parallel size is sure to divide the model. vLLM pads some that it does not."""
+        widths = [ceil_div(width, self.scale_block) for width in (self.mlp, self.expert_mlp)]
+        states = [cache.channels for cache, _ in self.caches if isinstance(cache, State)]
+        sizes = (round_up(self.vocab, _VOCABULARY_PADDING), *widths, *states)
+        return not (self.undivided_heads(ranks) or any(size % ranks for size in sizes))
 
 
 def _layer(family: Family, text: Config, kind: Kind, index: int) -> Block:
@@ -126,9 +152,13 @@ def _plain_name(name: object) -> str:
     return re.sub(r"[_-]|text$", "", str(name).lower())
 
 
+def _model_type(text: Config) -> str:
+    return str(text.get("model_type") or "unnamed").removesuffix("_text")
+
+
 def _identify(config: Config, inner: Config) -> tuple[Family, list[str]]:
     """vLLM picks its class by `architectures`, so that and any wrapper must belong to the `model_type`'s family."""
-    model_type = str(inner.get("model_type") or "unnamed").removesuffix("_text")
+    model_type = _model_type(inner)
     if not (family := FAMILIES.get(model_type)):
         return nearest_family(inner), [f"the {model_type} architecture"]
     known = {_plain_name(name) for name in (model_type, *family.aliases)}
@@ -175,6 +205,7 @@ def read_shape(values: Mapping[str, Any], *, pooling: bool = False) -> Shape | N
     ]
 
     return Shape(
+        model_type=_model_type(text),
         layers=len(layers),
         mixing_layers=sum(kind not in (Kind.MLP, Kind.EXPERTS) for kind in kinds),
         hidden=hidden,
@@ -199,6 +230,7 @@ def read_shape(values: Mapping[str, Any], *, pooling: bool = False) -> Shape | N
         stored_in_float32="float32" in (config.get("torch_dtype", "dtype"), text.get("torch_dtype", "dtype")),
         quantization=quantization.method,
         weight_bits=quantization.least_bits,
+        scale_block=quantization.scale_block,
         fp8_cache=quantization.fp8_cache,
         # Last, when every key that is understood has been read.
         unmodelled=tuple((unmodelled or _not_understood(family, config, text, kinds)) + quantization.unmodelled),

@@ -1,17 +1,21 @@
 """The bytes of weights on one GPU."""
 
+from dataclasses import replace
 from functools import lru_cache
 
-from safeserve.budget.parts import PLAIN_BYTES, Component, Weights
+from safeserve.budget.parts import PLAIN_BYTES, Component, Weights, add_up, size_of
 from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import Shape
+from safeserve.budget.support import OnlineFormat, online_format
 from safeserve.engine.fixed_flags import FixedFlags
 from safeserve.engine.release import Feature
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.units import GIB, ceil_div, round_up
+from safeserve.units import GIB, MIB, ceil_div, round_up
 
 # The share of computed weights that is certain. The rest allows for matrices that vLLM fuses, drops or repacks.
 _CERTAIN_SHARE = 0.97
+# For each layer that vLLM quantizes while loading. Rehearsals have held 0 to 14 MiB more than the matrices take.
+_ONLINE_SLACK_BYTES = 7 * MIB
 
 
 def activation_dtype_bytes(fixed_flags: FixedFlags) -> int:
@@ -70,11 +74,37 @@ def _fullest_rank(
     return total * width, layers * width
 
 
+@lru_cache(maxsize=16)
+def _quantized(model: Model, method: str, online: OnlineFormat) -> Model:
+    parts = (Component.LAYERS, Component.EXPERTS) if online.covers_experts else (Component.LAYERS,)
+    before = model.shape.weights
+    after = add_up(share.with_bits(online.bits) if share.part in parts else share for share in before)
+    shape = replace(model.shape, shares=after, weight_bits=online.bits, quantization=method)
+    # A checkpoint's tensors do not say which of them can be quantized, so they shrink as the config's do.
+    kept = {part: size_of(after, part) / max(1, size_of(before, part)) for part in parts}
+    stored = tuple(one._replace(size_bytes=one.size_bytes * kept.get(one.part, 1)) for one in model.stored or ())
+    return replace(model, shape=shape, stored=stored or None)
+
+
+def _as_loaded(setup: Setup, settings: VllmSettings, model: Model, *, at_least: bool = False) -> tuple[Model, float]:
+    """And the bytes to offload. vLLM leaves on the GPU whatever it quantizes while loading."""
+    if settings.quantization and (online := online_format(setup, settings.quantization)):
+        held = online if at_least else online._replace(bits=online.bits + online.further_bits)
+        return _quantized(model, settings.quantization, held), 0
+    return model, (settings.cpu_offload_gb or 0) * GIB
+
+
+def online_slack_bytes(setup: Setup, settings: VllmSettings) -> int:
+    """A start may hold twice this much, or none of it."""
+    return _ONLINE_SLACK_BYTES * setup.shape.layers if online_format(setup, settings.quantization) else 0
+
+
 def weight_bytes(setup: Setup, settings: VllmSettings, model: Model) -> int:
     """On the fullest GPU."""
+    model, offloaded = _as_loaded(setup, settings, model)
     padding = _expert_padding(setup, model.shape, settings.tensor_parallel)
     total, layers = _fullest_rank(model, setup.fixed_flags, settings.tensor_parallel, settings.text_only, padding)
-    return int(total - min(layers, (settings.cpu_offload_gb or 0) * GIB))
+    return int(total - min(layers, offloaded) + online_slack_bytes(setup, settings))
 
 
 @lru_cache(maxsize=64)
@@ -93,7 +123,8 @@ def _emptiest_rank(model: Model, fixed_flags: FixedFlags, tensor: int) -> tuple[
 
 def certain_weight_bytes(setup: Setup, settings: VllmSettings, model: Model) -> float:
     """What every GPU holds at least, if the model is as its description says."""
+    model, offloaded = _as_loaded(setup, settings, model, at_least=True)
     layers, ends = _emptiest_rank(model, setup.fixed_flags, settings.tensor_parallel)
     # vLLM stops offloading after the layer that reaches the limit.
-    offloaded = settings.cpu_offload_gb * GIB + layers / model.shape.layers if settings.cpu_offload_gb else 0
+    offloaded += layers / model.shape.layers if offloaded else 0
     return (max(0, layers - offloaded) + ends) * _CERTAIN_SHARE

@@ -58,7 +58,7 @@ def with_command(words: Sequence[str]) -> list[str]:
         return [first]
     if first in COMMANDS and first not in _YIELD_TO_A_MODEL:
         return list(words)
-    if first.startswith("-") or "/" in first or _is_model_on_disk(first):
+    if first.startswith("-") or "/" in first or _is_model_on_disk(first) or list(words[:2]) == ["vllm", "serve"]:
         return ["serve", *words]
     if first in COMMANDS:
         return list(words)

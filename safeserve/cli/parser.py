@@ -109,7 +109,7 @@ def _add_plan(root: Parser) -> None:
         ],
         "%(prog)s MODEL [vLLM flags] [options] [+ MODEL [vLLM flags]]...",
     )
-    gpu = "plan for this GPU, and not this machine's; repeat it to compare GPUs. `any` tries all, `list` names them"
+    gpu = "plan for this GPU, such as L4 or 2xA100; repeat it to compare GPUs. `any` tries all, `list` names them"
     plan.add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=gpu)
     _add_rehearse(plan, "start the installed vLLM on that GPU, emulated, and put load on it; needs no GPU or weights")
     plan.add("--vllm-version", metavar="X", help="plan for this release, and not the installed one")

@@ -11,24 +11,25 @@ from typing import TYPE_CHECKING, get_args
 from safeserve.budget.cards import CATALOGUE, SOLD_AS, sized_card
 from safeserve.budget.setup import Card
 from safeserve.cli.plain import print_json, print_lines, warn
-from safeserve.cli.planned_server import PlannedServer
+from safeserve.cli.planned_server import REJECTED, PlannedServer
 from safeserve.cli.rehearse import rehearse, the_one_card
-from safeserve.emulator import EmulatorError, UnexplainedFailure
+from safeserve.emulator import EmulatorError, Rejected, UnexplainedFailure
 from safeserve.engine.fixed_flags import DEFAULT_PORT, read_address
 from safeserve.engine.release import Release
+from safeserve.engine.retired_flags import in_todays_spelling
 from safeserve.errors import NEEDS_LINUX, Exit, SafeserveError, UsageError
 from safeserve.planning.launched import as_measured, as_rehearsed
-from safeserve.planning.layouts import layouts, with_more_cards
+from safeserve.planning.layouts import layouts
 from safeserve.planning.sharing import Tenant, plan_together
 from safeserve.planning.verdict import Verdict, make_plan
-from safeserve.preflight.checks import Check, dtype_checks
+from safeserve.preflight.checks import Check, count_checks, dtype_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import find_release, find_vllm
 from safeserve.profiles.measurements import MeasurementFile
 from safeserve.profiles.store import Store
 from safeserve.report.style import table
 from safeserve.run.invocation import read_invocation
-from safeserve.safe_options import SafeOptions, read_safe_options, safe_words
+from safeserve.safe_options import SafeOptions, read_safe_options, safe_words, typed_options
 from safeserve.units import size
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _cards(options: Namespace) -> list[Card]:
 
 def _list_cards(options: Namespace) -> int:
     if options.json:
-        print_json({"gpus": [known._asdict() for known in CATALOGUE]})
+        print_json({"gpus": [{k: v for k, v in known._asdict().items() if k != "quantity"} for known in CATALOGUE]})
     else:
         rows = []
         for known in CATALOGUE:
@@ -80,7 +81,9 @@ def _planned(words: list[str], options: Namespace, cards: Sequence[Card]) -> Pla
     """On the last of the GPUs."""
     safe_options, rest = read_safe_options(words)
     card = cards[-1] if cards else None
-    invocation = read_invocation(rest, safe_options, _release(options.vllm_version, safe_options), warn)
+    invocation = read_invocation(
+        rest, safe_options, _release(options.vllm_version, safe_options), warn, options=typed_options(words)
+    )
     if not invocation.command.model:
         raise UsageError(_NO_MODEL)
     machine = Machine.take(invocation.command, invocation.typed, invocation.environ, use_hub=True, card=card)
@@ -90,7 +93,7 @@ def _planned(words: list[str], options: Namespace, cards: Sequence[Card]) -> Pla
     plan = make_plan(machine.setup, invocation.typed, safe_options.policy, earlier)
     if not machine.setup.card:
         plan = replace(plan, reason=_NO_GPU, can_rehearsal_tell=False)
-    return PlannedServer(invocation, safe_options, machine, plan)
+    return PlannedServer(invocation, safe_options, machine, plan, earlier=earlier)
 
 
 def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Card]) -> PlannedServer:
@@ -104,9 +107,13 @@ def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Car
             server = replace(server, machine=machine, plan=make_plan(machine.setup, typed, policy))
         missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
         named = {sized_card(name, None).name for name in options.gpus if name != _ANY}
+        if in_todays_spelling(server.invocation.command, {})[
+            1
+        ]:  # Then the next command is this comparison, in today's spelling.
+            again = ("plan", *(f"--gpu={name}" for name in options.gpus))
+            again += (f"--vllm-version={options.vllm_version}",) if options.vllm_version else ()
+            server = replace(server, invocation=replace(server.invocation, own_words=again))
         return replace(server, layouts=found, without_layout=missing, named_cards=named)
-    if policy.concurrency and typed.fixed_length and server.plan.served_length != typed.fixed_length:
-        return replace(server, better_layout=with_more_cards(setup, typed, policy))
     return server
 
 
@@ -165,7 +172,9 @@ def _measure(words: list[str], options: Namespace) -> int:
             raise UsageError("name a model first, as in `safeserve plan Qwen/Qwen3-8B --measure`")
         launched = measure(session)
         plan = as_measured(session.machine.setup, session.typed, session.safe_options.policy, launched)
-        measured.append(PlannedServer(session.invocation, session.safe_options, session.machine, plan))
+        measured.append(
+            PlannedServer(session.invocation, session.safe_options, session.machine, plan, earlier=launched.attempts)
+        )
 
     supervise("measure", words, options.signals, job)
     return _report(measured, options, _MEASURED)
@@ -183,13 +192,20 @@ def _rehearse(words: list[str], options: Namespace) -> int:
         launched = rehearse_search(session)
         plan = as_rehearsed(session.machine.setup, session.typed, session.safe_options.policy, launched)
         missed = [Check("load", "warning", f"not exercised: {load}") for load in launched.not_exercised]
-        return PlannedServer(session.invocation, session.safe_options, session.machine, plan, checks=missed)
+        return PlannedServer(
+            session.invocation, session.safe_options, session.machine, plan, earlier=launched.attempts, checks=missed
+        )
 
+    if any(check.level == "error" for check in count_checks(estimated.machine.setup, estimated.invocation.typed)):
+        return _report([estimated], options)
     try:
         wanted, installed = estimated.machine.setup.release, _release(None, estimated.safe_options)
         if installed.version and wanted.number != installed.number:
             raise EmulatorError(f"a rehearsal runs the installed vLLM, which is {installed} and not {wanted}")
         return _report([rehearse(words, options.signals, card, job, needs_all_of_it=False)], options, _REHEARSED)
+    except Rejected as error:
+        rejected = [Check(REJECTED, "error", str(error))]
+        return _report([replace(estimated, plan=replace(estimated.plan, rehearsed=True), checks=rejected)], options)
     except EmulatorError as error:
         plan = estimated.plan.unrehearsed(may_be_real=isinstance(error, UnexplainedFailure))
         return _report([replace(estimated, plan=plan, checks=[Check("rehearsal", "warning", str(error))])], options)
@@ -197,6 +213,7 @@ def _rehearse(words: list[str], options: Namespace) -> int:
 
 def _report(servers: list[PlannedServer], options: Namespace, note: str = "") -> int:
     servers = [server.checked() for server in servers]
+    servers = [servers[0].advised()] if len(servers) == 1 else servers
     worst = max(servers, key=lambda server: get_args(Verdict).index(server.plan.verdict))
     if not options.json:
         from safeserve.cli.plan_view import show_plan

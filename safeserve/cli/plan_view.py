@@ -1,6 +1,5 @@
 """A plan, for reading."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -8,14 +7,13 @@ from rich.console import Console
 from rich.text import Text
 
 from safeserve.budget.estimate import Budget
-from safeserve.cli.planned_server import PlannedServer
+from safeserve.cli.planned_server import REJECTED, PlannedServer
 from safeserve.engine import shell
 from safeserve.engine.secrets import without_credentials
 from safeserve.engine.vllm_settings import AUTO
 from safeserve.planning.layouts import Layout
 from safeserve.planning.verdict import Plan
 from safeserve.preflight.checks import Check
-from safeserve.remedies.setting_table import FP8_TRADE_OFF
 from safeserve.report.style import table
 from safeserve.units import size
 
@@ -69,58 +67,55 @@ def _checks(checks: Sequence[Check]) -> Iterator[Text]:
         yield Text.assemble((f"{check.level}: ", "red" if check.level == "error" else "yellow"), str(check))
 
 
-def _ways_out(server: PlannedServer, heading: str) -> Iterator[Text]:
-    yield Text(heading, "bold")
-    for way in server.plan.ways_out:
-        yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
-
-
-def _verdict(server: PlannedServer) -> Iterator[Text]:
+def _verdict(server: PlannedServer) -> Text:
     plan = server.plan
     title, colour = _VERDICTS[plan.verdict]
     title = "Cannot start" if any(check.level == "error" for check in server.checks) else title
-    yield Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason}.")
-    yield from (Text(f"  {change}") for change in plan.changes)
-    if plan.settings.max_model_len == AUTO and plan.served_length:
-        yield Text(f"  With `auto`, expect a context of about {plan.served_length:,} tokens.")
-    if plan.can_rehearsal_tell and plan.verdict == "uncertain":
-        gpu = "" if server.machine.is_elsewhere else "--measure, or add --gpu NAME "
-        yield Text(f"  To find out in a few minutes, add {gpu}--rehearse, which runs your vLLM on an emulated GPU.")
+    if plan.verdict == "fits_with_changes":
+        title = "Does not fit as given, but fits with changes"
+    return Text.assemble((f"{title}: ", f"bold {colour}"), f"{plan.reason.removesuffix('.')}.")
+
+
+def _budget(server: PlannedServer) -> Iterator[Text]:
+    plan, machine, settings = server.plan, server.machine, server.invocation.typed
+    setup, model, policy = machine.setup, without_credentials(machine.command.model or ""), server.safe_options.policy
+    if card := setup.card:
+        cards = f"{setup.ranks(settings):,} x {'emulated ' * plan.rehearsed}{card.name} ({size(card.total_bytes)})"
+        yield Text(f"\n{model} on {cards}, vLLM {setup.release}", "bold")
+    if not plan.budget or any(check.name == REJECTED for check in server.checks):
+        return
+    start = "the rehearsal" if plan.rehearsed else "a start on this machine"
+    yield from _bar(plan.budget, start if plan.measured else machine.files.source)
+    yield from _capacity(plan, setup.fixed_flags.data_parallel)
+    if policy.concurrency or policy.typical_len:
+        typical = policy.workload(setup).length_within(plan.length or 0)
+        wanted = f"; you asked for {policy.concurrency:,}" if policy.concurrency else ""
+        yield Text(f"\n  In all, {plan.typical_concurrency or 0:.1f} requests of {typical:,} tokens fit{wanted}.")
 
 
 def _lines(server: PlannedServer) -> Iterator[Text]:
-    plan, machine, settings = server.plan, server.machine, server.invocation.typed
-    setup, model = machine.setup, without_credentials(machine.command.model or "")
-    policy = server.safe_options.policy
-    if better := server.better_layout:
-        both = f"the {better.length:,}-token context and {policy.concurrency:,} requests at once"
-        yield Text(f"It takes {better.count} x {better.card.name} to keep both {both}:", "bold")
-        yield Text(f"  {server.command_for(better)}\n")
-    # Whoever typed a context wants to hear first how to keep it, and only then what is left without it.
-    leads_with_ways = plan.ways_out and (plan.served_length or math.inf) < (settings.fixed_length or 0)
-    if leads_with_ways:
-        yield from _ways_out(server, f"To keep the context of {settings.fixed_length:,} tokens, it takes one of these:")
-        yield Text(f"\nWithout any of them, it falls to {plan.served_length:,} tokens.\n")
-    if card := setup.card:
-        cards = f"{setup.ranks(settings):,} x {'emulated ' * plan.rehearsed}{card.name} ({size(card.total_bytes)})"
-        yield Text(f"{model} on {cards}, vLLM {setup.release}, {setup.sizing(settings).value} sizing\n", "bold")
-    if plan.budget:
-        start = "the rehearsal" if plan.rehearsed else "a start on this machine"
-        yield from _bar(plan.budget, start if plan.measured else machine.files.source)
-        yield from _capacity(plan, setup.fixed_flags.data_parallel)
-        if policy.concurrency or policy.typical_len:
-            typical = policy.workload(setup).length_within(plan.length or 0)
-            wanted = f"; you asked for {policy.concurrency:,}" if policy.concurrency else ""
-            yield Text(f"\n  In all, {plan.typical_concurrency or 0:.1f} requests of {typical:,} tokens fit{wanted}.")
-        yield Text()
-    yield from _verdict(server)
-    if plan.ways_out and not leads_with_ways:
-        goals = {"weights": "the weights fit", "cache": "the cache large enough", None: "it fit"}
-        yield from _ways_out(server, f"\nWhat would make {goals[plan.short_of]}:")
-    mentioned = any("--kv-cache-dtype" in way.flags for way in plan.ways_out)
-    if plan.longest and setup.shape.caches and server.command and not (plan.settings.kv_cache_dtype or mentioned):
-        yield Text(f"\nFor more requests, you could add --kv-cache-dtype fp8, which {FP8_TRADE_OFF}.")
-    yield from _checks(server.checks)
+    plan = server.plan
+    yield _verdict(server)
+    # Changes that are themselves a close call are not worth reading beside a command that fits.
+    if not server.advice.commands or any(str(one.plain) == server.command for one in server.advice.commands):
+        yield from (Text(f"  {change}") for change in plan.changes)
+        if plan.settings.max_model_len == AUTO and plan.served_length:
+            yield Text(f"  With `auto`, expect a context of about {plan.served_length:,} tokens.")
+    if plan.can_rehearsal_tell and plan.verdict == "uncertain":
+        gpu = "" if server.machine.is_elsewhere else "--measure, or add --gpu NAME "
+        yield Text(f"  To find out in a few minutes, add {gpu}--rehearse, which runs your vLLM on an emulated GPU.")
+    yield from _budget(server)
+    if plan.ways_out:
+        yield Text("\nWhat would make it fit:", "bold")
+    for way in plan.ways_out:
+        yield Text(f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else ""))
+    superseded = ("uncertain", "length") if server.advice.commands else ("uncertain",)
+    yield from _checks([check for check in server.checks if str(check) != plan.reason and check.name not in superseded])
+
+
+def _what_to_type(server: PlannedServer) -> Iterator[Text]:
+    lines = list(server.advice.lines()) or filter(None, [server.command])
+    yield from (Text(server.invocation.scrubber(line)) for line in lines)
 
 
 def _layout_row(layout: Layout) -> tuple[str, ...]:
@@ -134,6 +129,8 @@ def _layout_table(server: PlannedServer, layouts: Sequence[Layout]) -> Iterator[
     if not layouts:
         yield Text("No layout of these GPUs is known to meet the request. On the last of them:\n", "bold")
         yield from _lines(server)
+        yield Text()
+        yield from _what_to_type(server)
         return
     shown = [one for one in layouts if one.is_practical or one.card.name in server.named_cards] or layouts
     if len(shown) > _MOST_ROWS:
@@ -165,7 +162,7 @@ def _all_lines(servers: Sequence[PlannedServer], note: str) -> Iterator[Text]:
         yield Text()
     if note and any(server.command or server.plan.measured for server in servers):
         yield Text(f"{note}\n")
-    yield from (Text(command) for server in servers if (command := server.command))
+    yield from (line for server in servers for line in _what_to_type(server))
 
 
 def show_plan(servers: Sequence[PlannedServer], note: str = "") -> None:

@@ -1,22 +1,29 @@
 """One server of a plan: its command, its machine, the checks and the verdict."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, cast
 
 from safeserve.budget.estimate import Budget
+from safeserve.budget.support import rejection
 from safeserve.engine.command import Command
-from safeserve.engine.fixed_flags import read_address
-from safeserve.engine.flags import is_missing, likely_meant
+from safeserve.engine.fixed_flags import parallel_changes, read_address
+from safeserve.engine.flags import is_missing, is_retired, likely_meant
+from safeserve.engine.retired_flags import has_old_media_limit
 from safeserve.engine.vllm_settings import VllmSettings, changed_words
-from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import bound_typed
 from safeserve.planning.layouts import Layout
+from safeserve.planning.offers import Offer
 from safeserve.planning.verdict import Plan
-from safeserve.preflight.checks import Check, command_checks, port_checks
+from safeserve.preflight.checks import FOR_A_FLAG, REJECTED_BY_VLLM, Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
+from safeserve.remedies.types import Attempt
+from safeserve.run.advised import Advice
 from safeserve.run.invocation import Invocation, Printed
+from safeserve.run.next_command import Adviser
 from safeserve.safe_options import SafeOptions
+
+REJECTED = "rejected"  # the name of a check for which vLLM refuses the command, whatever the memory
 
 
 def _mistakes(command: Command) -> Iterator[Check]:
@@ -25,9 +32,14 @@ def _mistakes(command: Command) -> Iterator[Check]:
     # A typo has its own check.
     for entry in (one for one in command.entries if one.flag and not likely_meant(one.name, release)):
         if missing := is_missing(entry.name, release):
-            yield Check("flag", "warning", f"--{entry.name} is not a flag of vLLM {release}")
+            # A plugin may add a flag that vLLM never had.
+            is_certain = is_retired(entry.name) or entry.known
+            message = f"--{entry.name} is not a flag of vLLM {release}"
+            yield Check(REJECTED, "error", message) if is_certain else Check("flag", "warning", message)
         elif missing is None:
             yield Check("flag", "warning", f"--{entry.name} is not known to this safeserve; vLLM {release} may have it")
+    if has_old_media_limit(command):
+        yield Check(REJECTED, "error", f"vLLM {release} takes --limit-mm-per-prompt only as JSON")
     for entry in [entry for entry in command.typed if not entry.flag and entry.words != ("--",)][1:]:
         message = f"vLLM serves one model, and would reject the further word {entry.words[0]!r}"
         yield Check("model", "warning", message, "To plan two servers, put + between them.")
@@ -45,7 +57,8 @@ class PlannedServer:
     layouts: Sequence[Layout] | None = None  # with several GPUs to choose from
     without_layout: Sequence[str] = ()  # the GPUs that were named, and have none
     named_cards: Collection[str] = ()  # Their layouts are shown even where nobody would build them.
-    better_layout: Layout | None = None  # more of this GPU, where the context and the workload do not both fit
+    earlier: Sequence[Attempt] = ()  # the launches that the plan rests on
+    advice: Advice = field(default_factory=Advice)
     checks: Sequence[Check] = ()  # only those of a rehearsal, until `checked` has run the others
 
     @property
@@ -66,6 +79,8 @@ class PlannedServer:
             *(Check("limit", "warning", text) for text in self._unmet_limits()),
             *_mistakes(invocation.command),
         ]
+        if self.plan.verdict == "does_not_fit" and self.plan.reason == rejection(machine.setup, invocation.typed):
+            checks.append(Check(REJECTED, "error", self.plan.reason))
         typical, length = self.safe_options.typical_len or 0, machine.setup.limits(invocation.typed).length
         if length and typical > length:
             message = f"--safe-typical-len {typical} is above the context of {length}"
@@ -88,10 +103,28 @@ class PlannedServer:
             checks = [one for one in checks if one.name not in ("uncertain", "model")]
         if not (error := next((check for check in checks if check.level == "error"), None)):
             return replace(self, checks=checks)
-        refused = self.plan.refused(error.message)
         # The layouts have other GPUs and parallel sizes, so only an error about those leaves them standing.
-        layouts = self.layouts if error.name in ("dtype", "heads", "gpus") else None
-        return replace(self, checks=checks, plan=refused, layouts=layouts, better_layout=None)
+        is_for_the_gpu = error.name in ("dtype", "heads", "gpus") or error.message == self.plan.reason
+        checks = [
+            replace(one, name=REJECTED) if one.level == "error" and one.name in REJECTED_BY_VLLM else one
+            for one in checks
+        ]
+        layouts = self.layouts if is_for_the_gpu else None
+        return replace(self, checks=checks, plan=self.plan.refused(error.message), layouts=layouts)
+
+    def advised(self) -> "PlannedServer":
+        """With what to type, unless that is the command as given, or an error is about more than its flags."""
+        plan, errors = self.plan, {check.name for check in self.checks if check.level == "error"}
+        if plan.verdict == "fits" or self.layouts or not errors <= {REJECTED, *FOR_A_FLAG}:
+            return self
+        adviser = Adviser(self.machine, self.invocation, self.safe_options.policy, self.earlier)
+        if plan.rehearsed and REJECTED in errors and not adviser.corrected().corrections:
+            return self  # Whatever vLLM has refused would still be there.
+        is_remedied = plan.verdict == "fits_with_changes" and plan.served_length
+        known = Offer(adviser.asked, plan.settings, plan.served_length or 0, False) if is_remedied else None
+        advice = (adviser.respelled() if self.invocation.own_words else None) or adviser.advice(known)
+        is_as_given = advice.next == self.invocation.printed_again(self.invocation.typed).argv
+        return self if is_as_given else replace(self, advice=advice)
 
     def _spelled(self, printed: Printed) -> dict[str, Any]:
         scrub = self.invocation.scrubber
@@ -112,12 +145,7 @@ class PlannedServer:
         return cast(str | None, self._own_command["command"])
 
     def _parallel_words(self, layout: Layout) -> list[str]:
-        old, new = self.machine.setup.fixed_flags, layout.setup.fixed_flags
-        sizes = {
-            "pipeline-parallel-size": (old.pipeline_parallel, new.pipeline_parallel),
-            "data-parallel-size": (old.data_parallel, new.data_parallel),
-        }
-        changes = {flag: str(after) for flag, (before, after) in sizes.items() if after != before}
+        changes = parallel_changes(self.machine.setup.fixed_flags, layout.setup.fixed_flags)
         return Command.parse([], self.machine.setup.release).changed(changes).words
 
     def flags_for(self, layout: Layout) -> list[str]:
@@ -141,11 +169,25 @@ class PlannedServer:
             **self._spelled(self._printed_for(layout)),
         }
 
+    def _alternatives(self) -> Iterator[dict[str, Any]]:
+        def one(text: str, flags: Sequence[str], plain: Printed | None, verdict: str | None, length: int | None) -> Any:
+            argv = self._spelled(plain)["argv"] if plain else None
+            return {"text": text, "flags": flags, "argv": argv, "verdict": verdict, "max_model_len": length}
+
+        for way in (way for way in (*self.advice.commands, self.advice.elsewhere) if way and not way.is_remedy):
+            yield one(way.text, way.flags, way.plain, "uncertain" if way.is_guess else "fits", way.length)
+        yield from (one(way.text, way.flags, None, None, None) for way in self.plan.ways_out)
+
+    @property
+    def _for_the_next_command(self) -> dict[str, Any]:
+        """A program that runs it without the key would start an open server."""
+        if self.command or not self.advice.commands:
+            return {}
+        spelled = self._spelled(self.advice.commands[0].with_safeserve)
+        return {key: spelled[key] for key in ("variables", "secrets")}
+
     def as_json(self) -> dict[str, Any]:
-        plan, ways_out = self.plan, list(self.plan.ways_out)
-        if better := self.better_layout:
-            text = f"{better.count} x {better.card.name} keep both the context and the workload"
-            ways_out.insert(0, Suggestion(text, tuple(self.flags_for(better))))
+        plan = self.plan
         options = {} if self.layouts is None else {"options": [self._layout_as_json(one) for one in self.layouts]}
         return {
             "verdict": plan.verdict,
@@ -160,8 +202,10 @@ class PlannedServer:
             "shortfall_bytes": plan.shortfall_bytes,
             "short_of": plan.short_of,
             "changes": [asdict(change) for change in plan.changes],
-            "alternatives": [asdict(way) for way in ways_out],
+            "alternatives": list(self._alternatives()),
+            "next": self.advice.next and list(map(self.invocation.scrubber, self.advice.next)),
             "checks": [asdict(check) for check in self.checks],
             **self._own_command,
+            **self._for_the_next_command,
             **options,
         }

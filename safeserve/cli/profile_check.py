@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
-from safeserve.budget.cards import KnownCard, find_card, sized_card
+from safeserve.budget.cards import KnownCard, sized_card
 from safeserve.budget.policy import Policy
 from safeserve.cli.rehearse import rehearse
-from safeserve.emulator import EmulatorError
+from safeserve.emulator import EmulatorError, Rejected
 from safeserve.engine.command import Command
 from safeserve.engine.flags import is_missing, likely_meant
 from safeserve.engine.release import Release
@@ -56,7 +56,7 @@ def _card(profile: Profile, target: Target) -> KnownCard | None:
     recorded = next(iter(profile.record.fingerprint.gpus), None) if profile.record else None
     is_recorded_name = recorded is not None and name.casefold() == recorded.name.casefold()
     try:
-        known = find_card(name)
+        known = sized_card(name, None)
     except UsageError as error:
         if not is_recorded_name:
             made_for = f" The profile was made for {recorded.name!r}." if recorded else ""
@@ -169,6 +169,8 @@ def rehearse_profile(
 
     try:
         return rehearse([*words, "--safe-profile", str(profile.path)], signals, card, job)
+    except Rejected as error:
+        return Findings([str(error)], rehearsed=True)
     except EmulatorError as error:
         found = Findings([f"not checked, since it could not be rehearsed: {error}"], [str(error)])
     machine, settings = _machine(profile, target, _release(profile, target, safe_options, store, Findings()))

@@ -36,7 +36,12 @@ def supervise(
     except Exception as cause:
         error = cause if isinstance(cause, SafeserveError) else SafeserveError(fault_in_words(cause))
         text, ways_out = str(error), list(map(vars, error.ways_out))
-        console.tell(GaveUpEvent(text=text, exit_code=int(error.code), message=text, ways_out=ways_out), Tone.BAD)
+        command = error.next_command
+        event = GaveUpEvent(
+            text=text, exit_code=int(error.code), message=text, ways_out=ways_out,
+            next=command.argv if command else None, secrets=command.secrets if command else [],
+        )  # fmt: skip
+        console.tell(event, Tone.BAD)
         raise Reported(error.code) from None
     finally:
         console.close(lambda: bool(signals.stopped_by))

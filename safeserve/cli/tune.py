@@ -4,12 +4,13 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from safeserve.budget.cards import sized_card
 from safeserve.cli.rehearse import rehearse, the_one_card
 from safeserve.cli.supervised import supervise
-from safeserve.emulator import EmulatorError
+from safeserve.emulator import EmulatorError, Rejected
 from safeserve.errors import Exit, SafeserveError, UsageError
 from safeserve.planning.judge import EMULATOR_ERROR_BYTES
 from safeserve.run.session import Session
@@ -36,6 +37,8 @@ def _rehearse(arguments: Namespace, job: Callable[[Session], None]) -> int:
         raise UsageError("a rehearsed profile is not kept in the store: name a file for it with --output")
     try:
         rehearse(arguments.rest, arguments.signals, card, job, margin_bytes=_REHEARSAL_MARGIN_BYTES)
+    except Rejected as error:
+        raise SafeserveError(f"{error}\nNo profile was written.", Exit.REFUSED) from None
     except EmulatorError as error:
         estimate = f"No profile was written. `safeserve plan` with --gpu {card.name!r} gives an estimate."
         raise SafeserveError(f"not rehearsed: {error}\n{estimate}", Exit.REFUSED) from None
@@ -48,6 +51,10 @@ def run(arguments: Namespace) -> int:
     output = _output(arguments.output) if arguments.output else None
 
     def job(session: Session) -> None:
+        own = ["tune", *(["--output", str(output)] if output else [])]
+        if arguments.rehearse:
+            own += ["--rehearse", "--gpu", *arguments.gpus, *(["--vram", arguments.vram] if arguments.vram else [])]
+        session.invocation = replace(session.invocation, own_words=tuple(own))
         tune(session, output)
 
     if arguments.rehearse:

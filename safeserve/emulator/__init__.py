@@ -9,3 +9,7 @@ class EmulatorError(SafeserveError):
 
 class UnexplainedFailure(EmulatorError):
     """vLLM failed on an emulated GPU, though not for its memory. On the real GPU it may fail in the same way."""
+
+
+class Rejected(EmulatorError):
+    """vLLM has refused the command by a check of its own, as it will on the real GPU."""

@@ -3,11 +3,9 @@
 import re
 from pathlib import Path
 
-import psutil
-
 from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
-from safeserve.emulator import EmulatorError, UnexplainedFailure
+from safeserve.emulator import EmulatorError, Rejected, UnexplainedFailure
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import read_address
 from safeserve.engine.release import NEWEST_KNOWN, Release
@@ -27,6 +25,16 @@ _KERNELS = {
     r"/flashinfer/\S+\.py(.*\n){1,8}.*Error: 'NoneType'": f"FlashInfer's C++ sizes its memory. {_OTHER_KERNELS}",
     r"/humming/\S+\.py(.*\n){1,8}.*Error: ": f"Humming repacks weights by values that it computes. {_OTHER_KERNELS}",
 }
+# vLLM's checks of its arguments, configuration and backends go by the GPU's name and compute capability alone.
+_REFUSED_ARGUMENTS = re.compile(r"\bvllm( serve)?: error: |ValidationError: ")
+_RAISED_BY_A_CHECK = re.compile(
+    r"/vllm/(config|engine/arg_utils|platforms|v1/attention|distributed/utils|model_executor/kernels"
+    r'|model_executor/layers/(quantization|fused_moe/oracle))\S*\.py", line.*\n'
+    r".* (raise|assert) .*\n(.*\n){0,6}?.*\b(Value|NotImplemented|Assertion)Error\b"
+)
+# What may come of the dummy weights, of the stand-in tokenizer, or of being offline.
+_FROM_THE_REHEARSAL = re.compile(r"be inspected|dummy|tokenizer|offline|repository|trust_remote_code", re.IGNORECASE)
+_PYDANTICS_OWN = re.compile(r"^\S*ValidationError: .*? error, |\s*\[type=.*")
 
 
 def environment_of(program: Program) -> Path:
@@ -57,15 +65,10 @@ def require_rehearsable(command: Command, setup: Setup, files: ModelFiles) -> No
         raise EmulatorError("vLLM finds GPTQ's quantized layers in the checkpoint's headers, which the folder lacks")
 
 
-def _available_ram_bytes() -> int:
-    use, available = host.memory_use(), int(psutil.virtual_memory().available)
-    return min(available, use.limit_bytes - use.held_bytes) if use else available
-
-
 def ram_limit_bytes(ranks: int) -> int:
     """For the guard. Raises EmulatorError if not even the usual amount is available."""
     # One rank runs inside the engine. Several have a process each, besides the engine and the API server.
-    needed, available = _RAM_FOR_A_PROCESS * (2 if ranks == 1 else 2 + ranks), _available_ram_bytes()
+    needed, available = _RAM_FOR_A_PROCESS * (2 if ranks == 1 else 2 + ranks), host.available_memory_bytes()
     if needed > available:
         needs = f"a rehearsal of {counted(ranks, 'rank')} takes about {size(needed)} of RAM"
         raise EmulatorError(f"{needs}, and this machine has {size(available)} available")
@@ -81,6 +84,13 @@ def known_limit(found: Diagnosis, log: str) -> str | None:
             if re.search(pattern, log):
                 return f"the emulator cannot run a kernel that vLLM chose: {why}"
     return None
+
+
+def rejection_in(found: Diagnosis, release: Release, log: str) -> Rejected | None:
+    is_a_check = _REFUSED_ARGUMENTS.search(found.cause) or _RAISED_BY_A_CHECK.search(log)
+    if not is_a_check or _FROM_THE_REHEARSAL.search(found.cause):
+        return None
+    return Rejected(f"vLLM {release} rejects this command: {_PYDANTICS_OWN.sub('', found.cause)}")
 
 
 def unexplained(found: Diagnosis, release: Release) -> UnexplainedFailure:

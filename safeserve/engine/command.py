@@ -223,6 +223,11 @@ class Command:
             self, typed=tuple(entry for entry in ([model] if model else []) + kept if entry.words != ("--",))
         )
 
+    def unset(self, name: str, default: str) -> "Command":
+        """A flag in the --config file can only be overridden."""
+        in_file = any(entry.name == name for entry in self.from_file)
+        return self.changed({name: default}) if in_file else self.without([name])
+
     def changed(self, changes: Mapping[str, Value]) -> "Command":
         if not changes:
             return self

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from safeserve.engine.command import Command
+from safeserve.engine.command import Command, Value
 from safeserve.engine.flags import human_int
 from safeserve.engine.memory_inputs import unmodelled_inputs
 from safeserve.engine.release import Feature
@@ -52,6 +52,7 @@ class FixedFlags:
     least_draft_tokens: int = field(default=1, repr=False)
     aot_compile: bool = field(default=True, repr=False)
     flashinfer_sampler: bool = field(default=True, repr=False)  # where the GPU has it
+    takes_whole_videos: bool = field(default=True, repr=False)  # one a prompt, profiled at its full size
 
 
 # Speculation that looks tokens up, and loads no weights.
@@ -100,6 +101,7 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
     drafting = speculation(command)
     looks_up = any(drafting.get(key) in _LOOKUP_METHODS for key in ("method", "model"))
     level = first_integer(command.text("optimization-level"))
+    video_limit = command.mapping("limit-mm-per-prompt").get("video", 1)
     offloading = bool(command.given("kv-transfer-config") or command.given("kv-offloading-size"))
     return FixedFlags(
         pipeline_parallel=count("pipeline-parallel-size"),
@@ -138,9 +140,18 @@ def read_fixed_flags(command: Command, environ: Mapping[str, str]) -> FixedFlags
         weights_held_elsewhere=command.text("load-format") == "ipc_cache",
         expert_parallel=bool(command.switch("enable-expert-parallel")),
         own_draft_layers=bool(drafting) and not (looks_up or draft_model(command)),
+        takes_whole_videos=video_limit == 1,
         aot_compile=_compiles_ahead_of_time(environ),
         flashinfer_sampler=first_integer(environ.get("VLLM_USE_FLASHINFER_SAMPLER")) != 0,
     )
+
+
+def parallel_changes(old: FixedFlags, new: FixedFlags) -> dict[str, Value]:
+    sizes = {
+        "pipeline-parallel-size": (old.pipeline_parallel, new.pipeline_parallel),
+        "data-parallel-size": (old.data_parallel, new.data_parallel),
+    }
+    return {flag: str(after) for flag, (before, after) in sizes.items() if after != before}
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,19 @@ def _table() -> dict[str, Flag]:
 CURRENT = _table()
 # The table has every flag of the releases from this one on.
 _OLDEST_LISTED = (0, 35)
-# Only releases before that have these, and safeserve reads them.
+# Flags of older releases that published commands still have, by a release that is known to lack them.
+RETIRED_BY: dict[tuple[int, ...], str] = {
+    (0, 21): """cuda-graph-sizes device disable-async-output-proc disable-frontend-multiprocessing
+        disable-mm-preprocessor-cache enable-reasoning guided-decoding-backend max-seq-len-to-capture
+        ngram-prompt-lookup-max ngram-prompt-lookup-min num-scheduler-steps num-speculative-tokens
+        override-pooler-config preemption-mode rope-scaling rope-theta speculative-draft-tensor-parallel-size
+        speculative-model swap-space task tokenizer-pool-size use-v2-block-manager""",
+    (0, 30): "calculate-kv-scales max-long-partial-prefills max-num-partial-prefills",
+    _OLDEST_LISTED: "disable-cascade-attn mamba-cache-mode",
+}
+_LACKING_FROM = {name: number for number, names in RETIRED_BY.items() for name in names.split()}
+_LACKING_FROM |= {name: Release.parse(version).number for name, version in flag_names.REMOVED.items()}
+# safeserve reads these.
 _RETIRED_NAMES = "cuda-graph-sizes device mamba-cache-mode max-seq-len-to-capture rope-scaling swap-space task"
 _RETIRED = {f"--{name}": Flag(name, name, 1) for name in _RETIRED_NAMES.split()}
 _RETIRED["--cuda-graph-sizes"] = Flag("cuda-graph-sizes", "cuda-graph-sizes", None)
@@ -55,22 +67,24 @@ def resolve(option: str, release: Release) -> Flag | None:
     return matches.pop() if len(matches) == 1 else None
 
 
+def is_retired(name: str) -> bool:
+    return name in _LACKING_FROM
+
+
 def is_missing(name: str, release: Release) -> bool | None:
     """Whether vLLM rejects the flag of this name. None where the table cannot tell, as for a newer release."""
     if added := flag_names.ADDED.get(name):
         return release.number < Release.parse(added).number
     if f"--{name}" in CURRENT:
         return False
-    if removed := flag_names.REMOVED.get(name):
-        return release.number >= Release.parse(removed).number
-    if f"--{name}" in _RETIRED:
-        return release.number >= _OLDEST_LISTED
+    if is_retired(name):
+        return release.number >= _LACKING_FROM[name]
     return True if release.number >= _OLDEST_LISTED and not release.newer_than_known else None
 
 
 def likely_meant(name: str, release: Release) -> str | None:
     """The flag of which this may be a typo. An older release has many real flags that look like typos of today's."""
-    if release.number < _OLDEST_LISTED or f"--{name}" in CURRENT | _RETIRED or name in flag_names.REMOVED:
+    if release.number < _OLDEST_LISTED or f"--{name}" in CURRENT or is_retired(name):
         return None
     return next(iter(get_close_matches(f"--{name}", CURRENT, 1, _TYPO_SIMILARITY)), None)
 

@@ -248,6 +248,7 @@ class VllmSettings:
         recompiles=False,
     )
     startup_plan: int | None = _variable("VLLM_ENABLE_STARTUP_PLAN", recompiles=False)
+    quantization: str | None = _setting(None, "quantization", read=lambda command: command.text("quantization"))
 
     @property
     def fixed_length(self) -> int | None:

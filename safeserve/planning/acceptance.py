@@ -48,8 +48,9 @@ def _requests_held(
 ) -> float:
     """vLLM logs how many requests of the whole context its cache holds."""
     blocks = cache_layout(setup, settings)
-    typical = blocks.request_blocks(workload.length_within(context))
-    return full_requests * blocks.request_blocks(context) / typical if typical else full_requests
+    if not (each := blocks.request_bytes(context)):
+        return full_requests
+    return blocks.requests_held(full_requests * each + blocks.block_bytes / 2, workload.length_within(context))
 
 
 def shortfall_in_log(

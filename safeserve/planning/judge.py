@@ -15,6 +15,7 @@ from safeserve.budget.cache import most_seqs
 from safeserve.budget.estimate import VARIATION_BYTES, Budget, estimate, fixed_cache_bytes, shrinkage_bytes, unmodelled
 from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Setup
+from safeserve.budget.support import rejection
 from safeserve.diagnosis.stages import SHORTAGES, Diagnosis, FailureDetail, Stage
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.remedies.learn import learn
@@ -35,7 +36,7 @@ class Answer(IntEnum):
 
 @dataclass(frozen=True)
 class Judgement:
-    answer: Answer
+    by_range: Answer  # what the estimate's range says, even where that is a guess
     reason: str
     failure: Diagnosis | None = None  # what is likeliest to go wrong, where that is known
     is_proved: bool = False  # that failure
@@ -45,6 +46,15 @@ class Judgement:
     need_bytes: int = 0  # of the cache, for that context and the workload
     longest: int = 0  # the context that the expected cache holds
     surely_longest: int = 0  # and that the smallest one does
+
+    @property
+    def answer(self) -> Answer:
+        return Answer.MAYBE if self.is_guess else self.by_range
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whatever the memory."""
+        return self.failure is not None and self.failure.stage is Stage.NOT_MEMORY
 
 
 class _Limit(NamedTuple):
@@ -135,6 +145,15 @@ def _leaves(room: float) -> str:
 
 def judge(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Judgement:
     """`earlier` holds launches of this model on this GPU and release, which overrule the estimate."""
+    found = _by_memory(setup, settings, policy, earlier)
+    has_started = any(one.came_up and one.settings.kv_cache_dtype == settings.kv_cache_dtype for one in earlier)
+    if not has_started and (why := rejection(setup, settings)):
+        failure = Diagnosis(Stage.NOT_MEMORY, cause=why)
+        return replace(found, by_range=Answer.NO, reason=why, failure=failure, is_proved=False, is_guess=False)
+    return found
+
+
+def _by_memory(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequence[Attempt]) -> Judgement:
     calibrated, workload = learn(setup, earlier), policy.workload(setup)
     budget = _measured_budget(calibrated, settings, earlier) if earlier else estimate(setup, settings)
     length = calibrated.setup.limits(settings).length
@@ -168,8 +187,12 @@ def judge(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequenc
 
     if not has_started and (proved := certain_failure(setup, settings, policy)):
         reason = cache.words if proved.stage in SHORTAGES else f"as given, the command {CERTAIN_FAILURES[proved.stage]}"
-        return replace(found, answer=Answer.NO, reason=reason, failure=proved, is_proved=True)
+        return replace(found, by_range=Answer.NO, reason=reason, failure=proved, is_proved=True)
     if not earlier and (guesses := unmodelled(setup, settings)):
         reason = f"the estimate does not model {', '.join(guesses)}"
-        return replace(found, answer=Answer.MAYBE, reason=reason, is_guess=True)
+        assert setup.card
+        too_large = f"the weights are {size(budget.weights_bytes - setup.card.free_bytes)} too large for the GPU"
+        shortage = too_large if budget.weights_bytes > setup.card.free_bytes else found.reason
+        reason += f", but by it {shortage}" if found.by_range is Answer.NO else ""
+        return replace(found, reason=reason, is_guess=True)
     return found

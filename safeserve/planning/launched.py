@@ -9,7 +9,7 @@ from safeserve.budget.setup import Setup
 from safeserve.diagnosis.stages import NEEDS_MORE_CACHE, OVERRUNS
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.judge import EMULATOR_ERROR_BYTES, Answer, judge
-from safeserve.planning.verdict import Plan, options_for_full_context, with_figures, with_sure_context
+from safeserve.planning.verdict import Plan, with_figures, with_sure_context
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
 from safeserve.remedies.prediction import predict
@@ -35,12 +35,10 @@ def as_measured(setup: Setup, typed: VllmSettings, policy: Policy, launched: Lau
     last, first = starts[-1], f"as given, vLLM {starts[0].diagnosis.summary()}"
     plan = with_figures(Plan("uncertain", first, typed), setup, last.settings, policy, starts)
     if isinstance(end, NoRemedy):
-        return plan.refused(f"{first}; {end.reason}", end.ways_out)
+        return plan.refused(f"{first}; {end.reason}")
     shown = judge(setup, end.settings, policy, starts)
     changes = describe(learn(setup, starts), typed, end.settings)
     plan = replace(plan, settings=end.settings, changes=changes, served_length=shown.length or None)
-    if typed.fixed_length and shown.length < typed.fixed_length:
-        plan = replace(plan, ways_out=options_for_full_context(setup, starts[0].settings, policy, starts))
     if not last.came_up or last.diagnosis.stage.is_memory:
         return replace(plan, reason=f"{first}; the attempts ran out before these changes could be tried")
     worked = "started and held the load" if last.held_load else "started"

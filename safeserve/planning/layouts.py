@@ -10,8 +10,8 @@ from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.ceilings import within_ceilings
-from safeserve.planning.judge import Answer, judge
-from safeserve.planning.verdict import decide, leanest
+from safeserve.planning.judge import Answer
+from safeserve.planning.verdict import decide, may_hold
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
 from safeserve.remedies.setting_table import MORE_GPUS
 from safeserve.units import GIB
@@ -68,33 +68,20 @@ def _splits(setup: Setup, typed: VllmSettings, policy: Policy, count: int) -> It
                 yield replace(setup, fixed_flags=split), replace(typed, tensor_parallel=tensor)
 
 
-def _may_hold(setup: Setup, permitted: VllmSettings, policy: Policy, length: int) -> bool:
-    """It spares the search wherever not even the leanest settings might."""
-    if judge(setup, permitted, policy).answer is not Answer.NO:
-        return True
-    return (
-        judge(setup, replace(leanest(setup, permitted, policy), max_model_len=length), policy).answer is not Answer.NO
-    )
-
-
 def _decided(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
     """The plan for these very GPUs, if it keeps a typed context, or else a useful one."""
     permitted = within_ceilings(setup, typed, policy).settings
     if not (wanted := setup.limits(permitted).length):
         return None
     least = wanted if permitted.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
-    if not _may_hold(setup, permitted, policy, least):
+    if not may_hold(setup, permitted, policy, least):
         return None
     decision = decide(setup, permitted, policy)
     settings, shown = decision.settings, decision.shown
-    # A guess is uncertain however far it is from fitting, which is no reason to offer it.
-    is_far_off = shown.is_guess and shown.budget and shown.budget.kv_cache_bytes_high < shown.need_bytes
-    if is_far_off and not permitted.max_model_len and shown.longest >= least:
-        return _decided(setup, replace(typed, max_model_len=least), policy)
-    if decision.verdict == "does_not_fit" or not shown.budget or shown.length < least or is_far_off:
+    if shown.by_range is Answer.NO or decision.verdict == "does_not_fit" or not shown.budget or shown.length < least:
         return None
     typical = policy.workload(setup).length_within(shown.length)
-    held = setup.fixed_flags.data_parallel * cache_layout(setup, settings).concurrency(
+    held = setup.fixed_flags.data_parallel * cache_layout(setup, settings).requests_held(
         shown.budget.kv_cache_bytes, typical
     )
     has_cuts = any(setting != "max_model_len" for setting in permitted.differences(settings))
@@ -110,7 +97,8 @@ def _on_one_kind(setup: Setup, typed: VllmSettings, policy: Policy) -> Iterator[
     """The fewest GPUs that may do, and, if that is a close call or needs cuts, the fewest that surely do without."""
     assert setup.card
     has_offered = False
-    for count in sorted({*_COUNTS, setup.ranks(typed)}) if not setup.card.unified else (1,):
+    most = 1 if setup.card.unified else setup.card.count or max(*_COUNTS, setup.ranks(typed))
+    for count in sorted(count for count in {*_COUNTS, setup.ranks(typed), most} if count <= most):
         best = None
         for found in filter(None, (_decided(*split, policy) for split in _splits(setup, typed, policy, count))):
             best = min(best or found, found, key=_doubt)
@@ -132,5 +120,5 @@ def layouts(setup: Setup, typed: VllmSettings, policy: Policy, cards: Iterable[C
 
 def with_more_cards(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
     """The fewest more of this GPU that keep both the context and the workload."""
-    more = layouts(setup, typed, policy, [setup.card] if setup.card else [])
+    more = layouts(setup, typed, policy, [replace(setup.card, count=None)] if setup.card else [])
     return next((one for one in more if one.count > setup.ranks(typed)), None)

@@ -14,13 +14,17 @@ from safeserve.budget.footprint import (
 from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Stage
-from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.engine.command import Command
+from safeserve.engine.vllm_settings import VllmSettings, changed_words
 from safeserve.errors import Suggestion
 from safeserve.planning.ceilings import within_ceilings
+from safeserve.planning.offer_words import offer_in_words
+from safeserve.planning.offers import offers
+from safeserve.planning.variants import Variant
 from safeserve.planning.verdict import Plan, failing, leanest, make_plan
 from safeserve.remedies.changes import describe
+from safeserve.remedies.dead_ends import lighter_checkpoints
 from safeserve.remedies.learn import learn
-from safeserve.remedies.setting_table import MORE_GPUS
 from safeserve.units import size
 
 
@@ -72,16 +76,19 @@ class Tenant:
         # More cache lets a model that generates text run more requests at once. A pooling model keeps none.
         return [*wants, 0 if self.setup.shape.pooling else card.total_bytes]
 
-    def plan(self, card: Card, share_bytes: float) -> Plan:
+    def within(self, card: Card, share_bytes: float) -> tuple[VllmSettings, Policy]:
         """For a server that must stay within this much."""
         share = self.fixed_settings or self.typed
         if not share.utilization:
             share = replace(share, utilization=min(1, utilization_for(self.setup, share, card, share_bytes)))
         locked = self.policy.locked | {"gpu-memory-utilization", "enable-extensible-kv-cache"}
-        plan = make_plan(self.setup, share, replace(self.policy, locked=locked, host_reserve_bytes=0))
+        return share, replace(self.policy, locked=locked, host_reserve_bytes=0)
+
+    def plan(self, card: Card, share_bytes: float) -> Plan:
+        plan = make_plan(self.setup, *self.within(card, share_bytes))
         plan = replace(plan, can_rehearsal_tell=False)  # It takes one server.
         if plan.verdict == "does_not_fit":
-            return plan
+            return replace(plan, ways_out=tuple(_ways_out(self, card, share_bytes)))
         changes = describe(learn(self.setup, []), self.typed, plan.settings)
         worded = (replace(one, cost="its share of the GPU") if one.knob == "utilization" else one for one in changes)
         return replace(plan, changes=tuple(worded))
@@ -106,9 +113,13 @@ def _ways_out(tenant: Tenant, card: Card, left_bytes: float) -> Iterator[Suggest
             "lower its --gpu-memory-utilization, --kv-cache-memory-bytes or --safe-memory, or leave that out"
         )
     elif left_bytes > 0:
-        # Its share is not the user's lock. Nor are more GPUs for it alone a way out: it could have one to itself.
-        ways = tenant.plan(card, left_bytes).ways_out
-        yield from (way for way in ways if "--safe-lock" not in way.text and MORE_GPUS not in way.text)
+        # Its share is not a limit of the user's. Nor are more GPUs a way out: it could have one to itself.
+        share, policy = tenant.within(card, left_bytes)
+        asked = Variant(replace(tenant.setup, card=replace(card, count=None)), share, policy)
+        yield from lighter_checkpoints(failing(asked.setup, share, policy, Diagnosis(Stage.KV_TOO_SMALL)))
+        for offer in (one for one in offers(asked, list, 0) if not one.variant.options):
+            flags = changed_words(Command.parse([], asked.setup.release), share, offer.settings)
+            yield Suggestion(offer_in_words(asked, offer), tuple(flags))
 
 
 def plan_together(card: Card, tenants: Sequence[Tenant]) -> list[Plan]:

@@ -17,7 +17,7 @@ from safeserve.planning.first_launch import auto_if_doubtful
 from safeserve.planning.judge import Answer, Judgement, judge
 from safeserve.remedies.changes import describe
 from safeserve.remedies.choose import searched
-from safeserve.remedies.dead_ends import dead_end, more_room
+from safeserve.remedies.dead_ends import shortfall
 from safeserve.remedies.learn import learn
 from safeserve.remedies.prediction import memory_use
 from safeserve.remedies.problem import Problem
@@ -32,7 +32,7 @@ _AFTER_CHANGES: dict[Answer, Verdict] = {
     Answer.NO: "does_not_fit",
 }
 _SURE_CHANCE = 0.6  # Settings that the search gives this chance are inside the range that the judge allows.
-_SURE_CHANCE_WITH_AUTO = 0.9  # With this one, the shortest context fits at the low end of that range.
+SURE_CHANCE_WITH_AUTO = 0.9  # With this one, the shortest context fits at the low end of that range.
 _USUAL_LENGTHS = (2048, 8192, 32768, 131072)
 
 
@@ -51,7 +51,7 @@ class Plan:
     settings: VllmSettings  # of the command to run
     changes: tuple[Change, ...] = ()
     served_length: int | None = None  # that command's context. With `auto`, the one to expect
-    ways_out: tuple[Suggestion, ...] = ()
+    ways_out: tuple[Suggestion, ...] = ()  # only for a server that shares its GPU
     can_rehearsal_tell: bool = False  # what the estimate cannot
     measured: bool = False
     rehearsed: bool = False
@@ -65,9 +65,9 @@ class Plan:
     shortfall_bytes: int | None = None
     short_of: Literal["weights", "cache"] | None = None
 
-    def refused(self, reason: str, ways_out: tuple[Suggestion, ...] = ()) -> "Plan":
+    def refused(self, reason: str) -> "Plan":
         """For a reason that no remedy answers."""
-        return replace(self, verdict="does_not_fit", reason=reason, changes=(), served_length=None, ways_out=ways_out)
+        return replace(self, verdict="does_not_fit", reason=reason, changes=(), served_length=None)
 
     def unrehearsed(self, *, may_be_real: bool) -> "Plan":
         """The estimate, in place of a rehearsal. If what ended that `may_be_real`, nothing is sure to start."""
@@ -89,12 +89,20 @@ def leanest(setup: Setup, permitted: VllmSettings, policy: Policy, *kept: str) -
     return Search(Problem(learn(setup, []), permitted, policy, [short]).without(*kept)).leanest()
 
 
+def may_hold(setup: Setup, permitted: VllmSettings, policy: Policy, length: int) -> bool:
+    """It spares the search wherever not even the leanest settings might."""
+    if (given := judge(setup, permitted, policy)).by_range is not Answer.NO or given.is_rejected:
+        return not given.is_rejected
+    lean = replace(leanest(setup, permitted, policy), max_model_len=length)
+    return judge(setup, lean, policy).by_range is not Answer.NO
+
+
 def with_sure_context(
     settings: VllmSettings, permitted: VllmSettings, policy: Policy, found: Judgement
 ) -> VllmSettings:
     """A context that safeserve shortens is made short enough for plain vLLM, which has no second attempt."""
     length = in_whole_blocks(found.surely_longest)
-    is_ours = settings.fixed_length and settings.fixed_length != permitted.fixed_length and not found.is_guess
+    is_ours = settings.fixed_length and settings.fixed_length != permitted.fixed_length
     is_shorter = policy.least_length <= length and found.surely_longest < found.length
     return replace(settings, max_model_len=length) if is_ours and is_shorter else settings
 
@@ -103,17 +111,26 @@ def decide(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Seque
     given = judge(setup, permitted, policy, earlier)
     if given.answer is Answer.YES:
         return Decision("fits", given, permitted, given)
-    if given.answer is Answer.MAYBE:
+    if given.is_rejected:
+        return Decision("does_not_fit", given, permitted, given)
+    if given.by_range is not Answer.NO:
         auto = auto_if_doubtful(setup, permitted, policy, earlier)
         settings = auto.settings if auto else permitted
         return Decision("uncertain", given, settings, judge(setup, settings, policy, earlier) if auto else given)
+    remedied = _remedied(setup, permitted, policy, earlier, given)
+    return replace(remedied, verdict="uncertain") if given.is_guess else remedied
+
+
+def _remedied(
+    setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt], given: Judgement
+) -> Decision:
     assert given.failure
     problem = failing(setup, permitted, policy, given.failure, earlier)
 
     def changed_to(settings: VllmSettings) -> Decision:
         settings = with_sure_context(settings, permitted, policy, judge(setup, settings, policy, earlier))
         shown = judge(setup, settings, policy, earlier)
-        return Decision(_AFTER_CHANGES[shown.answer], given, settings, shown)
+        return Decision(_AFTER_CHANGES[shown.by_range], given, settings, shown)
 
     if not (found := searched(problem)):
         return Decision("does_not_fit", given, permitted, given)
@@ -123,7 +140,7 @@ def decide(setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Seque
         found, cheapest = Remedy(surer.settings, ""), changed_to(surer.settings)
     # Only a little more cache may stand between `auto` and a sure answer.
     if cheapest.verdict == "uncertain" and cheapest.settings.max_model_len == AUTO:
-        surer = Search(problem, least_chance=_SURE_CHANCE_WITH_AUTO).best()
+        surer = Search(problem, least_chance=SURE_CHANCE_WITH_AUTO).best()
         if surer and (roomier := changed_to(surer.settings)).verdict == "fits_with_changes":
             return roomier
     # For the same reason a sure command is worth fewer sequences, where they are what is in doubt.
@@ -139,31 +156,23 @@ def with_figures(plan: Plan, setup: Setup, settings: VllmSettings, policy: Polic
     if not (budget := found.budget):
         return plan
     weights_short = budget.weights_bytes - calibrated.card.free_bytes
-    shortfall = weights_short if weights_short > 0 else found.need_bytes - budget.kv_cache_bytes
+    short = weights_short if weights_short > 0 else found.need_bytes - budget.kv_cache_bytes
     typical, blocks = policy.workload(setup).length_within(found.length), memory_use(calibrated, settings).blocks
     lengths = {*(usual for usual in _USUAL_LENGTHS if usual < found.longest), found.longest, typical, found.length}
-    held = {
-        one: blocks.concurrency(budget.kv_cache_bytes / calibrated.request_scale, one) for one in sorted(lengths - {0})
-    }
+    cache = budget.kv_cache_bytes / calibrated.request_scale
+    held = {one: blocks.concurrency(cache, one) for one in sorted(lengths - {0})}
     return replace(
         plan,
         measured=bool(earlier),
         budget=budget,
         length=found.length,
         max_concurrency=round(held[found.length], 3),
-        typical_concurrency=round(setup.fixed_flags.data_parallel * held[typical], 3),
+        typical_concurrency=round(setup.fixed_flags.data_parallel * blocks.requests_held(cache, typical), 3),
         longest=found.longest,
         capacity=tuple(held.items()) if found.longest else (),
-        shortfall_bytes=shortfall if shortfall > 0 else None,
-        short_of=None if shortfall <= 0 else "weights" if weights_short > 0 else "cache",
+        shortfall_bytes=short if short > 0 else None,
+        short_of=None if short <= 0 else "weights" if weights_short > 0 else "cache",
     )
-
-
-def options_for_full_context(
-    setup: Setup, permitted: VllmSettings, policy: Policy, earlier: Sequence[Attempt]
-) -> tuple[Suggestion, ...]:
-    whole = replace(policy, locked=policy.locked | {"max-model-len"})
-    return tuple(more_room(failing(setup, permitted, whole, Diagnosis(Stage.KV_TOO_SMALL), earlier)))
 
 
 def make_plan(setup: Setup, typed: VllmSettings, policy: Policy, earlier: Sequence[Attempt] = ()) -> Plan:
@@ -175,24 +184,18 @@ def make_plan(setup: Setup, typed: VllmSettings, policy: Policy, earlier: Sequen
     plan = with_figures(Plan(decision.verdict, given.reason, decision.settings), setup, permitted, policy, earlier)
     if decision.verdict == "does_not_fit":
         assert given.failure
-        end = dead_end(failing(setup, permitted, policy, given.failure, earlier))
-        has_shortfall = given.failure.stage in (*SHORTAGES, Stage.WEIGHTS) and not setup.fixed_flags.fixed_blocks
-        plan = plan.refused(
-            end.reason if has_shortfall else f"{given.reason}, and nothing permitted helps", end.ways_out
-        )
-    else:
-        reasons = [ceiling.why, given.reason]
-        if given.answer is Answer.NO and shown.answer is Answer.MAYBE:
-            reasons.append(f"after the changes, {shown.reason}")
-        is_as_permitted = decision.settings == permitted
-        plan = replace(
-            plan,
-            reason="; ".join(filter(None, reasons)),
-            changes=ceiling.changes if is_as_permitted else describe(learn(setup, earlier), typed, decision.settings),
-            served_length=shown.length or None,
-            can_rehearsal_tell=decision.verdict == "uncertain"
-            and not (setup.card and (setup.card.rocm or setup.card.unified)),
-        )
-    if plan.shortfall_bytes and not plan.ways_out:
-        plan = replace(plan, ways_out=options_for_full_context(setup, permitted, policy, earlier))
-    return plan
+        if given.failure.stage in (*SHORTAGES, Stage.WEIGHTS) and not setup.fixed_flags.fixed_blocks:
+            return plan.refused(shortfall(failing(setup, permitted, policy, given.failure, earlier)))
+        return plan.refused(given.reason if given.is_rejected else f"{given.reason}, and nothing permitted helps")
+    reasons = [ceiling.why, given.reason]
+    if given.answer is Answer.NO and shown.answer is Answer.MAYBE:
+        reasons.append(f"after the changes, {shown.reason}")
+    is_as_permitted = decision.settings == permitted
+    return replace(
+        plan,
+        reason="; ".join(filter(None, reasons)),
+        changes=ceiling.changes if is_as_permitted else describe(learn(setup, earlier), typed, decision.settings),
+        served_length=shown.length or None,
+        can_rehearsal_tell=decision.verdict == "uncertain"
+        and not (setup.card and (setup.card.rocm or setup.card.unified)),
+    )

@@ -23,6 +23,9 @@ _SHM_FOR_SEVERAL_RANKS = GIB // 2
 _BFLOAT16_CAPABILITY = (8, 0)
 # With weights under this share of the GPU, another server would fit beside the model.
 _SMALL_MODEL_SHARE = 0.25
+# The checks that other flags can pass. vLLM rejects a command that fails one of the first.
+REJECTED_BY_VLLM = ("dtype", "gpus", "heads", "length")
+FOR_A_FLAG = (*REJECTED_BY_VLLM, "host_memory")
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,9 @@ def model_checks(
     if guesses:
         yield Check("uncertain", "warning", f"the estimate is uncertain: it does not model {', '.join(guesses)}")
     level = _level(setup, not shape.unmodelled)
-    if shape.heads % settings.tensor_parallel:
+    if heads := shape.undivided_heads(settings.tensor_parallel):
         sizes = ", ".join(str(ranks) for ranks in range(1, 17) if shape.splits_over(ranks))
-        message = (
-            f"{shape.heads} attention heads are not divisible by --tensor-parallel-size {settings.tensor_parallel}"
-        )
+        message = f"{heads} are not divisible by --tensor-parallel-size {settings.tensor_parallel}"
         yield Check("heads", level, message, f"Use one of {sizes}, or --pipeline-parallel-size.")
     limit = setup.length_limit
     if limit and (settings.max_model_len or 0) > limit and not _allows_long_context(environ):
@@ -109,6 +110,12 @@ def dtype_checks(setup: Setup) -> Iterator[Check]:
         has, needs = (".".join(map(str, capability)) for capability in (card.capability, _BFLOAT16_CAPABILITY))
         message = f"--dtype bfloat16 needs compute capability {needs}, and the {card.name} has {has}"
         yield Check("dtype", _level(setup), message, "Use --dtype float16, or leave it out.")
+
+
+def count_checks(setup: Setup, settings: VllmSettings) -> Iterator[Check]:
+    """For GPUs that were named with their count."""
+    if setup.card and (count := setup.card.count) and (ranks := setup.ranks(settings)) > count:
+        yield Check("gpus", "error", f"the flags need {ranks} GPUs, and --gpu names {count}")
 
 
 def gpu_checks(setup: Setup, settings: VllmSettings, gpus: Sequence[Gpu]) -> Iterator[Check]:

@@ -7,8 +7,9 @@ from typing import Any
 from safeserve.budget.checkpoint import corrected, correction, weights_from_tensors
 from safeserve.budget.config import Config
 from safeserve.budget.lengths import ROPE_KEYS
-from safeserve.budget.setup import Model
+from safeserve.budget.setup import Model, Setup
 from safeserve.budget.shape import MOST_LAYERS, Shape, read_shape
+from safeserve.budget.support import online_format
 from safeserve.engine.command import Command
 from safeserve.engine.fixed_flags import draft_model, wants_pooling
 from safeserve.engine.values import speculation
@@ -90,6 +91,8 @@ def describe_model(files: ModelFiles, command: Command, environ: Mapping[str, st
     if command.given("rope-scaling"):
         overrides["rope_scaling"] = command.mapping("rope-scaling")
     method = None if config.get("quantization_config") else command.text("quantization")
+    if online_format(Setup(command.release), method):  # It is a setting then, which the budget follows.
+        method = None
     if method:
         overrides["quantization_config"] = {"quant_method": method}
     pooling = wants_pooling(command) or ("modules.json" in files.documents and command.text("runner") != "generate")

@@ -97,4 +97,5 @@ def binding_card(gpus: Sequence[Gpu], ranks: int) -> Card:
         capability=min((gpu.capability for gpu in used if gpu.capability), default=None),
         mixed=max(gpu.total_bytes for gpu in used) - total > _IDLE_BYTES,
         rocm=tightest.rocm,
+        count=len(gpus),
     )

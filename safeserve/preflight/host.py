@@ -147,3 +147,8 @@ def memory_use() -> MemoryUse | None:
         if limit.strip().isdecimal() and 0 < int(limit) < _UNLIMITED_BYTES
     ]
     return max(uses, key=lambda use: use.share, default=None)
+
+
+def available_memory_bytes() -> int:
+    use, available = memory_use(), int(psutil.virtual_memory().available)
+    return min(available, use.limit_bytes - use.held_bytes) if use else available

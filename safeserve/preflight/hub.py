@@ -69,25 +69,30 @@ def has_hub_token(environ: Mapping[str, str]) -> bool:
     return bool(environ.get("HF_TOKEN") or environ.get("HUGGING_FACE_HUB_TOKEN")) or os.path.isfile(saved)
 
 
-def ask_hub(model: str, revision: str | None, token: str | None, mistral_first: bool) -> dict[str, Any]:
-    """Any of `commit`, `documents`, `unchecked`, `checkpoint`, and `refusal` or `problem`."""
+def ask_in_a_process(module: str, *question: Any) -> Iterator[dict[str, Any]]:
+    """The lines that this module's `main` prints in time. It reads the question, and after it a scratch folder."""
     try:
         # A folder of its own: a download into the real cache would move `main` to a snapshot without weights.
         with tempfile.TemporaryDirectory(prefix="safeserve-") as folder:
-            question = json.dumps([mistral_first, model, revision, token, folder])
             environ = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
             # It runs in this folder, where the variables' relative paths hold, but imports nothing from it.
-            argv = [sys.executable, "-c", f"import sys; del sys.path[0]; import {__name__} as hub; hub.main()"]
+            argv = [sys.executable, "-c", f"import sys; del sys.path[0]; import {module} as hub; hub.main()"]
             options: dict[str, Any] = {"capture_output": True, "timeout": SECONDS, "env": environ}
-            output = subprocess.run(argv, input=question.encode(), **options).stdout
+            output = subprocess.run(argv, input=json.dumps([*question, folder]).encode(), **options).stdout
     except subprocess.TimeoutExpired as late:
         output = late.stdout or b""
     except OSError as error:
-        return {"problem": str(error)}
-    answer: dict[str, Any] = {"problem": f"no answer within {SECONDS} s"}
+        output = json.dumps({"problem": str(error)}).encode()
     for line in output.splitlines():
         with suppress(ValueError):
-            answer |= json.loads(line)
+            yield json.loads(line)
+
+
+def ask_hub(model: str, revision: str | None, token: str | None, mistral_first: bool) -> dict[str, Any]:
+    """Any of `commit`, `documents`, `unchecked`, `checkpoint`, and `refusal` or `problem`."""
+    answer: dict[str, Any] = {"problem": f"no answer within {SECONDS} s"}
+    for line in ask_in_a_process(__name__, mistral_first, model, revision, token):
+        answer |= line
     return answer
 
 
@@ -96,11 +101,16 @@ def _is_passing(error: BaseException) -> bool:
     return bool(status == 429 or status >= 500)
 
 
+patiently = retry(
+    retry=retry_if_exception(_is_passing), wait=wait_exponential(0.5), stop=stop_after_attempt(6), reraise=True
+)
+
+
 def read_headers(model: str, shards: Collection[str], revision: str | None, token: str | None) -> dict[str, Any]:
     """By file. The client's own `get_safetensors_metadata` downloads into the user's cache, and retries nothing."""
     from huggingface_hub import parse_safetensors_file_metadata
 
-    @retry(retry=retry_if_exception(_is_passing), wait=wait_exponential(0.5), stop=stop_after_attempt(6), reraise=True)
+    @patiently
     def header(name: str) -> Any:
         return parse_safetensors_file_metadata(model, name, revision=revision, token=token)
 
@@ -108,7 +118,7 @@ def read_headers(model: str, shards: Collection[str], revision: str | None, toke
         return dict(zip(shards, pool.map(header, shards), strict=True))
 
 
-class _Repository:
+class Repository:
     def __init__(self, model: str, revision: str | None, token: str | None, folder: str) -> None:
         import huggingface_hub
 
@@ -139,7 +149,7 @@ class _Repository:
         return from_headers((name, t.dtype, t.data_offsets) for file in files for name, t in file.tensors.items())
 
 
-def _answers(repository: _Repository, mistral_first: bool) -> Iterator[dict[str, Any]]:
+def answers_about(repository: Repository, mistral_first: bool) -> Iterator[dict[str, Any]]:
     found = {"config.json": repository.metadata("config.json")}
     names = ["params.json", *SIDE_FILES, *_WEIGHTS, *(f"{name}.index.json" for name in _WEIGHTS)]
     with ThreadPoolExecutor(len(names)) as pool:
@@ -171,7 +181,7 @@ def _answers(repository: _Repository, mistral_first: bool) -> Iterator[dict[str,
 def main() -> None:
     try:
         mistral_first, *repository = json.load(sys.stdin)
-        for answer in _answers(_Repository(*repository), mistral_first):
+        for answer in answers_about(Repository(*repository), mistral_first):
             print(json.dumps(answer), flush=True)
     except Exception as error:  # The client's exceptions differ between its versions, and none may stop a launch.
         kind = type(error).__name__

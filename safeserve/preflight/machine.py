@@ -68,7 +68,10 @@ class Machine:
 
     def for_command(self, command: Command, settings: VllmSettings) -> "Machine":
         """For the same model with other flags."""
-        setup = replace(self.setup, fixed_flags=read_fixed_flags(command, self.environ))
+        model = self.setup.model and describe_model(self.files, command, self.environ, use_hub=False)
+        if model and self.setup.model:  # Only the hub may have described it.
+            model = replace(model, draft=self.setup.model.draft)
+        setup = replace(self.setup, fixed_flags=read_fixed_flags(command, self.environ), model=model)
         machine = replace(self, command=command, setup=setup)
         machine.read_gpus(settings)
         return machine
@@ -121,6 +124,7 @@ class Machine:
         yield from checks.dtype_checks(self.setup)
         yield from checks.whole_card_checks(self.setup, settings)
         if self.is_elsewhere or not this_machine:
+            yield from checks.count_checks(self.setup, settings) if self.is_elsewhere else ()
             return
         if self.gpus:
             yield from checks.gpu_checks(self.setup, settings, self.gpus)

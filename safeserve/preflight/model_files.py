@@ -90,6 +90,15 @@ def _is_on(environ: Mapping[str, str], *names: str) -> bool:
     return any(environ.get(name, "").lower() in ("1", "true", "yes", "on") for name in names)
 
 
+def is_offline(environ: Mapping[str, str]) -> bool:
+    return _is_on(environ, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+
+
+def from_answer(answer: Mapping[str, Any]) -> ModelFiles:
+    checkpoint = Checkpoint(**answer.get("checkpoint", {}))
+    return ModelFiles(answer["documents"], checkpoint, answer["commit"], unchecked=tuple(answer["unchecked"]))
+
+
 def find_model(
     name: str, command: Command, environ: Mapping[str, str], *, revision: str | None, use_hub: bool
 ) -> ModelFiles:
@@ -102,15 +111,14 @@ def find_model(
         return ModelFiles(problem=f"{name} is not a folder or a name on the Hugging Face hub")
     repositories = [cache / repository_name(name) for cache in cache_folders(command, environ)]
     cached = _from_cache(repositories, revision, command)
-    if cached.checkpoint.complete or not use_hub or _is_on(environ, "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+    if cached.checkpoint.complete or not use_hub or is_offline(environ):
         return cached if cached.config else ModelFiles(problem=f"{name} is not in the cache, and the hub is not asked")
 
     answer = ask_hub(name, revision, command.text("hf-token"), _prefers_mistral(command, "config-format"))
     if "documents" not in answer:
         problem = f"{name} " + answer.get("refusal", f"could not be read from the hub ({answer['problem']})")
         return cached if cached.config else ModelFiles(problem=problem, fix=_ACCESS if "refusal" in answer else "")
-    files = ModelFiles(answer["documents"], Checkpoint(**answer.get("checkpoint", {})), answer["commit"])
-    files = replace(files, unchecked=tuple(answer["unchecked"]))
+    files = from_answer(answer)
     if not files.weight_bytes or command.text("load-format") == "dummy":
         return files
     # The hub's client never resumes what a killed download has left.

@@ -33,7 +33,7 @@ _CHECKPOINTS = {"a 4-bit (AWQ or GPTQ)": 4.25, "an FP8": 8.0}
 _MOST_LIGHTER_SHARE = 0.7
 
 
-def _shortfall(problem: Problem) -> str:
+def shortfall(problem: Problem) -> str:
     calibrated, found = problem.calibrated, problem.last.diagnosis
     use, free = memory_use(calibrated, problem.last.settings), calibrated.card.free_bytes
     weights = use.weight_bytes if problem.setup.model or problem.logged("weights_bytes") else 0
@@ -61,7 +61,7 @@ def _flags(problem: Problem, settings: VllmSettings) -> tuple[str, ...]:
     return tuple(changed_words(Command.parse([], problem.setup.release), problem.permitted, settings))
 
 
-def _with_lighter_checkpoint(problem: Problem) -> Iterator[Suggestion]:
+def lighter_checkpoints(problem: Problem) -> Iterator[Suggestion]:
     setup, settings = problem.setup, problem.last.settings
     if not setup.model:
         if problem.last.diagnosis.stage is Stage.WEIGHTS:
@@ -106,9 +106,9 @@ def with_permission(problem: Problem) -> list[tuple[str, Candidate]]:
     return sorted(found, key=lambda pair: pair[1].score)
 
 
-def more_room(problem: Problem) -> Iterator[Suggestion]:
+def _more_room(problem: Problem) -> Iterator[Suggestion]:
     """Changes of checkpoint, hardware or precision with which the problem has a solution."""
-    yield from _with_lighter_checkpoint(problem)
+    yield from lighter_checkpoints(problem)
     problem = problem.with_policy(min_len=max(problem.policy.min_len, USEFUL_LENGTH))
     # A way out reads best as one change, so the batch limits and graphs join it only where it needs them.
     alone = dict(with_permission(problem.without(*LIMITS)))
@@ -134,7 +134,7 @@ def _lacks_gpus(problem: Problem, settings: VllmSettings) -> bool:
     return card.measured and ranks > max(card.usable_count, problem.setup.ranks(problem.first))
 
 
-def _limit_that_holds(problem: Problem, length: int) -> str | None:
+def limit_that_holds(problem: Problem, length: int) -> str | None:
     """A size for --safe-memory, where one that was given is all that stands in the way of this context."""
     setup, policy, settings = problem.setup, problem.policy, problem.permitted
     if not (setup.card and setup.model and (policy.memory.size_bytes or policy.memory.share)):
@@ -145,36 +145,24 @@ def _limit_that_holds(problem: Problem, length: int) -> str | None:
     return f"{gib}GiB" if now < gib * GIB <= setup.card.free_bytes - host_reserve_bytes(setup.card, policy) else None
 
 
-def options_for_full_context(problem: Problem) -> Iterator[Suggestion]:
-    """For a context that had to be cut: the permissions, or the preference, under which all of it would fit."""
-    whole = problem.without("max_model_len")
-    if limit := _limit_that_holds(problem, problem.wanted_length):
-        yield Suggestion(f"--safe-memory {limit}")
-    best = None if problem.length_is_typed or problem.policy.prefer else Search(whole).best()
-    if best and best.chance >= LIKELY:
-        changes = describe(problem.calibrated, problem.permitted, best.settings)
-        costs = "; ".join(change.cost for change in changes) or "a second start"
-        yield Suggestion(f"--safe-prefer context: {costs}", _flags(problem, best.settings))
-    for permission, found in with_permission(whole.without("eager")):
-        if not _lacks_gpus(problem, found.settings):
-            cost = _cost_of(problem, found.settings, permission)
-            yield Suggestion(f"--safe-allow {permission}: {cost}", _flags(problem, found.settings))
-
-
-def _relaxations(problem: Problem) -> Iterator[Suggestion]:
-    """What the user has ruled out, where giving that up would be enough."""
-    calibrated, policy, card = problem.calibrated, problem.policy, problem.calibrated.card
+def without_neighbours(problem: Problem) -> Iterator[Suggestion]:
+    calibrated, card = problem.calibrated, problem.calibrated.card
     others = card.neighbour_bytes + calibrated.late_bytes
     idle = problem.supposing(card=replace(card, free_bytes=card.total_bytes), late_bytes=0)
     if others > NEIGHBOUR_BYTES and (problem.last.diagnosis.part is FailureDetail.CONTEXT or _likely(idle)):
         amount = f"the {size(others)}" if problem.setup.card else "the memory"  # Of an assumed GPU it is a guess.
         yield Suggestion(f"free {amount} that other processes hold on the GPU")
+
+
+def _relaxations(problem: Problem) -> Iterator[Suggestion]:
+    """What the user has ruled out, where giving that up would be enough."""
+    calibrated, policy, card = problem.calibrated, problem.policy, problem.calibrated.card
     if problem.last.diagnosis.stage in SHORTAGES:
         settings = problem.last.settings
         cache = predict(calibrated, settings).cache_bytes
         length = memory_use(calibrated, settings).longest(cache, problem.least_length, problem.workload)
         if policy.memory != MemoryLimit():
-            limit = _limit_that_holds(problem, problem.least_length)
+            limit = limit_that_holds(problem, problem.least_length)
             yield Suggestion(f"raise --safe-memory from {policy.memory.text}{f' to {limit}' if limit else ''}")
         if card.unified and policy.host_reserve_bytes:
             yield Suggestion(f"lower --safe-host-reserve from {size(policy.host_reserve_bytes)}")
@@ -197,4 +185,6 @@ def _relaxations(problem: Problem) -> Iterator[Suggestion]:
 
 
 def dead_end(problem: Problem) -> NoRemedy:
-    return NoRemedy(_shortfall(problem), (*_relaxations(problem), *more_room(problem)))
+    """With the model and the GPU known, `planning/offers.py` finds whole commands in place of the ways in words."""
+    in_words = () if problem.can_be_planned else (*_relaxations(problem), *_more_room(problem))
+    return NoRemedy(shortfall(problem), (*without_neighbours(problem), *in_words))

@@ -6,6 +6,7 @@ Losses of speed come from `budget/speed.py`. The rest is placed among them by ju
 import math
 from collections.abc import Sequence
 
+from safeserve.budget.quantization import PLAIN_BITS
 from safeserve.budget.setup import Limits, Setup
 from safeserve.budget.speed import (
     DENSE,
@@ -17,6 +18,7 @@ from safeserve.budget.speed import (
     request_slowdown,
     speed_class_of,
 )
+from safeserve.budget.support import online_format
 from safeserve.diagnosis.sites import ScalesWith
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.remedies.prediction import GpuMemoryUse, memory_use, predict
@@ -38,6 +40,7 @@ _CACHE_HALVING = 0.7
 
 # These change what the server can do, or takes. Each needs a permission, and comes after the usual cuts in speed.
 _TEXT_ONLY, _GPU_DOUBLING, _FP8_CACHE, _NO_SPECULATION = 3.25, 3, 2, 1.75
+_WEIGHT_HALVING = 2.5  # of the bits in a weight
 _SMALLER_IMAGES, _LARGEST_SMALLER_PIXELS, _PIXEL_HALVING = 1, 2048**2, 0.125
 _FEWER_EXTRAS = 0.75  # one image in a prompt, and each halving of the LoRA slots or of the draft tokens
 # Both give up some of the room that vLLM keeps for the unforeseen.
@@ -52,23 +55,30 @@ CHANGE, TYPED_CHANGE = 0.1, 0.2
 # A flag that the traceback does not point to is priced as half the speed.
 UNLIKELY = 1
 # Each halving of a limit, so that none falls further than it must, even where that costs no speed.
-_LIMIT_HALVING = 0.08
+_LIMIT_HALVING, _SPARE_LIMIT_HALVING = 0.08, 0.002  # The second is for what a stated workload has no use for.
 # A launch takes 40 to 70 s at best, and as long again if it must compile (vllm#40323).
 LAUNCH = 0.25
 # One that fails has mostly compiled too.
 WASTED_LAUNCH = 2 * LAUNCH
 
 
-def settings_price(setup: Setup, settings: VllmSettings, limits: Limits) -> float:
-    """Of all but the cache and the context. Only the difference between two settings means anything."""
+def settings_price(setup: Setup, settings: VllmSettings, limits: Limits, most_requests: float = math.inf) -> float:
+    """Of all but the cache and the context. Only the difference between two settings means anything.
+
+    Sequences beyond the `most_requests` of a stated workload are worth nothing.
+    """
     kind = speed_class_of(setup)
     price = prompt_slowdown(kind, limits) + graph_slowdown(setup, kind, settings, limits)
-    price += _SHORT_REQUEST_SHARE * request_slowdown(kind, limits.step_seqs)
+    price += _SHORT_REQUEST_SHARE * request_slowdown(kind, min(limits.step_seqs, most_requests))
     price += _BELOW_THE_TOKEN_FLOOR * (limits.step_tokens < _TOKEN_FLOORS[kind])
     price += _DECODING_WITHOUT_GRAPHS * (not graphs_cover_decoding(setup, limits))
-    price -= _LIMIT_HALVING * math.log2(limits.step_tokens * limits.step_seqs * (limits.capture_size or 1))
+    for_requests = _LIMIT_HALVING if most_requests == math.inf else _SPARE_LIMIT_HALVING
+    price -= _LIMIT_HALVING * math.log2(limits.step_tokens)
+    price -= for_requests * math.log2(limits.step_seqs * (limits.capture_size or 1))
     if settings.cpu_offload_gb:
         price += _OFFLOAD * (1 + settings.cpu_offload_gb / _OFFLOAD_DOUBLING_GIB)
+    if online := online_format(setup, settings.quantization):
+        price += _WEIGHT_HALVING * math.log2(PLAIN_BITS / online.bits)
     if settings.max_pixels:
         price += _SMALLER_IMAGES + _PIXEL_HALVING * math.log2(_LARGEST_SMALLER_PIXELS / settings.max_pixels)
     price += _TEXT_ONLY * settings.text_only + _GPU_DOUBLING * math.log2(settings.tensor_parallel)
@@ -90,7 +100,8 @@ class PriceTag:
     def __init__(self, problem: Problem, unchanged: VllmSettings) -> None:
         self._problem, self._unchanged, calibrated = problem, unchanged, problem.calibrated
         use = memory_use(calibrated, unchanged)
-        self._unchanged_price = settings_price(problem.setup, unchanged, use.limits)
+        self._most_requests = problem.workload.requests if problem.policy.concurrency else math.inf
+        self._unchanged_price = settings_price(problem.setup, unchanged, use.limits, self._most_requests)
         # A failure is no occasion to improve the cache, so only as much counts as the command had. The context has a
         # price of its own.
         needed = use.request_bytes(problem.least_length, problem.workload)
@@ -103,13 +114,16 @@ class PriceTag:
 
     def of_settings(self, settings: VllmSettings, limits: Limits, changed: Sequence[SettingRow]) -> float:
         """All but the headroom and the context."""
-        price = max(0, settings_price(self._problem.setup, settings, limits) - self._unchanged_price)
+        price = max(
+            0, settings_price(self._problem.setup, settings, limits, self._most_requests) - self._unchanged_price
+        )
         for row in (row for row in changed if row.name != "max_model_len"):
             is_typed = getattr(self._problem.permitted, row.name) != getattr(VllmSettings, row.name)
             price += TYPED_CHANGE if is_typed and not row.permission else CHANGE
             # Whatever makes the weights smaller makes room for everything.
             makes_room = not row.shrinks or ScalesWith.WEIGHTS in row.shrinks
-            price += 0 if makes_room or self.is_likely_cause(row) else UNLIKELY
+            is_spare = row.name == "max_num_seqs" and self._problem.policy.concurrency
+            price += 0 if makes_room or is_spare or self.is_likely_cause(row) else UNLIKELY
         return price
 
     def of_headroom(self, settings: VllmSettings, use: GpuMemoryUse, cache_bytes: float, usual_bytes: float) -> float:
@@ -129,7 +143,7 @@ class PriceTag:
     def _of_cache(self, use: GpuMemoryUse, cache_bytes: float) -> float:
         setup = self._problem.setup
         requests = max(1, cache_bytes / self._request_bytes(use)) if setup.shape.caches else use.limits.step_seqs
-        at_once = request_slowdown(speed_class_of(setup), min(requests, use.limits.step_seqs))
+        at_once = request_slowdown(speed_class_of(setup), min(requests, use.limits.step_seqs, self._most_requests))
         return (1 - _SHORT_REQUEST_SHARE) * at_once - _CACHE_HALVING * math.log2(requests)
 
     def of_context(self, length: int) -> float:

@@ -24,7 +24,7 @@ SAME = "the same settings again"
 AUTO_LENGTH = "auto"  # among the withdrawn settings, when vLLM rejected only that value of --max-model-len
 SHORTER_CONTEXT = "shorter-context"  # the permission to break a promised length
 # `vllm preload` files its weights under these. With other values, vLLM loads a second copy beside them.
-_IN_THE_WEIGHTS_KEY = ("tensor_parallel", "kv_cache_dtype", "text_only")
+_IN_THE_WEIGHTS_KEY = ("tensor_parallel", "kv_cache_dtype", "text_only", "quantization")
 _CURES_OF_AN_OOM = {"expandable_segments": True, "autotune": False}
 
 
@@ -177,12 +177,18 @@ class Problem:
         usable = self.setup.release.has(Feature.AUTO_LENGTH) and AUTO_LENGTH not in self.withdrawn
         # Without chunked prefill the batch must hold the whole length, which `auto` decides too late.
         whole_prompts = self.setup.fixed_flags.chunked_prefill is False
-        return usable and self.may_shorten and not (self.policy.concurrency or whole_prompts or self.promised_length)
+        is_for_several = self.workload.requests > 1  # `auto` fills the cache with one request.
+        return usable and self.may_shorten and not (is_for_several or whole_prompts or self.promised_length)
 
     @cached_property
     def least_length(self) -> int:
         floor = max(self.policy.least_length, self.setup.fixed_flags.least_length)
         return min(floor, self.wanted_length) if self.may_shorten else self.wanted_length
+
+    @property
+    def can_be_planned(self) -> bool:
+        """Whether the judge can tell which other command would start. A restart has clients to keep its word to."""
+        return bool(self.setup.model and self.setup.card and self.setup.card.measured and not self.promised_length)
 
     @property
     def is_extensible(self) -> bool:

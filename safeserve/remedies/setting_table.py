@@ -7,6 +7,7 @@ from typing import Any
 
 from safeserve.budget.setup import Limits
 from safeserve.budget.speed import graphs_cover_decoding
+from safeserve.budget.support import has_fp8_cache, online_format, online_methods
 from safeserve.diagnosis.sites import ScalesWith
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.values import AUTO
@@ -50,7 +51,8 @@ def lengths(problem: Problem) -> Iterable[int]:
         yield AUTO
     whole_prompts = problem.setup.fixed_flags.chunked_prefill is False
     suspected = problem.calibrated.excesses or len(problem.calibrated.overheads) > 1
-    if problem.may_shorten and problem.known_length and (whole_prompts or suspected):
+    has_video = (vision := problem.setup.shape.vision) and vision.video_tokens and not problem.first.text_only
+    if problem.may_shorten and problem.known_length and (whole_prompts or suspected or has_video):
         length = problem.known_length
         while length > problem.least_length:
             yield (length := max(length // 2, problem.least_length))
@@ -145,8 +147,18 @@ def offloads(problem: Problem) -> list[float]:
     now = problem.first.cpu_offload_gb or 0
     weights = memory_use(problem.calibrated, problem.first).weight_bytes / GIB
     host_is_full = any(attempt.diagnosis.stage is Stage.HOST_MEMORY for attempt in problem.history)
-    spare_ram = not (problem.setup.cpu or problem.is_unified or host_is_full)
+    is_useless = online_format(problem.setup, problem.first.quantization)
+    spare_ram = not (problem.setup.cpu or problem.is_unified or host_is_full or is_useless)
     return [now + float(gib) for gib in (1, *reversed(_COUNTS)) if gib < weights and spare_ram]
+
+
+def quantizations(problem: Problem) -> list[str]:
+    return [] if problem.first.quantization else online_methods(problem.setup)
+
+
+def cache_dtypes(problem: Problem) -> list[str]:
+    is_chosen = problem.first.kv_cache_dtype or problem.setup.shape.fp8_cache
+    return ["fp8"] if has_fp8_cache(problem.setup) and not is_chosen else []
 
 
 def pixels(problem: Problem) -> list[int]:
@@ -183,14 +195,16 @@ SEARCHED = (
     SettingRow("cpu_offload_gb", "keeps {new} GiB of the weights in host RAM, so answers come many times slower",
                (ScalesWith.WEIGHTS,), offloads,
                permission=("cpu-offload", "keep part of the weights in host RAM"), mention="offload"),
+    SettingRow("quantization", "vLLM quantizes the weights while it loads them, which may lose accuracy",
+               (ScalesWith.WEIGHTS,), quantizations, lambda _, settings, __: not settings.cpu_offload_gb,
+               permission=("quantize", "have vLLM quantize the weights while it loads them"), mention="quantiz"),
     SettingRow("text_only", "images, video and audio are rejected", (ScalesWith.MEDIA,),
                lambda problem: [True] if problem.is_multimodal else [],
                permission=("text-only", "turn multimodal input off")),
     SettingRow("tensor_parallel", "uses {new} GPUs for each replica", (ScalesWith.WEIGHTS,), tensor_parallel_sizes,
                permission=(MORE_GPUS, "raise the tensor-parallel size onto other free GPUs"),
                mention="tensor.parallel|world.size|available GPUs"),
-    SettingRow("kv_cache_dtype", FP8_TRADE_OFF, (ScalesWith.CONTEXT,),
-               lambda problem: [] if problem.first.kv_cache_dtype or problem.setup.shape.fp8_cache else ["fp8"],
+    SettingRow("kv_cache_dtype", FP8_TRADE_OFF, (ScalesWith.CONTEXT,), cache_dtypes,
                permission=("kv-fp8", "store the KV cache in fp8"), mention="fp8"),
     SettingRow("eager", "no compilation or CUDA graphs, so decoding is {slower}", (ScalesWith.COMPILING, *_GRAPHS),
                lambda problem: [] if problem.setup.cpu else [True]),

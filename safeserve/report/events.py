@@ -151,6 +151,8 @@ class GaveUpEvent(Event):
     exit_code: int
     message: str
     ways_out: list[dict[str, Any]] = Field(default_factory=list)
+    next: list[str] | None = None
+    secrets: list[str] = Field(default_factory=list)  # the variables that it needs
 
 
 class VanishedEvent(Event):

@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from safeserve.engine import shell
 from safeserve.engine.secrets import API_KEY_VARIABLE
 from safeserve.engine.vllm_settings import AUTO, VllmSettings, label_of
 from safeserve.errors import fault_in_words
+from safeserve.planning.offers import longer_contexts
 from safeserve.profiles.store import Profile
 from safeserve.remedies.changes import describe, in_effect
-from safeserve.remedies.dead_ends import options_for_full_context
 from safeserve.remedies.learn import learn
-from safeserve.remedies.problem import Problem
 from safeserve.report.events import ReadyEvent, now
 from safeserve.report.style import Tone
 from safeserve.report.summary import Endpoint, summary
@@ -22,7 +22,7 @@ from safeserve.run.launcher import Running
 from safeserve.run.session import Session
 from safeserve.units import duration, local_time
 
-_MOST_WAYS = 2  # to keep a context, the cheapest first
+_MOST_WAYS = 2  # to a longer context, the cheapest first
 _NOT_SAVED = (
     "  these changes last until safeserve exits, and the profile stays as it is; `safeserve tune` makes a new one"
 )
@@ -66,10 +66,12 @@ def _summary(session: Session, running: Running, requested: VllmSettings, actual
     return list(summary(endpoint_of(session, running), given_up, running.server.transcript.live_file))
 
 
-def _what_keeps_the_context(session: Session, running: Running) -> list[str]:
-    problem = Problem.of(running.setup, session.permitted, session.safe_options.policy, running.attempts)
-    ways = list(islice(options_for_full_context(problem), _MOST_WAYS))
-    return [f"  all {problem.wanted_length:,} tokens would fit with {way.text}" for way in ways]
+def _longer_contexts(session: Session, running: Running, length: int | None) -> list[str]:
+    if not (length and running.setup.model and running.setup.card):
+        return []
+    adviser = replace(session.adviser(running.attempts), machine=replace(session.machine, setup=running.setup))
+    ways = map(adviser.advised, islice(longer_contexts(adviser.asked, length), _MOST_WAYS))
+    return [f"  {way.text}: {shell.join(way.flags)}".removesuffix(": ") for way in ways]
 
 
 def _announce(session: Session, running: Running, intent: Intent, reused: Profile | None) -> None:
@@ -98,7 +100,7 @@ def _announce(session: Session, running: Running, intent: Intent, reused: Profil
         path = _save(session, running, settings, reused, cuts_a_pin=bool(changed) and intent.is_proved_here)
         lines = _summary(session, running, requested, actual)
         if "max_model_len" in changed and not reused:
-            lines += _what_keeps_the_context(session, running)
+            lines += _longer_contexts(session, running, got.max_model_len)
     except Exception as error:  # The rest can still be said.
         console.warn(f"the server is up, but its profile could not be made, because of {fault_in_words(error)}")
     lines.append(

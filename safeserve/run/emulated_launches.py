@@ -42,6 +42,7 @@ class Rehearsal:
     leaves_out_media: bool = False
     _flags: dict[str, Value] = field(default_factory=dict)
     _machine: EmulatedMachine | None = None
+    _failed_log: str = ""
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
     def prepare(self, invocation: Invocation, *, may_leave_out_media: bool) -> None:
@@ -108,13 +109,16 @@ class Rehearsal:
 
     def require_the_cards_own_failure(self, found: Diagnosis, log: str) -> None:
         """Raises EmulatorError for a failure that says nothing of the GPU, so that no remedy answers it."""
+        self._failed_log = log
         if self._machine and self._machine.guard.tripped:
             self.close()
         if limit := limits.known_limit(found, log):
             raise EmulatorError(limit)
 
-    def unexplained(self, found: Diagnosis) -> EmulatorError:
-        return limits.unexplained(found, self._setup.release)
+    def not_for_memory(self, found: Diagnosis, *, is_as_given: bool) -> EmulatorError:
+        """What vLLM says of a remedy is no verdict on the command."""
+        rejected = limits.rejection_in(found, self._setup.release, self._failed_log) if is_as_given else None
+        return rejected or limits.unexplained(found, self._setup.release)
 
     def close(self) -> None:
         """Raises EmulatorError if the RAM guard has ended the launch."""

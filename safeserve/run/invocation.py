@@ -19,14 +19,14 @@ from safeserve.engine.secrets import (
     without_credentials,
 )
 from safeserve.engine.vllm_settings import FLAGS, VllmSettings, flag_changes, read_settings, variable_changes
-from safeserve.errors import Exit, SafeserveError, UsageError
+from safeserve.errors import Exit, NextCommand, SafeserveError, UsageError
 from safeserve.preflight.config_file import parse_config, read_config_text
 from safeserve.preflight.host import reserved_port
 from safeserve.preflight.hub import has_hub_token
 from safeserve.preflight.program import Program
 from safeserve.profiles.document import Needs
 from safeserve.profiles.store import Profile
-from safeserve.safe_options import SafeOptions
+from safeserve.safe_options import SafeOptions, field_of, variable_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class Printed:
     variables: dict[str, str]
     secrets: list[str]  # the names of variables that must be set
     lacks: list[str]
+
+    @property
+    def for_a_program(self) -> NextCommand:
+        return NextCommand(self.argv, self.secrets)
 
     def __str__(self) -> str:
         """On one line. In place of a key or a token, the shell stops unless its variable is set."""
@@ -57,6 +61,9 @@ class Invocation:
     demands_key: bool = False  # the server has an API key that neither a flag nor a variable shows
     wrapper: tuple[str, ...] = ()  # the words of --safe-vllm
     own_address: Mapping[str, Value] = field(default_factory=dict)  # flags for this run alone, which no profile gets
+    # With these the user would type it again: safeserve's command and its own arguments, and the --safe-* options.
+    own_words: tuple[str, ...] = ()
+    options: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def address(self) -> Address:
@@ -104,6 +111,23 @@ class Invocation:
         lacks += ["the model's credentials"] if words != kept.words else []
         argv = ["vllm" if safe_words is None else "safeserve", "serve", *words, *(safe_words or ())]
         return Printed(argv, variables | variable_changes(self.environ, settings), secrets, lacks)
+
+    def printed_again(self, settings: VllmSettings, options: Mapping[str, str] | None = None) -> Printed:
+        """As a safeserve command. An option whose value is "" is left out, or overridden if a variable sets it."""
+        plain, words = self.printed(settings), list[str]()
+        variables, lacks = dict(plain.variables), list(plain.lacks)
+        for option, value in {**self.options, **(options or {})}.items():
+            if option == "--safe-vllm" and " " in value:  # A wrapper's words may hold any secret.
+                lacks.append(option)
+            elif not value and os.environ.get(variable := variable_of(field_of(option))):
+                variables[variable] = ""
+            elif value and option != "--safe-profile":  # That has become --config.
+                words.append(option if value == "true" else f"{option}={value}")
+        # Any other model's name could be taken for a command.
+        job = self.own_words[:1] or ([] if "/" in (self.command.model or "/") else ["serve"])
+        return Printed(
+            ["safeserve", *job, *plain.argv[2:], *words, *self.own_words[1:]], variables, plain.secrets, lacks
+        )
 
     def without_choices_in(self, profile: Profile) -> "Invocation":
         """With the values that a profile was asked for in place of those that safeserve chose. The context stays."""
@@ -157,8 +181,11 @@ def read_invocation(
     release: Release,
     warn: Callable[[str], None],
     program: Program | None = None,
+    options: Mapping[str, str] | None = None,
 ) -> Invocation:
     """Without a `program` no real server will be launched, so no API key is needed."""
+    if [os.path.basename(word) for word in words[:2]] == ["vllm", "serve"]:  # A recipe was pasted whole.
+        words = words[2:]
     named = config_path(words)
     own = _read_profile(named, warn) if named else None
     profile = _read_profile(safe_options.profile, warn) if safe_options.profile else None
@@ -193,6 +220,7 @@ def read_invocation(
         named_profile=profile or (own if own and own.record else None),
         demands_key=bool(wrapper_key) or lacks_key,
         wrapper=program.argv if program else (),
+        options=options or {},
     )
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from safeserve.budget.setup import Card, Setup
 from safeserve.diagnosis.stages import Diagnosis, Phase, Stage
 from safeserve.engine.release import Release
-from safeserve.engine.vllm_settings import VllmSettings, changed_words
-from safeserve.errors import Exit, SafeserveError, Suggestion, fault_in_words
+from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.errors import Exit, SafeserveError, fault_in_words
 from safeserve.preflight.program import remember_version
 from safeserve.probes.host_watch import HostWatch
 from safeserve.probes.readiness import Ready, StartGuard, wait_until_ready
@@ -18,14 +18,14 @@ from safeserve.process.server import Abort, Ended, Launch, Server
 from safeserve.profiles.oom_kill_marker import OomKillMarker
 from safeserve.profiles.progress import ProgressFile
 from safeserve.profiles.record import StressReport
-from safeserve.remedies.evidence import is_about_gpu_bytes, suspect_flag
+from safeserve.remedies.evidence import suspect_flag
 from safeserve.remedies.learn import with_logged_defaults
-from safeserve.remedies.neighbours import log_accounts_for_the_card
-from safeserve.remedies.types import Attempt, NoRemedy, Outcome, Remedy
+from safeserve.remedies.types import Attempt, Outcome, Remedy
 from safeserve.report.events import AttemptEvent, DiagnosisEvent
 from safeserve.report.progress import ProgressDisplay
 from safeserve.report.style import Tone
 from safeserve.run import messages
+from safeserve.run.giving_up import giving_up
 from safeserve.run.loop import Failed, GaveUp, RejectionCheck
 from safeserve.run.session import Session
 from safeserve.run.waiting import wait_for_our_memory, wait_while_memory_is_released
@@ -113,7 +113,7 @@ class ProcessLauncher:
         try:
             yield
         except GaveUp as end:
-            raise self._verdict(end) from None
+            raise giving_up(self._session, end, self.launches, self._progress, self._failed_before) from None
         except JobEnded:
             if self._running:  # In good order, and until its memory is back, since another job may follow at once.
                 self.stop()
@@ -287,46 +287,3 @@ class ProcessLauncher:
         if self._progress:
             self._progress.save(self.setup.card, list(history), remedy.settings, None)
         messages.say_remedy(self._console, f"attempt {self.launches} {history[-1].diagnosis.summary()}", remedy)
-
-    def _verdict(self, end: GaveUp) -> SafeserveError:
-        session, last, card = self._session, end.failure.attempt, self.setup.card
-        found, code = last.diagnosis, Exit.MEMORY.value
-        heading = f"attempt {self.launches} {found.summary()}"
-        ways_out = end.outcome.ways_out if isinstance(end.outcome, NoRemedy) else ()
-        if last.stalled:
-            lines = [f"attempt {self.launches} stalled: {found.cause}", "To wait longer, see --safe-stall-timeout."]
-            code = Exit.STALL
-        elif isinstance(end.outcome, Remedy) and end.outcome.ways_out:
-            instead = NoRemedy(end.because, ways_out := end.outcome.ways_out)
-            lines = [
-                heading,
-                "giving up:",
-                *messages.dead_end(session.machine, session.invocation, instead, last.settings),
-            ]
-        elif isinstance(end.outcome, Remedy):
-            command = session.invocation.printed(end.outcome.settings)
-            lines = [heading, f"giving up: {end.because}. The next thing to try:", f"  {command}"]
-            flags = changed_words(session.invocation.command, session.typed, end.outcome.settings)
-            ways_out = (Suggestion(f"the next thing to try: {command}", tuple(flags)),)
-            code = code if any(attempt.diagnosis.stage.is_memory for attempt in end.history) else Exit.FAILED
-            if self._progress and not session.ranks_must_agree:
-                self._progress.save(card, list(end.history), end.outcome.settings, None)
-        elif found.stage in (Stage.NOT_MEMORY, Stage.HOST_MEMORY, Stage.SHM):
-            lines = [f"{heading}, so it is not retried:", f"  {found.cause}", *(way.text for way in ways_out)]
-            code = code if found.stage.is_memory else end.failure.exit_code
-            if self._progress:
-                self._progress.clear()
-        else:
-            advice = messages.dead_end(session.machine, session.invocation, end.outcome, session.permitted)
-            lines = [heading, "giving up:", *advice]
-            ways_out = messages.ways_out(session.machine, end.outcome, session.permitted)
-            if self._progress:
-                # Only a failure to start is known to recur; one under load, or a race, may not.
-                history = list(end.history) if found.stage not in (Stage.SERVING, Stage.PROFILING_RACE) else []
-                confirmed = self._failed_before or log_accounts_for_the_card(last)
-                self._progress.save(card, history, None, self._console.scrub("\n".join(lines)), confirmed)
-        if session.log.path:
-            self._console.say(f"the attempt's log is in {session.log.path}")
-        if session.rehearsal and not is_about_gpu_bytes(last):
-            return session.rehearsal.unexplained(found)
-        return SafeserveError("\n".join(lines), code, ways_out)

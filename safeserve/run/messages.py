@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from safeserve.budget.setup import Setup
+from safeserve.engine import shell
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.errors import Suggestion
 from safeserve.preflight.machine import Machine
@@ -15,7 +16,6 @@ from safeserve.remedies.proof import CERTAIN_FAILURES
 from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 from safeserve.report.console import Console
 from safeserve.report.events import ChangeInEvent, RemedyEvent
-from safeserve.run.invocation import Invocation
 
 FORCE = "To launch anyway, add --safe-no-preflight."
 UNDO = "To undo these changes now, start once with --safe-fresh or SAFESERVE_FRESH=1."
@@ -58,17 +58,14 @@ def ways_out(machine: Machine, end: NoRemedy, permitted: VllmSettings) -> tuple[
     return (*map(Suggestion, advice_to_cap(machine.gpus_for(permitted))), *end.ways_out)
 
 
-def dead_end(machine: Machine, invocation: Invocation, end: NoRemedy, permitted: VllmSettings) -> Iterator[str]:
-    """Its commands start from what is `permitted`, so that they stay within --safe-memory."""
+def dead_end(machine: Machine, end: NoRemedy, permitted: VllmSettings) -> Iterator[str]:
     yield f"  {end.reason}"
     for gpu in machine.gpus_for(permitted):
         yield from (f"  on the {gpu.name}, {holder}" for holder in gpu.holders or ())
     if ways := ways_out(machine, end, permitted):
         yield "what would help:"
     for way in ways:
-        yield f"  {way.text}"
-        if way.flags:
-            yield f"    {invocation.printed(permitted, way.flags)}"
+        yield f"  {way.text}" + (f"\n    {shell.join(way.flags)}" if way.flags else "")
 
 
 def capacity(served: Served) -> str:

@@ -11,9 +11,9 @@ from safeserve.engine.command import Command, Value
 from safeserve.engine.secrets import without_credentials
 from safeserve.engine.side_effects import contained_variables
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.errors import Exit, SafeserveError, Suggestion
+from safeserve.errors import Exit, Suggestion
 from safeserve.preflight import host
-from safeserve.preflight.checks import Check, command_checks, port_checks
+from safeserve.preflight.checks import FOR_A_FLAG, Check, command_checks, port_checks
 from safeserve.preflight.machine import Machine
 from safeserve.preflight.program import Program, find_release, find_vllm
 from safeserve.process.descriptors import make_pipes_rereadable
@@ -23,15 +23,18 @@ from safeserve.process.signals import Signals
 from safeserve.profiles.conditions import Surroundings
 from safeserve.profiles.record import Fingerprint
 from safeserve.profiles.store import Store
+from safeserve.remedies.types import Attempt
 from safeserve.report.attempt_log import AttemptLog
 from safeserve.report.console import Console
 from safeserve.report.events import now
 from safeserve.run import listeners, messages
+from safeserve.run.advised import Advice
 from safeserve.run.containing import contained
 from safeserve.run.invocation import Invocation, read_invocation
+from safeserve.run.next_command import Adviser
 from safeserve.run.startup_lock import GpuStartupLock
 from safeserve.run.waiting import WaitForOthers
-from safeserve.safe_options import SafeOptions, mistyped_variables, read_safe_options
+from safeserve.safe_options import SafeOptions, mistyped_variables, read_safe_options, typed_options
 
 if TYPE_CHECKING:
     from safeserve.run.emulated_launches import Rehearsal
@@ -80,7 +83,9 @@ class Session:
             console.warn(text)
         store, program = Store(safe_options.profile_dir, console.warn), find_vllm(safe_options.vllm)
         release = find_release(program, store.cache, signals.held)
-        invocation = read_invocation(rest, safe_options, release, console.warn, None if emulated else program)
+        invocation = read_invocation(
+            rest, safe_options, release, console.warn, None if emulated else program, typed_options(words)
+        )
         console.scrub = invocation.scrubber
         if job == "run":
             invocation = invocation.for_a_job()
@@ -173,6 +178,14 @@ class Session:
     def private_launch_for(self, settings: VllmSettings) -> Launch:
         return self.private_launch(self.invocation.command_for(settings), settings)
 
+    def adviser(self, history: Sequence[Attempt] = ()) -> Adviser:
+        return Adviser(self.machine, self.invocation, self.safe_options.policy, history)
+
+    def advice(self, history: Sequence[Attempt] = ()) -> Advice:
+        """Ranks on other nodes would have to change with this one."""
+        find = Advice if self.ranks_must_agree else self.adviser(history).advice
+        return self.console.despite_faults(find, Advice(), "no other command is suggested")
+
     def _report(self, checks: Iterable[Check]) -> None:
         errors = []
         for check in self.console.despite_faults(lambda: list(checks), list[Check](), "some checks are left out"):
@@ -181,8 +194,9 @@ class Session:
             else:
                 self.console.warn(str(check))
         if errors:
-            message = "\n".join([*(f"refused: {error}" for error in errors), messages.FORCE])
-            raise SafeserveError(message, Exit.REFUSED, (Suggestion(error.fix) for error in errors if error.fix))
+            lines = [*(f"refused: {error}" for error in errors), messages.FORCE]
+            advice = self.advice() if all(error.name in FOR_A_FLAG for error in errors) else Advice()
+            raise advice.error(lines, Exit.REFUSED, (Suggestion(error.fix) for error in errors if error.fix))
 
     def check_port(self) -> None:
         if not self.safe_options.no_preflight:

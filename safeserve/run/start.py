@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from safeserve.budget.policy import Policy
 from safeserve.diagnosis.stages import Diagnosis, Phase
 from safeserve.engine.vllm_settings import VllmSettings
-from safeserve.errors import Exit, SafeserveError
+from safeserve.errors import Exit
 from safeserve.planning.ceilings import Bounded, bound_again, bound_typed
 from safeserve.planning.first_launch import forecast
 from safeserve.profiles.measurements import MeasurementFile
@@ -17,6 +17,7 @@ from safeserve.remedies.proof import certain_failure
 from safeserve.remedies.types import Attempt, NoRemedy, Remedy
 from safeserve.report.events import KilledEvent
 from safeserve.run import messages, saved_profiles
+from safeserve.run.advised import Advice
 from safeserve.run.session import Session
 from safeserve.run.waiting import wait_while_memory_is_released
 
@@ -130,7 +131,8 @@ def _resumed(session: Session) -> Start | None:
         force = "To try again now, add --safe-fresh or set SAFESERVE_FRESH=1."
         end = choose(setup, session.permitted, session.safe_options.policy, saved.attempts) if saved.attempts else None
         ways_out = messages.ways_out(session.machine, end, session.permitted) if isinstance(end, NoRemedy) else ()
-        raise SafeserveError(f"{note}\n{saved.verdict}\n{force}", Exit.MEMORY, ways_out)
+        advice = session.advice(saved.attempts) if saved.attempts else Advice()
+        raise advice.error([note, saved.verdict or "", force], Exit.MEMORY, ways_out)
     failed = sum(not attempt.predicted for attempt in saved.attempts)
     session.console.say(f"resuming at attempt {failed + 1}: the one before {saved.attempts[-1].diagnosis.summary()}")
     messages.say_differences(session.console, setup, session.typed, saved.next_settings, saved.attempts)
@@ -167,9 +169,8 @@ def _as_typed(session: Session) -> Start:
     expected = forecast(machine.setup, settings, policy, measured)
     heading = messages.predicted(expected.failure, "this command") if expected.failure else None
     if isinstance(expected.outcome, NoRemedy):
-        advice = messages.dead_end(machine, session.invocation, expected.outcome, settings)
-        ways_out = messages.ways_out(machine, expected.outcome, settings)
-        raise SafeserveError("\n".join([f"refused: {heading}", *advice, messages.FORCE]), Exit.REFUSED, ways_out)
+        lines = [f"refused: {heading}", *messages.dead_end(machine, expected.outcome, settings), messages.FORCE]
+        raise session.advice().error(lines, Exit.REFUSED, messages.ways_out(machine, expected.outcome, settings))
     if isinstance(remedy := expected.outcome, Remedy):
         messages.say_remedy(session.console, heading or remedy.why, remedy)
         return Start(remedy.settings, [expected.failure] if expected.failure else [])

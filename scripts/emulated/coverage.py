@@ -19,9 +19,10 @@ TARGET_SHARE = 0.8
 
 
 def plan(model, *words, release=None):
-    environ = os.environ | official.LOOPBACK_ONLY | {"SAFESERVE_VLLM": official.program(release=release)}
+    environ = os.environ | official.LOOPBACK_ONLY | official.QUICK_START
+    environ["SAFESERVE_VLLM"] = official.program(release=release)
     environ["SAFESERVE_PROFILE_DIR"] = str(recordings.folder() / "rehearsed")
-    argv = [sys.executable, "-m", "safeserve", "plan", model.absolute(), *words, "--json"]
+    argv = [sys.executable, "-m", "safeserve", "plan", Path(model).absolute(), *words, "--json"]
     run = subprocess.run(argv, env=environ, cwd=ROOT, capture_output=True, text=True)
     assert run.stdout, run.stderr
     return json.loads(run.stdout)

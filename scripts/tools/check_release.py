@@ -10,10 +10,12 @@ import subprocess
 import sys
 from dataclasses import replace
 
+from safeserve.budget import support
 from safeserve.diagnosis import patterns
 from safeserve.diagnosis.frames import FRAMES
 from safeserve.diagnosis.stages import FailureDetail
 from safeserve.engine.command import Command
+from safeserve.engine.flags import RETIRED_BY
 from safeserve.engine.release import Feature, Release
 from safeserve.engine.vllm_settings import AUTO, VllmSettings, flag_changes
 from scripts.emulated.agreement import estimates_agree
@@ -24,6 +26,7 @@ from . import release_changes
 from .wheels import parsed, sources
 
 USUAL = ("0.8.5", "0.11.0", "0.15.1", "0.21.0", "0.30.0", "0.35.0", "0.36.0")
+QUANTIZATION = "model_executor/layers/quantization/"
 CHECKPOINTS = "num_prefill_checkpoint_blocks|checkpoint_alignment"
 # Source text that is present exactly when the release has the feature: (files, pattern). `!` inverts it.
 EVIDENCE = {
@@ -74,6 +77,11 @@ EVIDENCE = {
     Feature.SORTS_ON_OLD_GPUS: ("v1/sample/ops/topk_topp_triton", "def _supported_device"),
     Feature.SMALLER_ROCM_MARGIN: ("v1/worker/extensible", r"FLOOR_BYTES = \(2 if"),
     Feature.HELD_DECODE_STATE: ("v1/core/single_type", "decode_hold"),
+    Feature.CUDA_13: ("envs", 'VLLM_MAIN_CUDA_VERSION: str = "13'),
+    Feature.ONLINE_FP8: (f"{QUANTIZATION}online/fp8", "uses_meta_device"),
+    Feature.ONLINE_MXFP4: (f"{QUANTIZATION}online/mxfp4", "class "),
+    Feature.ONLINE_NVFP4: (f"{QUANTIZATION}__init__", "nvfp4_weight_only"),
+    Feature.FP8_CACHE_CHECK: ("v1/attention/backends/triton_attn", "requires SM89"),
     Feature.TOWER_LORA: ("engine/arg_utils", "enable_lora = self.enable_tower"),
     Feature.PROPORTIONAL_ROPE: ("config/model", '"proportional"'),
 }
@@ -101,6 +109,42 @@ def emitted(release):
     settings = replace(settings, graph_mode="PIECEWISE" if release.has(Feature.GRAPH_MODES) else None)
     settings = replace(settings, max_model_len=AUTO) if release.has(Feature.AUTO_LENGTH) else settings
     return flag_changes(Command.parse(["model"], release), VllmSettings(), settings)
+
+
+def support_problems(release, source_of):
+    """`budget/support.py` may ask for less than an older release does, but never for more."""
+
+    def least(*files):
+        text = "\n".join(source_of(QUANTIZATION + file) for file in files)
+        found = re.findall(r"def get_min_capability\(\w+\).*\n(?:\s*#.*\n)*\s*return (\d+)", text)
+        return min((divmod(int(number), 10) for number in found), default=None)
+
+    is_newest = release.number >= Release().number
+    for method, ours in support.CHECKPOINT_FORMATS.items():
+        file = "compressed_tensors/compressed_tensors.py" if "-" in method else f"{method}.py"
+        theirs = least(file, f"auto_{file}")
+        yield None if theirs == ours or (not is_newest and (theirs or ours) >= ours) else f"{method} needs {theirs}"
+    for method, online in support.ONLINE_FORMATS.items():
+        if release.has(online.needs):
+            theirs = least("mxfp4.py" if method == "mxfp4" else "online/base.py")
+            yield None if theirs == online.least_capability else f"--quantization {method} needs {theirs}"
+    for number, names in RETIRED_BY.items():
+        for name in names.split() if release.number >= number else ():
+            yield f"there is still a --{name}" if f'"--{name}"' in source_of("engine/arg_utils") else None
+    if not is_newest:
+        return
+    flashinfer = source_of("v1/attention/backends/flashinfer.py")
+    expected = {
+        "FlashInfer's head sizes": (flashinfer, f"return {list(support.FLASHINFER_HEAD_SIZES)}"),
+        "FlashInfer's oldest GPU": (flashinfer, f"return capability >= DeviceCapability{support.AMPERE}"),
+        "Triton's fp8 cache for MLA": (source_of("v1/attention/backends/mla/triton_mla"), "requires SM89"),
+        "the vocabulary's padding": (source_of("model_executor/layers/vocab_par"), "VOCAB_PADDING_SIZE = 64"),
+    }
+    for name in support.WITHOUT_FLOAT16:
+        expected[f"{name} in float16"] = source_of("config/model"), f'"{name}": "Numerical instability'
+    for name in support.WITH_ATTENTION_SINKS:
+        expected[f"{name}'s sinks"] = source_of(f"model_executor/models/{name.removesuffix('_flash')}."), "sinks="
+    yield from (None if words in text else f"{what}: no {words!r}" for what, (text, words) in expected.items())
 
 
 def problems(version):
@@ -132,6 +176,7 @@ def problems(version):
         yield None if re.search(rf"^    {key}:", config, re.MULTILINE) else f"compilation-config has no {key}"
     if flags["max-model-len"] == "auto":
         yield None if "human_readable_int_or_auto" in arguments else "--max-model-len does not take auto"
+    yield from support_problems(release, source_of)
     for feature, (prefix, pattern) in EVIDENCE.items():
         found = bool(re.search(pattern.lstrip("!"), source_of(prefix))) != pattern.startswith("!")
         yield None if found == release.has(feature) else f"{feature.name} is {found}: {feature.meaning}"

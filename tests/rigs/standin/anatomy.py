@@ -33,7 +33,8 @@ def parameters(model):
 
 def weight_bytes(model, flags):
     in_layers, tables = parameters(model)
-    in_layers *= (0.52 if "quantization_config" in model else 2) / flags.tensor_parallel
+    loaded = {None: 2, "fp8": 1, "fp8_per_tensor": 1}.get(flags.quantization, 0.6)
+    in_layers *= (0.52 if "quantization_config" in model else loaded) / flags.tensor_parallel
     others = tables
     if (tower := model.get("vision_config", {})).get("depth") and not flags.text_only:
         others += tower["depth"] * tower["hidden_size"] * (4 * tower["hidden_size"] + 3 * tower["intermediate_size"])

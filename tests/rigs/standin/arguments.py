@@ -31,7 +31,17 @@ def with_config(words):
 
 def parse(words, world):
     parser = argparse.ArgumentParser("vllm serve", allow_abbrev=False)
-    for flag in ("model", "host", "uds", "ssl-keyfile", "ssl-certfile", "kv-cache-dtype", "runner", "revision"):
+    for flag in (
+        "model",
+        "host",
+        "uds",
+        "ssl-keyfile",
+        "ssl-certfile",
+        "kv-cache-dtype",
+        "runner",
+        "revision",
+        "quantization",
+    ):
         parser.add_argument(f"--{flag}")
     for flag in (
         "max-model-len",
@@ -87,6 +97,7 @@ def flags_of(args):
         piecewise=graphs.get("cudagraph_mode") == "PIECEWISE",
         eager=args.enforce_eager,
         fp8=args.kv_cache_dtype == "fp8",
+        quantization=args.quantization,
         tensor_parallel=args.tensor_parallel_size,
         offload_gib=args.cpu_offload_gb or 0,
         no_extensible=args.no_enable_extensible_kv_cache,

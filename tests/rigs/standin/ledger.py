@@ -56,6 +56,7 @@ class Flags:
     piecewise: bool = False
     eager: bool = False
     fp8: bool = False
+    quantization: str | None = None
     tensor_parallel: int = 1
     offload_gib: float = 0
     no_extensible: bool = False

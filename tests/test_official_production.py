@@ -90,7 +90,7 @@ def test_a_tuned_profile_stays_inside_safe_memory_by_nvmls_count_or_is_refused(r
     assert tuning.wait() == 0 and tuning.profile["kv-cache-memory-bytes"] > 15 * GIB
 
     refused = real.serve("--safe-profile", "pinned.yaml", "--safe-memory", "2GiB")
-    assert refused.wait() == 3 and "raise --safe-memory" in refused.said
+    assert refused.wait() == 3 and "--safe-memory=4GiB" in refused.said.splitlines()[-1]
 
     run = real.serve("--safe-profile", "pinned.yaml", "--safe-memory", "6GiB").ready()
     assert real.complete([7] * 8191) == 200 and "cannot be applied" not in run.said

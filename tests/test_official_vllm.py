@@ -51,7 +51,8 @@ def test_a_failure_that_is_not_about_memory_stops_after_one_launch(real):
     real.emulate()
     run = real.serve(real.small_model(), "--max-model-len", "99999")
     assert run.wait() == 1 and real.stages == ["not_memory"]
-    assert "greater than the derived max_model_len" in run.err.splitlines()[-2]
+    assert "greater than the derived max_model_len" in run.said
+    assert run.said.splitlines()[-1].startswith("  safeserve ") and "99999" not in run.said.splitlines()[-1]
 
 
 def test_a_hybrid_recovers_from_too_many_sequences_or_foresees_them(real):

@@ -66,6 +66,11 @@ def has_fp8_cache(setup: Setup) -> bool:
     return not _is_before(setup, _fp8_cache_needs(setup))
 
 
+def cache_dtypes(setup: Setup, settings: VllmSettings) -> list[str]:
+    """Those worth proposing."""
+    return ["fp8"] if has_fp8_cache(setup) and not (settings.kv_cache_dtype or setup.shape.fp8_cache) else []
+
+
 def online_format(setup: Setup, method: str | None) -> OnlineFormat | None:
     """None unless this release quantizes this model that way, and safeserve knows what comes of it."""
     found = ONLINE_FORMATS.get(_OTHER_SPELLINGS.get(method or "", method or ""))

@@ -107,9 +107,8 @@ def _with_layouts(server: PlannedServer, options: Namespace, cards: Sequence[Car
             server = replace(server, machine=machine, plan=make_plan(machine.setup, typed, policy))
         missing = [card.name for card in cards if all(one.card != card for one in found) and _ANY not in options.gpus]
         named = {sized_card(name, None).name for name in options.gpus if name != _ANY}
-        if in_todays_spelling(server.invocation.command, {})[
-            1
-        ]:  # Then the next command is this comparison, in today's spelling.
+        _, respelled = in_todays_spelling(server.invocation.command, {})
+        if respelled:  # Then the next command is this comparison, in today's spelling.
             again = ("plan", *(f"--gpu={name}" for name in options.gpus))
             again += (f"--vllm-version={options.vllm_version}",) if options.vllm_version else ()
             server = replace(server, invocation=replace(server.invocation, own_words=again))

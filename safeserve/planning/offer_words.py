@@ -60,7 +60,7 @@ def offer_in_words(asked: Variant, offer: Offer, corrections: Sequence[str] = ()
     """Such as "with 2 GPUs, it fits with about 17,000 tokens"."""
     takes = listed([*corrections, *_ingredients(asked, offer)]) or "these flags"
     fits = "should fit" if offer.is_guess else "fits"
-    whole, typed, settings = asked.setup.limits(asked.typed).length or 0, asked.typed, offer.settings
+    whole, typed, settings = asked.whole_length, asked.typed, offer.settings
     has_fewer_bits = (settings.quantization or typed.quantization) != typed.quantization or offer.variant.copy
     is_lossy = has_fewer_bits or settings.kv_cache_dtype != typed.kv_cache_dtype
     return f"with {takes}, it {fits} with {_tokens(offer, whole)}{', and may lose accuracy' if is_lossy else ''}"

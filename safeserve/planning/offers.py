@@ -50,11 +50,7 @@ class Offer:
     def worth(self) -> float:
         """Its context. Eager mode can make answers many times slower, so any offer without that is better."""
         is_slowed = self.settings.eager and not self.variant.typed.eager
-        return self.length / _whole_length(self.variant) if is_slowed else self.length
-
-
-def _whole_length(variant: Variant) -> int:
-    return variant.setup.limits(variant.typed).length or 0
+        return self.length / self.variant.whole_length if is_slowed else self.length
 
 
 def _has_failed(variant: Variant, settings: VllmSettings) -> bool:
@@ -105,7 +101,7 @@ def fitted(variant: Variant) -> Offer | None:
     vLLM's safety margin stays: without it, a command that starts may still run out of memory under load.
     """
     policy = replace(variant.policy, locked=variant.policy.locked | {"enable-extensible-kv-cache"})
-    permitted, useful = variant.permitted, min(USEFUL_LENGTH, _whole_length(variant))
+    permitted, useful = variant.permitted, min(USEFUL_LENGTH, variant.whole_length)
     usual = _sure_fit(variant, permitted, policy)
     if not usual or usual.worth >= useful:
         return usual
@@ -158,13 +154,13 @@ def _by_ways(given: Variant, ways: Iterable[Way], goal: int, *, with_help: bool)
     for way in ways:
         helpers = _LIGHT[_LIGHT.index(way) + 1 :] if way in _LIGHT else _LIGHT
         if not (has_all and way in _QUANTIZING) and (offer := _by_way(given, way, helpers if with_help else (), goal)):
-            has_all = has_all or offer.worth >= _whole_length(given)
+            has_all = has_all or offer.worth >= given.whole_length
             yield offer
 
 
 def longer_contexts(given: Variant, length: int) -> Iterator[Offer]:
     """Those that give far more than this context, or all of one that was typed. The hub is not asked."""
-    whole = _whole_length(given)
+    whole = given.whole_length
     least = min(whole, _FAR_LONGER * length)
     if length < (whole if given.typed.fixed_length else _NEARLY_ALL * whole):
         ways = (variants.with_context_first, variants.with_fewer_limits, *_LIGHT, *_QUANTIZING)
@@ -172,7 +168,7 @@ def longer_contexts(given: Variant, length: int) -> Iterator[Offer]:
 
 
 def _for_no_fit(given: Variant, copies: Callable[[], Sequence[Copy]], spare_ram_bytes: float) -> Iterator[Offer]:
-    useful = min(_whole_length(given), USEFUL_LENGTH)
+    useful = min(given.whole_length, USEFUL_LENGTH)
     goal, found = given.typed.fixed_length or useful, list[Offer]()
 
     def by(*ways: Way, with_help: bool = True) -> Iterator[Offer]:
@@ -197,7 +193,7 @@ def offers(
     """The one to type comes first. `known` is a fit that needs no way of these. `copies` is called only without one."""
     if falls_back_to_float32(asked.setup):  # In a rehearsal, Triton's attention then lacked shared memory.
         return []
-    if not (whole := _whole_length(asked)) or not (given := variants.on_the_gpus_there_are(asked)):
+    if not (whole := asked.whole_length) or not (given := variants.on_the_gpus_there_are(asked)):
         return []
     plain = known or fitted(given)
     others = longer_contexts(given, plain.length) if plain else _for_no_fit(given, copies, spare_ram_bytes)

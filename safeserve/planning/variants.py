@@ -8,7 +8,7 @@ from safeserve.budget.cache import cache_layout
 from safeserve.budget.cards import CARDS_IN_A_NODE
 from safeserve.budget.policy import MemoryLimit, Policy
 from safeserve.budget.setup import Model, Setup
-from safeserve.budget.support import has_fp8_cache, loads_checkpoint, online_format, online_methods
+from safeserve.budget.support import cache_dtypes, loads_checkpoint, online_format, online_methods
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.engine.vllm_settings import VllmSettings
 from safeserve.planning.ceilings import within_ceilings
@@ -45,6 +45,11 @@ class Variant:
     @property
     def permitted(self) -> VllmSettings:
         return within_ceilings(self.setup, self.typed, self.policy).settings
+
+    @property
+    def whole_length(self) -> int:
+        """The context that was typed, or else the model's own. Zero where neither is known."""
+        return self.setup.limits(self.typed).length or 0
 
     @property
     def most_gpus(self) -> int:
@@ -131,8 +136,8 @@ def with_fewer_loras(given: Variant) -> Iterator[Variant]:
 
 
 def with_fp8_cache(given: Variant) -> Iterator[Variant]:
-    if has_fp8_cache(given.setup) and not (given.typed.kv_cache_dtype or given.setup.shape.fp8_cache):
-        yield from given.changed(kv_cache_dtype="fp8")
+    for dtype in cache_dtypes(given.setup, given.typed):
+        yield from given.changed(kv_cache_dtype=dtype)
 
 
 def as_copy(given: Variant, copies: Callable[[], Sequence[Copy]]) -> Iterator[Variant]:

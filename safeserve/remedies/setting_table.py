@@ -7,7 +7,7 @@ from typing import Any
 
 from safeserve.budget.setup import Limits
 from safeserve.budget.speed import graphs_cover_decoding
-from safeserve.budget.support import has_fp8_cache, online_format, online_methods
+from safeserve.budget.support import cache_dtypes, online_format, online_methods
 from safeserve.diagnosis.sites import ScalesWith
 from safeserve.diagnosis.stages import Stage
 from safeserve.engine.values import AUTO
@@ -17,7 +17,6 @@ from safeserve.remedies.prediction import memory_use
 from safeserve.remedies.problem import SHORTER_CONTEXT, Problem
 from safeserve.units import GIB
 
-FP8_TRADE_OFF = "halves what a token takes of the cache, and may lose accuracy"
 _SMALLEST_CAPTURE = 8
 # The values worth trying for a count: each power of two, and the number halfway to the next.
 _COUNTS = sorted((base << shift for base in (2, 3) for shift in range(16)), reverse=True)
@@ -156,11 +155,6 @@ def quantizations(problem: Problem) -> list[str]:
     return [] if problem.first.quantization else online_methods(problem.setup)
 
 
-def cache_dtypes(problem: Problem) -> list[str]:
-    is_chosen = problem.first.kv_cache_dtype or problem.setup.shape.fp8_cache
-    return ["fp8"] if has_fp8_cache(problem.setup) and not is_chosen else []
-
-
 def pixels(problem: Problem) -> list[int]:
     """Only some processors take `max_pixels`. Others ignore it, or raise an error."""
     vision, typed = problem.setup.shape.vision, problem.first.max_pixels
@@ -204,7 +198,8 @@ SEARCHED = (
     SettingRow("tensor_parallel", "uses {new} GPUs for each replica", (ScalesWith.WEIGHTS,), tensor_parallel_sizes,
                permission=(MORE_GPUS, "raise the tensor-parallel size onto other free GPUs"),
                mention="tensor.parallel|world.size|available GPUs"),
-    SettingRow("kv_cache_dtype", FP8_TRADE_OFF, (ScalesWith.CONTEXT,), cache_dtypes,
+    SettingRow("kv_cache_dtype", "halves what a token takes of the cache, and may lose accuracy", (ScalesWith.CONTEXT,),
+               lambda problem: cache_dtypes(problem.setup, problem.first),
                permission=("kv-fp8", "store the KV cache in fp8"), mention="fp8"),
     SettingRow("eager", "no compilation or CUDA graphs, so decoding is {slower}", (ScalesWith.COMPILING, *_GRAPHS),
                lambda problem: [] if problem.setup.cpu else [True]),

@@ -37,11 +37,8 @@ class Advice:
 
     def error(self, lines: Iterable[str], code: int, ways_out: Iterable[Suggestion] = ()) -> SafeserveError:
         """`lines` say what went wrong."""
-        message, printed = (
-            "\n".join([*lines, *self.lines()]),
-            self.commands[0].with_safeserve if self.commands else None,
-        )
-        return SafeserveError(message, code, (*ways_out, *self.ways_out), printed.for_a_program if printed else None)
+        command = self.commands[0].with_safeserve.for_a_program if self.commands else None
+        return SafeserveError("\n".join([*lines, *self.lines()]), code, (*ways_out, *self.ways_out), command)
 
     def lines(self) -> Iterator[str]:
         """The last one is the command to type."""

@@ -97,7 +97,7 @@ def test_the_owners_copy_is_named_with_its_commit_and_never_launched(rig, hub):
         GOOD: repository(files={"model.py": "the owner's"}),
     }
     rig.gpus(StubGpu(24))
-    run = rig.serve(MODEL, "--revision", "old")
+    run = rig.serve(MODEL, "--revision", "old", "--load-format", "dummy")  # Or this disk would need 61 GiB free.
     assert run.wait() == 3 and not rig.launches and not list(rig.folder.glob("hf/hub/*"))
     line = run.said.splitlines()[-1].split()
     assert line[:2] == ["safeserve", GOOD] and line[line.index("--revision") + 1] == commit_of(GOOD)

@@ -13,6 +13,8 @@ _ANSWER_SHARE = 8  # An answer is this part of a request, unless --safe-output-l
 # The most users within the goals count as found once a load that is this much larger has missed them.
 _PRECISION = 1.05
 _MOST_GROWTH = 4  # from one load to the next
+# A latency may stay just above its goal over many loads. After this many misses in a row, the range is halved.
+_POOR_GUESSES = 2
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,10 @@ class Curve:
         if low == self.seqs and missed:
             return max(low + 1, int(low * _PRECISION))
         guess = self._crossing(([met] if met else []) + missed) or (low + high) / 2
+        if len(self.timings) > _POOR_GUESSES and not any(
+            one.meets(self.policy) for one in self.timings[-_POOR_GUESSES:]
+        ):
+            guess = math.sqrt(max(1, low) * high)
         fewest = max(low + 1, int(low * _PRECISION))
         largest = max(fewest, int(high / _PRECISION)) if missed else min(most, low * _MOST_GROWTH)
         return min(max(int(guess), fewest), largest)

@@ -108,6 +108,19 @@ def test_a_container_that_was_killed_while_serving_counts_as_a_restart(rig):
     assert "the last container was killed" in rig.call("status").out
 
 
+def test_a_container_that_was_killed_while_proving_a_goal_is_known_to_the_next(rig):
+    host, words = Host(rig), ["tune", rig.model(), *SHORT, "--safe-concurrency", "2", "--safe-ttft", "60s"]
+    words += ["--safe-typical-len", "64", "--safe-stress-seconds", "15"]
+    rig.world(behaviour={"launches": {"2": {"step_ms": [1000, 0, 0]}}})
+    host.change(held_gib=15, limit_gib=16)
+    run = host.safeserve(*words).until("attempt 2 is up")
+    time.sleep(1.5)
+    run.stop(signal.SIGKILL)
+    wait_for(lambda: not rig.survivors)
+    host.change(held_gib=1)
+    assert "the last container was killed" in host.safeserve(*words).until("timing requests").said
+
+
 def test_a_refused_duplicate_leaves_the_metrics_file_alone(rig):
     words = [rig.model(), *SHORT, "--safe-metrics", "m.prom"]
     first = rig.serve(*words).ready()

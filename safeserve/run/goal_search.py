@@ -1,9 +1,10 @@
 """Tuning to --safe-ttft and --safe-tpot: each launch is timed, and what limits it picks the next."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
+from safeserve.budget.policy import Policy
 from safeserve.errors import Exit, SafeserveError
 from safeserve.remedies.changes import describe
 from safeserve.remedies.learn import learn
@@ -11,7 +12,6 @@ from safeserve.remedies.types import Attempt, Remedy
 from safeserve.report.style import table
 from safeserve.run import messages
 from safeserve.run.launcher import ProcessLauncher, Running
-from safeserve.run.loop import Failed
 from safeserve.run.session import Session
 from safeserve.speed import words
 from safeserve.speed.limits import Limit, limit_of
@@ -21,16 +21,9 @@ from safeserve.units import ceil_div, counted
 _LAUNCHES = 4  # with the proof, unless --safe-attempts gives a number
 
 
-@contextmanager
-def starting_with_any_cache(session: Session) -> Iterator[None]:
-    """A KV cache that is too small for the load ends no launch here, since it shows what one replica does hold."""
-    options = session.safe_options
-    if not options.memory.is_needed:
-        session.safe_options = options.model_copy(update={"concurrency": None})
-    try:
-        yield
-    finally:
-        session.safe_options = options
+def with_any_cache(policy: Policy) -> Policy:
+    """For the first start. A KV cache that is too small for the load still shows what one replica does hold."""
+    return policy if policy.memory.is_needed else replace(policy, concurrency=None)
 
 
 def curve_of(running: Running) -> Curve:
@@ -61,13 +54,10 @@ def search(session: Session, launcher: ProcessLauncher, first: Running) -> tuple
         changes = describe(learn(last.setup, history), last.settings, limit.settings)
         heading = f"attempt {last.number} holds {counted(curve_of(last).users_within_goals, 'user')} within the goal"
         messages.say_remedy(session.console, heading, Remedy(limit.settings, limit.why, changes))
-        try:
-            launcher.launch(limit.settings, history)
-        except Failed as failure:
-            session.console.say(f"attempt {launcher.launches} {failure.attempt.diagnosis.summary()}")
-            return timed, [*history, failure.attempt]
-        timed.append(launcher.stop())
-        history = timed[-1].attempts
+        running, history = launcher.try_out(limit.settings, history)
+        if not running:
+            break
+        timed.append(running)
     return timed, history
 
 

@@ -190,6 +190,16 @@ class ProcessLauncher:
             self._progress.clear()
         return running.attempt
 
+    def try_out(self, settings: VllmSettings, history: Sequence[Attempt]) -> tuple[Running | None, list[Attempt]]:
+        """One more launch after one that worked, stopped again, or None if it fails; and the history with it."""
+        try:
+            self.launch(settings, history)
+        except Failed as failure:
+            summary = failure.attempt.diagnosis.summary()
+            self._console.say(f"attempt {self.launches} {summary}; keeping the settings that passed")
+            return None, [*history, failure.attempt]
+        return (running := self.stop()), running.attempts
+
     def _divert_output(self) -> Path | None:
         console, path = self._console, self._session.log.save("")
         if not path:

@@ -20,7 +20,7 @@ from safeserve.run.start import permit
 
 def search(session: Session, launcher: ProcessLauncher) -> tuple[Launched, Running | None]:
     """And the launch that worked, now stopped. Raises SafeserveError for a failure that is not about GPU memory."""
-    permit(session)
+    permit(session, session.safe_options.policy)
     # No estimate goes before the launch: what the command does as given is the very thing to be found out.
     permitted = session.permitted
     with launcher.supervising():

@@ -26,7 +26,7 @@ def _must_tune_first(session: Session) -> bool:
     if session.safe_options.verify != "stress":
         return False
     saved_profiles.adopt_recorded_options(session)
-    permit(session)
+    permit(session, session.safe_options.policy)
     return wants_stressed_profile(session) and not any(one.stressed for one in saved_profiles.usable(session))
 
 
@@ -36,7 +36,8 @@ def _start(session: Session) -> Start:
     if session.console.despite_faults(lambda: _must_tune_first(session), False, "the server is not tuned first"):
         session.console.say("no stressed profile matches, so tuning comes first, on a private port")
         return tune(session, None)
-    start, policy = pick_start(session), session.safe_options.policy
+    policy = session.safe_options.policy
+    start = pick_start(session, policy)
     is_tuned = (start.profile and start.profile.stressed) or session.safe_options.pinned_under
     if policy.has_goals and not (is_tuned or session.invocation.named_profile):
         session.console.warn("nothing is tuned to --safe-ttft or --safe-tpot here; `safeserve tune` does that")

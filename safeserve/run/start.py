@@ -1,6 +1,7 @@
 """The one place that picks the settings of a run's first launch. `pick_start` reads from top to bottom."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from safeserve.budget.policy import Policy
 from safeserve.diagnosis.stages import Diagnosis, Phase
@@ -34,34 +35,33 @@ class Start:
     is_tuned: bool = False  # `tune` has just pinned these settings
 
 
-def pick_start(session: Session, *, reuses: bool = True) -> Start:
+def pick_start(session: Session, policy: Policy, *, reuses: bool = True) -> Start:
     """Without `reuses`, as for `tune`, no saved profile or search is taken up. Raises SafeserveError to refuse."""
     # What was typed, a named profile included, as far as the user's own limits permit it.
-    permit(session)
-    plain = Start(session.permitted)
-    return session.console.despite_faults(lambda: _start_from_what_is_known(session, reuses), plain, _AS_TYPED)
+    permit(session, policy)
+    find = partial(_start_from_what_is_known, session, policy, reuses)
+    return session.console.despite_faults(find, Start(session.permitted), _AS_TYPED)
 
 
-def _start_from_what_is_known(session: Session, reuses: bool) -> Start:
+def _start_from_what_is_known(session: Session, policy: Policy, reuses: bool) -> Start:
     # A profile that was saved for this command, unless a search for it has been interrupted since.
     profile = _saved_profile(session) if reuses else None
     start = _resumed(session) if reuses else None
     if not start:
         session.check_machine(use_hub=not profile)
         # With neither, the typed settings stand unless they are certain to fail. Measurements only shape the remedy.
-        start = (profile and _from_profile(session, profile)) or _as_typed(session)
+        start = (profile and _from_profile(session, profile)) or _as_typed(session, policy)
     # A note shows that the last container, which started from the same place, was killed for memory.
     if killed := OomKillMarker(session.store, session.fingerprint).take():
-        start = _after_a_kill(session, start, killed, saves_progress=reuses)
+        start = _after_a_kill(session, policy, start, killed, saves_progress=reuses)
     # The ceilings come last, so that nothing saved gets around them.
     return replace(start, settings=_within_ceilings(session, start.settings))
 
 
-def permit(session: Session) -> None:
+def permit(session: Session, policy: Policy) -> None:
     """Sets `session.permitted`, which every remedy stays within."""
     session.wait_for_others_to_leave()
     session.take_turn()
-    policy = session.safe_options.policy
     if policy.memory != Policy.memory and not (session.machine.setup.model or session.ranks_must_agree):
         session.machine.read_model(use_hub=True)
 
@@ -159,8 +159,8 @@ def _from_profile(session: Session, profile: Profile) -> Start | None:
     return Start(remedy.settings, history)
 
 
-def _as_typed(session: Session) -> Start:
-    settings, policy, machine = session.permitted, session.safe_options.policy, session.machine
+def _as_typed(session: Session, policy: Policy) -> Start:
+    settings, machine = session.permitted, session.machine
     if session.safe_options.no_preflight or session.ranks_must_agree or session.program.runs_elsewhere:
         return Start(settings)
     if certain_failure(machine.setup, settings, policy):
@@ -177,12 +177,12 @@ def _as_typed(session: Session) -> Start:
     return Start(settings)
 
 
-def _after_a_kill(session: Session, start: Start, found: Diagnosis, *, saves_progress: bool) -> Start:
+def _after_a_kill(session: Session, policy: Policy, start: Start, found: Diagnosis, *, saves_progress: bool) -> Start:
     console, setup = session.console, session.machine.setup
     text = f"the last container was killed, and it probably {found.summary()}: {found.cause}"
     console.tell(KilledEvent(text=text, stage=found.stage.value, was_serving=found.phase is Phase.SERVING))
     history = [*start.history, Attempt(start.settings, found, setup.card)]
-    outcome = choose(setup, session.permitted, session.safe_options.policy, history)
+    outcome = choose(setup, session.permitted, policy, history)
     if isinstance(outcome, NoRemedy):  # The note is no proof, so the launch goes ahead as it is.
         for way in outcome.ways_out:
             console.say(f"  {way.text}")

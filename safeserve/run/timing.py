@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from safeserve.budget.policy import Policy
 from safeserve.errors import UsageError
 from safeserve.planning.acceptance import requests_held
 from safeserve.profiles.record import Speed
@@ -24,11 +23,11 @@ _HEADROOM = 2  # times the stated load, up to which the proof looks for the end 
 class Stopwatch:
     """Each `time` adds a load to `running.curve`."""
 
-    def __init__(self, session: Session, running: Running, policy: Policy) -> None:
+    def __init__(self, session: Session, running: Running) -> None:
         from safeserve.probes.timing import Timer  # Its HTTP client is slow to import, and most starts time nothing.
 
         self._console, self._running, self._seconds = session.console, running, session.safe_options.stress_seconds
-        setup, got = running.setup, saving.served(running)
+        setup, got, policy = running.setup, saving.served(running), session.safe_options.policy
         context, engines = got.max_model_len or policy.least_length, setup.fixed_flags.data_parallel
         lengths, seqs = Lengths.of(policy, context), engines * setup.limits(running.settings).step_seqs
         self.wanted, held = policy.concurrency or 1, max(seqs, policy.concurrency or 1)
@@ -58,12 +57,12 @@ def generates(running: Running) -> bool:
     return running.ready.request_path in (None, "/v1/completions")
 
 
-def time_against_goals(session: Session, running: Running, policy: Policy) -> None:
+def time_against_goals(session: Session, running: Running) -> None:
     """The wanted load, as far as the KV cache holds it, and if that misses the goals, the most users that do not."""
     say_it_is_up(session, running)
     if not generates(running):
         raise UsageError(NO_TOKENS)
-    watch = Stopwatch(session, running, policy)
+    watch = Stopwatch(session, running)
     watch.time(min(watch.wanted, watch.curve.held))
     watch.find_the_end_of_the_goals(watch.wanted)
     running.excess_bytes = excess_bytes(session, running)
@@ -74,7 +73,7 @@ def time_for_the_record(session: Session, running: Running) -> None:
     policy = session.safe_options.policy
     if session.rehearsal or not generates(running):
         return
-    watch = Stopwatch(session, running, policy)
+    watch = Stopwatch(session, running)
     is_stated = policy.has_goals or policy.concurrency or policy.typical_len
     watch.time(watch.wanted, _RECORD_SHARE if is_stated else _CURVE_SHARE)
     if policy.has_goals:

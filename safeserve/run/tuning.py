@@ -25,7 +25,7 @@ from safeserve.report.events import TunedEvent
 from safeserve.run import goal_search, messages, saved_profiles, saving, timing
 from safeserve.run.launcher import ProcessLauncher, Running
 from safeserve.run.load_test import stress
-from safeserve.run.loop import Failed, Loop
+from safeserve.run.loop import Loop
 from safeserve.run.memory_limit import warn_of_excess
 from safeserve.run.pinned_file import PinnedFile
 from safeserve.run.session import Session
@@ -63,12 +63,12 @@ class _Searched:
 
 
 def _search_under_load(session: Session) -> _Searched:
-    start = pick_start(session, reuses=False)
-    permitted, policy, attempts = session.permitted, session.safe_options.policy, session.safe_options.attempts
+    policy, attempts = session.safe_options.policy, session.safe_options.attempts
+    start = pick_start(session, policy, reuses=False)
     launch_for = partial(_as_it_will_be_pinned, session)
     launcher = ProcessLauncher(session, launch_for=launch_for, prove=partial(stress, session))
     with launcher.supervising():
-        Loop(launcher, permitted, policy, start.settings, start.history).run(attempts)
+        Loop(launcher, session.permitted, policy, start.settings, start.history).run(attempts)
         history = (held := launcher.stop()).attempts
         # One launch is kept back for the proof. A server that is not wanted at once can afford the others.
         while launcher.launches < attempts - 1 and held.history:
@@ -76,24 +76,19 @@ def _search_under_load(session: Session) -> _Searched:
             if not (remedy := session.console.despite_faults(find, None, "no larger limits are tried")):
                 break
             messages.say_remedy(session.console, "passed the load test; trying larger limits", remedy)
-            try:
-                launcher.launch(remedy.settings, history)
-                history = (held := launcher.stop()).attempts
-            except Failed as failure:
-                history = [*history, failure.attempt]
-                summary = failure.attempt.diagnosis.summary()
-                session.console.say(f"attempt {launcher.launches} {summary}; keeping the settings that passed")
+            larger, history = launcher.try_out(remedy.settings, history)
+            held = larger or held
     return _Searched(held, history, launcher.launches)
 
 
 def _search_for_goals(session: Session) -> _Searched:
     """The stress test waits for the proof. Raises SafeserveError if no launch meets the goals."""
-    time_it = partial(timing.time_against_goals, session, policy=session.safe_options.policy)
+    policy = goal_search.with_any_cache(session.safe_options.policy)
+    time_it = partial(timing.time_against_goals, session)
     launcher = ProcessLauncher(session, launch_for=partial(_as_it_will_be_pinned, session), prove=time_it)
     with launcher.supervising():
-        with goal_search.starting_with_any_cache(session):
-            start, options = pick_start(session, reuses=False), session.safe_options
-            Loop(launcher, session.permitted, options.policy, start.settings, start.history).run(options.attempts)
+        start = pick_start(session, policy, reuses=False)
+        Loop(launcher, session.permitted, policy, start.settings, start.history).run(session.safe_options.attempts)
         session.machine.read_downloaded_model()
         timed, history = goal_search.search(session, launcher, launcher.stop())
     best = max(timed, key=lambda one: goal_search.curve_of(one).users_within_goals)

@@ -33,6 +33,12 @@ def test_any_card_gives_a_table_with_a_command_for_each_row(rig):
     assert run.wait() == 0 and run.out.count("vllm serve") == len(re.findall(r"32,768 +\d+ +\w", run.out)) > 5
 
 
+def test_a_narrower_split_is_a_row_only_where_it_needs_no_lower_limits(rig):
+    options = plan(rig, "--gpu", "any", "--max-model-len", "32K", shape="qwen3-14b").json()["options"]
+    staged = [one["flags"] for one in options if one["count"] <= 8 and "--pipeline-parallel-size" in one["flags"]]
+    assert staged and all(flag.endswith("-parallel-size") for flags in staged for flag in flags[::2])
+
+
 def test_each_card_can_be_named_as_the_list_shows_it(rig):
     listed = rig.call("plan", "--gpu", "list")
     assert listed.wait() == 0

@@ -259,6 +259,7 @@ class VllmSettings:
         """As `dataclasses.replace`, in a fifth of its time. The search makes thousands."""
         changed = object.__new__(VllmSettings)
         vars(changed).update(vars(self), **values)
+        assert len(vars(changed)) == len(vars(self)), f"not all of {list(values)} are settings"
         return changed
 
     def with_utilization(self, utilization: float | None) -> "VllmSettings":

@@ -10,8 +10,8 @@ from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.vllm_settings import AUTO, VllmSettings
 from safeserve.planning.ceilings import within_ceilings
-from safeserve.planning.judge import Answer, judge
-from safeserve.planning.verdict import Decision, decide, failing, may_hold
+from safeserve.planning.judge import Answer, Judgement, judge
+from safeserve.planning.verdict import Decision, decide, failing, may_hold, weights_cannot_fit
 from safeserve.remedies.dead_ends import USEFUL_LENGTH
 from safeserve.remedies.setting_table import MORE_GPUS
 from safeserve.units import GIB
@@ -78,11 +78,9 @@ def _splits(setup: Setup, typed: VllmSettings, policy: Policy, count: int) -> It
                 yield replace(setup, fixed_flags=split), replace(typed, tensor_parallel=tensor)
 
 
-def _only_shortened(setup: Setup, permitted: VllmSettings, policy: Policy, least: int) -> Decision | None:
+def _only_shortened(setup: Setup, permitted: VllmSettings, policy: Policy, given: Judgement) -> Decision | None:
     """Where a shorter context than the model's own is surely enough, the search has nothing to add to a table."""
-    if permitted.max_model_len or (given := judge(setup, permitted, policy)).by_range is not Answer.NO:
-        return None
-    if not given.failure or given.surely_longest < least or policy.locks("max_model_len"):
+    if permitted.max_model_len or not given.failure or policy.locks("max_model_len"):
         return None
     may_use_auto = failing(setup, permitted, policy, given.failure).may_use_auto
     settings = replace(permitted, max_model_len=AUTO if may_use_auto else in_whole_blocks(given.surely_longest))
@@ -90,18 +88,25 @@ def _only_shortened(setup: Setup, permitted: VllmSettings, policy: Policy, least
     return Decision("fits_with_changes", given, settings, shown) if shown.by_range is Answer.YES else None
 
 
-def _decided(setup: Setup, typed: VllmSettings, policy: Policy, *, may_cut: bool) -> Layout | None:
+def _decision(setup: Setup, permitted: VllmSettings, policy: Policy, least: int, *, may_cut: bool) -> Decision | None:
+    """The search is slow, so it comes last. `least` is the shortest context that is of use."""
+    if weights_cannot_fit(setup, permitted, policy):
+        return None
+    if (given := judge(setup, permitted, policy)).by_range is not Answer.NO:
+        return decide(setup, permitted, policy)
+    if given.surely_longest >= least and (shortened := _only_shortened(setup, permitted, policy, given)):
+        return shortened
+    return decide(setup, permitted, policy) if may_cut and may_hold(setup, permitted, policy, least) else None
+
+
+def _layout(setup: Setup, typed: VllmSettings, policy: Policy, *, may_cut: bool) -> Layout | None:
     """The plan for these very GPUs, if it keeps a typed context, or else a useful one."""
     permitted = within_ceilings(setup, typed, policy).settings
     if not (wanted := setup.limits(permitted).length):
         return None
     least = wanted if permitted.fixed_length else min(wanted, max(USEFUL_LENGTH, policy.least_length))
-    if not may_hold(setup, permitted, policy, least):
+    if not (decision := _decision(setup, permitted, policy, least, may_cut=may_cut)):
         return None
-    decision = _only_shortened(setup, permitted, policy, least)
-    if not (decision or may_cut or judge(setup, permitted, policy).by_range is not Answer.NO):
-        return None
-    decision = decision or decide(setup, permitted, policy)
     settings, shown = decision.settings, decision.shown
     if shown.by_range is Answer.NO or decision.verdict == "does_not_fit" or not shown.budget or shown.length < least:
         return None
@@ -126,7 +131,7 @@ def for_each_count(setup: Setup, typed: VllmSettings, policy: Policy) -> Iterato
         best, splits = None, list(_splits(setup, typed, policy, count))
         # The search takes most of a table's time, so only the widest tensor parallelism may have its cuts.
         widest = max((settings.tensor_parallel for _, settings in splits), default=0)
-        each = (_decided(one, given, policy, may_cut=given.tensor_parallel == widest) for one, given in splits)
+        each = (_layout(one, given, policy, may_cut=given.tensor_parallel == widest) for one, given in splits)
         for found in filter(None, each):
             if (best := min(best or found, found, key=lambda one: one.doubt)).is_sure:
                 break

@@ -91,15 +91,21 @@ def leanest(setup: Setup, permitted: VllmSettings, policy: Policy, *kept: str) -
     return Search(Problem(learn(setup, []), permitted, policy, [short]).without(*kept)).leanest()
 
 
-def may_hold(setup: Setup, permitted: VllmSettings, policy: Policy, length: int) -> bool:
-    """It spares the search wherever not even the leanest settings might."""
-    weights_may_shrink = any(
+def weights_cannot_fit(setup: Setup, permitted: VllmSettings, policy: Policy) -> bool:
+    """Whatever the policy allows. It is quicker to tell than a judgement."""
+    may_shrink = any(
         ScalesWith.WEIGHTS in row.shrinks and permission_of(row.name) in policy.allowed for row in SEARCHED
     )
-    if setup.model and setup.card and not weights_may_shrink:
-        certain = certain_weight_bytes(setup, permitted, setup.model)
-        if certain * (1 - UNMODELLED_DOUBT if setup.shape.unmodelled else 1) > setup.card.free_bytes:
-            return False
+    if may_shrink or not (setup.model and setup.card):
+        return False
+    certain = certain_weight_bytes(setup, permitted, setup.model)
+    return certain * (1 - UNMODELLED_DOUBT if setup.shape.unmodelled else 1) > setup.card.free_bytes
+
+
+def may_hold(setup: Setup, permitted: VllmSettings, policy: Policy, length: int) -> bool:
+    """It spares the search wherever not even the leanest settings might."""
+    if weights_cannot_fit(setup, permitted, policy):
+        return False
     if (given := judge(setup, permitted, policy)).by_range is not Answer.NO or given.is_rejected:
         return not given.is_rejected
     lean = replace(leanest(setup, permitted, policy), max_model_len=length)

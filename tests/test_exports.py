@@ -181,6 +181,11 @@ def test_only_this_nodes_gpus_are_asked_for(rig, flags, count):
     assert re.findall(r"--gpus (\S+)", exported(rig, "docker")) == ([str(count)] if count else [])
 
 
+def test_a_profile_for_ray_is_told_that_its_one_container_takes_every_gpu(rig):
+    write(rig, "{model: m, tensor-parallel-size: 8, pipeline-parallel-size: 2, distributed-executor-backend: ray}")
+    assert "asks for all 16 GPUs" in rig.call("profile", "export", "p.yaml", "--format", "kubernetes").err
+
+
 def test_device_ids_go_to_the_runtime_which_numbers_them_anew(rig):
     write(rig, "model: m\ntensor-parallel-size: 2\ndevice-ids: 2,3\n")
     words, service = docker_words(rig), compose_service(rig)

@@ -170,6 +170,11 @@ class Service:
         if (self.command.model or "").startswith(_OBJECT_STORES):
             yield "the model is in an object store: add the variables with its address and credentials to the container"
         fixed = read_fixed_flags(self.command, {})
+        if fixed.ray and self.gpu_count > 1:
+            yield (
+                f"this one container asks for all {self.gpu_count} GPUs; if Ray is to find some on other nodes, "
+                "lower that count, and start Ray on each node first"
+            )
         if fixed.ray or fixed.one_of_several_launchers:
             yield "this is the container of one node: give it the host's network, so that the others can reach it"
         if self.address.protocol == "grpc" and not self.typed_image:

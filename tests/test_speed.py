@@ -1,6 +1,7 @@
 """The estimate of speed, the table of GPUs, and the search for the most users within a goal."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -78,10 +79,21 @@ def test_a_plan_says_how_many_replicas_a_goal_takes_and_strict_then_fails(rig):
     assert "replicas. The command for that: vllm" in rig.call("plan", rig.model(), "--gpu", "4090", *GOALS).out
 
 
-def test_a_command_that_is_too_slow_ends_with_one_for_the_spare_gpus_that_is_not(rig):
-    out = rig.call("plan", rig.model(), "--gpu", "4xH100", *GOALS).out
-    words = shlex.split(out.rpartition("vllm serve")[2])
-    assert "use 1 of the 4 GPUs" in out and rig.call("plan", *words, "--gpu", "4xH100", *GOALS, "--strict").code == 0
+@pytest.mark.parametrize(
+    ("gpu", "shape", "verdict"), [("4xH100", "qwen3-8b", "fits"), ("8xH100", "qwen3-32b", "does_not_fit")]
+)
+def test_a_command_that_is_too_slow_ends_with_one_for_the_spare_gpus_that_is_not(rig, gpu, shape, verdict):
+    found, out = (
+        plan(rig, "--gpu", gpu, *GOALS, shape=shape),
+        rig.call("plan", rig.model(shape), "--gpu", gpu, *GOALS).out,
+    )
+    assert found["verdict"] == verdict and f"use 1 of the {gpu[0]} GPUs" in out
+    assert shlex.split(out.splitlines()[-1]) == found["next"]
+    assert rig.call("plan", *found["next"][1:], "--gpu", gpu, "--strict").code == 0
+
+
+def test_no_gpus_are_proposed_for_a_goal_that_are_not_at_hand(rig):
+    assert plan(rig, "--gpu", "H100", *GOALS)["next"] is plan(rig, "--gpu", "1xH100", *GOALS)["next"] is None
 
 
 def test_each_offer_says_what_it_holds_within_the_goals_and_one_that_holds_all_comes_first(rig):
@@ -148,6 +160,16 @@ def test_a_few_loads_find_the_most_users_within_the_goals(wanted, alone, more_tp
         timings.append(timed(users))
     most = sum(timed(users).meets(policy) for users in range(1, wanted + 1))
     assert 0.95 * most - 1 <= curve.users_within_goals <= most
+
+
+@pytest.mark.parametrize("wanted", [16, 300, 5000])
+def test_a_latency_that_stays_just_above_its_goal_does_not_hide_the_few_users_within_it(wanted):
+    """As on a CPU with small steps: from a few users on, every step was full, and TPOT the same."""
+    curve, users = Curve(Policy(tpot_ms=80), Lengths(640, 6), wanted, wanted), wanted
+    while users and len(curve.timings) < 7:
+        curve = replace(curve, timings=(*curve.timings, Timing(users, [1], [min(24 * users, 84)], 1)))
+        users = curve.next_users(wanted)
+    assert curve.users_within_goals in (2, 3)
 
 
 def test_goals_that_cannot_be_checked_or_met_never_pass(rig):

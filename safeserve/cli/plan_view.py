@@ -133,7 +133,7 @@ def _lines(server: PlannedServer) -> Iterator[Text]:
 
 
 def _what_to_type(server: PlannedServer) -> Iterator[Text]:
-    lines = list(server.advice.lines()) or filter(None, [None if server.with_spare_gpus else server.command])
+    lines = list(server.advice.lines()) or filter(None, [server.command])
     yield from (Text(server.invocation.scrubber(line)) for line in lines)
 
 

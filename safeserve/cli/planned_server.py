@@ -13,7 +13,6 @@ from safeserve.engine.flags import is_missing, is_retired, likely_meant
 from safeserve.engine.retired_flags import has_old_media_limit
 from safeserve.engine.vllm_settings import VllmSettings, changed_words
 from safeserve.planning.ceilings import bound_typed
-from safeserve.planning.judge import judge
 from safeserve.planning.layouts import Layout
 from safeserve.planning.offers import Offer
 from safeserve.planning.verdict import Plan
@@ -26,7 +25,7 @@ from safeserve.run.next_command import Adviser
 from safeserve.safe_options import SafeOptions
 from safeserve.speed import words
 from safeserve.speed.estimate import why_no_estimate
-from safeserve.speed.sizing import Option, Sizing, one_server_for_the_goals, options, sizing
+from safeserve.speed.sizing import Option, Sizing, judged_sizing, options
 
 REJECTED = "rejected"  # the name of a check for which vLLM refuses the command, whatever the memory
 GOAL = "goal"  # and of one for a load that this server alone is not expected to hold within the goals
@@ -83,11 +82,9 @@ class PlannedServer:
     @cached_property
     def sizing(self) -> Sizing | None:
         """None for a command that does not start, and for one that shares its GPU."""
-        setup, policy = self.machine.setup, self.safe_options.policy
         if self.plan.verdict == "does_not_fit" or self.safe_words is not None:
             return None
-        found = judge(setup, self.settings, policy, self.earlier)
-        return sizing(setup, self.settings, policy, found.length, found.budget.kv_cache_bytes) if found.budget else None
+        return judged_sizing(self.machine.setup, self.settings, self.safe_options.policy, self.earlier)
 
     def _goal_checks(self) -> Iterator[Check]:
         setup, policy, own = self.machine.setup, self.safe_options.policy, self.sizing
@@ -97,7 +94,7 @@ class PlannedServer:
         if own and not own.speed:
             yield Check(GOAL, "warning", f"the goals are not checked, since {why_no_estimate(setup, self.settings)}")
         elif own and self.misses_the_goals:
-            fix = self.with_spare_gpus or hint or "`safeserve tune` measures it."
+            fix = hint or "`safeserve tune` measures it."
             held = words.against_goals(own, policy, setup)
             yield Check(GOAL, "warning", f"on {self._gpus(setup.ranks(self.settings))}, {held}", fix)
         elif not (own or self.options) and setup.card and self.safe_words is None:
@@ -116,15 +113,6 @@ class PlannedServer:
         """Of those that this machine has, or that were named with their count."""
         setup = self.machine.setup
         return max(0, setup.card.usable_count - setup.ranks(self.settings)) if setup.card and setup.card.count else 0
-
-    @cached_property
-    def with_spare_gpus(self) -> str | None:
-        """The command to type in place of one that is too slow, in a sentence."""
-        setup, typed, policy = self.machine.setup, self.invocation.typed, self.safe_options.policy
-        may_help = self.spare_gpus and self.misses_the_goals
-        if not (may_help and (found := one_server_for_the_goals(setup, typed, policy))):
-            return None
-        return f"One server on {found.layout.count} of your GPUs holds them all: {self.command_for(found.layout)}"
 
     @property
     def misses_the_goals(self) -> bool:
@@ -181,9 +169,11 @@ class PlannedServer:
     def advised(self) -> "PlannedServer":
         """With what to type, unless that is the command as given, or an error is about more than its flags."""
         plan, errors = self.plan, {check.name for check in self.checks if check.level == "error"}
-        if plan.verdict == "fits" or self.options or not errors <= {REJECTED, *FOR_A_FLAG}:
+        if self.options or not errors <= {REJECTED, *FOR_A_FLAG}:
             return self
         adviser = Adviser(self.machine, self.invocation, self.safe_options.policy, self.earlier)
+        if plan.verdict == "fits":
+            return replace(self, advice=Advice(adviser.on_spare_gpus())) if self.misses_the_goals else self
         if plan.rehearsed and REJECTED in errors and not adviser.corrected().corrections:
             return self  # Whatever vLLM has refused would still be there.
         is_remedied = plan.verdict == "fits_with_changes" and plan.served_length

@@ -15,6 +15,7 @@ class Advised:
     plain: Printed
     length: int | None
     is_guess: bool
+    meets_the_goals: bool = False  # There are some, and this one server is expected to hold the whole load within them.
     is_remedy: bool = False  # It is what `safeserve` would make of the command by itself.
 
 

@@ -12,10 +12,9 @@ from safeserve.engine.fixed_flags import parallel_changes
 from safeserve.engine.flags import is_missing
 from safeserve.engine.retired_flags import in_todays_spelling
 from safeserve.engine.vllm_settings import FLAGS, changed_words, read_settings
-from safeserve.planning.judge import judge
 from safeserve.planning.layouts import Layout, with_more_cards
 from safeserve.planning.offer_words import listed, offer_in_words
-from safeserve.planning.offers import Offer, offers
+from safeserve.planning.offers import MOST_OFFERS, Offer, offers
 from safeserve.planning.variants import Variant, on_the_gpus_there_are
 from safeserve.planning.verdict import failing
 from safeserve.preflight import host
@@ -26,7 +25,7 @@ from safeserve.remedies.types import Attempt
 from safeserve.run.advised import Advice, Advised
 from safeserve.run.invocation import Invocation
 from safeserve.speed import words
-from safeserve.speed.sizing import Sizing, sizing
+from safeserve.speed.sizing import judged_sizing, one_server_for_the_goals
 from safeserve.units import GIB, counted
 
 # What vLLM's own processes take of the host's RAM. PyTorch rounds a pinned allocation up to a power of two, so the
@@ -35,20 +34,6 @@ _PROCESS_RAM_BYTES, _OFFLOAD_SHARE = 4 * GIB, 0.5
 _OF_THE_ORIGINAL = ("code-revision", "tokenizer-revision", "model")
 # For each failed check that a flag is to blame for: the flag, and the value that stands for leaving it out.
 _BLAMED = {"dtype": ("dtype", "auto"), "length": ("max-model-len", "auto"), "host_memory": ("cpu-offload-gb", "0")}
-
-
-def _sizing(offer: Offer) -> Sizing | None:
-    """None without goals, or without an estimate of its speed."""
-    setup, policy = offer.variant.setup, offer.variant.policy
-    if not (policy.has_goals and (budget := judge(setup, offer.settings, policy, offer.variant.earlier).budget)):
-        return None
-    found = sizing(setup, offer.settings, policy, offer.length, budget.kv_cache_bytes)
-    return found if found.speed else None
-
-
-def _against_goals(offer: Offer) -> str:
-    found, variant = _sizing(offer), offer.variant
-    return f"; {words.against_goals(found, variant.policy, variant.setup)}" if found else ""
 
 
 @dataclass(frozen=True)
@@ -104,20 +89,24 @@ class Adviser:
         old, new = self.machine.setup.fixed_flags, variant.setup.fixed_flags
         return command, parallel_changes(old, new)
 
-    def advised(self, offer: Offer, *, is_remedy: bool = False) -> Advised:
-        command, sizes = self._command_of(offer)
-        invocation, options = replace(self.invocation, command=command.changed(sizes)), offer.variant.options
+    def advised(self, offer: Offer, text: str = "", *, is_remedy: bool = False) -> Advised:
+        """`text` stands in for the offer's own words."""
+        (command, sizes), variant = self._command_of(offer), offer.variant
+        invocation, options = replace(self.invocation, command=command.changed(sizes)), variant.options
         blank = Command.parse([], command.release)
         flags = [*changed_words(blank, invocation.typed, offer.settings), *blank.changed(sizes).words]
         flags += [f"{option}={value}" for option, value in options.items()]
         is_added = command == self.invocation.command and not self.corrections
+        text, setup, policy = text or offer_in_words(self.asked, offer, self.corrections), variant.setup, variant.policy
+        sizing = judged_sizing(setup, offer.settings, policy, variant.earlier) if policy.has_goals else None
         return Advised(
-            offer_in_words(self.asked, offer, self.corrections) + _against_goals(offer),
+            f"{text}; {words.against_goals(sizing, policy, setup)}" if sizing and sizing.speed else text,
             tuple(flags) if is_added else (),
             invocation.printed_again(offer.settings, options),
             invocation.printed(offer.settings),
             offer.length,
             offer.is_guess,
+            bool(sizing and (sizing.users_within_goals or 0) >= (self.policy.concurrency or 1)),
             is_remedy,
         )
 
@@ -145,13 +134,19 @@ class Adviser:
         start = "" if found else f"No command is known to fit {here}. "
         goal = "It" if not found else "Without offload, it" if found[0].settings.cpu_offload_gb else "For all users, it"
         rest = f"{goal} would take {', or '.join(takes)}." if takes else ""
-        return Advice(otherwise=(start + rest).strip(), elsewhere=self._on_other_hardware(layout) if layout else None)
+        elsewhere = self._in_layout(layout, f"on other hardware: {takes[-1]}") if layout else None
+        return Advice(otherwise=(start + rest).strip(), elsewhere=elsewhere)
 
-    def _on_other_hardware(self, layout: Layout) -> Advised:
-        variant = replace(self.asked, setup=layout.setup)
-        offer = Offer(variant, layout.settings, layout.length, layout.verdict != "fits")
-        text = f"on other hardware: {layout.count} x {layout.card.name}{_against_goals(offer)}"
-        return replace(self.advised(offer), text=text)
+    def _in_layout(self, layout: Layout, text: str = "") -> Advised:
+        variant = replace(self.asked, setup=layout.setup, earlier=())
+        return self.advised(Offer(variant, layout.settings, layout.length, layout.verdict != "fits"), text)
+
+    def on_spare_gpus(self) -> list[Advised]:
+        """The command with which more of the GPUs at hand meet the goals, if there is one."""
+        given = self.asked
+        has_spare = self.policy.has_goals and given.most_gpus > given.setup.ranks(given.typed)
+        layout = one_server_for_the_goals(given.setup, given.typed, self.policy) if has_spare else None
+        return [self._in_layout(layout)] if layout else []
 
     def _only_corrected(self) -> Advice | None:
         if not self.corrections:
@@ -165,10 +160,6 @@ class Adviser:
         """The command in today's spelling, whether or not it fits."""
         return self._in_todays_spelling()._only_corrected()
 
-    def _is_too_slow(self, offer: Offer) -> bool:
-        """For the whole load, or not known to be fast enough. Without goals that holds for all alike."""
-        return not (found := _sizing(offer)) or (found.users_within_goals or 0) < (self.policy.concurrency or 1)
-
     def advice(self, known: Offer | None = None) -> Advice:
         """`known` is the search's own remedy, if the judge has passed that."""
         adviser = self.corrected()
@@ -179,5 +170,7 @@ class Adviser:
             return adviser._only_corrected() or Advice()
         known = None if adviser.corrections else known
         found = offers(adviser.asked, cache(partial(find_copies, adviser.machine)), adviser._spare_ram_bytes(), known)
-        commands = [adviser.advised(one, is_remedy=one is known) for one in sorted(found, key=self._is_too_slow)]
-        return replace(adviser._otherwise(found), commands=commands)
+        commands = [adviser.advised(one, is_remedy=one is known) for one in found]
+        commands += [] if any(one.meets_the_goals for one in commands) else adviser.on_spare_gpus()
+        commands.sort(key=lambda one: not one.meets_the_goals)
+        return replace(adviser._otherwise(found), commands=commands[:MOST_OFFERS])

@@ -1,12 +1,14 @@
 """How many replicas, of which GPUs, hold a workload within its goals, and what they cost."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from safeserve.budget.policy import Policy
 from safeserve.budget.setup import Card, Setup
 from safeserve.engine.vllm_settings import VllmSettings
+from safeserve.planning.judge import judge
 from safeserve.planning.layouts import Layout, for_each_count, layouts
+from safeserve.remedies.types import Attempt
 from safeserve.speed.estimate import Estimate, Server
 from safeserve.speed.timing import Lengths
 from safeserve.units import ceil_div
@@ -35,6 +37,12 @@ def sizing(setup: Setup, settings: VllmSettings, policy: Policy, context: int, c
     within = server.users_within(policy)
     replicas = ceil_div(policy.concurrency or 1, within) if within else None
     return replace(found, replicas=replicas, users_within_goals=within, surely_misses=server.surely_misses(policy))
+
+
+def judged_sizing(setup: Setup, settings: VllmSettings, policy: Policy, earlier: Sequence[Attempt]) -> Sizing | None:
+    """With the context and the cache that the judge expects. None where it has no budget."""
+    found = judge(setup, settings, policy, earlier)
+    return sizing(setup, settings, policy, found.length, found.budget.kv_cache_bytes) if found.budget else None
 
 
 @dataclass(frozen=True)
@@ -76,10 +84,10 @@ def _sized(layout: Layout, policy: Policy) -> Sizing:
     return replace(of(replace(policy, concurrency=share)), replicas=whole.replicas)
 
 
-def one_server_for_the_goals(setup: Setup, typed: VllmSettings, policy: Policy) -> Option | None:
-    """On the fewest of these GPUs with which a single command holds the whole load."""
-    sized = (Option(layout, _sized(layout, policy)) for layout in for_each_count(setup, typed, policy))
-    return next((one for one in sized if one.sizing.replicas == 1), None)
+def one_server_for_the_goals(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
+    """On the fewest of these GPUs with which a single command holds the whole load, and is no close call."""
+    fitting = (one for one in for_each_count(setup, typed, policy) if one.verdict == "fits" or one.is_guess)
+    return next((one for one in fitting if _sized(one, policy).replicas == 1), None)
 
 
 def _fewest_for_the_goals(setup: Setup, typed: VllmSettings, policy: Policy) -> Iterator[Option]:

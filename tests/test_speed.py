@@ -162,14 +162,23 @@ def test_a_few_loads_find_the_most_users_within_the_goals(wanted, alone, more_tp
     assert 0.95 * most - 1 <= curve.users_within_goals <= most
 
 
+def searched(first, most, tpot_ms):
+    """The users that seven loads find within a TPOT of 80 ms."""
+    curve, users = Curve(Policy(tpot_ms=80), Lengths(640, 6), most, most), first
+    while users and len(curve.timings) < 7:
+        curve = replace(curve, timings=(*curve.timings, Timing(users, [1], [tpot_ms(users)], 1)))
+        users = curve.next_users(most)
+    return curve.users_within_goals
+
+
 @pytest.mark.parametrize("wanted", [16, 300, 5000])
 def test_a_latency_that_stays_just_above_its_goal_does_not_hide_the_few_users_within_it(wanted):
     """As on a CPU with small steps: from a few users on, every step was full, and TPOT the same."""
-    curve, users = Curve(Policy(tpot_ms=80), Lengths(640, 6), wanted, wanted), wanted
-    while users and len(curve.timings) < 7:
-        curve = replace(curve, timings=(*curve.timings, Timing(users, [1], [min(24 * users, 84)], 1)))
-        users = curve.next_users(wanted)
-    assert curve.users_within_goals in (2, 3)
+    assert searched(wanted, wanted, lambda users: min(24 * users, 84)) in (2, 3)
+
+
+def test_a_latency_that_stays_just_below_its_goal_does_not_hide_the_room_to_spare():
+    assert searched(40, 80, lambda users: 75) >= 70
 
 
 def test_goals_that_cannot_be_checked_or_met_never_pass(rig):

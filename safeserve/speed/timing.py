@@ -13,7 +13,7 @@ _ANSWER_SHARE = 8  # An answer is this part of a request, unless --safe-output-l
 # The most users within the goals count as found once a load that is this much larger has missed them.
 _PRECISION = 1.05
 _MOST_GROWTH = 4  # from one load to the next
-# A latency may stay just above its goal over many loads. After this many misses in a row, the range is halved.
+# A latency may stay near its goal over many loads. After this many guesses on one side of it, the range is halved.
 _POOR_GUESSES = 2
 
 
@@ -117,9 +117,8 @@ class Curve:
         if low == self.seqs and missed:
             return max(low + 1, int(low * _PRECISION))
         guess = self._crossing(([met] if met else []) + missed) or (low + high) / 2
-        if len(self.timings) > _POOR_GUESSES and not any(
-            one.meets(self.policy) for one in self.timings[-_POOR_GUESSES:]
-        ):
+        last = [one.meets(self.policy) for one in self.timings[1:][-_POOR_GUESSES:]]
+        if _POOR_GUESSES in (last.count(True), last.count(False)):
             guess = math.sqrt(max(1, low) * high)
         fewest = max(low + 1, int(low * _PRECISION))
         largest = max(fewest, int(high / _PRECISION)) if missed else min(most, low * _MOST_GROWTH)

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeserve.budget.cards import CATALOGUE
+from safeserve.budget.cards import CATALOGUE, find_card
 from safeserve.budget.peaks import peaks_of
 from safeserve.budget.policy import Policy
 from safeserve.budget.step_time import FITTED_STEP
 from safeserve.diagnosis.stages import Diagnosis, Stage
 from safeserve.remedies.types import Attempt
 from safeserve.speed.limits import limit_of
+from safeserve.speed.sizing import one_server_for_the_goals
 from safeserve.speed.timing import Curve, Lengths, Timing
 from scripts.speed.estimate import measured_rows
 
@@ -90,6 +91,12 @@ def test_a_command_that_is_too_slow_ends_with_one_for_the_spare_gpus_that_is_not
     assert found["verdict"] == verdict and f"use 1 of the {gpu[0]} GPUs" in out
     assert shlex.split(out.splitlines()[-1]) == found["next"]
     assert rig.call("plan", *found["next"][1:], "--gpu", gpu, "--strict").code == 0
+
+
+def test_the_command_for_spare_gpus_is_never_the_one_that_may_just_have_failed():
+    _, setup, typed = scene("--max-model-len 4K", "0.36.0")
+    setup = replace(setup, card=replace(find_card("H100").idle(), count=4))
+    assert one_server_for_the_goals(setup, typed, Policy(ttft_ms=60_000)).count == 2
 
 
 def test_no_gpus_are_proposed_for_a_goal_that_are_not_at_hand(rig):

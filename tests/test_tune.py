@@ -41,7 +41,7 @@ def test_a_fault_under_load_is_cured_pinned_and_proved_from_the_file(rig):
 def test_spare_launches_try_to_win_capacity_back_and_a_failure_keeps_what_held(rig):
     rig.world(serving_factor=30)
     run = tune(rig)
-    assert "trying larger limits" in run.said and "keeping the settings that passed" in run.said
+    assert "trying larger limits" in run.said and "keeping the settings from before" in run.said
     rig.until_healthy(rig.spawn(rig.vllm, "serve", "--config", "out.yaml"))
     assert rig.complete([7] * (rig.context() - 1)) == 200
 

@@ -196,7 +196,7 @@ class ProcessLauncher:
             self.launch(settings, history)
         except Failed as failure:
             summary = failure.attempt.diagnosis.summary()
-            self._console.say(f"attempt {self.launches} {summary}; keeping the settings that passed")
+            self._console.say(f"attempt {self.launches} {summary}; keeping the settings from before")
             return None, [*history, failure.attempt]
         return (running := self.stop()), running.attempts
 

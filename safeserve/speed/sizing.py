@@ -85,8 +85,9 @@ def _sized(layout: Layout, policy: Policy) -> Sizing:
 
 
 def one_server_for_the_goals(setup: Setup, typed: VllmSettings, policy: Policy) -> Layout | None:
-    """On the fewest of these GPUs with which a single command holds the whole load, and is no close call."""
-    fitting = (one for one in for_each_count(setup, typed, policy) if one.verdict == "fits" or one.is_guess)
+    """On the fewest more of these GPUs with which a single command holds the whole load, and is no close call."""
+    more = (one for one in for_each_count(setup, typed, policy) if one.count > setup.ranks(typed))
+    fitting = (one for one in more if one.verdict == "fits" or one.is_guess)
     return next((one for one in fitting if _sized(one, policy).replicas == 1), None)
 
 

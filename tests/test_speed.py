@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -18,6 +19,7 @@ from safeserve.speed.sizing import one_server_for_the_goals
 from safeserve.speed.timing import Curve, Lengths, Timing
 from scripts.speed.estimate import measured_rows
 
+from .rigs.nvml import StubGpu
 from .rigs.scenes import scene
 
 LOAD = ["--safe-concurrency", "64", "--safe-typical-len", "4500", "--safe-output-len", "500"]
@@ -91,6 +93,22 @@ def test_a_command_that_is_too_slow_ends_with_one_for_the_spare_gpus_that_is_not
     assert found["verdict"] == verdict and f"use 1 of the {gpu[0]} GPUs" in out
     assert shlex.split(out.splitlines()[-1]) == found["next"]
     assert rig.call("plan", *found["next"][1:], "--gpu", gpu, "--strict").code == 0
+
+
+@pytest.mark.parametrize(("busy", "ranks"), [(0, "4"), (2, None)])
+def test_a_gpu_that_another_process_fills_is_not_spare(rig, busy, ranks):
+    h100 = partial(StubGpu, 80, name="NVIDIA H100 80GB HBM3")
+    rig.gpus(*[h100()] * (4 - busy), *[h100(70)] * busy)
+    words = [rig.model(), "--vllm-version", "0.36.0", *GOALS, "--safe-concurrency", "80", "--safe-ttft", "3s"]
+    found = rig.safeserve("plan", *words, "--json").json()
+    assert found["verdict"] == "fits" and found["replicas"] > 1
+    assert (found["next"] and found["next"][found["next"].index("--tensor-parallel-size") + 1]) == ranks
+
+
+def test_spare_gpus_for_the_goals_go_before_the_fewest_that_memory_takes(rig):
+    found = plan(rig, "--gpu", "8xH100", *GOALS, "--safe-concurrency", "100")
+    assert found["verdict"] == "does_not_fit" and found["next"][2:4] == ["--tensor-parallel-size", "4"]
+    assert ["--tensor-parallel-size", "2"] in [one["flags"] for one in found["alternatives"]]
 
 
 def test_the_command_for_spare_gpus_is_never_the_one_that_may_just_have_failed():

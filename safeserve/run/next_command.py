@@ -144,8 +144,10 @@ class Adviser:
     def on_spare_gpus(self) -> list[Advised]:
         """The command with which more of the GPUs at hand meet the goals, if there is one."""
         given = self.asked
-        has_spare = self.policy.has_goals and given.most_gpus > given.setup.ranks(given.typed)
-        layout = one_server_for_the_goals(given.setup, given.typed, self.policy) if has_spare else None
+        if not (self.policy.has_goals and given.setup.card and given.most_gpus > given.setup.ranks(given.typed)):
+            return []
+        only_free = replace(given.setup, card=replace(given.setup.card, count=given.most_gpus))
+        layout = one_server_for_the_goals(only_free, given.typed, self.policy)
         return [self._in_layout(layout)] if layout else []
 
     def _only_corrected(self) -> Advice | None:
